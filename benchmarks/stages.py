@@ -7,9 +7,9 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.workloads import small
-from tensorkeep.core.collector import collector_paused
-from tensorkeep.core.compaction import compact
-from tensorkeep.core.tree import Table
+from tensorkeep.core.compaction.apply import compact
+from tensorkeep.core.gc import collector_paused
+from tensorkeep.core.tree.nodes import Table
 from tensorkeep.files.places import open_sink
 from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.frameworks.capture import capture

@@ -8,10 +8,11 @@ import warnings
 import zipfile
 from pathlib import Path
 
+from tests.frameworks.test_plain import VALUES
+
 import tensorkeep
 from tests.api.test_round_trip import SAFE, TRUSTED
 from tests.formats.fixtures import FIXTURES
-from tests.frameworks.test_plain import VALUES
 from tests.support import stock_dumps
 
 

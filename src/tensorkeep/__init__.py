@@ -30,18 +30,18 @@ if TYPE_CHECKING:
     from tensorkeep.api.save import dumps, save
     from tensorkeep.api.split import Packed, join, split
     from tensorkeep.core.limits import Limits, limits
-    from tensorkeep.core.opaque import Opaque
+    from tensorkeep.core.tree.opaque import Opaque
     from tensorkeep.tools.convert import ConvertReport, convert
     from tensorkeep.tools.diff import DiffReport, diff
-    from tensorkeep.tools.explain import ExplainReport, explain
-    from tensorkeep.tools.inspect import InspectReport, inspect
+    from tensorkeep.tools.explain.file import ExplainReport, explain
+    from tensorkeep.tools.inspect.listing import InspectReport, inspect
     from tensorkeep.tools.recover import RecoverReport, recover
     from tensorkeep.tools.shrink import ShrinkReport, shrink
     from tensorkeep.tools.verify import VerifyReport, verify
-    from tensorkeep.training.checkpointer import Checkpointer
-    from tensorkeep.training.meta import meta_parameters
-    from tensorkeep.training.model import load_into
-    from tensorkeep.training.optimizer import optimizer_state, restore_optimizer
+    from tensorkeep.training.checkpointer.checkpointer import Checkpointer
+    from tensorkeep.training.live.meta import meta_parameters
+    from tensorkeep.training.model.load_into import load_into
+    from tensorkeep.training.optimizer.restore import optimizer_state, restore_optimizer
     from tensorkeep.training.reports import LoadReport, OptimizerReport, Restored
 
 __version__ = "0.1.0"
@@ -54,18 +54,18 @@ _HOMES = {
     "api.save": ["dumps", "save"],
     "api.split": ["Packed", "join", "split"],
     "core.limits": ["Limits", "limits"],
-    "core.opaque": ["Opaque"],
+    "core.tree.opaque": ["Opaque"],
     "tools.convert": ["ConvertReport", "convert"],
     "tools.diff": ["DiffReport", "diff"],
-    "tools.explain": ["ExplainReport", "explain"],
-    "tools.inspect": ["InspectReport", "inspect"],
+    "tools.explain.file": ["ExplainReport", "explain"],
+    "tools.inspect.listing": ["InspectReport", "inspect"],
     "tools.recover": ["RecoverReport", "recover"],
     "tools.shrink": ["ShrinkReport", "shrink"],
     "tools.verify": ["VerifyReport", "verify"],
-    "training.checkpointer": ["Checkpointer"],
-    "training.meta": ["meta_parameters"],
-    "training.model": ["load_into"],
-    "training.optimizer": ["optimizer_state", "restore_optimizer"],
+    "training.checkpointer.checkpointer": ["Checkpointer"],
+    "training.live.meta": ["meta_parameters"],
+    "training.model.load_into": ["load_into"],
+    "training.optimizer.restore": ["optimizer_state", "restore_optimizer"],
     "training.reports": ["LoadReport", "OptimizerReport", "Restored"],
 }
 

@@ -12,7 +12,7 @@ import torch
 from torch.nn import Parameter
 
 import tensorkeep as tk
-from tensorkeep.core.dtypes import DTYPES
+from tensorkeep.core.tensors.dtypes import DTYPES
 from tests import classes
 from tests.support import (
     IS_OLD_TORCH,

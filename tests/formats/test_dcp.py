@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorkeep as tk
-from tensorkeep.core.storage import LostStorage
+from tensorkeep.core.tensors.storage import LostStorage
 from tensorkeep.distributed import Writer
 from tensorkeep.files import system
 from tensorkeep.files.sources import MemorySource

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import tensorkeep as tk
-from tensorkeep.core.paths import tensors_by_path
-from tensorkeep.core.storage import LostStorage
+from tensorkeep.core.tensors.storage import LostStorage
+from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.errors import TruncatedError
 from tensorkeep.files.sources import MemorySource
 from tensorkeep.formats.detect import open_document

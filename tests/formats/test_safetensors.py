@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 import tensorkeep as tk
-from tensorkeep.core.storage import LostStorage
+from tensorkeep.core.tensors.storage import LostStorage
 from tensorkeep.errors import TruncatedError, UnsavableError
 from tensorkeep.files.sinks import StreamSink
 from tensorkeep.formats.detect import open_document

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import tensorkeep as tk
 from tensorkeep.cli.main import main
-from tensorkeep.tools import sparse, values
+from tensorkeep.values import sparse, stream
 from tests import classes
 from tests.formats.fixtures import FIXTURES, scripted, weights
 from tests.support import corpus, run_python, stock_dumps
@@ -100,7 +100,7 @@ def test_memory_order_does_not_matter(first, second, position):
     b = a.clone()
     b.view(-1)[position] += 2
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(values, "PIECE", 16)
+        patch.setattr(stream, "PIECE", 16)
         measured = gap(laid_out(a, first), laid_out(b, second))
     assert (measured.different, measured.max_abs) == (1, 2)
 

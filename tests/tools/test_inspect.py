@@ -12,7 +12,7 @@ from torch import nn
 
 import tensorkeep as tk
 from tensorkeep.frameworks.materialize import Materializer
-from tensorkeep.tools.inspect import _NUMPY_DATA
+from tensorkeep.tools.inspect.listing import _NUMPY_DATA
 from tests.classes import Config, Net
 from tests.formats.fixtures import FIXTURES, weights
 from tests.support import CountingFile, corpus, run_python, stock_dumps

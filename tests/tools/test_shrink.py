@@ -12,13 +12,13 @@ import torch
 import torchfile
 
 import tensorkeep as tk
-from tensorkeep.core.dtypes import DTYPES
-from tensorkeep.core.storage import MemoryStorage
-from tensorkeep.core.tensors import Tensor
-from tensorkeep.core.tree import Call, Global
+from tensorkeep.core.tensors.dtypes import DTYPES
+from tensorkeep.core.tensors.storage import MemoryStorage
+from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.core.tree.nodes import Call, Global
 from tensorkeep.files.sinks import StreamSink
 from tensorkeep.formats.t7.writer import T7File
-from tensorkeep.tools import drafts
+from tensorkeep.tools.write import draft as drafts
 from tests.classes import Colour, Config, Net, Pair
 from tests.formats.fixtures import FIXTURES, FOLDERS, legacy, records_of, weights, zipped
 from tests.support import assert_same, corpus, digest, stock_dumps, storage_id

@@ -11,7 +11,7 @@ import torch
 
 import tensorkeep as tk
 from tensorkeep.cli.main import main
-from tensorkeep.tools import sparse
+from tensorkeep.values import sparse
 from tests.formats.fixtures import CHECKSUMMED, FIXTURES, without_checksums
 from tests.support import run_python, stock_dumps
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from math import prod
 from typing import TYPE_CHECKING, Any
 
-from tensorkeep.core.compaction import narrow
-from tensorkeep.core.tensors import AnyTensor, Tensor
-from tensorkeep.core.tree import Table
+from tensorkeep.core.compaction.apply import narrow
+from tensorkeep.core.tensors.views import AnyTensor, Tensor
+from tensorkeep.core.tree.nodes import Table
 from tensorkeep.errors import UsageError, printable
 from tensorkeep.formats.document import Document
 from tensorkeep.frameworks.stand_ins import StandIn
@@ -17,7 +17,7 @@ from tensorkeep.frameworks.stand_ins import StandIn
 if TYPE_CHECKING:
     import torch as _torch
 
-    from tensorkeep.frameworks.torch.locations import MapLocation
+    from tensorkeep.frameworks.torch.map_location import MapLocation
 
 
 class LazyTensor(StandIn):

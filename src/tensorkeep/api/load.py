@@ -9,11 +9,11 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any, Literal
 
 from tensorkeep.api.trust import Trust
-from tensorkeep.core.collector import collector_paused
-from tensorkeep.core.compaction import narrow
+from tensorkeep.core.compaction.apply import narrow
+from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.progress import Progress
-from tensorkeep.core.selection import Patterns, select
-from tensorkeep.core.tree import Table
+from tensorkeep.core.tree.nodes import Table
+from tensorkeep.core.tree.selection import Patterns, select
 from tensorkeep.errors import ProgramError, UsageError
 from tensorkeep.files.places import Place, StorageOptions, is_remote, open_source, path_of
 from tensorkeep.formats.detect import open_document
@@ -21,7 +21,7 @@ from tensorkeep.formats.document import Document, ReadOptions
 
 if TYPE_CHECKING:
     from tensorkeep.frameworks.numpy import NumpyMaterializer
-    from tensorkeep.frameworks.torch.locations import MapLocation
+    from tensorkeep.frameworks.torch.map_location import MapLocation
     from tensorkeep.frameworks.torch.materialize import TorchMaterializer
 
 

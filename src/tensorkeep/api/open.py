@@ -9,9 +9,9 @@ from types import MappingProxyType
 from typing import Any
 
 from tensorkeep.api.lazy import LazyTensor
-from tensorkeep.core.paths import tensors_by_path
-from tensorkeep.core.storage import Storage
-from tensorkeep.core.tensors import AnyTensor, flat_view
+from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tensors.views import AnyTensor, flat_view
+from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.errors import printable
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.detect import open_document

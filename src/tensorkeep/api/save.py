@@ -8,12 +8,12 @@ import sys
 from functools import partial
 from typing import Any, Literal
 
-from tensorkeep.core import compaction
-from tensorkeep.core.collector import collector_paused
+from tensorkeep.core.compaction import apply as compaction
+from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.progress import Progress
-from tensorkeep.core.scratch import without_scratch
-from tensorkeep.core.selection import Patterns, select
-from tensorkeep.core.tree import Node, Table
+from tensorkeep.core.roles.scratch import without_scratch
+from tensorkeep.core.tree.nodes import Node, Table
+from tensorkeep.core.tree.selection import Patterns, select
 from tensorkeep.errors import UsageError, about
 from tensorkeep.files.places import Place, StorageOptions, name_of, open_sink
 from tensorkeep.formats.zip.writer import ZipFile

@@ -8,12 +8,12 @@ from typing import Any, Generic, SupportsIndex, TypeVar
 import torch
 
 from tensorkeep.api.trust import Trust
-from tensorkeep.core import compaction
-from tensorkeep.core.collector import collector_paused
+from tensorkeep.core.compaction import apply as compaction
+from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.limits import Budget
-from tensorkeep.core.paths import paths_by_storage
-from tensorkeep.core.storage import Storage
-from tensorkeep.core.tree import Table
+from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tree.nodes import Table
+from tensorkeep.core.tree.paths import paths_by_storage
 from tensorkeep.errors import CorruptError, about, listing
 from tensorkeep.files.sources import MemorySource
 from tensorkeep.formats.document import Document

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
-from tensorkeep.core.tree import Call, Global, Node, Table
+from tensorkeep.core.tree.nodes import Call, Global, Node, Table
 from tensorkeep.errors import OpaqueWarning, UnsafeError, UsageError, listing, printable
 from tensorkeep.frameworks.materialize import Materializer
 from tensorkeep.frameworks.permissions import Permissions

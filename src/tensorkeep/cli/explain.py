@@ -31,8 +31,8 @@ def command(
 ) -> None:
     """Say why a checkpoint is big, and how to make it smaller."""
     from tensorkeep.files import places
-    from tensorkeep.tools.explain import explain
-    from tensorkeep.tools.treemap import is_page
+    from tensorkeep.tools.explain.file import explain
+    from tensorkeep.tools.explain.treemap import is_page
 
     options = storage_options(storage_option)
     if html is not None and places.exists(html, options):

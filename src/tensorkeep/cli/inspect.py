@@ -32,7 +32,7 @@ def command(
     storage_option: StorageOption = None,
 ) -> None:
     """List the tensors, values and classes in a checkpoint."""
-    from tensorkeep.tools.inspect import inspect
+    from tensorkeep.tools.inspect.listing import inspect
 
     options = storage_options(storage_option)
     report = inspect(

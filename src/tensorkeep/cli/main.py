@@ -36,7 +36,7 @@ def _run(arguments: list[str]) -> int:
     match arguments:
         case ["inspect", file] | ["inspect", file, "--json"] if not file.startswith("-"):
             # The commonest call has nothing to parse, and Typer would double its time.
-            from tensorkeep.tools.inspect import inspect
+            from tensorkeep.tools.inspect.listing import inspect
 
             finish(inspect(file), as_json="--json" in arguments)
     from tensorkeep.cli.app import parse_and_run

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NoReturn, TextIO
 
+from tensorkeep.core.report import Line, Report, Style, lines_of
 from tensorkeep.errors import printable
-from tensorkeep.tools.report import Line, Report, Style, lines_of
 
 if TYPE_CHECKING:
     import rich.progress

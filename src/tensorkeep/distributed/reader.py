@@ -21,7 +21,7 @@ from torch.futures import Future
 from tensorkeep.api.save import dumps
 from tensorkeep.api.trust import Trust
 from tensorkeep.core.limits import Budget
-from tensorkeep.core.tree import Node, Table
+from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.distributed.folder import FolderStorage, existing_folder
 from tensorkeep.distributed.planner import LoadPlanner, load_value
 from tensorkeep.errors import CorruptError, MismatchError, UnsafeError, about

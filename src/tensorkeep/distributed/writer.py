@@ -16,8 +16,8 @@ from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 from zlib_ng.zlib_ng import crc32
 
-from tensorkeep.core.tensors import Tensor
-from tensorkeep.core.tree import Node, Table
+from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.distributed.commit import commit, new_file_name
 from tensorkeep.distributed.folder import FolderStorage
 from tensorkeep.errors import UnsavableError, UsageError, about

@@ -8,7 +8,7 @@ from functools import partial
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from tensorkeep.core.progress import Meter
-from tensorkeep.core.storage import CHUNK, Storage
+from tensorkeep.core.tensors.storage import CHUNK, Storage
 from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import StoredRange
 from tensorkeep.files.threads import run_all

@@ -15,7 +15,7 @@ from queue import SimpleQueue
 from zlib_ng.zlib_ng import crc32
 
 from tensorkeep.core.progress import Meter, Progress
-from tensorkeep.core.storage import Storage
+from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.files import threads
 from tensorkeep.files.sinks import Sink
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tensorkeep.core.dtypes import DType
-from tensorkeep.core.storage import Storage
+from tensorkeep.core.tensors.dtypes import DType
+from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.files.sources import Source
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from tensorkeep.core.collector import collector_paused
+from tensorkeep.core.gc import collector_paused
 from tensorkeep.errors import EmptyFileError, FormatError, TensorkeepError, TruncatedError, about
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import (

@@ -9,10 +9,10 @@ from functools import cached_property
 from typing import Protocol
 
 from tensorkeep.core.limits import Budget
-from tensorkeep.core.paths import paths_by_storage, walk
-from tensorkeep.core.storage import DamagedStorageError, LostStorage, Storage
-from tensorkeep.core.tensors import Tensor
-from tensorkeep.core.tree import Node, Table, is_tensor
+from tensorkeep.core.tensors.storage import DamagedStorageError, LostStorage, Storage
+from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.core.tree.nodes import Node, Table, is_tensor
+from tensorkeep.core.tree.paths import paths_by_storage, walk
 from tensorkeep.errors import CorruptError, about, listing
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import StorageOptions

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from tensorkeep.core import limits
-from tensorkeep.core.tree import Node
+from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import CorruptError, FormatError, about, listing
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import folder_of

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from zlib_ng import zlib_ng
 
 from tensorkeep.core import limits
-from tensorkeep.core.storage import CHUNK
+from tensorkeep.core.tensors.storage import CHUNK
 from tensorkeep.errors import CorruptError, LimitError, TruncatedError
 from tensorkeep.files.sources import Source, StreamSource
 

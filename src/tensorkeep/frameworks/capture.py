@@ -10,12 +10,12 @@ from dataclasses import replace
 from functools import reduce
 from typing import TYPE_CHECKING, Any
 
-from tensorkeep.core.copier import DESCEND, Copier, Steps
 from tensorkeep.core.limits import Budget
-from tensorkeep.core.opaque import Opaque
-from tensorkeep.core.storage import Storage
-from tensorkeep.core.tensors import Composite, Tensor
-from tensorkeep.core.tree import Call, Global, Node, Unsavable
+from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tensors.views import Composite, Tensor
+from tensorkeep.core.tree.copier import DESCEND, Copier, Steps
+from tensorkeep.core.tree.nodes import Call, Global, Node, Unsavable
+from tensorkeep.core.tree.opaque import Opaque
 from tensorkeep.errors import TensorkeepError
 from tensorkeep.frameworks.stand_ins import StandIn
 from tensorkeep.pickling.containers import Containers

@@ -9,15 +9,15 @@ import types
 from functools import cache
 from typing import Any
 
-from tensorkeep.core.copier import DESCEND, Copier, Steps
 from tensorkeep.core.limits import Budget
-from tensorkeep.core.opaque import Opaque
-from tensorkeep.core.storage import Storage
-from tensorkeep.core.tensors import AnyTensor, Composite, Tensor
-from tensorkeep.core.tree import CLASS_HELPERS, Call, Global, Node
+from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor
+from tensorkeep.core.tree.copier import DESCEND, Copier, Steps
+from tensorkeep.core.tree.nodes import CLASS_HELPERS, Call, Global, Node
+from tensorkeep.core.tree.opaque import Opaque
 from tensorkeep.errors import CorruptError, TensorkeepError, UnsafeError
 from tensorkeep.frameworks.permissions import REFUSED, Permissions
-from tensorkeep.frameworks.plain.table import Kind, Known
+from tensorkeep.frameworks.safe_types.registry import Kind, Known
 from tensorkeep.pickling.containers import Containers
 
 _RECONSTRUCTOR = Global("copyreg", "_reconstructor")
@@ -205,7 +205,7 @@ class Materializer(Copier):
 
 @cache
 def _table(module: str | None) -> Known:
-    known: Known = importlib.import_module(f"{__package__}.plain.{module or 'stdlib'}").KNOWN
+    known: Known = importlib.import_module(f"{__package__}.safe_types.{module or 'stdlib'}").KNOWN
     return known
 
 

@@ -10,18 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorkeep.core import limits
-from tensorkeep.core.copier import Steps
-from tensorkeep.core.dtypes import DTYPES, UINT8
 from tensorkeep.core.progress import Meter, Progress
-from tensorkeep.core.storage import MemoryStorage, MetaStorage, Storage, WindowStorage
-from tensorkeep.core.tensors import AnyTensor, Composite, Tensor, flat_view
-from tensorkeep.core.tree import Call, Table
+from tensorkeep.core.tensors.dtypes import DTYPES, UINT8
+from tensorkeep.core.tensors.storage import MemoryStorage, MetaStorage, Storage, WindowStorage
+from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor, flat_view
+from tensorkeep.core.tree.copier import Steps
+from tensorkeep.core.tree.nodes import Call, Table
 from tensorkeep.files.filling import fill
 from tensorkeep.files.sources import FileSource
-from tensorkeep.frameworks.checks import block_shape, index_fault
 from tensorkeep.frameworks.materialize import Materializer
 from tensorkeep.frameworks.stand_ins import MetaArray, StandIn
 from tensorkeep.frameworks.storages import mappable, roots
+from tensorkeep.values.indices import block_shape, index_fault
 
 Array = NDArray[Any]
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from functools import reduce
 from typing import Any
 
-from tensorkeep.core.tree import Global
+from tensorkeep.core.tree.nodes import Global
 from tensorkeep.errors import UsageError
 
 REFUSED: Any = object()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorkeep.core.tensors import AnyTensor
-from tensorkeep.core.tree import Node
+from tensorkeep.core.tensors.views import AnyTensor
+from tensorkeep.core.tree.nodes import Node
 
 
 class StandIn:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from tensorkeep.core.storage import Storage, WindowStorage
-from tensorkeep.core.tensors import Tensor
-from tensorkeep.core.tree import Table
+from tensorkeep.core.tensors.storage import Storage, WindowStorage
+from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.core.tree.nodes import Table
 from tensorkeep.files.sources import FileSource
 from tensorkeep.files.stored import StoredRange
 

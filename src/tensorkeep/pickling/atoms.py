@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from tensorkeep.core.tree import Global
+from tensorkeep.core.tree.nodes import Global
 from tensorkeep.errors import UnsavableError
 
 

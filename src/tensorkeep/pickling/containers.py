@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from tensorkeep.core import limits
-from tensorkeep.core.tree import Node
+from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import ProgramError
 
 _MOST_COLLISIONS = 256

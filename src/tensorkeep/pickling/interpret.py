@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from tensorkeep.core.limits import Budget
-from tensorkeep.core.tree import SEQUENCES, Call, Global, How, Node
+from tensorkeep.core.tree.nodes import SEQUENCES, Call, Global, How, Node
 from tensorkeep.pickling import torch_reading
 from tensorkeep.pickling.containers import Containers
 from tensorkeep.pickling.shortcut import TENSOR_FUNCTION

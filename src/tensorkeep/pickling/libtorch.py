@@ -8,13 +8,13 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from tensorkeep.core.boxes import Box
-from tensorkeep.core.copier import DESCEND, Copier, Steps
-from tensorkeep.core.dtypes import DType
-from tensorkeep.core.paths import walk
-from tensorkeep.core.storage import GatheredStorage, Storage
-from tensorkeep.core.tensors import Composite, Tensor
-from tensorkeep.core.tree import Call, Global, Node, Unsavable
+from tensorkeep.core.tensors.boxes import Box
+from tensorkeep.core.tensors.dtypes import DType
+from tensorkeep.core.tensors.storage import GatheredStorage, Storage
+from tensorkeep.core.tensors.views import Composite, Tensor
+from tensorkeep.core.tree.copier import DESCEND, Copier, Steps
+from tensorkeep.core.tree.nodes import Call, Global, Node, Unsavable
+from tensorkeep.core.tree.paths import walk
 from tensorkeep.errors import TensorkeepWarning, UnsavableError, listing, printable
 
 _COMPLEX = Global("builtins", "complex")

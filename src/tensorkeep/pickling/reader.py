@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorkeep.core.limits import Budget
-from tensorkeep.core.tensors import Tensor
-from tensorkeep.core.tree import ATOMS, Call, Global, How, Node, nodes
+from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.core.tree.nodes import ATOMS, Call, Global, How, Node, nodes
 from tensorkeep.errors import FormatError, ProgramError
 from tensorkeep.pickling import torch_reading
 from tensorkeep.pickling.containers import Containers

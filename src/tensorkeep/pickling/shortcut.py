@@ -13,10 +13,10 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from tensorkeep.core.dtypes import UINT8
-from tensorkeep.core.storage import Storage
-from tensorkeep.core.tensors import Shape, Tensor
-from tensorkeep.core.tree import Global, Node
+from tensorkeep.core.tensors.dtypes import UINT8
+from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tensors.views import Shape, Tensor
+from tensorkeep.core.tree.nodes import Global, Node
 
 TENSOR_FUNCTION = Global("torch._utils", "_rebuild_tensor_v2")
 _HOOKS = Global("collections", "OrderedDict")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorkeep.core.tree import Call, Global, Node
+from tensorkeep.core.tree.nodes import Call, Global, Node
 
 # Where such a string is binary: an index into the arguments, or into the state.
 _BINARY_ARGUMENT = {

@@ -12,9 +12,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from tensorkeep.core.dtypes import BY_STORAGE_CLASS, DTYPES, UINT8, DType
-from tensorkeep.core.storage import MemoryStorage, MetaStorage, Storage
-from tensorkeep.core.tensors import (
+from tensorkeep.core.tensors.dtypes import BY_STORAGE_CLASS, DTYPES, UINT8, DType
+from tensorkeep.core.tensors.storage import MemoryStorage, MetaStorage, Storage
+from tensorkeep.core.tensors.views import (
     MOST_DIMS,
     PARTS,
     AnyTensor,
@@ -24,7 +24,7 @@ from tensorkeep.core.tensors import (
     Tensor,
     element_span,
 )
-from tensorkeep.core.tree import Call, Global, Node, is_tensor
+from tensorkeep.core.tree.nodes import Call, Global, Node, is_tensor
 
 _T = TypeVar("_T")
 TENSOR = Global("torch", "Tensor")

@@ -6,10 +6,10 @@ from collections import OrderedDict
 from dataclasses import replace
 from functools import cache
 
-from tensorkeep.core.dtypes import UINT8, DType
-from tensorkeep.core.storage import MetaStorage, Storage
-from tensorkeep.core.tensors import AnyTensor, Composite, Tensor
-from tensorkeep.core.tree import Call, Global, Node, Table
+from tensorkeep.core.tensors.dtypes import UINT8, DType
+from tensorkeep.core.tensors.storage import MetaStorage, Storage
+from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor
+from tensorkeep.core.tree.nodes import Call, Global, Node, Table
 from tensorkeep.errors import UnsavableError
 from tensorkeep.pickling.torch_reading import (
     FROM_TYPE,

@@ -13,11 +13,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from tensorkeep.core.dtypes import DType
-from tensorkeep.core.paths import walk
-from tensorkeep.core.storage import MetaStorage, Storage
-from tensorkeep.core.tensors import AnyTensor, Composite, Tensor
-from tensorkeep.core.tree import ATOMS, Call, Global, Node, Table, Unsavable, parts
+from tensorkeep.core.tensors.dtypes import DType
+from tensorkeep.core.tensors.storage import MetaStorage, Storage
+from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor
+from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Node, Table, Unsavable, parts
+from tensorkeep.core.tree.paths import walk
 from tensorkeep.errors import UnsavableError
 from tensorkeep.pickling import atoms
 from tensorkeep.pickling.interpret import ENCODE, GETATTR, NEW_WITH_KEYWORDS

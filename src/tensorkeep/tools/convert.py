@@ -7,24 +7,24 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from tensorkeep.core import limits
-from tensorkeep.core.paths import is_module, tensors_by_path
 from tensorkeep.core.progress import Progress
-from tensorkeep.core.tensors import AnyTensor, Composite, Tensor, emptied
-from tensorkeep.core.tree import Node, Table
+from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
+from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor, emptied
+from tensorkeep.core.tree.nodes import Node, Table
+from tensorkeep.core.tree.paths import is_module, tensors_by_path
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.safetensors.writer import why_not
-from tensorkeep.tools import state_dicts
-from tensorkeep.tools.casting import Cast, Rules, cast, cast_lines
-from tensorkeep.tools.conversion_target import Target
-from tensorkeep.tools.dense import Densifier
-from tensorkeep.tools.drafts import Draft, safetensors_draft, zip_draft
-from tensorkeep.tools.report import Line, Report, count_text, note_lines, size_text, table
-from tensorkeep.tools.shard_set import group, parse_size
-from tensorkeep.tools.sharing import lost_ties
-from tensorkeep.tools.state_dicts import LeftOut
+from tensorkeep.tools.compare.ties import lost_ties
+from tensorkeep.tools.transforms import state_dicts
+from tensorkeep.tools.transforms.dtypes import Cast, Rules, cast, cast_lines
+from tensorkeep.tools.transforms.state_dicts import LeftOut
+from tensorkeep.tools.write.draft import Draft, safetensors_draft, zip_draft
+from tensorkeep.tools.write.shards import group, parse_size
+from tensorkeep.tools.write.target import Target
+from tensorkeep.values.densify import Densifier
 
 
 @dataclass(frozen=True, repr=False)

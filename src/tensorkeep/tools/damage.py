@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from tensorkeep.core.progress import Meter, Progress
-from tensorkeep.core.storage import LostStorage, MetaStorage, Storage
-from tensorkeep.core.tensors import AnyTensor, Composite
+from tensorkeep.core.tensors.storage import LostStorage, MetaStorage, Storage
+from tensorkeep.core.tensors.views import AnyTensor, Composite
 from tensorkeep.errors import CorruptError
-from tensorkeep.tools import sparse
-from tensorkeep.tools.values import Workload
+from tensorkeep.values import sparse
+from tensorkeep.values.stream import Workload
 
 
 class Damage:

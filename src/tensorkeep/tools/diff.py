@@ -6,20 +6,20 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tensorkeep.core.paths import is_module, tensors_by_path
 from tensorkeep.core.progress import Progress
-from tensorkeep.core.selection import Matcher, Patterns
-from tensorkeep.core.tree import Node
+from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
+from tensorkeep.core.tree.keys import parts_at, suggestion
+from tensorkeep.core.tree.nodes import Node
+from tensorkeep.core.tree.paths import is_module, tensors_by_path
+from tensorkeep.core.tree.selection import Matcher, Patterns
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
-from tensorkeep.tools.branches import parts_at, suggestion
-from tensorkeep.tools.compare import Contents, Difference, compare_contents
-from tensorkeep.tools.contents import list_contents
-from tensorkeep.tools.gaps import TensorGap
-from tensorkeep.tools.report import Line, Report, count_text, note_lines, size_text, table
-from tensorkeep.tools.state_dicts import without_modules
+from tensorkeep.tools.compare.distance import TensorGap
+from tensorkeep.tools.compare.items import list_contents
+from tensorkeep.tools.compare.trees import Contents, Difference, compare_contents
+from tensorkeep.tools.transforms.state_dicts import without_modules
 
 _MOST_SHOWN = 20  # of each kind
 _HEADINGS = {

@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tensorkeep.core.copier import substitute
-from tensorkeep.core.dtypes import DTYPES, UINT8
-from tensorkeep.core.paths import walk
 from tensorkeep.core.progress import Progress
-from tensorkeep.core.storage import MetaStorage, Storage
-from tensorkeep.core.tensors import AnyTensor, Tensor, flat_view, row_major_strides
-from tensorkeep.core.tree import Node, Table, is_tensor
+from tensorkeep.core.report import Line, Report, Style, columns, count_text, note_lines, size_text
+from tensorkeep.core.tensors.dtypes import DTYPES, UINT8
+from tensorkeep.core.tensors.storage import MetaStorage, Storage
+from tensorkeep.core.tensors.views import AnyTensor, Tensor, flat_view, row_major_strides
+from tensorkeep.core.tree.copier import substitute
+from tensorkeep.core.tree.nodes import Node, Table, is_tensor
+from tensorkeep.core.tree.paths import walk
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
-from tensorkeep.tools import drafts
 from tensorkeep.tools.damage import Damage
-from tensorkeep.tools.destination import Destination, meter_for, refusal
-from tensorkeep.tools.report import Line, Report, Style, columns, count_text, note_lines, size_text
+from tensorkeep.tools.write import draft as drafts
+from tensorkeep.tools.write.destination import Destination, meter_for, refusal
 
 _NOT_RECOVERABLE = {"t7": "Torch7", "torchscript": "TorchScript"}
 _LARGEST = 1 << 58  # bytes of a meta storage; a damaged file may declare more than torch can count

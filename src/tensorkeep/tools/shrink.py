@@ -5,24 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from tensorkeep.core.compaction import compact
-from tensorkeep.core.duplicates import identical_storages, tie
-from tensorkeep.core.paths import paths_by_storage, tensors_by_path, walk
+from tensorkeep.core.compaction.apply import compact
 from tensorkeep.core.progress import Progress
-from tensorkeep.core.roles import without_optimizer
-from tensorkeep.core.scratch import without_scratch
-from tensorkeep.core.selection import Patterns, Selection, select
-from tensorkeep.core.storage import MetaStorage
-from tensorkeep.core.tensors import AnyTensor, Tensor
-from tensorkeep.core.tree import Node, Table, is_tensor
-from tensorkeep.errors import UsageError, listing
-from tensorkeep.files.places import Place, StorageOptions, path_of
-from tensorkeep.formats.detect import open_document
-from tensorkeep.formats.document import Document, ReadOptions
-from tensorkeep.tools import drafts
-from tensorkeep.tools.casting import Cast, Rules, cast, cast_lines
-from tensorkeep.tools.destination import Destination, meter_for, refusal
-from tensorkeep.tools.report import (
+from tensorkeep.core.report import (
     Line,
     Report,
     count_text,
@@ -31,7 +16,22 @@ from tensorkeep.tools.report import (
     size_text,
     table,
 )
-from tensorkeep.tools.values import bytes_behind
+from tensorkeep.core.roles.classify import without_optimizer
+from tensorkeep.core.roles.duplicates import identical_storages, tie
+from tensorkeep.core.roles.scratch import without_scratch
+from tensorkeep.core.tensors.storage import MetaStorage
+from tensorkeep.core.tensors.views import AnyTensor, Tensor
+from tensorkeep.core.tree.nodes import Node, Table, is_tensor
+from tensorkeep.core.tree.paths import paths_by_storage, tensors_by_path, walk
+from tensorkeep.core.tree.selection import Patterns, Selection, select
+from tensorkeep.errors import UsageError, listing
+from tensorkeep.files.places import Place, StorageOptions, path_of
+from tensorkeep.formats.detect import open_document
+from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.tools.transforms.dtypes import Cast, Rules, cast, cast_lines
+from tensorkeep.tools.write import draft as drafts
+from tensorkeep.tools.write.destination import Destination, meter_for, refusal
+from tensorkeep.values.stream import bytes_behind
 
 
 @dataclass(frozen=True)

@@ -11,17 +11,17 @@ from typing import Literal
 import numpy as np
 
 from tensorkeep.core.progress import Progress
-from tensorkeep.core.tensors import AnyTensor, Tensor
+from tensorkeep.core.report import Line, Report, columns, count_text, note_lines, size_text
+from tensorkeep.core.tensors.views import AnyTensor, Tensor
 from tensorkeep.errors import CorruptError, FormatError, about
 from tensorkeep.files.places import Place, StorageOptions, name_of, open_source, path_of
 from tensorkeep.files.sources import SliceSource, Source
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
-from tensorkeep.tools import sparse
-from tensorkeep.tools.contents import list_contents
+from tensorkeep.tools.compare.items import list_contents
 from tensorkeep.tools.damage import Damage
-from tensorkeep.tools.report import Line, Report, columns, count_text, note_lines, size_text
-from tensorkeep.tools.values import Workload, in_reading_order, pieces, unrepeated
+from tensorkeep.values import sparse
+from tensorkeep.values.stream import Workload, in_reading_order, pieces, unrepeated
 
 Status = Literal["verified", "readable", "non-finite", "damaged"]
 

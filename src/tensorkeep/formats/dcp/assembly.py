@@ -17,10 +17,10 @@ from operator import mul
 
 from zlib_ng.zlib_ng import crc32
 
-from tensorkeep.core.boxes import Box
-from tensorkeep.core.storage import CHUNK, Storage
-from tensorkeep.core.tensors import Tensor, row_major_strides
-from tensorkeep.core.tree import Call, Node, is_tensor
+from tensorkeep.core.tensors.boxes import Box
+from tensorkeep.core.tensors.storage import CHUNK, Storage
+from tensorkeep.core.tensors.views import Tensor, row_major_strides
+from tensorkeep.core.tree.nodes import Call, Node, is_tensor
 from tensorkeep.errors import CorruptError, FormatError
 from tensorkeep.formats.dcp.contents import Contents
 from tensorkeep.formats.dcp.metadata import Chunk, Extent, Sharded

@@ -11,7 +11,7 @@ from itertools import pairwise
 from zlib_ng.zlib_ng import crc32
 
 from tensorkeep.core.limits import Budget
-from tensorkeep.core.tree import Node
+from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import CorruptError, FormatError, TruncatedError
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.sources import FileSource, SliceSource, Source

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from math import prod
 
-from tensorkeep.core.tensors import Shape
+from tensorkeep.core.tensors.views import Shape
 from tensorkeep.formats.dcp.metadata import Chunk, whole
 
 

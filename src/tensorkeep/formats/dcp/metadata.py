@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from tensorkeep.core.dtypes import DTYPES, DType
 from tensorkeep.core.limits import Budget
-from tensorkeep.core.tensors import Shape
-from tensorkeep.core.tree import Call, Global, Node
+from tensorkeep.core.tensors.dtypes import DTYPES, DType
+from tensorkeep.core.tensors.views import Shape
+from tensorkeep.core.tree.nodes import Call, Global, Node
 from tensorkeep.errors import CorruptError, FormatError
 from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import checksum_failure

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorkeep.core import limits
 from tensorkeep.core.limits import Budget
-from tensorkeep.core.tree import Node
+from tensorkeep.core.tree.nodes import Node
 
 _Path = tuple[str | int, ...]
 

@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from math import prod
 
 from tensorkeep.core.limits import check_expansion
-from tensorkeep.core.storage import LostStorage
-from tensorkeep.core.tensors import Tensor
-from tensorkeep.core.tree import Node
+from tensorkeep.core.tensors.storage import LostStorage
+from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import CorruptError
 from tensorkeep.files.folders import Folder
 from tensorkeep.formats.dcp.assembly import AssembledStorage, read_shard, shard_failure

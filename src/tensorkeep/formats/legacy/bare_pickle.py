@@ -6,9 +6,9 @@ import re
 import struct
 from functools import partial
 
-from tensorkeep.core.dtypes import DType
-from tensorkeep.core.storage import MemoryStorage
-from tensorkeep.core.tree import Global, Node
+from tensorkeep.core.tensors.dtypes import DType
+from tensorkeep.core.tensors.storage import MemoryStorage
+from tensorkeep.core.tree.nodes import Global, Node
 from tensorkeep.errors import CorruptError, FormatError
 from tensorkeep.files.sources import Source
 from tensorkeep.formats.document import Document, ReadOptions

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tensorkeep.core.tree import Global, Node
+from tensorkeep.core.tree.nodes import Global, Node
 from tensorkeep.files.sources import Source
 from tensorkeep.pickling.interpret import Maker
 from tensorkeep.pickling.reader import Reading, read_pickle

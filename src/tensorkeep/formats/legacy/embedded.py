@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from tensorkeep.core.dtypes import BY_STORAGE_CLASS
-from tensorkeep.core.storage import MemoryStorage
-from tensorkeep.core.tree import Global, Node
+from tensorkeep.core.tensors.dtypes import BY_STORAGE_CLASS
+from tensorkeep.core.tensors.storage import MemoryStorage
+from tensorkeep.core.tree.nodes import Global, Node
 from tensorkeep.errors import CorruptError
 from tensorkeep.files.sources import MemorySource
 from tensorkeep.files.stored import StoredRange

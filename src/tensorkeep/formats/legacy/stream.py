@@ -8,15 +8,15 @@ import struct
 from collections.abc import Mapping
 from typing import Any
 
-from tensorkeep.core.dtypes import UINT8, DType
-from tensorkeep.core.storage import (
+from tensorkeep.core.tensors.dtypes import UINT8, DType
+from tensorkeep.core.tensors.storage import (
     DamagedStorageError,
     LostStorage,
     MemoryStorage,
     Storage,
     WindowStorage,
 )
-from tensorkeep.core.tree import Global, Node
+from tensorkeep.core.tree.nodes import Global, Node
 from tensorkeep.errors import CorruptError, FormatError, TruncatedError
 from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import StoredRange

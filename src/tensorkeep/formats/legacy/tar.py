@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tensorkeep.core.dtypes import BY_STORAGE_CLASS, UINT8
-from tensorkeep.core.storage import LostStorage, MemoryStorage, Storage, WindowStorage
-from tensorkeep.core.tensors import MOST_DIMS, Tensor
-from tensorkeep.core.tree import Global, Node
+from tensorkeep.core.tensors.dtypes import BY_STORAGE_CLASS, UINT8
+from tensorkeep.core.tensors.storage import LostStorage, MemoryStorage, Storage, WindowStorage
+from tensorkeep.core.tensors.views import MOST_DIMS, Tensor
+from tensorkeep.core.tree.nodes import Global, Node
 from tensorkeep.errors import CorruptError, FormatError, TruncatedError, listing
 from tensorkeep.files.sources import SliceSource, Source
 from tensorkeep.files.stored import StoredRange

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 
-from tensorkeep.core.dtypes import DTYPES
+from tensorkeep.core.tensors.dtypes import DTYPES
 
 LENGTH = struct.Struct("<Q")
 METADATA = "__metadata__"

@@ -7,9 +7,9 @@ from math import prod
 from typing import Any, NamedTuple, TypeGuard
 
 from tensorkeep.core import limits
-from tensorkeep.core.dtypes import DType
-from tensorkeep.core.storage import LostStorage, Storage
-from tensorkeep.core.tensors import MOST_DIMS, Shape, Tensor
+from tensorkeep.core.tensors.dtypes import DType
+from tensorkeep.core.tensors.storage import LostStorage, Storage
+from tensorkeep.core.tensors.views import MOST_DIMS, Shape, Tensor
 from tensorkeep.errors import CorruptError, FormatError, TruncatedError, listing
 from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import StoredRange

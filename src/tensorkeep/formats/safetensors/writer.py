@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorkeep.core.progress import Progress
-from tensorkeep.core.storage import DerivedStorage, Storage
-from tensorkeep.core.tensors import AnyTensor, Tensor
+from tensorkeep.core.tensors.storage import DerivedStorage, Storage
+from tensorkeep.core.tensors.views import AnyTensor, Tensor
 from tensorkeep.errors import UnsavableError
 from tensorkeep.files.output import Output
 from tensorkeep.files.sinks import Sink

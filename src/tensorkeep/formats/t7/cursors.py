@@ -7,8 +7,8 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from tensorkeep.core.dtypes import DTYPES
-from tensorkeep.core.storage import DerivedStorage, MemoryStorage, Storage
+from tensorkeep.core.tensors.dtypes import DTYPES
+from tensorkeep.core.tensors.storage import DerivedStorage, MemoryStorage, Storage
 from tensorkeep.errors import CorruptError, TruncatedError
 from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import StoredRange

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tensorkeep.core.dtypes import BY_STORAGE_CLASS, DType
-from tensorkeep.core.tree import Global
+from tensorkeep.core.tensors.dtypes import BY_STORAGE_CLASS, DType
+from tensorkeep.core.tree.nodes import Global
 
 
 class Tag:

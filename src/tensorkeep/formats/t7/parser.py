@@ -8,9 +8,9 @@ from collections.abc import Collection, Generator
 from types import GeneratorType
 
 from tensorkeep.core import limits
-from tensorkeep.core.storage import MemoryStorage, Storage
-from tensorkeep.core.tensors import MOST_DIMS, Tensor
-from tensorkeep.core.tree import Call, Global, Node
+from tensorkeep.core.tensors.storage import MemoryStorage, Storage
+from tensorkeep.core.tensors.views import MOST_DIMS, Tensor
+from tensorkeep.core.tree.nodes import Call, Global, Node
 from tensorkeep.formats.t7 import layout
 from tensorkeep.formats.t7.cursors import BinaryCursor, Cursor
 from tensorkeep.formats.t7.layout import FAMILIES, Elements, Tag

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from tensorkeep.core.tree import Node
+from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import CorruptError, TruncatedError
 from tensorkeep.files.sources import Source
 from tensorkeep.formats.document import Document, ReadOptions

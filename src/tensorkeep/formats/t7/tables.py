@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from tensorkeep.core.tree import ATOMS, Call, Node
+from tensorkeep.core.tree.nodes import ATOMS, Call, Node
 from tensorkeep.formats.t7 import layout
 
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from tensorkeep.core.dtypes import UINT8, DType
-from tensorkeep.core.paths import walk
 from tensorkeep.core.progress import Progress
-from tensorkeep.core.storage import Storage
-from tensorkeep.core.tensors import Tensor
-from tensorkeep.core.tree import Call, Global, Node, Table
+from tensorkeep.core.tensors.dtypes import UINT8, DType
+from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.core.tree.nodes import Call, Global, Node, Table
+from tensorkeep.core.tree.paths import walk
 from tensorkeep.errors import UnsavableError
 from tensorkeep.files.output import Output
 from tensorkeep.files.sinks import Sink

@@ -6,10 +6,10 @@ import json
 from typing import Any
 
 from tensorkeep.core import limits
-from tensorkeep.core.copier import Copier
-from tensorkeep.core.dtypes import DTYPES
-from tensorkeep.core.tensors import Quantizer, Tensor, element_span
-from tensorkeep.core.tree import Call, Global, Node, Table
+from tensorkeep.core.tensors.dtypes import DTYPES
+from tensorkeep.core.tensors.views import Quantizer, Tensor, element_span
+from tensorkeep.core.tree.copier import Copier
+from tensorkeep.core.tree.nodes import Call, Global, Node, Table
 from tensorkeep.errors import CorruptError, TensorkeepError
 from tensorkeep.formats.torchscript.modules import module_state, with_constants
 from tensorkeep.formats.zip.archive import Archive

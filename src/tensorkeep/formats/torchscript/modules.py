@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from tensorkeep.core.tree import Call, Node
+from tensorkeep.core.tree.nodes import Call, Node
 
 
 def module_state(

@@ -6,8 +6,8 @@ import re
 from typing import NamedTuple
 
 from tensorkeep.core.limits import Budget
-from tensorkeep.core.paths import is_module
-from tensorkeep.core.tree import Call, Global, Node, is_tensor, nodes
+from tensorkeep.core.tree.nodes import Call, Global, Node, is_tensor, nodes
+from tensorkeep.core.tree.paths import is_module
 from tensorkeep.errors import CorruptError
 from tensorkeep.formats.torchscript.modules import module_state, with_constants
 from tensorkeep.formats.zip.archive import Archive

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from tensorkeep.core.dtypes import UINT8, DType
-from tensorkeep.core.storage import (
+from tensorkeep.core.tensors.dtypes import UINT8, DType
+from tensorkeep.core.tensors.storage import (
     DamagedStorageError,
     LostStorage,
     MemoryStorage,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from tensorkeep.core.storage import SwappedStorage
+from tensorkeep.core.tensors.storage import SwappedStorage
 from tensorkeep.errors import CorruptError, FormatError, listing
 from tensorkeep.files.sources import Source
 from tensorkeep.formats import wrong_files

@@ -8,8 +8,8 @@ import threading
 from zlib_ng import zlib_ng
 
 from tensorkeep.core import limits
-from tensorkeep.core.dtypes import DType
-from tensorkeep.core.storage import CHUNK, DerivedStorage, LostStorage, Storage
+from tensorkeep.core.tensors.dtypes import DType
+from tensorkeep.core.tensors.storage import CHUNK, DerivedStorage, LostStorage, Storage
 from tensorkeep.errors import FormatError
 from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import StoredRange, checksum_failure

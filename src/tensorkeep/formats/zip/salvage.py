@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensorkeep.core import limits
-from tensorkeep.core.storage import CHUNK
+from tensorkeep.core.tensors.storage import CHUNK
 from tensorkeep.errors import CorruptError
 from tensorkeep.files.sources import Source
 from tensorkeep.formats.zip import layout

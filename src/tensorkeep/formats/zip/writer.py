@@ -13,7 +13,7 @@ from functools import lru_cache
 from zlib_ng.zlib_ng import crc32
 
 from tensorkeep.core.progress import Progress
-from tensorkeep.core.storage import MemoryStorage, Storage
+from tensorkeep.core.tensors.storage import MemoryStorage, Storage
 from tensorkeep.files.output import Output
 from tensorkeep.files.sinks import Sink
 from tensorkeep.formats.zip import layout

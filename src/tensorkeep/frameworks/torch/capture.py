@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 from torch.nn import Parameter
 
-from tensorkeep.core.storage import MemoryStorage, MetaStorage, Storage
-from tensorkeep.core.tensors import Tensor
-from tensorkeep.core.tree import Call, Node, Unsavable
+from tensorkeep.core.tensors.storage import MemoryStorage, MetaStorage, Storage
+from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.core.tree.nodes import Call, Node, Unsavable
 from tensorkeep.files.memory import memory_at
-from tensorkeep.frameworks.torch.devices import DeviceStorage, Staging
+from tensorkeep.frameworks.torch.accelerators import DeviceStorage, Staging
 from tensorkeep.frameworks.torch.dtypes import FROM_TORCH
-from tensorkeep.frameworks.torch.locations import has_custom_packages
+from tensorkeep.frameworks.torch.map_location import has_custom_packages
 
 _PLAIN_DEVICES = ("cpu", "meta", "cuda", "mps", "xpu", "hpu")
 _PLAIN_DTYPES = {theirs: ours for theirs, ours in FROM_TORCH.items() if ours.kind != "quantized"}

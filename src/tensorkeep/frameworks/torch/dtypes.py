@@ -2,7 +2,7 @@
 
 import torch
 
-from tensorkeep.core.dtypes import DTYPES, DType
+from tensorkeep.core.tensors.dtypes import DTYPES, DType
 from tensorkeep.errors import FormatError
 
 _TO_TORCH = {dtype: getattr(torch, name) for name, dtype in DTYPES.items() if hasattr(torch, name)}

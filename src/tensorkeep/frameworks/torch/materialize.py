@@ -10,20 +10,20 @@ import torch
 from torch.nn import Parameter
 
 from tensorkeep.core import limits
-from tensorkeep.core.dtypes import UINT8
 from tensorkeep.core.limits import Budget
 from tensorkeep.core.progress import Progress
-from tensorkeep.core.storage import Storage, WindowStorage
-from tensorkeep.core.tensors import AnyTensor, Composite, Tensor
-from tensorkeep.core.tree import Global, Node, Table
+from tensorkeep.core.tensors.dtypes import UINT8
+from tensorkeep.core.tensors.storage import Storage, WindowStorage
+from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor
+from tensorkeep.core.tree.nodes import Global, Node, Table
 from tensorkeep.errors import CorruptError, TensorkeepError, UnsafeError, UsageError
 from tensorkeep.frameworks.materialize import Materializer
 from tensorkeep.frameworks.permissions import REFUSED, Permissions
-from tensorkeep.frameworks.plain import torch_names
-from tensorkeep.frameworks.plain.table import Kind, Known, only, require
+from tensorkeep.frameworks.safe_types import torch_names
+from tensorkeep.frameworks.safe_types.registry import Kind, Known, only, require
+from tensorkeep.frameworks.torch.allocate import TorchMemory
 from tensorkeep.frameworks.torch.dtypes import to_torch
-from tensorkeep.frameworks.torch.locations import MapLocation, Placer
-from tensorkeep.frameworks.torch.memory import TorchMemory
+from tensorkeep.frameworks.torch.map_location import MapLocation, Placer
 from tensorkeep.pickling.containers import is_hook
 from tensorkeep.pickling.torch_reading import LAYOUT, SIZE, ints
 
@@ -144,7 +144,7 @@ class TorchMaterializer(Materializer):
     def _composite(self, node: Composite) -> torch.Tensor:
         import numpy as np
 
-        from tensorkeep.frameworks.checks import index_fault
+        from tensorkeep.values.indices import index_fault
 
         parts = {name: self._view(part) for name, part in node.parts.items()}
         values, storage = parts.pop("values"), node.parts["values"].storage

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import serialization
 
-from tensorkeep.core.opaque import Opaque
+from tensorkeep.core.tree.opaque import Opaque
 from tensorkeep.errors import UsageError
 from tensorkeep.files.sinks import Sink
 from tensorkeep.frameworks.stand_ins import StandIn

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from tensorkeep.core.dtypes import UINT8
-from tensorkeep.core.storage import GatheredStorage, Storage
-from tensorkeep.core.tensors import Tensor
+from tensorkeep.core.tensors.dtypes import UINT8
+from tensorkeep.core.tensors.storage import GatheredStorage, Storage
+from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.errors import UsageError
 from tensorkeep.files.filling import fill
 from tensorkeep.files.memory import fresh_memory_at
-from tensorkeep.frameworks.torch.devices import as_bytes, box_view
+from tensorkeep.frameworks.torch.accelerators import as_bytes, box_view
 from tensorkeep.frameworks.torch.dtypes import to_torch
 
 

@@ -1,0 +1,1 @@
+"""Keeps only the bytes that tensors reach, with the same values and the same aliasing."""

@@ -1,0 +1,1 @@
+"""What each tensor is for: a weight, optimizer state, scratch or a duplicate."""

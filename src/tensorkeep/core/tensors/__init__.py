@@ -1,0 +1,1 @@
+"""Tensors without a framework: dtypes, lazy storages, and the views onto them."""

@@ -1,0 +1,272 @@
+"""A storage is a lazy source of bytes: memory, a range of a file, another storage, or nothing."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+
+from zlib_ng.zlib_ng import crc32
+
+from tensorkeep.core.tensors.boxes import Box
+from tensorkeep.core.tensors.dtypes import DType
+from tensorkeep.errors import CorruptError, UsageError
+
+CHUNK = 4 << 20
+_BLOCK = 32 << 20
+
+
+class DamagedStorageError(CorruptError):
+    """Carries the storage, so that whoever knows the tree can name the tensors on it."""
+
+    storage: Storage
+
+
+class Storage:
+    """Little-endian bytes, compared by identity. In a tree, it stands for a bare storage."""
+
+    __slots__ = ("dtype", "location", "nbytes")
+
+    def __init__(self, nbytes: int, location: str = "cpu", dtype: DType | None = None) -> None:
+        self.nbytes = nbytes
+        self.location = location  # the device that it was saved from
+        self.dtype = dtype  # its declared element type, if it has one
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        """Fill `out` with the bytes from `offset` on, unchecked. Safe from several threads."""
+        raise NotImplementedError
+
+    def gather_into(self, box: Box, out: memoryview) -> None:
+        """Fill `out` with the bytes of `box`, unchecked."""
+        if not box.dims:
+            self.read_into(box.start, out)
+            return
+        from tensorkeep.core.tensors.gather import gather_by_reading
+
+        gather_by_reading(self.read_into, box, out)
+
+    @property
+    def checksummed(self) -> bool:
+        return False
+
+    def confirm(self, crc: int) -> None:
+        """Raise if the storage is damaged, given the CRC-32 of all its bytes as just read."""
+
+    def verify(self) -> None:
+        """Raise if the storage is damaged, reading it if that is the only way to tell."""
+        if self.checksummed:
+            for _ in self.chunks():
+                pass
+
+    def chunks(self, size: int = CHUNK, *, verify: bool = True) -> Iterator[memoryview]:
+        """All bytes, in one buffer that each step overwrites. Damage is raised at the end."""
+        buffer = memoryview(bytearray(min(size, self.nbytes)))
+        verify = verify and self.checksummed
+        crc = 0
+        for offset in range(0, self.nbytes, size):
+            chunk = buffer[: self.nbytes - offset]
+            self.read_into(offset, chunk)
+            if verify:
+                crc = crc32(chunk, crc)
+            yield chunk
+        if verify:
+            self.confirm(crc)
+
+    def read(self) -> bytes:
+        """All bytes at once, checked."""
+        return b"".join(self.chunks(max(self.nbytes, 1)))
+
+    def damaged(self, cause: str) -> DamagedStorageError:
+        error = DamagedStorageError(cause)
+        error.storage = self
+        return error
+
+
+class MemoryStorage(Storage):
+    __slots__ = ("memory", "owner")
+
+    def __init__(
+        self,
+        memory: memoryview,
+        location: str = "cpu",
+        dtype: DType | None = None,
+        owner: object = None,
+    ) -> None:
+        self.nbytes = len(memory)
+        self.location = location
+        self.dtype = dtype
+        self.memory = memory
+        self.owner = owner  # keeps memory alive that the view does not
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        out[:] = self.memory[offset : offset + len(out)]
+
+    def read(self) -> bytes:
+        return self.memory.tobytes()
+
+    def gather_into(self, box: Box, out: memoryview) -> None:
+        if not box.dims:
+            self.read_into(box.start, out)
+            return
+        from tensorkeep.core.tensors.gather import gather_from_memory
+
+        gather_from_memory(self.memory, box, out)
+
+
+class MetaStorage(Storage):
+    """A size and an identity, without bytes."""
+
+    __slots__ = ()
+
+    def __init__(self, nbytes: int) -> None:
+        super().__init__(nbytes, "meta")
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        raise UsageError("a meta tensor has a shape but no values to read")
+
+
+class LostStorage(Storage):
+    """Stands where a file declares bytes that it does not hold."""
+
+    __slots__ = ("cause",)
+
+    def __init__(self, nbytes: int, location: str, dtype: DType | None, cause: str) -> None:
+        super().__init__(nbytes, location, dtype)
+        self.cause = cause
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        raise self.damaged(self.cause)
+
+    def verify(self) -> None:
+        raise self.damaged(self.cause)
+
+
+class DerivedStorage(Storage):
+    """Bytes computed from `parent`, and as sound as all of `parent` is."""
+
+    __slots__ = ("parent",)
+
+    def __init__(self, parent: Storage, nbytes: int, dtype: DType | None = None) -> None:
+        super().__init__(nbytes, parent.location, dtype)
+        self.parent = parent
+
+    @property
+    def checksummed(self) -> bool:
+        return self.parent.checksummed
+
+    def confirm(self, crc: int) -> None:
+        self.parent.verify()
+
+    def verify(self) -> None:
+        self.parent.verify()
+
+
+class UncheckedStorage(DerivedStorage):
+    """Another storage, read without the checksum that would need more of the file."""
+
+    __slots__ = ()
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self.parent.read_into(offset, out)
+
+    @property
+    def checksummed(self) -> bool:
+        return False
+
+    def confirm(self, crc: int) -> None:
+        pass
+
+    def verify(self) -> None:
+        pass
+
+
+class WindowStorage(DerivedStorage):
+    """A range of another storage that shares its memory, as files before 2018 could declare."""
+
+    __slots__ = ("start",)
+
+    def __init__(self, parent: Storage, start: int, nbytes: int) -> None:
+        if start < 0 or nbytes < 0 or start + nbytes > parent.nbytes:
+            raise CorruptError(
+                f"a storage view covers bytes {start} to {start + nbytes} of {parent.nbytes}"
+            )
+        if isinstance(parent, WindowStorage):
+            start += parent.start
+            parent = parent.parent
+        super().__init__(parent, nbytes, parent.dtype)
+        self.start: int = start
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self.parent.read_into(self.start + offset, out)
+
+
+class SwappedStorage(DerivedStorage):
+    """The little-endian reading of big-endian words."""
+
+    __slots__ = ("word",)
+
+    def __init__(self, parent: Storage) -> None:
+        super().__init__(parent, parent.nbytes, parent.dtype)
+        self.word = parent.dtype.word if parent.dtype else 1
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        import numpy as np
+
+        skip = offset % self.word
+        size = min(-(-(skip + len(out)) // self.word) * self.word, self.nbytes - offset + skip)
+        raw = memoryview(bytearray(size))
+        self.parent.read_into(offset - skip, raw)
+        np.frombuffer(raw, f"u{self.word}", size // self.word).byteswap(inplace=True)
+        out[:] = raw[skip : skip + len(out)]
+
+
+class GatheredStorage(DerivedStorage):
+    """Boxes of another storage laid one after another, with zeros in any gaps between them."""
+
+    __slots__ = ("boxes", "positions")
+
+    def __init__(self, parent: Storage, boxes: Sequence[Box], positions: Sequence[int]) -> None:
+        super().__init__(parent, positions[-1] + boxes[-1].nbytes if boxes else 0)
+        self.boxes = boxes
+        self.positions = positions
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        done, index = 0, max(bisect_right(self.positions, offset) - 1, 0)
+        while done < len(out):
+            box, begin = self.boxes[index], offset + done - self.positions[index]
+            if begin < 0:
+                gap = min(-begin, len(out) - done)
+                out[done : done + gap] = bytes(gap)
+                done += gap
+                continue
+            for piece in box.between(begin, min(box.nbytes, begin + len(out) - done)):
+                size = piece.nbytes
+                self.parent.gather_into(piece, out[done : done + size])
+                done += size
+            index += 1
+
+
+class TransposedStorage(GatheredStorage):
+    """One box that is read against the grain of its parent.
+
+    Any piece of it touches every stored row, so pieces are gathered in large blocks however
+    little is asked for. A block is let go as soon as its end has been read.
+    """
+
+    __slots__ = ("_block",)
+
+    def __init__(self, parent: Storage, box: Box) -> None:
+        super().__init__(parent, [box], [0])
+        self._block = (0, memoryview(b""))
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        if len(out) >= min(_BLOCK, self.nbytes):
+            super().read_into(offset, out)
+            return
+        start, block = self._block
+        if not start <= offset <= offset + len(out) <= start + len(block):
+            self._block = start, block = offset, memoryview(b"")  # never two blocks at once
+            block = memoryview(bytearray(min(_BLOCK, self.nbytes - offset)))
+            super().read_into(offset, block)
+        out[:] = block[offset - start : offset - start + len(out)]
+        is_spent = offset + len(out) == start + len(block)
+        self._block = (0, memoryview(b"")) if is_spent else (start, block)

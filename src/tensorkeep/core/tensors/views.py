@@ -1,0 +1,241 @@
+"""The tensors of a tree: descriptions of views, free of any framework."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+from tensorkeep.core.limits import check_expansion
+from tensorkeep.core.tensors.boxes import Box
+from tensorkeep.core.tensors.dtypes import UINT8, DType
+from tensorkeep.core.tensors.storage import (
+    GatheredStorage,
+    MemoryStorage,
+    MetaStorage,
+    Storage,
+    TransposedStorage,
+    WindowStorage,
+)
+
+Shape = tuple[int, ...]
+MOST_DIMS = 64
+_TOO_LARGE = 1 << 59  # so that a count of 16-byte elements still fits in 63 bits
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Tensor:
+    """A strided view of a storage. Offset and strides count elements, as in torch."""
+
+    storage: Storage
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+    requires_grad: bool = False
+    parameter: bool = False
+    attributes: dict[str, Any] | None = None
+    conj: bool = False  # the stored values are to be read conjugated...
+    neg: bool = False  # ...or negated
+    quantizer: Quantizer | None = None
+
+    @classmethod
+    def contiguous(cls, storage: Storage, dtype: DType, shape: Shape) -> Tensor:
+        return cls(storage, dtype, shape, row_major_strides(shape))
+
+    @classmethod
+    def on(
+        cls, storage: Storage, dtype: DType, shape: Shape, strides: Shape, offset: int
+    ) -> Tensor:
+        """A view of `storage`, or of the storage that it is a window on."""
+        if type(storage) is WindowStorage:
+            offset += storage.start // dtype.itemsize
+            storage = storage.parent
+        return cls(storage, dtype, shape, strides, offset)
+
+    @property
+    def layout(self) -> str:
+        return "strided" if self.quantizer is None else "quantized"
+
+    @property
+    def device(self) -> str:
+        return self.storage.location
+
+    @property
+    def is_meta(self) -> bool:
+        return type(self.storage) is MetaStorage
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its elements laid out one after another."""
+        return -(-prod(self.shape) * self.dtype.itemsize // self.dtype.per_byte)
+
+    @property
+    def end(self) -> int:
+        """The bytes that its storage needs to have."""
+        span, dtype = element_span(self.shape, self.strides), self.dtype
+        end = span and (self.offset + span) * dtype.itemsize
+        return end if dtype.per_byte == 1 else -(-end // dtype.per_byte)
+
+    @property
+    def box(self) -> Box:
+        """Where its elements lie in the storage, in row-major order."""
+        size = self.dtype.itemsize
+        if self.dtype.per_byte > 1:
+            return Box(0, (), self.end)
+        dims = zip(self.shape, [stride * size for stride in self.strides], strict=True)
+        return Box.of(self.offset * size, dims, size)
+
+    def views(self) -> Iterator[Tensor]:
+        """The strided views that hold its data."""
+        yield self
+        if self.quantizer:
+            parts = (self.quantizer.scale, self.quantizer.zero_point)
+            yield from (part for part in parts if isinstance(part, Tensor))
+
+    def row_major(self) -> Storage:
+        """Its stored elements in row-major order, before `conj` and `neg`."""
+        box = self.box
+        if box == (0, (), self.storage.nbytes):
+            return self.storage
+        check_expansion(box.end - box.start, box.nbytes, f"a tensor of shape {list(self.shape)}")
+        strides = [stride for _, stride in box.dims if stride]
+        if strides != sorted(strides, reverse=True):
+            return TransposedStorage(self.storage, box)
+        return GatheredStorage(self.storage, [box], [0])
+
+    def fault(self) -> str | None:
+        """Why it must not be handed to torch or numpy, if there is a reason."""
+        if not (0 <= self.offset < _TOO_LARGE and _is_sound(self.shape, self.strides)):
+            return (
+                f"shape {list(self.shape)}, strides {list(self.strides)} and offset "
+                f"{self.offset} do not describe a tensor"
+            )
+        if self.end > self.storage.nbytes:
+            return f"it needs {self.end:,} bytes of a storage that has {self.storage.nbytes:,}"
+        if self.requires_grad and self.dtype.kind not in ("float", "complex"):
+            return f"a {self.dtype} tensor cannot require a gradient"
+        if (self.dtype.kind == "quantized") != (self.quantizer is not None) and not self.is_meta:
+            return f"its dtype {self.dtype} does not go with its layout {self.layout}"
+        return self.quantizer.fault(self.shape) if self.quantizer else None
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.dtype}{list(self.shape)})"
+
+
+@dataclass(eq=False, slots=True)
+class Quantizer:
+    """value = (stored - zero_point) * scale, with one pair per index of `axis` if there is one."""
+
+    scheme: str
+    scale: float | Tensor
+    zero_point: int | Tensor
+    axis: int | None = None
+
+    def fault(self, shape: Shape) -> str | None:
+        if self.axis is None:
+            return None
+        if not 0 <= self.axis < len(shape):
+            return f"it is quantized along axis {self.axis}, but has {len(shape)} dimensions"
+        for part in (self.scale, self.zero_point):
+            if not isinstance(part, Tensor) or part.shape != (shape[self.axis],):
+                return f"it lacks a scale and zero point for each of {shape[self.axis]} channels"
+        return None
+
+
+@dataclass(eq=False, slots=True)
+class Composite:
+    """A sparse or nested tensor: strided parts, named as in `PARTS`."""
+
+    layout: str
+    shape: Shape  # empty for a nested tensor, which has none
+    parts: dict[str, Tensor]
+    coalesced: bool | None = None
+    requires_grad: bool = False
+    parameter: bool = False
+    attributes: dict[str, Any] | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return self.parts["values"].dtype
+
+    @property
+    def device(self) -> str:
+        return self.parts["values"].device
+
+    @property
+    def is_meta(self) -> bool:
+        return self.parts["values"].is_meta
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts.values())
+
+    def views(self) -> Iterator[Tensor]:
+        return iter(self.parts.values())
+
+
+AnyTensor = Tensor | Composite
+PARTS = {
+    "sparse_coo": ("indices", "values"),
+    **dict.fromkeys(
+        ("sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc"),
+        ("compressed_indices", "plain_indices", "values"),
+    ),
+    "nested": ("values", "sizes", "strides", "offsets"),
+}
+
+
+def emptied(tensor: AnyTensor) -> Tensor:
+    """A tensor without elements, to stand where `tensor` was dropped."""
+    nothing = MetaStorage(0) if tensor.is_meta else MemoryStorage(memoryview(b""), tensor.device)
+    empty = Tensor(nothing, tensor.dtype, (0,), (1,), 0, tensor.requires_grad, tensor.parameter)
+    if tensor.dtype.kind == "quantized":
+        return replace(empty, quantizer=Quantizer("per_tensor_affine", 1.0, 0))
+    return empty
+
+
+def flat_view(storage: Storage) -> Tensor:
+    """A bare storage as the tensor of all its elements."""
+    dtype = storage.dtype or UINT8
+    return Tensor.on(storage, dtype, (storage.nbytes // dtype.itemsize,), (1,), 0)
+
+
+@lru_cache(maxsize=4096)
+def element_span(shape: Shape, strides: Shape) -> int:
+    """The elements from a view's first to its last."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((count - 1) * stride for count, stride in zip(shape, strides, strict=True))
+
+
+@lru_cache(maxsize=4096)
+def dense_count(shape: Shape, strides: Shape) -> int:
+    """The elements of a view that has neither gaps nor overlaps, in any order; or else 0."""
+    total = 1
+    for stride, count in sorted(zip(strides, shape, strict=True)):
+        if count != 1 and stride != total:
+            return 0
+        total *= count
+    return total
+
+
+@lru_cache(maxsize=4096)
+def row_major_strides(shape: Shape) -> Shape:
+    strides, step = [], 1
+    for count in reversed(shape):
+        strides.append(step)
+        step *= max(count, 1)
+    return tuple(reversed(strides))
+
+
+@lru_cache(maxsize=4096)
+def _is_sound(shape: Shape, strides: Shape) -> bool:
+    return (
+        len(shape) == len(strides) <= MOST_DIMS
+        and all(0 <= number < _TOO_LARGE for number in shape + strides)
+        and prod(count or 1 for count in shape) < _TOO_LARGE
+        and element_span(shape, strides) < _TOO_LARGE
+    )

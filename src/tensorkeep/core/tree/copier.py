@@ -1,0 +1,154 @@
+"""The one way to turn a tree into another, keeping what is shared and what is cyclic."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Collection, Generator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from tensorkeep.core import limits
+from tensorkeep.core.tensors.views import Composite, Tensor
+from tensorkeep.core.tree.nodes import ATOMS, Call, Node
+
+# A step yields each node that it needs a copy of, is sent that copy, and returns its own.
+Steps = Generator[Node, Any, Any]
+DESCEND: Any = object()
+_CONTAINERS = frozenset({dict, OrderedDict, list, tuple, set, frozenset})
+
+
+class Copier:
+    """Copies a tree in the order in which pickle would build it. Subclasses convert as it goes."""
+
+    def __init__(self) -> None:
+        self.copies: dict[int, Any] = {}
+        self._originals: list[Node] = []  # alive, so that their ids stay theirs
+
+    def leaf(self, node: Node) -> Any:
+        """The copy of `node` if it needs no other copies, or else `DESCEND`."""
+        kind = type(node)
+        if kind is Tensor:
+            return DESCEND if node.attributes or node.quantizer else node
+        return DESCEND if kind is Call or kind is Composite else node
+
+    def branch(self, node: Node) -> Steps:
+        """Copy what `leaf` left."""
+        return self.call(node) if type(node) is Call else self.tensor(node)
+
+    def copy(self, root: Node) -> Any:
+        copies, keep, leaf = self.copies, self._originals.append, self.leaf
+        deepest = limits.current().nesting
+        stack = [self.each((root,))]
+        value = None
+        while True:
+            try:
+                node = stack[-1].send(value)
+            except StopIteration as finished:
+                stack.pop()
+                value = finished.value
+                if not stack:
+                    return value[0]
+                continue
+            kind = type(node)
+            if kind in ATOMS:
+                value = node
+            elif id(node) in copies:
+                value = copies[id(node)]
+            else:
+                keep(node)
+                if kind in _CONTAINERS:
+                    stack.append(self.container(node))
+                elif (value := leaf(node)) is DESCEND:
+                    stack.append(self.branch(node))
+                else:
+                    copies[id(node)] = value
+                    continue
+                value = None
+                if len(stack) > deepest:
+                    raise limits.exceeded("nesting", "its objects are nested too deeply")
+
+    def contents(self, node: Node) -> Node:
+        """Where to read the contents of `node` from: a chance to copy an edited version."""
+        return node
+
+    def as_key(self, container: Any, key: Any) -> Any:
+        """A chance to object before the copy of a key is hashed."""
+        return key
+
+    def each(self, values: Collection[Node]) -> Steps:
+        if ATOMS.issuperset(map(type, values)):
+            return list(values)
+        copied = []
+        for value in values:
+            copied.append((yield value))  # noqa: PERF401 - no yield inside a comprehension
+        return copied
+
+    def container(self, node: Node) -> Steps:
+        kind, source = type(node), self.contents(node)
+        if kind is tuple or kind is frozenset:
+            # If a cycle leads back here, the inner visit has already made the copy.
+            values = yield from self.each(source)
+            if kind is frozenset:
+                values = [self.as_key(node, value) for value in values]
+            return self.copies.setdefault(id(node), kind(values))
+        copy = self.copies[id(node)] = kind()
+        if kind is list:
+            copy += yield from self.each(source)
+        elif kind is set:
+            copy.update(self.as_key(copy, value) for value in (yield from self.each(source)))
+        else:
+            # A snapshot, since reducing a live value may add to the dict that holds it.
+            for key, value in list(kind.items(source)):
+                copied_key = key if type(key) in ATOMS else self.as_key(copy, (yield key))
+                copy[copied_key] = yield value
+            if kind is OrderedDict:
+                for name, value in vars(source).items():
+                    vars(copy)[name] = yield value
+        return copy
+
+    def call(self, node: Call) -> Steps:
+        return self.refill(node, self.contents(node))
+
+    def refill(self, original: Node, source: Call) -> Steps:
+        """Copy `source` as the `Call` that stands for `original`."""
+        callee, args, kwargs = yield from self.each((source.callee, source.args, source.kwargs))
+        if id(original) in self.copies:
+            return self.copies[id(original)]
+        copy = self.copies[id(original)] = Call(callee, source.how, args, kwargs)
+        yield from self.fill(copy, source)
+        return copy
+
+    def fill(self, copy: Call, source: Call) -> Steps:
+        copy.items = yield from self.each(source.items)
+        for key, value in source.entries:
+            copy.entries.append(((yield key), (yield value)))
+        copy.state = yield source.state
+        copy.setter = yield source.setter
+
+    def tensor(self, node: Tensor | Composite) -> Steps:
+        copy = self.copies[id(node)] = replace(self.contents(node))
+        if isinstance(copy, Composite):
+            parts = yield from self.each(copy.parts.values())
+            copy.parts = dict(zip(copy.parts, parts, strict=True))
+        elif quantizer := copy.quantizer:
+            scale, zero_point = yield from self.each((quantizer.scale, quantizer.zero_point))
+            copy.quantizer = replace(quantizer, scale=scale, zero_point=zero_point)
+        copy.attributes = yield copy.attributes
+        return copy
+
+
+class _Substituter(Copier):
+    def __init__(self, versions: Mapping[int, Node]) -> None:
+        super().__init__()
+        self._versions = versions
+
+    def contents(self, node: Node) -> Node:
+        return self._versions.get(id(node), node)
+
+    def leaf(self, node: Node) -> Any:
+        return super().leaf(self.contents(node))
+
+
+def substitute(root: Node, versions: Mapping[int, Node]) -> Node:
+    """A copy of the tree with a new version, of the same type, of each node whose id is given."""
+    return _Substituter(versions).copy(root) if versions else root

@@ -1,0 +1,165 @@
+"""The tree: what a checkpoint holds, with nothing imported and nothing run.
+
+Its nodes are atoms, Python's own containers, tensors, bare storages, and two that stand for
+everything else: a `Global` names a class or function, and a `Call` records how an object is made.
+Nodes may be shared and may form cycles, and trees may be deep, so nothing here recurses.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, Literal, NamedTuple
+
+from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tensors.views import Composite, Tensor
+
+Node = Any
+ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+SEQUENCES = (list, tuple, set, frozenset)
+
+
+class Global(NamedTuple):
+    module: str
+    name: str
+
+    @classmethod
+    def parse(cls, dotted: str) -> Global:
+        module, _, name = dotted.rpartition(".")
+        return cls(module, name)
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.name}" if self.module else self.name
+
+
+How = Literal[
+    "call",  # callee(*args)
+    "new",  # callee.__new__(callee, *args, **kwargs)
+    "subclass",  # the tensor args[0], viewed as the class callee
+    "reference",  # the callee itself; only inside an Opaque, since a tree has Global for it
+]
+
+# Functions of the standard library and torch that only make an instance of their first argument.
+CLASS_HELPERS = frozenset(
+    {Global("copyreg", "_reconstructor"), Global("torch._utils", "_rebuild_wrapper_subclass")}
+)
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Call:
+    """An object as pickle records it: made by `callee`, then given items, entries and state."""
+
+    callee: Node
+    how: How = "call"
+    args: tuple[Node, ...] = ()
+    kwargs: dict[str, Node] | None = None
+    items: list[Node] = field(default_factory=list)
+    entries: list[tuple[Node, Node]] = field(default_factory=list)
+    state: Node = None
+    setter: Node = None  # a function that applies the state, in place of __setstate__
+
+    @property
+    def name(self) -> str:
+        """The dotted name of the class or function that makes the object."""
+        subject = self.callee
+        if type(subject) is Global and subject in CLASS_HELPERS and self.args:
+            subject = self.args[0]
+        subject = getattr(getattr(subject, "pickled", None), "callee", subject)
+        return str(subject) if type(subject) is Global else "<computed>"
+
+    def attribute_dicts(self) -> list[dict[Any, Node]]:
+        """The parts of the state that read as attributes: `__dict__` and `__slots__`."""
+        both = type(self.state) is tuple and len(self.state) == 2
+        parts = self.state if both else (self.state,)
+        if all(part is None or isinstance(part, dict) for part in parts):
+            return [part for part in parts if part is not None]
+        return []
+
+    def __repr__(self) -> str:
+        return f"Call({self.name})"
+
+
+@dataclass(eq=False, slots=True)
+class Unsavable:
+    """Stands for a live object that cannot be pickled, so that it can be named, or dropped."""
+
+    cause: Exception
+
+
+def parts(node: Node) -> Iterable[Node]:
+    """Every node that `node` refers to directly, whether or not it has a path."""
+    kind = type(node)
+    if kind is Tensor:
+        return (node.attributes, *node.views()) if node.attributes or node.quantizer else ()
+    if kind is dict:
+        return chain(node, node.values())
+    if kind is OrderedDict:
+        return chain(node, node.values(), vars(node).values())
+    if kind in SEQUENCES:
+        return node  # type: ignore[no-any-return]
+    if kind is Call:
+        made_from = (node.callee, node.args, node.kwargs)
+        return (*made_from, *node.items, *chain(*node.entries), node.state, node.setter)
+    if kind is Composite:
+        return (node.attributes, *node.views())
+    return ()
+
+
+def nodes(root: Node) -> Iterator[Node]:
+    """Each node that is not an atom, once."""
+    seen: set[int] = set()
+    stack = [iter((root,))]
+    while stack:
+        for node in stack[-1]:
+            if type(node) in ATOMS or id(node) in seen:
+                continue
+            seen.add(id(node))
+            yield node
+            if type(node) is Tensor and not (node.attributes or node.quantizer):
+                continue
+            if inside := parts(node):
+                stack.append(iter(inside))
+                break
+        else:
+            stack.pop()
+
+
+@dataclass(slots=True)
+class Table:
+    """The tensors of a tree."""
+
+    views: list[Tensor]  # the parts of composite and quantized tensors too
+    composites: list[Composite]
+    bare: list[Storage]
+    others: list[Call | Global]  # what is neither data nor a tensor
+    _groups: dict[Storage, list[Tensor]] | None = None
+
+    @classmethod
+    def of(cls, root: Node) -> Table:
+        table = cls([], [], [], [])
+        for node in nodes(root):
+            if type(node) is Tensor:
+                table.views.append(node)
+            elif type(node) is Composite:
+                table.composites.append(node)
+            elif type(node) is Call or type(node) is Global:
+                table.others.append(node)
+            elif isinstance(node, Storage):
+                table.bare.append(node)
+        return table
+
+    def by_storage(self) -> dict[Storage, list[Tensor]]:
+        """Each storage in order of first use, with the views on it."""
+        if self._groups is None:
+            self._groups = {}
+            for view in self.views:
+                self._groups.setdefault(view.storage, []).append(view)
+            for storage in self.bare:
+                self._groups.setdefault(storage, [])
+        return self._groups
+
+
+def is_tensor(node: Node) -> bool:
+    return type(node) is Tensor or type(node) is Composite

@@ -1,0 +1,152 @@
+"""What users get in place of an object whose class was not run."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from tensorkeep.core.tree.nn_modules import flatten_module
+from tensorkeep.core.tree.nodes import Call
+from tensorkeep.core.tree.paths import MODULE_REGISTRIES, is_module, module_fields
+from tensorkeep.errors import UnsafeError, UsageError, printable
+
+_OWN_FIELDS = ("name", "args", "kwargs", "state")
+
+
+class Opaque:
+    """An inert record of an object: nothing was imported or called to make it.
+
+    Its saved attributes read as attributes, and its items through `[]`. `name`, `args`, `kwargs`
+    and `state` describe the record, unless the object itself had those names; `pickled`
+    has all four in any case, and the `items` of a list or the `entries` of a mapping.
+    Saving it with `tensorkeep.save` writes the original object back.
+    """
+
+    __slots__ = ("__weakref__", "pickled")
+    pickled: Call
+
+    def __init__(self, pickled: Call) -> None:
+        object.__setattr__(self, "pickled", pickled)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "pickled" or name.startswith("__"):
+            raise AttributeError(name)  # a file must not answer for Python's protocols
+        if (holder := self._holder_of(name)) is not None:
+            return holder[name]
+        try:
+            return self[name]
+        except KeyError:
+            if name in _OWN_FIELDS:
+                return getattr(self.pickled, name)
+            raise AttributeError(
+                f"{self!r} has no saved attribute {name!r}. {self._how_to_allow()}"
+            ) from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        holders = self.pickled.attribute_dicts()
+        if not holders:
+            raise AttributeError(f"{self!r} was saved without attributes, so it takes none")
+        (self._holder_of(name) or holders[0])[name] = value
+
+    def __dir__(self) -> list[str]:
+        saved = [name for holder in self._holders() for name in holder if isinstance(name, str)]
+        return [*object.__dir__(self), *_OWN_FIELDS, *saved]
+
+    def __getitem__(self, key: Any) -> Any:
+        sequence = self._sequence()
+        if sequence is not None and isinstance(key, int | slice):
+            return sequence[key]
+        for saved_key, value in self.items():
+            if saved_key is key or (type(saved_key) is type(key) and saved_key == key):
+                return value
+        raise KeyError(key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        entries = self.pickled.entries
+        if not entries:
+            raise TypeError(f"{self!r} was not saved as a mapping, so it takes no entries")
+        keys = [saved_key for saved_key, _ in entries]
+        at = keys.index(key) if key in keys else len(keys)
+        entries[at : at + 1] = [(key, value)]
+
+    def __iter__(self) -> Iterator[Any]:
+        sequence = self._sequence()
+        return iter(self.keys() if sequence is None else sequence)
+
+    def __contains__(self, key: Any) -> bool:
+        return any(key is saved or key == saved for saved in [*self, *self.keys()])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def items(self) -> list[tuple[Any, Any]]:
+        """The entries of a mapping, or else the attributes."""
+        if self.pickled.entries:
+            return list(self.pickled.entries)
+        return [entry for holder in self._holders() for entry in holder.items()]
+
+    def keys(self) -> list[Any]:
+        return [key for key, _ in self.items()]
+
+    def values(self) -> list[Any]:
+        return [value for _, value in self.items()]
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        try:
+            return self[key]
+        except LookupError:
+            return default
+
+    def state_dict(
+        self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False
+    ) -> OrderedDict[str, Any]:
+        """The parameters and persistent buffers of a module, named as the module would."""
+        if not is_module(self.pickled):
+            raise UsageError(f"{self!r} is not a torch.nn.Module. {self._how_to_allow()}")
+        state = flatten_module(self.pickled, prefix)
+        if destination is None:
+            return state
+        destination.update(state)  # for an allowed module that holds this one
+        return destination  # type: ignore[no-any-return]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsafeError(f"{self!r} is a record and cannot be called. {self._how_to_allow()}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (Opaque,), self.pickled  # state comes last, so cycles copy
+
+    def __setstate__(self, pickled: Call) -> None:
+        object.__setattr__(self, "pickled", pickled)
+
+    def __repr__(self) -> str:
+        names = [key[:30] for key in self.keys() if isinstance(key, str) and key[:1] != "_"]
+        shown = ", ".join([*names[:4], "..."] if len(names) > 4 else names)
+        return printable(f"<Opaque {self.pickled.name[:200]}{f': {shown}' if shown else ''}>")
+
+    def _holders(self) -> list[dict[Any, Any]]:
+        if fields := module_fields(self.pickled):
+            registries = [fields.get(name) for name in MODULE_REGISTRIES]
+            return [*(found for found in registries if isinstance(found, dict)), fields]
+        return self.pickled.attribute_dicts()
+
+    def _holder_of(self, name: str) -> dict[Any, Any] | None:
+        return next((holder for holder in self._holders() if name in holder), None)
+
+    def _sequence(self) -> Any:
+        """The items of a list, of a numbered module such as Sequential, or of a named tuple."""
+        call = self.pickled
+        if call.items or isinstance(call.state, list):
+            return call.items or call.state
+        if "0" in (layers := module_fields(call).get("_modules", {})):
+            return list(layers.values())
+        return call.args if call.args and not call.entries and not self._holders() else None
+
+    def _how_to_allow(self) -> str:
+        return (
+            f"To get the real object, import {printable(self.pickled.name[:200])} and pass it to "
+            "load() in allow=[...]"
+        )

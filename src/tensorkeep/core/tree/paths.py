@@ -1,0 +1,312 @@
+"""The one walk that gives paths to what a tree holds, and the edits that go by them."""
+
+from __future__ import annotations
+
+import copy
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+from tensorkeep.core import limits
+from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tensors.views import AnyTensor
+from tensorkeep.core.tree.copier import substitute
+from tensorkeep.core.tree.nodes import ATOMS, SEQUENCES, Call, Global, Node, is_tensor
+
+# A "key" is a dict key, or another part of its holder that edits leave alone.
+Role = Literal["root", "entry", "key", "item", "attribute", "parameter", "buffer", "module"]
+MODULE_REGISTRIES: dict[str, Role] = {
+    "_parameters": "parameter",
+    "_buffers": "buffer",
+    "_modules": "module",
+}
+# Calls that only move their first argument or make it a parameter, so that it keeps their path.
+_MOVERS = {
+    Global("torch._utils", f"_rebuild_{name}")
+    for name in ("device_tensor_from_cpu_tensor", "parameter")
+}
+# Modules that keep in their first argument the module that they run, and their own attributes.
+_COMPILED = {Global("torch._dynamo.eval_frame", "OptimizedModule")}
+_TRACED = {Global("torch.fx.graph_module", "reduce_graph_module")}
+_SPARE_REVISITS = 20_000
+GONE: Any = object()
+
+
+class Child(NamedTuple):
+    """One step of a path: `value` is `holder[key]`, or a field of `holder` if that is a Call."""
+
+    name: str | None  # None where the step adds nothing to the path
+    value: Node
+    role: Role
+    holder: Node
+    key: Any
+
+    @property
+    def slot(self) -> tuple[int, Any]:
+        """The same for every path that leads through this place."""
+        return id(self.holder), (self.role == "key", self.key)
+
+
+class Visit(NamedTuple):
+    path: str
+    child: Child
+    parent: Visit | None
+    depth: int
+    entered: bool  # False for a container whose contents are listed under another path only
+
+    @property
+    def value(self) -> Node:
+        return self.child.value
+
+
+def children(node: Node) -> list[Child]:
+    """What a user would call the contents of `node`."""
+    if isinstance(node, dict):
+        return _named(node, "entry")
+    if type(node) in SEQUENCES:
+        return _numbered(node)
+    if type(node) is Call:
+        return _call_children(node)
+    if is_tensor(node) and node.attributes:
+        return _named(node.attributes, "attribute")
+    return []
+
+
+def module_fields(node: Node) -> dict[Any, Node]:
+    """The attributes of what was a `torch.nn.Module`, of whatever class. Of other nodes, none."""
+    if type(node) is not Call:
+        return {}
+    if _wraps(node, _COMPILED):
+        return {"_parameters": {}, "_modules": {"_orig_mod": node.args[0]}}
+    fields = node.args[0] if _wraps(node, _TRACED) else node.state
+    has_registries = isinstance(fields, dict) and all(
+        isinstance(fields.get(name), dict) for name in ("_parameters", "_modules")
+    )
+    return fields if has_registries else {}
+
+
+def is_module(node: Node) -> bool:
+    return bool(module_fields(node))
+
+
+def walk(root: Node) -> Iterator[Visit]:
+    """Every value with its path, parents first. No two tensors get the same path.
+
+    A shared container is listed under each of its paths, as `state_dict()` lists a shared module.
+    A node of a graph, where that would never end, is listed under its shortest path alone.
+    """
+    graph = _Graph(root)
+    now = limits.current()
+    taken: dict[str, int] = {}
+    revisits, path_bytes = _SPARE_REVISITS + 4 * sum(map(len, graph.children.values())), 0
+    top = Child(None, root, "root", None, None)
+    stack: list[tuple[Visit | None, bool, Iterator[Child]]] = [(None, True, iter((top,)))]
+    while stack:
+        parent, at_home, rest = stack[-1]
+        for child in rest:
+            path = _join(parent, child.name)
+            path_bytes += len(path)
+            if path_bytes > now.path_bytes:
+                raise limits.exceeded("path_bytes", "its paths are too long or too many")
+            if is_tensor(child.value):
+                path = _unique(path, taken)
+            inside = graph.children.get(id(child.value))
+            home = at_home and (parent is None or graph.homes.get(id(child.value)) is child)
+            if inside and not home:
+                revisits -= len(inside)
+            entered = not inside or home or (revisits > 0 and graph.may_repeat(child.value))
+            visit = Visit(path, child, parent, len(stack) - 1, entered)
+            yield visit
+            if inside and entered:
+                if len(stack) > now.nesting:
+                    raise limits.exceeded("nesting", "its objects are nested too deeply")
+                stack.append((visit, home, iter(inside)))
+                break
+        else:
+            stack.pop()
+
+
+def tensors_by_path(root: Node) -> dict[str, AnyTensor]:
+    return {visit.path: visit.value for visit in walk(root) if is_tensor(visit.value)}
+
+
+def paths_by_storage(root: Node) -> dict[Storage, list[str]]:
+    paths: dict[Storage, list[str]] = defaultdict(list)
+    for visit in walk(root):
+        if is_tensor(visit.value):
+            for storage in dict.fromkeys(view.storage for view in visit.value.views()):
+                paths[storage].append(visit.path)
+        elif isinstance(visit.value, Storage):
+            paths[visit.value].append(visit.path)
+    return dict(paths)
+
+
+def edit(root: Node, changes: Iterable[tuple[Visit, Node]]) -> Node:
+    """A copy of the tree with new values at the visited places. `GONE` removes an entry."""
+    holders: dict[int, Node] = {}
+    edits: dict[int, dict[Any, Node]] = defaultdict(dict)
+    for visit, value in changes:
+        if visit.parent is None:
+            return value
+        if visit.child.role != "key":
+            holders[id(visit.child.holder)] = visit.child.holder
+            edits[id(visit.child.holder)][visit.child.key] = value
+    return substitute(root, {key: _edited(holders[key], edits[key]) for key in edits})
+
+
+def _edited(holder: Node, edits: dict[Any, Node]) -> Node:
+    if type(holder) is Call:
+        items = [edits.get(("items", at), item) for at, item in enumerate(holder.items)]
+        entries = [(k, edits.get(("entries", at), v)) for at, (k, v) in enumerate(holder.entries)]
+        entries = [entry for entry in entries if entry[1] is not GONE]
+        return replace(holder, items=items, entries=entries, state=edits.get("state", holder.state))
+    if not isinstance(holder, dict):
+        return [edits.get(index, item) for index, item in enumerate(holder)]
+    edited = copy.copy(holder)
+    for key, value in edits.items():
+        if value is GONE:
+            del edited[key]
+        else:
+            edited[key] = value
+    return edited
+
+
+class _Graph:
+    """The children of every container, and the step by which its shortest path enters it."""
+
+    def __init__(self, root: Node) -> None:
+        self.children = {id(root): children(root)}
+        self.homes: dict[int, Child] = {}
+        self._keys: set[int] = set()
+        self._finite: set[int] | None = None
+        self._holders: set[int] = set()
+        self._repeats = 0
+        queue = deque([id(root)])
+        while queue:
+            for child in self.children[queue.popleft()]:
+                value = child.value
+                if child.role == "key":
+                    self._keys.add(id(value))
+                if type(value) in ATOMS or id(value) in self.children:
+                    continue
+                if inside := children(value):
+                    self._count_repeats(inside)
+                    self.children[id(value)] = inside
+                    self.homes[id(value)] = child
+                    queue.append(id(value))
+
+    def may_repeat(self, node: Node) -> bool:
+        """Not if it leads to a cycle, or is a key somewhere, as the nodes of an nngraph are."""
+        if id(node) in self._keys:
+            return False
+        if self._finite is None:
+            self._finite = self._peel()
+        return id(node) in self._finite
+
+    def _count_repeats(self, inside: list[Child]) -> None:
+        """Many objects can share one large state, which each would list in full."""
+        holders = {id(child.holder) for child in inside}
+        if not holders.isdisjoint(self._holders):
+            self._repeats += sum(id(child.holder) in self._holders for child in inside)
+            limits.check("objects", self._repeats, "or more attributes that objects share")
+        self._holders |= holders
+
+    def _peel(self) -> set[int]:
+        waiting = dict.fromkeys(self.children, 0)
+        parents = defaultdict(list)
+        for key, inside in self.children.items():
+            for child in inside:
+                if id(child.value) in waiting:
+                    waiting[key] += 1
+                    parents[id(child.value)].append(key)
+        finite = [key for key, count in waiting.items() if not count]
+        for key in finite:
+            for parent in parents[key]:
+                waiting[parent] -= 1
+                if not waiting[parent]:
+                    finite.append(parent)
+        return set(finite)
+
+
+def _named(mapping: dict[Any, Node], role: Role) -> list[Child]:
+    found: list[Child] = []
+    for index, (key, value) in enumerate(mapping.items()):
+        found += _entry(index, key, Child(key, value, role, mapping, key))
+    if type(mapping) is OrderedDict:
+        extra = [(name, value) for name, value in vars(mapping).items() if name != "_metadata"]
+        found += [Child(name, value, "key", mapping, name) for name, value in extra]
+    return found
+
+
+def _entry(index: int, key: Node, child: Child) -> tuple[Child, ...]:
+    """Name an entry by its key. A key that is no plain value gets a path of its own."""
+    if type(key) is str:
+        return (child,)
+    if (name := _key_name(key)) is not None:
+        return (child._replace(name=name),)
+    own_path = child._replace(name=f"<key {index}>", value=key, role="key")
+    return own_path, child._replace(name=f"<{index}>")
+
+
+def _key_name(key: Node) -> str | None:
+    if type(key) is bytes:
+        return key.decode("utf-8", "backslashreplace")
+    values = key if type(key) is tuple else (key,)
+    if all(type(v) in ATOMS and not (type(v) is int and v.bit_length() > 256) for v in values):
+        return str(key) if len(values) <= 16 else None
+    return None
+
+
+def _numbered(values: Any, prefix: str = "") -> list[Child]:
+    return [Child(f"{prefix}{at}", value, "item", values, at) for at, value in enumerate(values)]
+
+
+def _wraps(call: Call, callees: set[Global]) -> bool:
+    return bool(call.args) and type(call.callee) is Global and call.callee in callees
+
+
+def _call_children(call: Call) -> list[Child]:
+    found: list[Child] = []
+    attribute_dicts, module = call.attribute_dicts(), is_module(call)
+    if (call.args and call.how == "subclass") or _wraps(call, _MOVERS):
+        found.append(Child(None, call.args[0], "item", call.args, 0))
+    elif module and _wraps(call, _TRACED):
+        attribute_dicts = [call.args[0], *attribute_dicts]
+        found += _numbered(call.args, "args.")[1:]
+    elif _wraps(call, _COMPILED):
+        found.append(Child("_orig_mod", call.args[0], "item", call.args, 0))
+        found += _numbered(call.args, "args.")[1:]
+    else:
+        # The arguments of a named tuple are its items.
+        found += _numbered(call.args, "args." if call.items or call.entries or call.state else "")
+    found += _named(call.kwargs or {}, "attribute")
+    found += [Child(str(at), v, "item", call, ("items", at)) for at, v in enumerate(call.items)]
+    for at, (key, value) in enumerate(call.entries):
+        found += _entry(at, key, Child(key, value, "entry", call, ("entries", at)))
+    for attributes in attribute_dicts:
+        for child in _named(attributes, "attribute"):
+            role = MODULE_REGISTRIES.get(child.name or "") if module else None
+            found += (
+                _named(child.value, role) if role and isinstance(child.value, dict) else [child]
+            )
+    if call.state is not None and not attribute_dicts:
+        found.append(Child("state", call.state, "attribute", call, "state"))
+    if type(call.callee) is not Global:
+        found.append(Child("callee", call.callee, "key", call, "callee"))
+    return found
+
+
+def _join(parent: Visit | None, name: str | None) -> str:
+    if parent is None or name is None:
+        return parent.path if parent else ""
+    return f"{parent.path}.{name}" if parent.path else name
+
+
+def _unique(path: str, taken: dict[str, int]) -> str:
+    candidate = path
+    while candidate in taken:
+        taken[path] += 1
+        candidate = f"{path}#{taken[path]}"
+    taken[candidate] = 1
+    return candidate

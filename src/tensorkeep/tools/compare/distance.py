@@ -1,0 +1,134 @@
+"""Measures how far apart the values of two tensors of one shape are."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor
+from tensorkeep.values import sparse
+from tensorkeep.values.stream import Array, Workload, in_reading_order, pieces, unrepeated
+
+Naming = Callable[[], AbstractContextManager[Any]]  # puts a file's name in the errors inside it
+
+
+@dataclass
+class TensorGap:
+    """The distance between two tensors. NaN equals NaN, and is infinitely far from all else."""
+
+    path: str
+    elements: int = 0
+    different: int = 0
+    """Elements that are not equal."""
+    beyond_tolerance: int = 0
+    """Elements for which `|a - b| > atol + rtol * |b|`."""
+    max_abs: float = 0.0
+    """The largest `|a - b|`."""
+    max_rel: float = 0.0
+    """The largest `|a - b| / |b|` where `b` is not zero."""
+
+
+class Ruler:
+    def __init__(
+        self, rtol: float, atol: float, workload: Workload, naming: tuple[Naming, Naming]
+    ) -> None:
+        self._rtol, self._atol = rtol, atol
+        self._workload = workload
+        self._naming = naming
+
+    def measure(self, path: str, a: AnyTensor, b: AnyTensor) -> TensorGap | None:
+        """None if they are nested tensors whose components differ in number or shape."""
+        for tensor, naming in zip((a, b), self._naming, strict=True):
+            if isinstance(tensor, Composite):
+                with naming():
+                    self._workload.spend(list(tensor.views()))
+                    _verify(tensor)
+                    sparse.check_indices(tensor)
+        gap = TensorGap(path, math.prod(a.shape))
+        if isinstance(a, Tensor) and isinstance(b, Tensor):
+            self._add_strided(gap, a, b)
+        elif isinstance(a, Composite) and isinstance(b, Composite) and a.layout == "nested":
+            left, right = sparse.components(a), sparse.components(b)
+            if [part.shape for part in left] != [part.shape for part in right]:
+                return None
+            gap.elements = sum(math.prod(part.shape) for part in left)
+            for pair in zip(left, right, strict=True):
+                self._add_strided(gap, *pair)
+        elif not self._add_entry_by_entry(gap, a, b):
+            self._workload.spend([*a.views(), *b.views()])
+            for values in sparse.aligned(a, b):
+                self._add(gap, *values, 1)
+        for tensor, naming in zip((a, b), self._naming, strict=True):
+            with naming():
+                _verify(tensor)
+        return gap
+
+    def _add_entry_by_entry(self, gap: TensorGap, a: AnyTensor, b: AnyTensor) -> bool:
+        """The quick way for sparse tensors with the same indices, if it gives the right answer."""
+        if not (isinstance(a, Composite) and isinstance(b, Composite) and a.layout == b.layout):
+            return False
+        repeats = a.layout == "sparse_coo" and not a.coalesced
+        for name, part in a.parts.items():
+            if part.shape != b.parts[name].shape:
+                return False
+            if name == "values" and not repeats:
+                self._add_strided(gap, part, b.parts[name])
+            elif self._add_strided(TensorGap(name), part, b.parts[name]).different:
+                return False
+        return True
+
+    def _add_strided(self, gap: TensorGap, a: Tensor, b: Tensor) -> TensorGap:
+        pair, weight = unrepeated(a, b)
+        with self._naming[1 if a.storage.nbytes > b.storage.nbytes else 0]():
+            self._workload.spend(pair)
+        for tiles in in_reading_order(*pair):
+            for left, right in zip(self._read(tiles, 0), self._read(tiles, 1), strict=True):
+                self._add(gap, left, right, weight)
+        return gap
+
+    def _read(self, pair: Sequence[Tensor], side: int) -> Iterator[Array]:
+        with self._naming[side]():
+            yield from pieces(pair[side])
+
+    def _add(self, gap: TensorGap, a: Array, b: Array, weight: int) -> None:
+        if a.dtype == b.dtype and np.array_equal(a.view(np.uint8), b.view(np.uint8)):
+            return
+        with np.errstate(all="ignore"):
+            distance, size = _distance(a, b)
+            size[~np.isfinite(size)] = 1  # the distance there is zero or infinite
+            beyond = (distance > self._atol + self._rtol * size) | np.isinf(distance)
+            relative = np.divide(distance, size, out=np.zeros_like(size), where=size != 0)
+        gap.different += weight * int(np.count_nonzero(distance))
+        gap.beyond_tolerance += weight * int(np.count_nonzero(beyond))
+        gap.max_abs = max(gap.max_abs, float(distance.max(initial=0)))
+        gap.max_rel = max(gap.max_rel, float(relative.max(initial=0)))
+
+
+def _verify(tensor: AnyTensor) -> None:
+    for view in tensor.views():
+        view.storage.verify()
+
+
+def _distance(a: Array, b: Array) -> tuple[Array, Array]:
+    """`|a - b|` and `|b|`, as float64. The first is zero only where they are equal."""
+    if "c" in (a.dtype.kind, b.dtype.kind):
+        a, b = a.astype(np.complex128), b.astype(np.complex128)
+        return np.hypot(_distance(a.real, b.real)[0], _distance(a.imag, b.imag)[0]), np.abs(b)
+    (a, a_rest), (b, b_rest) = _exactly(a), _exactly(b)
+    same = (a == b) | (np.isnan(a) & np.isnan(b))
+    distance = np.abs(np.where(same, 0, a - b) + (a_rest - b_rest))
+    distance[np.isnan(distance)] = np.inf
+    return distance, np.abs(b + b_rest)
+
+
+def _exactly(values: Array) -> tuple[Array, Array | float]:
+    """Two float64 whose sum is the value. One alone would round 64-bit integers."""
+    if values.dtype.kind not in "iu" or values.itemsize < 8:
+        return values.astype(np.float64), 0.0
+    rest = np.fmod(values, values.dtype.type(1 << 11))
+    return (values - rest).astype(np.float64), rest.astype(np.float64)

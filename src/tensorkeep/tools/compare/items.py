@@ -1,0 +1,208 @@
+"""Lists what a tree holds by path, in terms that do not depend on the format it came from."""
+
+from __future__ import annotations
+
+import datetime
+import decimal
+import fractions
+import pathlib
+import reprlib
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from tensorkeep.core.gc import collector_paused
+from tensorkeep.core.limits import Budget
+from tensorkeep.core.tensors.dtypes import DTYPES
+from tensorkeep.core.tensors.storage import MemoryStorage, Storage
+from tensorkeep.core.tensors.views import Tensor, flat_view
+from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Node, is_tensor, nodes, parts
+from tensorkeep.core.tree.paths import walk
+from tensorkeep.frameworks.materialize import Materializer
+from tensorkeep.frameworks.stand_ins import TorchName, TorchSize
+from tensorkeep.tools.compare.set_order import with_ordered_sets
+
+# A "branch" holds other items. A "link" is a branch whose items are listed under another path.
+Kind = Literal["tensor", "value", "branch", "link"]
+# Past both of these, a shared branch becomes a link, or a tiny file could have a vast listing.
+_MOST_LISTINGS, _FEW_ITEMS = 1000, 10_000
+_VALUE_PACKAGES = {"builtins", "datetime", "decimal", "fractions", "numpy", "pathlib", "torch"}
+_VALUE_TYPES = (
+    *(np.ndarray, np.generic, np.dtype, TorchName, TorchSize, complex, bytearray, range),
+    *(datetime.date, datetime.time, datetime.timedelta, datetime.timezone),
+    *(decimal.Decimal, fractions.Fraction, pathlib.PurePath),
+)
+
+
+class Content(NamedTuple):
+    kind: Kind
+    type: str
+    value: Any  # a tensor node, a Python value, or for a link the path that it leads to
+
+
+@dataclass(slots=True, eq=False)
+class Item:
+    path: str
+    content: Content
+    parent: Item | None
+    key_type: type | None  # if it is an entry of a mapping, since a path spells 1 and "1" alike
+
+
+@collector_paused()
+def list_contents(root: Node) -> dict[tuple[str, int], Item]:
+    """Items by path, parents first. The number tells apart those that spell their paths alike."""
+    root = with_ordered_sets(root)
+    classifier = _Classifier(root)
+    items: list[Item] = []
+    homes: dict[int, str] = {}
+    listings: Counter[int] = Counter()
+    ancestors: list[Item] = []
+    for visit in walk(root):
+        del ancestors[visit.depth :]
+        parent = ancestors[-1] if ancestors else None
+        if len(ancestors) < visit.depth or (parent and _is_leaf(parent)):
+            continue
+        content = classifier.content_of(visit.value)
+        if content.kind == "branch":
+            listings[id(visit.value)] += 1
+            endless = listings[id(visit.value)] > _MOST_LISTINGS and len(items) > _FEW_ITEMS
+            if visit.entered and not endless:
+                homes.setdefault(id(visit.value), visit.path)
+            else:
+                content = Content("link", content.type, id(visit.value))
+        if parent and visit.child.name is None:  # the tensor of a subclass keeps the path
+            parent.path = f"{parent.path}.__class__".removeprefix(".")
+        is_entry = visit.child.role == "entry" and isinstance(visit.child.holder, dict)
+        items.append(Item(visit.path, content, parent, type(visit.child.key) if is_entry else None))
+        ancestors.append(items[-1])
+    taken: Counter[str] = Counter()
+    by_path = {}
+    for item in items:
+        if item.content.kind == "link":
+            item.content = item.content._replace(value=homes.get(item.content.value, ""))
+        by_path[item.path, taken[item.path]] = item
+        taken[item.path] += 1
+    return by_path
+
+
+def same_value(a: Any, b: Any) -> bool:
+    """Of one type and equal, where NaN equals NaN."""
+    if type(a) is not type(b):
+        return False
+    if type(a) in (list, tuple):
+        return len(a) == len(b) and all(map(same_value, a, b))
+    if isinstance(a, np.ndarray | np.generic):
+        if (a.dtype, a.shape) != (b.dtype, b.shape):
+            return False
+        return bool(a.tobytes() == b.tobytes() or np.all(a == b))
+    if isinstance(a, float | complex | decimal.Decimal):
+        return repr(a) == repr(b) or (type(a) is not decimal.Decimal and a == b)
+    return bool(a == b)
+
+
+def describe(content: Content) -> str:
+    """A few words for a report."""
+    kind, name, value = content
+    if kind == "tensor":
+        shape = "" if value.layout == "nested" else list(value.shape)
+        notes = [note for note in (name, value.layout) if note not in ("tensor", "strided")]
+        return " ".join([f"{value.dtype}{shape}", *notes, *(["meta"] if value.is_meta else [])])
+    if kind == "value":
+        return _SHORT.repr(value)
+    return f"the {name[:200]} at {value[:200]!r}" if kind == "link" else name[:200]
+
+
+def _is_leaf(item: Item) -> bool:
+    """Whether what the walk finds below it only spells it out. Tensors may have attributes."""
+    return item.content.kind in ("value", "link") or item.content.type == "numpy array"
+
+
+class _Short(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxstring = self.maxother = 80
+
+    def repr_int(self, x: int, level: int) -> str:
+        return repr(x) if x.bit_length() < 256 else f"<an integer of {x.bit_length():,} bits>"
+
+    def repr_bytes(self, x: bytes, level: int) -> str:
+        return repr(x[:24]) + (f"... ({len(x):,} bytes)" if len(x) > 24 else "")
+
+    def repr_Global(self, x: Global, level: int) -> str:  # noqa: N802 - reprlib goes by type name
+        return str(x)[:200]
+
+    repr_bytearray = repr_bytes
+
+
+_SHORT = _Short()
+
+
+class _Classifier:
+    def __init__(self, root: Node) -> None:
+        self._root = root
+        self._known: dict[int, Content] = {}
+
+    def content_of(self, node: Node) -> Content:
+        if type(node) in ATOMS:
+            return Content("value", type(node).__name__, node)
+        if id(node) not in self._known:
+            self._known[id(node)] = self._classify(node)
+        return self._known[id(node)]
+
+    def _classify(self, node: Node) -> Content:
+        kind = type(node)
+        if is_tensor(node):
+            return Content("tensor", "tensor", node)
+        if isinstance(node, Storage):
+            return Content("tensor", "storage", flat_view(node))
+        if kind is Global:
+            return Content("value", "name", _modern(node))
+        if kind is Call:
+            return self._ordinary(node) or Content("branch", _class_name(node), None)
+        if isinstance(node, dict):
+            return Content("branch", "dict", None)
+        if kind in (list, tuple) and node and ATOMS.issuperset(map(type, node)):
+            return Content("value", kind.__name__, node)
+        if kind in (set, frozenset):
+            return Content("value", kind.__name__, node)
+        return Content("branch", kind.__name__, None)
+
+    def _ordinary(self, call: Call) -> Content | None:
+        """A numpy array, a date, a path or the like, whichever way its pickle spelled it."""
+        name = call.callee
+        if type(name) is not Global or name.module.partition(".")[0] not in _VALUE_PACKAGES:
+            return None
+        if name not in self._maker.known_for(name).kinds:
+            return None
+        made = self._maker.copy(call)
+        if not isinstance(made, _VALUE_TYPES):
+            return None
+        if type(made) is not np.ndarray:
+            return Content("value", type(made).__name__, made)
+        if made.dtype.hasobject:
+            return None
+        dtype = DTYPES.get(made.dtype.name)
+        if dtype is None:
+            return Content("value", "ndarray", made)
+        flat = np.ravel(made).astype(dtype.numpy, copy=False)
+        storage = MemoryStorage(flat.view(np.uint8).data)
+        return Content("tensor", "numpy array", Tensor.contiguous(storage, dtype, made.shape))
+
+    @cached_property
+    def _maker(self) -> Materializer:
+        """Its budget stops a file from having one buffer copied into array after array."""
+        inside = (part for node in nodes(self._root) for part in parts(node))
+        sizes = {id(part): len(part) for part in inside if type(part) in (bytes, str)}
+        return Materializer(budget=Budget(sum(sizes.values())))
+
+
+def _modern(name: Global) -> Global:
+    """numpy 2 moved what its pickles name."""
+    return name._replace(module=name.module.replace("numpy.core.", "numpy._core.", 1))
+
+
+def _class_name(call: Call) -> str:
+    return str(_modern(Global.parse(call.name)))

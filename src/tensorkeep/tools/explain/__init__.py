@@ -1,0 +1,1 @@
+"""`explain`: where the bytes go, and how to get them back."""

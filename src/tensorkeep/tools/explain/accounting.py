@@ -1,0 +1,214 @@
+"""Puts every byte of a checkpoint in exactly one entry."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
+from typing import Literal
+
+from tensorkeep.core.compaction.apply import compact
+from tensorkeep.core.progress import Progress
+from tensorkeep.core.roles.classify import USES, Use, Used
+from tensorkeep.core.roles.duplicates import identical_storages
+from tensorkeep.core.tensors.storage import MetaStorage, Storage
+from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.core.tree.nodes import Node, Table, is_tensor
+from tensorkeep.core.tree.paths import Visit, walk
+from tensorkeep.tools.describe import kind_text, numpy_text, tensor_text, value_text
+
+CATEGORIES = {
+    "weights": "weights",
+    "optimizer": "optimizer state",
+    "scratch": "gradients and scratch",
+    "unreached": "bytes that no tensor reaches",
+    "duplicates": "identical copies",
+    "other": "other pickled data",
+    "container": "container",
+}
+Kind = (
+    Use
+    | Literal["unreached", "duplicate", "pickled", "structure", "extra", "trailing", "container"]
+)
+_CATEGORY_OF: dict[Kind, str] = {
+    "weight": "weights",
+    "optimizer": "optimizer",
+    "scratch": "scratch",
+    "gradient": "scratch",
+    "unreached": "unreached",
+    "duplicate": "duplicates",
+    "container": "container",
+}
+_LEAST_NOTABLE = 4 << 10  # of a pickled value, and also at least...
+_NOTABLE_SHARE = 50  # ...this fraction of the pickle
+_BYTES_PER_NODE = {float: 9, int: 3, bool: 1, type(None): 1}
+
+
+@dataclass(slots=True)
+class Entry:
+    kind: Kind
+    path: str
+    nbytes: int
+    text: str = ""  # what it is, in a few words
+    users: list[Used] = field(default_factory=list)  # each path to these bytes
+    original: str = ""  # of a duplicate
+
+    @property
+    def category(self) -> str:
+        return _CATEGORY_OF.get(self.kind, "other")
+
+
+def tensor_entries(tree: Node, used: Sequence[Used], progress: Progress) -> list[Entry]:
+    """Entries that add up to the bytes that the tree's storages take in their file."""
+    users: dict[Storage, list[tuple[Used, Tensor | None]]] = {}
+    for user in used:
+        value = user.visit.value
+        if isinstance(value, Storage):
+            users.setdefault(_base(value), []).append((user, None))
+        else:
+            for view in value.views():
+                users.setdefault(_base(view.storage), []).append((user, view))
+    compacted = compact(tree)
+    kept: dict[Storage, int] = {}
+    for storage in Table.of(compacted).by_storage():
+        kept[_base(storage)] = max(storage.nbytes, kept.get(_base(storage), 0))
+    originals = {
+        _base(copy): users[_base(group[0])][0][0].visit.path
+        for group in identical_storages(compacted, progress)
+        for copy in group[1:]
+    }
+    entries: list[Entry] = []
+    for base, on_it in users.items():
+        if type(base) is MetaStorage or not base.nbytes:
+            continue
+        whole = max(_storage_of(*user).nbytes for user in on_it)
+        found = list(_storage_entries(on_it, whole, min(kept.get(base, whole), whole)))
+        for entry in found if base in originals else ():
+            if entry.kind == "weight":
+                entry.kind, entry.original = "duplicate", originals[base]
+        entries += rescaled(found, base.nbytes)
+    return entries
+
+
+def pickle_entries(tree: Node, nbytes: int) -> list[Entry]:
+    """Divide a pickle between its large values, by estimate, and the structure around them."""
+    least = max(_LEAST_NOTABLE, nbytes // _NOTABLE_SHARE)
+    entries = list(_large_values(tree, least)) if nbytes > least else []
+    rest = nbytes - sum(entry.nbytes for entry in entries)
+    if rest < 0:
+        return rescaled(entries, nbytes)
+    return [*entries, Entry("structure", "", rest, "names, shapes and small values")]
+
+
+def stored_bytes(storage: Storage) -> int:
+    return _base(storage).nbytes
+
+
+def rescaled(entries: list[Entry], total: int) -> list[Entry]:
+    """The entries in the same proportions, adding up to exactly `total`."""
+    sizes = [entry.nbytes for entry in entries]
+    if sum(sizes) == total:
+        return entries
+    shares = _shares(sizes, total)
+    return [replace(entry, nbytes=share) for entry, share in zip(entries, shares, strict=True)]
+
+
+def _shares(sizes: Sequence[int], total: int) -> list[int]:
+    whole = sum(sizes) or 1
+    marks = [size * total // whole for size in accumulate(sizes, initial=0)]
+    return [high - low for low, high in pairwise(marks)]
+
+
+def _base(storage: Storage) -> Storage:
+    """The bytes as the file has them, before any inflating, swapping or windowing."""
+    while (parent := getattr(storage, "parent", None)) is not None:
+        storage = parent
+    return storage
+
+
+def _storage_of(user: Used, view: Tensor | None) -> Storage:
+    return view.storage if view else user.visit.value
+
+
+def _storage_entries(
+    users: list[tuple[Used, Tensor | None]], whole: int, kept: int
+) -> Iterator[Entry]:
+    """Bytes go to the first use that reaches them, and are shared out among its tensors."""
+    distinct: dict[Hashable, tuple[Tensor | None, list[Used]]] = {}
+    for user, view in sorted(users, key=lambda pair: USES.index(pair[0].use)):
+        key = view and (view.dtype, view.offset, view.shape, view.strides)
+        distinct.setdefault(key, (view, []))[1].append(user)
+    by_use: dict[Use, list[tuple[Tensor | None, list[Used]]]] = {}
+    for view, aliases in distinct.values():
+        if view is None or view.nbytes:
+            by_use.setdefault(aliases[0].use, []).append((view, aliases))
+    done, so_far = 0, []
+    for number, (use, members) in enumerate(by_use.items(), 1):
+        so_far += [view for view, _ in members]
+        reached = kept if number == len(by_use) else min(max(_reached(so_far, kept), done), kept)
+        sizes = [min(view.nbytes, whole) if view else whole for view, _ in members]
+        for (_, aliases), share in zip(members, _shares(sizes, reached - done), strict=True):
+            visit = aliases[0].visit
+            yield Entry(use, visit.path, share, tensor_text(visit.value), aliases)
+        done = reached
+    if done < whole:
+        on_it = [user for user, _ in users]
+        yield Entry("unreached", on_it[0].visit.path, whole - done, "rest of its storage", on_it)
+
+
+def _reached(views: Iterable[Tensor | None], most: int) -> int:
+    bare = [view and replace(view, attributes=None, quantizer=None) for view in views]
+    return most if None in bare else int(compact(bare)[0].storage.nbytes)
+
+
+@dataclass(slots=True)
+class _Tally:
+    visit: Visit
+    nbytes: int
+    has_tensors: bool
+    entries_before: int
+
+
+def _large_values(tree: Node, least: int) -> list[Entry]:
+    """The smallest branches without tensors that take at least `least` bytes."""
+    entries: list[Entry] = []
+    counted: set[int] = set()
+    tallies: list[_Tally] = []
+
+    def close(depth: int) -> None:
+        while len(tallies) > depth:
+            done = tallies.pop()
+            value, below = done.visit.value, entries[done.entries_before :]
+            # An array is one thing, and so is a branch whose large parts are a minority.
+            is_unit = numpy_text(value) or 2 * sum(e.nbytes for e in below) < done.nbytes
+            if done.nbytes >= least and not done.has_tensors and is_unit:
+                text = value_text(value) or kind_text(value)
+                entries[done.entries_before :] = [
+                    Entry("pickled", done.visit.path, done.nbytes, text)
+                ]
+            if tallies:
+                tallies[-1].nbytes += done.nbytes
+                tallies[-1].has_tensors |= done.has_tensors
+
+    repeated: int | None = None  # the depth of a shared branch that was counted already
+    for visit in walk(tree):
+        if repeated is not None and visit.depth > repeated:
+            continue
+        close(visit.depth)
+        value, size, repeated = visit.value, _BYTES_PER_NODE.get(type(visit.value)), None
+        if size is None and (id(value) in counted or not visit.entered):
+            size, repeated = 2, visit.depth
+        elif size is None:
+            counted.add(id(value))
+            size = _pickled_size(value)
+        tallies.append(_Tally(visit, size, is_tensor(value), len(entries)))
+    close(0)
+    return entries
+
+
+def _pickled_size(value: Node) -> int:
+    if type(value) is bytes and value:
+        # Protocol 2 spells a byte above 127 as two. A sample tells how many there are.
+        sample = value[:: len(value) // 4096 | 1]
+        return len(value) * len(sample.decode("latin1").encode()) // len(sample)
+    return len(value) + 5 if type(value) is str else 4

@@ -1,0 +1,197 @@
+"""`explain`: where the bytes of a checkpoint go, and how to get them back."""
+
+from __future__ import annotations
+
+import io
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+from tensorkeep.core.gc import collector_paused
+from tensorkeep.core.progress import Progress
+from tensorkeep.core.report import Line, Report, columns, share_text, size_text
+from tensorkeep.core.roles.classify import Used, classify
+from tensorkeep.core.tree.nodes import Node
+from tensorkeep.core.tree.paths import is_module
+from tensorkeep.files.places import Place, StorageOptions, path_of
+from tensorkeep.formats.detect import open_document
+from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.formats.zip.writer import ZipFile
+from tensorkeep.frameworks.capture import capture
+from tensorkeep.pickling.writer import write_pickle
+from tensorkeep.tools.describe import shortened
+from tensorkeep.tools.explain import accounting
+from tensorkeep.tools.explain.accounting import CATEGORIES, Entry
+from tensorkeep.tools.explain.findings import TITLES, Finding, Findings
+from tensorkeep.tools.explain.fixes import FileRemedies, LiveRemedies, Remedies
+from tensorkeep.tools.explain.treemap import Advice, Tile, page
+
+_BAR = 30
+_MOST_TOLD = 8
+_WIDTH = 96
+
+
+class _Subject(NamedTuple):
+    name: str
+    format: str
+    nbytes: int
+
+
+@dataclass(frozen=True, repr=False)
+class ExplainReport(Report):
+    file: str
+    format: str  # "live" for an object in memory
+    file_bytes: int
+    categories: dict[str, int]  # adds up to `file_bytes`
+    findings: list[Finding]  # largest first
+    notes: list[str]
+    _tiles: list[Tile]
+
+    def to_html(self) -> str:
+        """One self-contained page with a treemap of the bytes."""
+        advice = list(_advice(self.findings))
+        return page(self._title(), CATEGORIES, self._tiles, advice, self.notes)
+
+    def _title(self) -> str:
+        form = "as torch.save would write it" if self.format == "live" else self.format
+        return f"{self.file}: {size_text(self.file_bytes)} ({form})"
+
+    def _lines(self) -> Iterator[str | Line]:
+        total = self.file_bytes
+        yield from (Line(self._title(), "heading"), "")
+        yield from columns(
+            (
+                (CATEGORIES[key], size_text(n), share_text(n, total), "#" * round(_BAR * n / total))
+                for key, n in self.categories.items()
+                if n
+            ),
+            "<>><",
+        )
+        told = list(_advice(self.findings))
+        for advice in told[:_MOST_TOLD]:
+            yield from ("", Line(advice.title, "heading" if advice.nbytes else "bad"))
+            yield from _paragraph("", advice.cause)
+            # A command stays on one line, to be copied.
+            yield from [f"  Fix:   {advice.fix}"] if advice.nbytes else _paragraph("", advice.fix)
+            yield from _paragraph("Loses: ", advice.loses) if advice.nbytes else ()
+        if rest := told[_MOST_TOLD:]:
+            size = size_text(sum(advice.nbytes for advice in rest))
+            yield from ("", f"{len(rest):,} smaller findings, {size} in all, are listed by --json.")
+        if not told:
+            yield from ("", Line("Nothing in it is wasted.", "good"))
+        for note in self.notes:
+            yield from ("", Line(note, "faint"))
+
+
+def explain(
+    f: object, *, progress: Progress = False, storage_options: StorageOptions = None
+) -> ExplainReport:
+    """Account for every byte of a checkpoint, and say what would make it smaller.
+
+    `f` is a path, URL or binary file of any format, none of whose code is run. Any other object
+    is measured as `torch.save` would write it. Only tensors that may be copies are read.
+    """
+    with collector_paused():
+        if path_of(f) is None and not _is_file(f):
+            return _explain_live(f, progress)
+        options = ReadOptions(storage_options=storage_options)
+        with open_document(cast("Place", f), options) as document, document.naming_errors():
+            return _explain_document(document, progress)
+
+
+def _is_file(f: object) -> bool:
+    return isinstance(f, io.IOBase) or (hasattr(f, "read") and hasattr(f, "close"))
+
+
+def _explain_live(obj: object, progress: Progress) -> ExplainReport:
+    tree = capture(obj)
+    pickled = write_pickle(tree)
+    subject = _Subject(f"<{type(obj).__name__}>", "live", ZipFile(pickled).size)
+    used = classify(tree)
+    entries = accounting.tensor_entries(tree, used, progress)
+    entries += accounting.pickle_entries(tree, len(pickled.data))
+    return _report(subject, _with_container(entries, subject.nbytes), used, LiveRemedies(), [])
+
+
+def _explain_document(document: Document, progress: Progress) -> ExplainReport:
+    tree: Node = document.tree
+    used = classify(tree)
+    entries = accounting.tensor_entries(tree, used, progress)
+    if document.format == "t7":  # whose numbers may be text
+        entries = accounting.rescaled(entries, document.file_bytes - document.structure_bytes)
+    if document.format != "safetensors":  # whose header is all container
+        entries += accounting.pickle_entries(tree, document.structure_bytes)
+    entries += [
+        Entry("extra", name, accounting.stored_bytes(record), "a record of the zip file")
+        for name, record in document.extras.items()
+    ]
+    entries.append(Entry("trailing", "", document.trailing_bytes, "what follows the checkpoint"))
+    entries = _with_container(entries, document.file_bytes)
+
+    size = sum(source.stored_size for source in document.sources)
+    notes = []
+    if size != document.file_bytes:
+        entries = accounting.rescaled(entries, size)
+        notes.append(
+            f"It is compressed, from {size_text(document.file_bytes)}. The sizes above are each "
+            "part's share of that, scaled to the size on disk."
+        )
+    shrinkable = document.format != "torchscript" and not document.trailing_bytes
+    remedies = FileRemedies(
+        document.name, document.format, shrinkable=shrinkable, is_module=is_module(tree)
+    )
+    if document.format == "torchscript":
+        notes.append("Its fixes go through `convert`, which keeps the state dict but not the code.")
+    return _report(_Subject(document.name, document.format, size), entries, used, remedies, notes)
+
+
+def _with_container(entries: list[Entry], total: int) -> list[Entry]:
+    rest = total - sum(entry.nbytes for entry in entries)
+    if rest < 0:  # something is stored in fewer bytes than it has, as a deflated pickle is
+        return accounting.rescaled(entries, total)
+    return [*entries, Entry("container", "", rest, "headers, padding and checksums")]
+
+
+def _report(
+    subject: _Subject, entries: list[Entry], used: list[Used], remedies: Remedies, notes: list[str]
+) -> ExplainReport:
+    categories = dict.fromkeys(CATEGORIES, 0)
+    for entry in entries:
+        categories[entry.category] += entry.nbytes
+    findings = Findings(entries, used, remedies)
+    if subject.format != "t7" and (note := findings.precision_note()):  # Torch7 has no bfloat16
+        notes = [*notes, note]
+    tiles = [_tile(entry) for entry in entries if entry.nbytes]
+    return ExplainReport(*subject, categories, findings.all(), notes, tiles)
+
+
+def _tile(entry: Entry) -> Tile:
+    text = f"{entry.text}, a copy of {entry.original}" if entry.kind == "duplicate" else entry.text
+    return Tile(entry.path, entry.category, entry.nbytes, text)
+
+
+def _advice(findings: list[Finding]) -> Iterator[Advice]:
+    """Findings that have one fix are told together, and a file that is too small is told first."""
+    groups: dict[tuple[str, str], list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault((finding.kind, finding.fix), []).append(finding)
+    sizes = {key: sum(finding.bytes for finding in group) for key, group in groups.items()}
+    for key in sorted(groups, key=lambda key: (key[0] in TITLES, -sizes[key])):
+        first, *others = groups[key]
+        where = shortened(first.path, 80) + (f" and {len(others):,} more" if others else "")
+        title = TITLES.get(first.kind, "Is something missing?").format(size_text(sizes[key]))
+        title += f": {where.strip()}" if where and sizes[key] else ""
+        yield Advice(title, sizes[key], first.cause, first.fix, first.loses)
+
+
+def _paragraph(label: str, text: str) -> list[str]:
+    return textwrap.wrap(
+        text,
+        _WIDTH,
+        initial_indent=f"  {label}",
+        subsequent_indent=" " * (2 + len(label)),
+        replace_whitespace=False,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

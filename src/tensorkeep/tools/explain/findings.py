@@ -1,0 +1,252 @@
+"""What is worth telling about a ledger: each cause of size, its fix, and what the fix loses."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tensorkeep.core.report import count_text, size_text
+from tensorkeep.core.roles.classify import Used
+from tensorkeep.core.roles.scratch import DECLARATION
+from tensorkeep.core.tree.nodes import is_tensor
+from tensorkeep.tools.explain.accounting import Entry
+from tensorkeep.tools.explain.fixes import Remedies, exactly
+
+# Of the kinds that are about size. The others say that a file is suspiciously small.
+TITLES = {
+    "optimizer": "{} of optimizer state",
+    "scratch": "{} of scratch",
+    "gradient": "{} of gradients",
+    "candidate": "{} that may be scratch",
+    "unreached": "{} that no tensor reaches",
+    "duplicate": "{} of identical copies",
+    "pickled": "{} of pickled data",
+    "extra": "{} in an extra record",
+    "trailing": "{} after the checkpoint",
+    "container": "{} of headers",
+}
+_LEAST_WORTH_TELLING = 4 << 10  # of pickled data and headers, which every file has some of
+_SMALL_TENSORS = 100  # fewer cannot make the headers matter
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    path: str
+    bytes: int
+    cause: str
+    fix: str
+    loses: str
+
+
+class Findings:
+    def __init__(self, entries: list[Entry], used: Sequence[Used], remedies: Remedies) -> None:
+        self._entries = entries
+        self._used = used
+        self._remedies = remedies
+        self._total = sum(entry.nbytes for entry in entries)
+
+    def all(self) -> list[Finding]:
+        """Largest first."""
+        makers: dict[str, Callable[[str, list[Entry]], Finding | None]] = {
+            "optimizer": self._optimizer,
+            "scratch": self._scratch,
+            "gradient": self._gradient,
+            "attribute": self._candidate,
+            "unreached": self._unreached,
+            "duplicate": self._duplicate,
+            "pickled": self._pickled,
+            "extra": self._extra,
+            "trailing": self._trailing,
+            "container": self._container,
+        }
+        groups: dict[tuple[str, str], list[Entry]] = {}
+        for entry in self._entries:
+            if entry.kind in makers and entry.nbytes:
+                groups.setdefault((entry.kind, _place(entry)), []).append(entry)
+        made = (makers[kind](path, entries) for (kind, path), entries in groups.items())
+        return sorted(filter(None, [*made, *self._too_small()]), key=lambda found: -found.bytes)
+
+    def precision_note(self) -> str | None:
+        """Casting is a trade and not a fault, so it is no finding."""
+        weights = [e for e in self._entries if e.kind == "weight"]
+        sizes: Counter[str] = Counter()
+        for entry in weights:
+            if is_tensor(tensor := entry.users[0].visit.value):
+                sizes[tensor.dtype.name] += entry.nbytes
+        saving = sizes["float32"] // 2 + sizes["float64"] * 3 // 4
+        if saving < max(self._total // 10, _LEAST_WORTH_TELLING):
+            return None
+        return (
+            f"16-bit weights would save {size_text(saving)}, at 2 to 3 significant digits: "
+            + self._remedies.shrink("--dtype bfloat16")
+        )
+
+    def _optimizer(self, path: str, entries: list[Entry]) -> Finding:
+        return Finding(
+            "optimizer", path, _size(entries),
+            "Only training needs it. Adam, for one, keeps two more numbers for every weight.",
+            self._remedies.shrink("--drop-optimizer"),
+            "The ability to resume training exactly. Inference and fine-tuning do not use it.",
+        )  # fmt: skip
+
+    def _scratch(self, path: str, entries: list[Entry]) -> Finding:
+        return Finding(
+            "scratch", path, _size(entries),
+            "Work buffers that modules kept from the last batch.",
+            self._remedies.shrink("--drop-scratch"),
+            "The last batch's activations and gradients. The next batch makes new ones.",
+        )  # fmt: skip
+
+    def _gradient(self, path: str, entries: list[Entry]) -> Finding:
+        return Finding(
+            "gradient", path, _size(entries),
+            "Gradients of the weights, from the last training step.",
+            self._remedies.shrink(drop=self._gradient_patterns),
+            "Nothing for inference. To train again, resize each gradient to its weight's shape.",
+        )  # fmt: skip
+
+    @cached_property
+    def _gradient_patterns(self) -> list[str]:
+        """Short ones, where they match nothing but gradients."""
+        paths = [used.place.path for used in self._used if used.use == "gradient"]
+        patterns = {f"*.{p.rpartition('.')[2]}" if "." in p else p: None for p in paths}
+        endings = tuple(pattern[1:] for pattern in patterns if pattern[0] == "*")
+        others = (used.visit.path for used in self._used if used.use != "gradient")
+        if any(end + "." in path + "." for path in others for end in endings):
+            return [exactly(path) for path in dict.fromkeys(paths)]
+        return list(patterns)
+
+    def _candidate(self, path: str, entries: list[Entry]) -> Finding:
+        places = {user.place.path: None for entry in entries for user in entry.users}
+        return Finding(
+            "candidate", path, _size(entries),
+            "A plain attribute of a module, neither parameter nor buffer. "
+            + " ".join(self._evidence(entries)),
+            self._remedies.shrink(drop=[exactly(place) for place in places]),
+            "Its values: nothing if it is a cache, but a mask, an anchor or an unregistered weight "
+            f"is needed. If it is a cache, name it in the module's {DECLARATION}.",
+        )  # fmt: skip
+
+    def _evidence(self, entries: list[Entry]) -> Iterator[str]:
+        first = entries[0].users[0]
+        tensors = [e.users[0].visit.value for e in entries if is_tensor(e.users[0].visit.value)]
+        more = f" and {count_text(len(entries) - 1, 'more tensor')}" if len(entries) > 1 else ""
+        yield f"It holds {entries[0].text}{more}."
+        sources = [first.place.path + ending for ending in ("_orig", "_v")]
+        if source := next((path for path in sources if path in self._paths), None):
+            yield f"It looks computed from {source}, as by pruning or a weight norm."
+        elif any(tensor.requires_grad for tensor in tensors):
+            yield "It requires a gradient: it is the result of a forward pass, or a weight."
+        elif tensors and all(tensor.dtype.kind in ("bool", "int") for tensor in tensors):
+            yield "It is not floating point, like a mask or an index."
+        if _size(entries) > self._weight_bytes > 0:
+            yield f"It is larger than all the weights together ({size_text(self._weight_bytes)})."
+
+    @cached_property
+    def _paths(self) -> set[str]:
+        return {used.visit.path for used in self._used}
+
+    @cached_property
+    def _weight_bytes(self) -> int:
+        return _size([entry for entry in self._entries if entry.kind == "weight"])
+
+    def _unreached(self, path: str, entries: list[Entry]) -> Finding:
+        return Finding(
+            "unreached", path, _size(entries),
+            "A view of a larger tensor was saved, and all of that tensor's memory came with it.",
+            self._remedies.shrink(), "Nothing.",
+        )  # fmt: skip
+
+    def _duplicate(self, path: str, entries: list[Entry]) -> Finding:
+        return Finding(
+            "duplicate", path, _size(entries),
+            f"The same bytes as {entries[0].original}, stored again.",
+            self._remedies.shrink("--dedupe"),
+            "No values, but the copies become tied: once loaded, a change to one changes both.",
+        )  # fmt: skip
+
+    def _pickled(self, path: str, entries: list[Entry]) -> Finding | None:
+        if not path:
+            return None
+        return Finding(
+            "pickled", path, _size(entries),
+            f"Data that is not a tensor, and so sits in the pickle: {entries[0].text}.",
+            self._remedies.shrink(drop=[exactly(path)]), "That value.",
+        )  # fmt: skip
+
+    def _extra(self, path: str, entries: list[Entry]) -> Finding | None:
+        if _size(entries) < _LEAST_WORTH_TELLING:
+            return None
+        return Finding(
+            "extra", path, _size(entries),
+            "A record of the zip file that the saved object does not use.",
+            self._remedies.convert(), "That record, which another program may rely on.",
+        )  # fmt: skip
+
+    def _trailing(self, path: str, entries: list[Entry]) -> Finding:
+        return Finding(
+            "trailing", path, _size(entries),
+            "More follows the checkpoint, as when several are saved to one open file.",
+            self._remedies.convert(), "Everything after the first checkpoint.",
+        )  # fmt: skip
+
+    def _container(self, path: str, entries: list[Entry]) -> Finding | None:
+        if 4 * _size(entries) < self._total or len(self._used) < _SMALL_TENSORS:
+            return None
+        return Finding(
+            "container", path, _size(entries),
+            f"{len(self._used):,} small tensors, each with its own header and padding.",
+            "Before saving, join the small tensors with torch.stack or torch.cat.",
+            "Nothing, but the code that loads them has to change.",
+        )  # fmt: skip
+
+    def _too_small(self) -> Iterator[Finding]:
+        weights = [u.visit for u in self._used if u.use == "weight" and is_tensor(u.visit.value)]
+        meta = [visit for visit in weights if visit.value.is_meta]
+        if not self._used and any(
+            entry.kind == "trailing" and entry.nbytes for entry in self._entries
+        ):
+            return  # they may be in what follows
+        if not self._used:
+            yield _warning(
+                "no_tensors", "", "It holds no tensors.",
+                "If you meant to save a model, save model.state_dict(), with the parentheses. "
+                "An optimizer has no state before its first step.",
+            )  # fmt: skip
+        elif meta:
+            everything = len(meta) == len(weights)
+            others = f"and {len(meta) - 1:,} more are" if len(meta) > 1 else "is"
+            some = f"Its tensor {meta[0].path} {others}"
+            which = "All its tensors are" if everything else some
+            yield _warning(
+                "all_meta" if everything else "some_meta", "" if everything else meta[0].path,
+                f"{which} on the meta device, with shapes but no values.",
+                "Load or initialize the weights, and bring back any that are offloaded, before "
+                "you save.",
+            )  # fmt: skip
+        elif weights and all(not visit.value.nbytes for visit in weights):
+            yield _warning(
+                "all_empty", "", "All its tensors are empty.",
+                "Under ZeRO-3 or FSDP, gather the full state dict before you save.",
+            )  # fmt: skip
+
+
+def _warning(kind: str, path: str, cause: str, fix: str) -> Finding:
+    return Finding(kind, path, 0, cause, fix, "Nothing.")
+
+
+def _place(entry: Entry) -> str:
+    """The path under which an entry is told: a whole optimizer or attribute is one finding."""
+    if entry.kind not in ("optimizer", "scratch", "attribute"):
+        return entry.path
+    place = entry.users[0].place
+    if entry.kind == "optimizer" and is_tensor(place.value):  # its keys are flat
+        return place.path.partition(".state.")[0] if ".state." in place.path else ""
+    return place.path
+
+
+def _size(entries: list[Entry]) -> int:
+    return sum(entry.nbytes for entry in entries)

@@ -1,0 +1,259 @@
+"""`inspect`: what a checkpoint holds, from its structure alone."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from math import prod
+
+from tensorkeep.core.gc import collector_paused
+from tensorkeep.core.report import Line, Report, count_text, size_text
+from tensorkeep.core.roles.scratch import is_lua_module
+from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tensors.views import AnyTensor, Tensor
+from tensorkeep.core.tree.nodes import Call, Global, Node, Table, is_tensor
+from tensorkeep.core.tree.paths import Visit, is_module, walk
+from tensorkeep.core.tree.selection import Matcher, Patterns
+from tensorkeep.errors import UsageError
+from tensorkeep.files.places import Place, StorageOptions
+from tensorkeep.formats.detect import open_document
+from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.tools.describe import Texts, kind_text, shortened, tensor_text, value_text
+from tensorkeep.tools.inspect.folding import Item, draw
+
+_MOST_METADATA = 12
+_LONGEST_TEXT = 1000  # that JSON gives whole
+# Asking about these would import numpy, which takes longer than all the rest.
+_NUMPY_DATA = {
+    Global("numpy", "dtype"),
+    Global("numpy", "ndarray"),
+    *(
+        Global(f"numpy.{core}.multiarray", name)
+        for core in ("core", "_core")
+        for name in ("_reconstruct", "scalar")
+    ),
+}
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    path: str
+    dtype: str
+    shape: tuple[int, ...]
+    layout: str
+    device: str
+    bytes: int
+    tied_to: str | None  # the first path that has the very same elements
+    shares_storage_with: str | None  # the first path on its storage, if that is another view
+
+
+@dataclass(frozen=True, repr=False)
+class InspectReport(Report):
+    file: str
+    format: str
+    file_bytes: int
+    checksummed: bool
+    tensors: list[TensorInfo]
+    values: dict[str, object]  # plain values by path; all but numbers and text as a summary
+    metadata: dict[str, str]
+    classes: list[str]  # and functions, that a full unpickle would run besides torch's for tensors
+    foreign_classes: list[str]  # those of them that are not plain data, and so load as `Opaque`
+    _python: bool
+    _outline: list[str]
+    _remarks: list[str]
+
+    def _lines(self) -> Iterator[str | Line]:
+        own = [tensor for tensor in self.tensors if tensor.tied_to is None]
+        facts = [self.format, size_text(self.file_bytes), count_text(len(self.tensors), "tensor")]
+        if len(own) < len(self.tensors):
+            facts[-1] += f" ({len(self.tensors) - len(own):,} tied)"
+        if own:
+            facts.append(count_text(sum(prod(tensor.shape) for tensor in own), "element"))
+        yield Line(f"{self.file}: {', '.join(facts)}", "heading")
+        yield from ("", *self._outline)
+        if self.metadata:
+            yield from ("", Line("Metadata", "heading"))
+            for key, text in list(self.metadata.items())[:_MOST_METADATA]:
+                yield f"  {shortened(key)}: {shortened(text)}"
+            if len(self.metadata) > _MOST_METADATA:
+                yield f"  ... {len(self.metadata) - _MOST_METADATA:,} more, listed by --json"
+        yield ""
+        if self.classes:
+            title = "A full unpickle would import and run:" if self._python else "Classes:"
+            yield Line(title, "heading")
+            plain = set(self.classes) - set(self.foreign_classes)
+            for name in self.classes:
+                text = f"  {shortened(name, 200)}"
+                yield Line(f"{text} (plain data)", "faint") if name in plain else text
+        else:
+            yield Line("It holds only tensors, containers and plain values.", "good")
+        yield from (Line(remark, "faint") for remark in self._remarks)
+
+
+def inspect(
+    f: Place,
+    patterns: Patterns = (),
+    *,
+    depth: int | None = None,
+    fold: bool = True,
+    storage_options: StorageOptions = None,
+) -> InspectReport:
+    """List what a checkpoint of any format holds. It reads no tensor and runs no code.
+
+    Args:
+        patterns: Shell patterns over the paths to list. By default, all.
+        depth: How many levels of the tree the text shows.
+        fold: Whether the text folds repeated layers and leaves out modules' plain attributes.
+    """
+    if depth is not None and depth < 1:
+        raise UsageError("the depth must be at least 1")
+    options = ReadOptions(storage_options=storage_options)
+    with open_document(f, options) as document, document.naming_errors(), collector_paused():
+        listing = _Listing(document.tree, Matcher(patterns), brief=fold)
+        outline, abridged = draw(listing.root, depth=depth, fold=fold)
+        others = document.table.others + Table.of(document.reading.side_effects).others
+        names = {name for name in others if type(name) is Global}
+        if document.format == "t7":  # where these stand for Lua's own tables and functions
+            names = {name for name in names if name.module != "lua"}
+        foreign = _foreign(names) if document.python else names
+        return InspectReport(
+            document.name,
+            document.format,
+            sum(source.stored_size for source in document.sources),
+            document.checksummed,
+            listing.tensors,
+            listing.values,
+            dict(document.metadata),
+            sorted(map(str, names)),
+            sorted(map(str, foreign)),
+            document.python,
+            outline,
+            list(_remarks(document, abridged)),
+        )
+
+
+class _Listing:
+    """The tensors and plain values that the patterns match, both flat and as an outline."""
+
+    def __init__(self, tree: Node, matcher: Matcher, *, brief: bool) -> None:
+        self.root = Item("")
+        self.tensors: list[TensorInfo] = []
+        self.values: dict[str, object] = {}
+        self._brief = brief and not matcher
+        self._items: dict[int, Item] = {}  # by the id of a visit
+        self._first_paths: dict[Hashable, str] = {}
+        visits = list(self._outside_values(tree))
+        self._homes = {id(visit.value): visit.path for visit, _ in visits[::-1] if visit.entered}
+        for visit, text in visits:
+            info = self._tensor_info(visit) if is_tensor(visit.value) else None
+            if not matcher or matcher(visit.path):
+                self._add(visit, text, info)
+        matcher.require_all_used("path", (visit.path for visit, _ in visits))
+
+    @staticmethod
+    def _outside_values(tree: Node) -> Iterator[tuple[Visit, str | None]]:
+        """Each visit that is not within a plain value, with its text if it is one itself."""
+        within: int | None = None
+        known: Texts = {}
+        for visit in walk(tree):
+            if within is None or visit.depth <= within:
+                text = value_text(visit.value, known)
+                within = None if text is None else visit.depth
+                yield visit, text
+
+    def _add(self, visit: Visit, text: str | None, info: TensorInfo | None) -> None:
+        value, holder = visit.value, visit.parent.value if visit.parent else None
+        in_lua_layer = self._brief and is_lua_module(holder)
+        if text is not None:
+            self.values[visit.path] = value if _fits_json(value) else text
+            if not (in_lua_layer or (self._brief and is_module(holder))):
+                item = self._item(visit)
+                item.text, item.gist = text, "value"
+        elif info:
+            self.tensors.append(info)
+            if in_lua_layer and not info.bytes:
+                return
+            item = self._item(visit)
+            item.text, item.gist, item.tensors = tensor_text(value), info.dtype, 1
+            if info.tied_to is not None:
+                item.note = f"tied to {shortened(info.tied_to)}"
+            else:
+                item.nbytes = info.bytes
+                if info.shares_storage_with is not None:
+                    item.note = f"shares storage with {shortened(info.shares_storage_with)}"
+        elif isinstance(value, Storage):
+            item = self._item(visit)
+            item.text = item.gist = tensor_text(value)
+            item.nbytes = value.nbytes
+        elif visit.parent or type(value) is Call:
+            item = self._item(visit)
+            if not visit.entered:
+                item.note = f"same as {shortened(self._homes.get(id(value), '')) or 'the root'}"
+
+    def _item(self, visit: Visit) -> Item:
+        """The visit's item, made along with those that lead to it."""
+        missing = []
+        step: Visit | None = visit
+        while step and id(step) not in self._items:
+            missing.append(step)
+            step = step.parent
+        item = self._items[id(step)] if step else self.root
+        for step in reversed(missing):
+            if step.parent is None:
+                if not isinstance(step.value, dict | list | tuple) or step is visit:
+                    item = item.add("(root)")
+            elif step.child.name is not None:
+                item = item.add(step.child.name)
+            if type(step.value) is Call:
+                item.text = item.gist = kind_text(step.value)
+            self._items[id(step)] = item
+        return item
+
+    def _tensor_info(self, visit: Visit) -> TensorInfo:
+        tensor: AnyTensor = visit.value
+        tied_to = sharer = None
+        if tensor.nbytes:
+            views = tuple(
+                (v.storage, v.dtype, v.offset, v.shape, v.strides, v.conj, v.neg)
+                for v in tensor.views()
+            )
+            tied_to = self._earlier(views, visit.path)
+            if tied_to is None and type(tensor) is Tensor:
+                sharer = self._earlier(tensor.storage, visit.path)
+        facts = (tensor.dtype.name, tensor.shape, tensor.layout, tensor.device, tensor.nbytes)
+        return TensorInfo(visit.path, *facts, tied_to, sharer)
+
+    def _earlier(self, key: Hashable, path: str) -> str | None:
+        first = self._first_paths.setdefault(key, path)
+        return None if first == path else first
+
+
+def _fits_json(value: Node) -> bool:
+    if type(value) is str:
+        return len(value) <= _LONGEST_TEXT
+    return (
+        value is None
+        or type(value) in (bool, float)
+        or (type(value) is int and abs(value) < 1 << 256)
+    )
+
+
+def _foreign(names: set[Global]) -> set[Global]:
+    if not (doubtful := names - _NUMPY_DATA):
+        return set()
+    from tensorkeep.frameworks.materialize import Materializer
+
+    return set(filter(Materializer().is_foreign, doubtful))
+
+
+def _remarks(document: Document, abridged: bool) -> Iterator[str]:
+    if document.wrapper:
+        yield f"It is compressed with {document.wrapper}, from {size_text(document.file_bytes)}."
+    if document.extras:
+        names = ", ".join(shortened(name) for name in list(document.extras)[:4])
+        more = ", ..." if len(document.extras) > 4 else ""
+        yield f"It also has {count_text(len(document.extras), 'other record')}: {names}{more}"
+    if document.trailing_bytes:
+        yield f"{size_text(document.trailing_bytes)} follow this checkpoint in the same file."
+    if abridged:
+        yield "The tree is abridged. Narrow it with a pattern, or see all of it with --all."

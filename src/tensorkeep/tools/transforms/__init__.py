@@ -1,0 +1,1 @@
+"""Functions from a tree to a tree, which the rewriting commands apply."""

@@ -1,0 +1,250 @@
+"""`--dtype`: which tensors change their floating-point type, and what that does to their values."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from math import prod
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from tensorkeep.core.progress import Meter, Progress
+from tensorkeep.core.report import Line, count_text, table
+from tensorkeep.core.roles.classify import Use, classify
+from tensorkeep.core.tensors.dtypes import DType
+from tensorkeep.core.tensors.storage import MetaStorage, Storage
+from tensorkeep.core.tensors.views import Composite, Tensor
+from tensorkeep.core.tree.copier import substitute
+from tensorkeep.core.tree.nodes import Node, Table, is_tensor
+from tensorkeep.core.tree.paths import Visit
+from tensorkeep.core.tree.selection import Matcher
+from tensorkeep.errors import UsageError, listing
+from tensorkeep.values.cast import CastStorage, floating_dtype, rounded
+from tensorkeep.values.stream import Workload, in_reading_order, pieces, unrepeated
+
+_COUNTER = re.compile(
+    r"(^|_)(steps?|epochs?|iters?|iterations?|counts?|counter|updates|seen|tracked)$|^(n|num)_"
+)
+_QUANTIZED_PART = re.compile(r"scale|bias|\d+")  # which torch's kernels take only in float32
+
+
+@dataclass(frozen=True)
+class Cast:
+    path: str
+    old: str
+    new: str
+    flushed: int
+    """Values that were not zero, and are now."""
+
+
+class Casting(NamedTuple):
+    tree: Node
+    casts: list[Cast]
+    notes: list[str]
+
+
+class Rules:
+    """A dtype for the weights, and dtypes for whatever patterns name. The last match wins."""
+
+    def __init__(self, dtype: object) -> None:
+        self.default: DType | None = None
+        self.named: list[tuple[str, Matcher, DType]] = []
+        for pattern, name in _pairs(dtype):
+            if pattern:
+                self.named.append((pattern, Matcher(pattern), floating_dtype(name)))
+            else:
+                self.default = floating_dtype(name)
+
+    def __bool__(self) -> bool:
+        return bool(self.default or self.named)
+
+    def by_pattern(self, path: str, is_counter: bool) -> DType | None:
+        """A branch does not cover its counters: in float16, step 2049 is step 2048."""
+        name = path.rpartition(".")[2]
+        matching = [(pattern, dtype) for pattern, matches, dtype in self.named if matches(path)]
+        dtypes = [dtype for pattern, dtype in matching if not is_counter or pattern.endswith(name)]
+        return dtypes[-1] if dtypes else None
+
+
+class _Wish(NamedTuple):
+    path: str
+    dtype: DType
+    named: bool  # by a pattern, which outranks the dtype for all weights
+
+
+def cast(root: Node, rules: Rules, *, lua: bool = False, progress: Progress = False) -> Casting:
+    """The tree on storages that convert as they are read. Views and ties stay what they were.
+
+    The values are read once here, to refuse any that would overflow. A Torch7 layer computes in
+    its work buffers, so with `lua` they follow its weights.
+    """
+    if not rules:
+        return Casting(root, [], [])
+    wishes, paths = _wishes(root, rules, ("weight", "gradient", "scratch") if lua else ("weight",))
+    contents = Table.of(root)
+    bare = set(contents.bare)
+    targets: dict[Tensor, DType] = {}
+    stuck: list[str] = []
+    for storage, views in contents.by_storage().items():
+        for group in _overlapping(views):
+            dtype = _agreed([wish for view in group for wish in wishes.get(view, ())])
+            if dtype is None or all(view.dtype is dtype for view in group):
+                continue
+            if storage in bare or len({view.dtype for view in group}) > 1:
+                stuck += [paths[view] for view in group if view in wishes]
+            else:
+                targets.update(dict.fromkeys(group, dtype))
+    casts = _survey(targets, paths, progress)
+    notes = [f"Not cast, since their memory is also saved as another type: {listing(stuck)}"]
+    notes = notes if stuck else [] if casts else ["No tensor needed casting"]
+    return Casting(substitute(root, _versions(targets)), casts, notes)
+
+
+def cast_lines(casts: list[Cast]) -> Iterator[str | Line]:
+    for old, new in dict.fromkeys((each.old, each.new) for each in casts):
+        count = sum((each.old, each.new) == (old, new) for each in casts)
+        yield f"Cast {count_text(count, 'tensor')} from {old} to {new}"
+    if flushed := [each for each in casts if each.flushed]:
+        total = count_text(sum(each.flushed for each in flushed), "value")
+        yield Line(f"Flushed to zero, as too small for the new type: {total}", "bad")
+        yield from table([(each.path, f"{each.flushed:,}") for each in flushed], "<>")
+
+
+def _pairs(dtype: object) -> list[tuple[str, object]]:
+    if isinstance(dtype, Mapping):
+        return list(dtype.items())
+    given = [] if dtype is None else dtype if isinstance(dtype, list | tuple) else [dtype]
+    return [each.rpartition("=")[::2] if isinstance(each, str) else ("", each) for each in given]
+
+
+def _wishes(
+    root: Node, rules: Rules, uses: tuple[Use, ...]
+) -> tuple[dict[Tensor, list[_Wish]], dict[Tensor, str]]:
+    wishes: dict[Tensor, list[_Wish]] = {}
+    paths: dict[Tensor, str] = {}
+    state_dicts: dict[int, bool] = {}
+    used = classify(root)
+    quantized = set(_quantized_layers(each.visit for each in used))
+    for visit, use, _ in used:
+        tensor = visit.value
+        if not is_tensor(tensor) or tensor.dtype.kind != "float":
+            continue
+        view = tensor.parts["values"] if isinstance(tensor, Composite) else tensor
+        paths.setdefault(view, visit.path)
+        is_counter = prod(view.shape) == 1 and _is_counter(visit, state_dicts)
+        named = rules.by_pattern(visit.path, is_counter)
+        layer, _, name = visit.path.rpartition(".")
+        is_needed_as_it_is = is_counter or (layer in quantized and _QUANTIZED_PART.fullmatch(name))
+        if dtype := named or (rules.default if use in uses and not is_needed_as_it_is else None):
+            wishes.setdefault(view, []).append(_Wish(visit.path, dtype, named is not None))
+    for _, matcher, _ in rules.named:
+        matcher.require_all_used("dtype", paths.values())
+    return wishes, paths
+
+
+def _quantized_layers(visits: Iterable[Visit]) -> Iterator[str]:
+    """Their paths, and those of their packed pairs of weight and bias."""
+    for visit in visits:
+        layer, _, name = visit.path.rpartition(".")
+        is_quantized = is_tensor(visit.value) and visit.value.dtype.kind == "quantized"
+        if name == "zero_point" or (is_quantized and name.isdigit()):
+            yield layer
+
+
+def _is_counter(visit: Visit, state_dicts: dict[int, bool]) -> bool:
+    """Whether a single number is bookkeeping, such as a step or a best loss, and not a weight."""
+    if visit.value.parameter or visit.child.role == "parameter":
+        return False
+    if _COUNTER.search(visit.path.rpartition(".")[2]):
+        return True
+    holder = visit.child.holder
+    if visit.value.shape or not isinstance(holder, dict):
+        return not visit.value.shape and visit.parent is not None
+    if id(holder) not in state_dicts:
+        has_weights = any(is_tensor(value) and value.shape for value in holder.values())
+        only_tensors = all(is_tensor(value) or value is None for value in holder.values())
+        state_dicts[id(holder)] = hasattr(holder, "_metadata") or (has_weights and only_tensors)
+    return visit.child.role != "buffer" and not state_dicts[id(holder)]
+
+
+def _overlapping(views: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Views of one storage in groups that have to be cast together to stay tied."""
+    group: list[Tensor] = []
+    reach = 0
+    for view in sorted(views, key=lambda view: view.box.start):
+        if not view.nbytes:
+            yield [view]
+            continue
+        if group and view.box.start >= reach:
+            yield group
+            group = []
+        group.append(view)
+        reach = max(reach, view.end)
+    yield group
+
+
+def _agreed(wishes: list[_Wish]) -> DType | None:
+    deciding = [wish for wish in wishes if wish.named] or wishes
+    for wish in deciding:
+        if wish.dtype is not deciding[0].dtype:
+            raise UsageError(
+                f"{deciding[0].path!r} and {wish.path!r} share memory, so they cannot become "
+                f"{deciding[0].dtype} and {wish.dtype}. Give both the same dtype"
+            )
+    return deciding[0].dtype if deciding else None
+
+
+def _versions(targets: dict[Tensor, DType]) -> dict[int, Tensor]:
+    storages: dict[tuple[Storage, DType, DType], Storage] = {}
+    versions = {}
+    for view, dtype in targets.items():
+        key = (view.storage, view.dtype, dtype)
+        if key not in storages:
+            converted = CastStorage(*key)
+            storages[key] = MetaStorage(converted.nbytes) if view.is_meta else converted
+        versions[id(view)] = replace(view, storage=storages[key], dtype=dtype)
+    return versions
+
+
+def _survey(
+    targets: dict[Tensor, DType], paths: dict[Tensor, str], progress: Progress
+) -> list[Cast]:
+    """Goes by views and not by storages, since what no view reaches may hold anything."""
+    distinct = {view: unrepeated(view) for view in targets if not view.is_meta}
+    stored = [views[0] for views, _ in distinct.values()]
+    Workload({view.storage for view in stored}).spend(stored)
+    meter = Meter(progress, sum(view.nbytes for view in stored), "checking")
+    casts = []
+    for view, dtype in targets.items():
+        path, flushed = paths.get(view, ""), 0
+        if view in distinct:
+            views, repeats = distinct[view]
+            for (tile,) in in_reading_order(*views):
+                flushed += repeats * _flushed(path, tile, dtype, meter)
+            view.storage.verify()
+        casts.append(Cast(path, view.dtype.name, dtype.name, flushed))
+    return casts
+
+
+def _flushed(path: str, view: Tensor, dtype: DType, meter: Meter) -> int:
+    facts, flushed = ml_dtypes.finfo(dtype.numpy), 0  # type: ignore[no-untyped-call]
+    largest, least = float(facts.max), float(facts.smallest_subnormal)
+    for piece in pieces(view):
+        meter.advance(piece.nbytes)
+        with np.errstate(all="ignore"):
+            sizes = np.abs(piece.astype(np.float64 if piece.itemsize == 8 else np.float32))
+            doubtful = sizes[(sizes > largest) | ((sizes < least) & (sizes > 0))]
+            results = rounded(doubtful, dtype).astype(np.float64)
+        ruined = doubtful[~np.isfinite(results) & (results != doubtful)]
+        if ruined.size:
+            view.storage.verify()  # damage is the likelier cause of an absurd value
+            raise UsageError(
+                f"tensor {path!r} would overflow: it holds a value of size {ruined.max():.6g}, and "
+                f"{dtype} ends at {largest:.6g}. Choose a dtype of wider range, or spare this "
+                f"tensor by adding the dtype {f'{path}={view.dtype}'!r}"
+            )
+        flushed += int(np.count_nonzero(results == 0))
+    return flushed

@@ -1,0 +1,159 @@
+"""Reshapes a tree for `convert`: one branch, modules as state dicts, names without a prefix."""
+
+from __future__ import annotations
+
+import copy
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tensors.views import AnyTensor
+from tensorkeep.core.tree.copier import substitute
+from tensorkeep.core.tree.keys import parts_at, suggestion
+from tensorkeep.core.tree.nn_modules import flatten_module, is_packed
+from tensorkeep.core.tree.nodes import Call, Node, is_tensor, nodes
+from tensorkeep.core.tree.paths import Visit, edit, is_module, walk
+from tensorkeep.errors import UsageError, listing
+from tensorkeep.tools.compare.items import Item, describe, list_contents
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    path: str
+    reason: str
+    is_tensor: bool = False
+
+
+class Flattened(NamedTuple):
+    tree: Node
+    unregistered: list[str]  # the tensors that no state dict has, and so are gone
+    packed: list[str]  # those that keep their paths, since only a class knows their names
+
+
+def branch(root: Node, key: str) -> Node:
+    """What lies at the path `key`. Where names are flat, that is the entries that begin with it."""
+    if not (found := parts_at(root, key)):
+        raise UsageError(f"there is nothing at the key {key!r}. {suggestion(key, root)}")
+    return found.get("", found)
+
+
+def without_modules(root: Node) -> Flattened:
+    """The tree with each outermost module as its `state_dict()`."""
+    detacher = _Detacher()
+    changes: list[tuple[Visit, Node]] = []
+    states: dict[int, Node] = {}
+    unregistered, packed = [], []
+    module: Visit | None = None
+    pack: Visit | None = None
+    for visit in walk(root):
+        module = module if module and visit.depth > module.depth else None
+        pack = pack if pack and visit.depth > pack.depth else None
+        if not module:
+            if is_module(visit.value):
+                module = visit
+                if id(visit.value) not in states:
+                    states[id(visit.value)] = detacher.state_dict(visit.value)
+                changes.append((visit, states[id(visit.value)]))
+        elif not pack and is_packed(visit.child):
+            pack = visit
+        elif pack and is_tensor(visit.value):
+            states[id(module.value)][visit.path.removeprefix(f"{module.path}.")] = visit.value
+            packed.append(visit.path)
+        elif detacher.lacks(visit):
+            unregistered.append(visit.path)
+    return Flattened(edit(root, changes), unregistered, packed)
+
+
+def named_tensors(root: Node, left_out: list[LeftOut]) -> dict[str, AnyTensor]:
+    """Every tensor by its path, with numpy arrays and bare storages as tensors."""
+    items = list(list_contents(root).values())
+    holders: set[Item | None] = {None}
+    for item in reversed(items):
+        if item.content.kind == "tensor" or item in holders:
+            holders.update((item, item.parent))
+    tensors: dict[str, AnyTensor] = {}
+    for item in items:
+        if item.content.kind == "tensor":
+            name, number = item.path or "tensor", 1
+            while name in tensors:
+                number += 1
+                name = f"{item.path}#{number}"
+            tensors[name] = item.content.value
+        elif item not in holders and item.parent in holders:
+            left_out.append(
+                LeftOut(item.path or "<all>", f"it is not a tensor: {describe(item.content)}")
+            )
+    return tensors
+
+
+def without_prefixes(root: Node, prefixes: Sequence[str]) -> Node:
+    """Take each prefix in turn off the keys of every mapping that holds tensors."""
+    for given in prefixes:
+        holders = [node for node in nodes(root) if isinstance(node, dict)]
+        holders = [holder for holder in holders if any(map(_is_weight, holder.values()))]
+        keys = [key for holder in holders for key in holder if type(key) is str]
+        spellings = (f"{given}.",) if given[-1:].isalnum() else (f"{given}.", given)
+        prefix = next((p for p in spellings if any(_begins(key, p) for key in keys)), None)
+        if not prefix:
+            raise UsageError(
+                f"no name begins with the prefix {given!r}. The names include {listing(keys, 4)}"
+            )
+        root = substitute(root, {id(holder): _stripped(holder, prefix) for holder in holders})
+    return root
+
+
+class _Detacher:
+    """Gives plain tensors for parameters, as `state_dict()` does, and one for each that is tied."""
+
+    def __init__(self) -> None:
+        self._plain: dict[int, Node] = {}
+
+    def state_dict(self, module: Call) -> OrderedDict[str, Node]:
+        state = flatten_module(module)
+        state.update({name: self._detached(value) for name, value in state.items()})
+        return state
+
+    def lacks(self, visit: Visit) -> bool:
+        """Whether a tensor with elements is here that no state dict has."""
+        if not (is_tensor(visit.value) and visit.value.nbytes):
+            return False
+        while visit.parent and visit.child.name is None:  # such as the tensor of a subclass
+            visit = visit.parent
+        return id(visit.value) not in self._plain
+
+    def _detached(self, value: Node) -> Node:
+        if id(value) not in self._plain:
+            plain = {"parameter": False, "requires_grad": False, "attributes": None}
+            self._plain[id(value)] = replace(value, **plain) if is_tensor(value) else value
+        return self._plain[id(value)]
+
+
+def _is_weight(value: Node) -> bool:
+    is_subclass = type(value) is Call and value.how == "subclass"
+    return is_tensor(value) or is_subclass or isinstance(value, Storage)
+
+
+def _begins(key: object, prefix: str) -> bool:
+    return type(key) is str and key.startswith(prefix) and key != prefix
+
+
+def _stripped(mapping: dict[Any, Node], prefix: str) -> dict[Any, Node]:
+    result = copy.copy(mapping)
+    result.clear()
+    for key, value in mapping.items():
+        short = key[len(prefix) :] if _begins(key, prefix) else key
+        if short in result:
+            raise UsageError(f"without the prefix {prefix!r}, two entries would be named {short!r}")
+        result[short] = value
+    # load_state_dict looks up each module's version here, by the module's path.
+    if isinstance(versions := getattr(mapping, "_metadata", None), dict):
+        vars(result)["_metadata"] = type(versions)(_moved_versions(versions, prefix))
+    return result
+
+
+def _moved_versions(versions: dict[Any, Node], prefix: str) -> Iterable[tuple[Any, Node]]:
+    inside = {k for k in versions if type(k) is str and f"{k}.".startswith(prefix)}
+    yield from ((key, value) for key, value in versions.items() if key not in inside)
+    yield from ((key[len(prefix) :], value) for key, value in versions.items() if key in inside)

@@ -1,0 +1,1 @@
+"""`Checkpointer`: when to save, which checkpoint to resume from, and which to keep."""

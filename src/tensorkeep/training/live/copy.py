@@ -1,0 +1,159 @@
+"""Copies saved tensors into live ones, with no more than a few chunks in between."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from inspect import signature
+from typing import Any, Literal
+
+import torch
+
+from tensorkeep.api.trust import Trust
+from tensorkeep.core.compaction.apply import compact
+from tensorkeep.core.tensors.boxes import Box
+from tensorkeep.core.tensors.storage import Storage, UncheckedStorage
+from tensorkeep.core.tensors.views import AnyTensor, Tensor
+from tensorkeep.core.tree.nodes import Node, Table
+from tensorkeep.files.filling import fill
+from tensorkeep.files.memory import fresh_memory_at
+from tensorkeep.formats.document import Document
+from tensorkeep.frameworks.torch.accelerators import box_view
+from tensorkeep.frameworks.torch.dtypes import to_torch
+from tensorkeep.frameworks.torch.materialize import TorchMaterializer
+from tensorkeep.training.live.meta import is_plain
+
+Saved = AnyTensor | torch.Tensor  # still in its file, or in memory
+_PIECE = 1 << 19  # elements
+
+
+def read(
+    node: Node,
+    document: Document,
+    allow: Any = (),
+    *,
+    device: str | None = "cpu",
+    weights_only: Literal[True] | None = None,
+) -> Any:
+    """The live value of a part of `document`, verified."""
+    trust, node = Trust(weights_only, allow), compact(node)
+    permissions = trust.permissions(python=document.python)
+    maker = TorchMaterializer(permissions, document.reading.budget, device)
+    maker.read(Table.of(node))
+    return trust.make(maker, node, document.name, python=document.python)
+
+
+def whole(saved: Saved) -> torch.Tensor:
+    if isinstance(saved, torch.Tensor):
+        return saved
+    node = compact(replace(saved, attributes=None, requires_grad=False, parameter=False))
+    maker = TorchMaterializer(map_location="cpu")
+    maker.read(Table.of(node))
+    return maker.make_tensor(node)
+
+
+def dtype_of(saved: Saved) -> torch.dtype:
+    return saved.dtype if isinstance(saved, torch.Tensor) else to_torch(saved.dtype)
+
+
+def memory_order(strides: Sequence[int]) -> list[int]:
+    """The axes, outermost first."""
+    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
+
+
+@torch.no_grad()
+def copy_all(pairs: Iterable[tuple[torch.Tensor, Saved]]) -> None:
+    """`target.copy_(saved)` for each pair, checked against the file's checksums."""
+    direct: list[tuple[Storage, memoryview]] = []
+    in_parts: dict[Storage, None] = {}
+    for target, saved in pairs:
+        if not (isinstance(saved, Tensor) and _streams(saved) and is_plain(target)):
+            target.copy_(sharded_like(target, whole(saved)))
+            continue
+        # In the file's order, which reads each byte once; torch transposes if it has to.
+        order = memory_order(saved.strides)
+        storage, view = _in_order(saved, order), target.detach().permute(order)
+        if storage is not saved.storage:
+            in_parts[saved.storage] = None
+        if view.is_cpu and view.is_contiguous() and view.dtype == dtype_of(saved):
+            direct.append((storage, fresh_memory_at(view.data_ptr(), storage.nbytes)))
+            torch.autograd.graph.increment_version(target)
+        else:
+            _scatter(_pieces(storage, dtype_of(saved)), view)
+    fill(direct)
+    for storage in in_parts:
+        storage.verify()
+
+
+def sharded_like(target: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a whole `value`, if `target` is a DTensor."""
+    if not hasattr(target, "device_mesh") or hasattr(value, "device_mesh"):
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    layout: Any = target
+    # Each rank has all of it already, but torch 2.6 can only scatter it from rank 0.
+    is_local = "src_data_rank" in signature(distribute_tensor).parameters
+    options = {"src_data_rank": None} if is_local else {}
+    return distribute_tensor(value, layout.device_mesh, layout.placements, **options)
+
+
+def same_values(first: tuple[torch.Tensor, Saved], second: tuple[torch.Tensor, Saved]) -> bool:
+    """Whether two copies into the same memory would leave the same bits there."""
+    if _identity(*first) == _identity(*second):
+        return True
+    for pieces in zip(_values(*first), _values(*second), strict=True):
+        one, other = (piece.to("cpu", first[0].dtype).view(torch.uint8) for piece in pieces)
+        if not torch.equal(one, other):
+            for _, saved in (first, second):  # damage is the likelier cause, and the one to report
+                if isinstance(saved, Tensor):
+                    saved.storage.verify()
+            return False
+    return True
+
+
+def _identity(target: torch.Tensor, saved: Saved) -> object:
+    order = memory_order(target.stride()) if is_plain(target) else range(target.ndim)
+    if isinstance(saved, Tensor) and _streams(saved):
+        return saved.storage, saved.dtype, saved.offset, [saved.strides[axis] for axis in order]
+    if isinstance(saved, torch.Tensor) and is_plain(saved):
+        return saved.device, saved.dtype, saved.data_ptr(), [saved.stride(axis) for axis in order]
+    return id(saved)
+
+
+def _values(target: torch.Tensor, saved: Saved) -> Iterable[torch.Tensor]:
+    order = memory_order(target.stride()) if is_plain(target) else list(range(target.ndim))
+    if isinstance(saved, Tensor) and _streams(saved):
+        return _pieces(_in_order(saved, order), dtype_of(saved))
+    value: Any = whole(saved).detach()
+    value = value.full_tensor() if hasattr(value, "full_tensor") else value.to_dense()
+    flat = value.resolve_conj().resolve_neg().permute(order).contiguous().view(-1)
+    return flat.split(_PIECE) if len(flat) else ()
+
+
+def _streams(saved: Tensor) -> bool:
+    return not (saved.quantizer or saved.conj or saved.neg or saved.dtype.per_byte > 1)
+
+
+def _in_order(saved: Tensor, order: Sequence[int]) -> Storage:
+    """Its elements. If they are not all of their storage, the caller verifies that, once."""
+    shape, strides = (tuple(each[axis] for axis in order) for each in (saved.shape, saved.strides))
+    storage = replace(saved, shape=shape, strides=strides).row_major()
+    return storage if storage is saved.storage else UncheckedStorage(storage, storage.nbytes)
+
+
+def _pieces(storage: Storage, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+    for chunk in storage.chunks(_PIECE * dtype.itemsize):
+        yield torch.frombuffer(chunk, dtype=dtype)
+
+
+def _scatter(pieces: Iterable[torch.Tensor], target: torch.Tensor) -> None:
+    """Fill `target` in row-major order. The boxes count elements here, and not bytes."""
+    dims = zip(target.shape, target.stride(), strict=True)
+    elements, done = Box.of(int(target.storage_offset()), dims, 1), 0
+    for piece in pieces:
+        boxes = list(elements.between(done, done + len(piece)))
+        for box, values in zip(boxes, piece.split([box.nbytes for box in boxes]), strict=True):
+            part = box_view(target, box)
+            part.copy_(values.view(part.shape))
+        done += len(piece)

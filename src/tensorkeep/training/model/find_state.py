@@ -1,0 +1,108 @@
+"""Finds a model's state dict in a checkpoint, whether that is a file's tree or in memory."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from tensorkeep.core.tree.nn_modules import flatten_module
+from tensorkeep.core.tree.nodes import Call, is_tensor
+from tensorkeep.core.tree.opaque import Opaque
+from tensorkeep.core.tree.paths import children, is_module, tensors_by_path
+from tensorkeep.errors import MismatchError, UsageError, listing
+from tensorkeep.frameworks.stand_ins import StandIn
+
+State = Mapping[str, Any]
+_USUAL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net", "weights")
+_DEEPEST = 3
+
+
+def find_state(root: Any, score: Callable[[Collection[str]], int]) -> tuple[str, State]:
+    """The key and entries of the mapping that has most of the model's names, by `score`."""
+    found = dict(_candidates(root))
+    scores = {key: score(state) for key, state in found.items()}
+    top = max(scores.values(), default=0)
+    if top:
+        best = [key for key in found if scores[key] == top]
+    elif score(flat := tensors_by_path(root)):  # nested as the modules are, or a Torch7 network
+        return "", flat
+    else:  # the model's hooks may yet rename them
+        best = [key for key in found if key in _USUAL_KEYS] or list(found)
+    if len(best) == 1:
+        return best[0], found[best[0]]
+    if top:
+        raise MismatchError(f"{listing(best)} all fit the model. Choose one with key=")
+    if not best:
+        return "", _entries(root)
+    raise MismatchError(f"no key matches the model's in any of {listing(best)}")
+
+
+def state_at(root: Any, key: str) -> State:
+    """The entries under a dotted `key`, which may end inside the names of a flat state dict."""
+    state, rest = _entries(root), key
+    while rest:
+        steps = [name for name in state if f"{rest}.".startswith(f"{name}.")]
+        if not steps:
+            prefix = f"{rest}."
+            inner: Any = OrderedDict(_below(state, prefix))
+            if not inner:
+                raise UsageError(f"there is no key={key!r}. The keys there are {listing(state)}")
+            versions = _below(metadata_of(state) or {}, prefix)
+            inner._metadata = versions or None
+            return inner  # type: ignore[no-any-return]
+        step = max(steps, key=len)
+        state, rest = _entries(state[step]), rest[len(step) + 1 :]
+    return state
+
+
+def metadata_of(state: State) -> dict[str, Any] | None:
+    """The versions that `state_dict()` notes for each module."""
+    found = getattr(state, "_metadata", None)
+    return {k: v for k, v in found.items() if type(k) is str} if isinstance(found, dict) else None
+
+
+def unwrapped(value: Any) -> Any:
+    """The data of a lazy tensor, a subclass, or one saved from a device without storages."""
+    if isinstance(value, StandIn):
+        return value._saved_as_()
+    while type(value) is Call and (inside := children(value)) and inside[0].name is None:
+        value = inside[0].value
+    return value
+
+
+def _below(state: State, prefix: str) -> dict[str, Any]:
+    return {k[len(prefix) :]: v for k, v in state.items() if f"{k}.".startswith(prefix)}
+
+
+def _candidates(root: Any) -> Iterator[tuple[str, State]]:
+    level, seen = [("", root)], {id(root)}
+    for _ in range(_DEEPEST + 1):
+        deeper = []
+        for key, node in level:
+            state = _entries(node)
+            if any(map(_is_tensor, state.values())):
+                yield key, state
+            for name, value in state.items():
+                if id(value) not in seen and not _is_tensor(value):
+                    seen.add(id(value))
+                    deeper.append((f"{key}.{name}" if key else name, value))
+        level = deeper
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) or is_tensor(unwrapped(value))
+
+
+def _entries(node: Any) -> State:
+    node = node.pickled if type(node) is Opaque else node
+    if isinstance(node, torch.nn.Module):
+        return node.state_dict()
+    if is_module(node):
+        return flatten_module(node)
+    if isinstance(node, Mapping):
+        is_named = all(type(name) is str for name in node)
+        return node if is_named else {str(name): value for name, value in node.items()}
+    return {child.name: child.value for child in children(node) if child.name}

@@ -1,0 +1,159 @@
+"""One parameter's optimizer state: whether it fits, and its dtype, device and layout."""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import torch
+from torch import optim
+
+from tensorkeep.errors import MismatchError
+from tensorkeep.training.live.copy import sharded_like
+from tensorkeep.training.live.meta import is_plain
+from tensorkeep.training.optimizer.matching import LiveSlot, SavedSlot
+from tensorkeep.training.reports import Cast
+
+CastRule = Literal["auto", "keep", "parameter"]
+_SCALARS = frozenset({"step", "mu_product", "eta", "mu"})
+
+
+def is_torchs(optimizer: optim.Optimizer) -> bool:
+    """A subclass is not: it may keep state of any shape and dtype."""
+    return type(optimizer).__module__.split(".")[:2] == ["torch", "optim"]
+
+
+def misfit(optimizer: optim.Optimizer, live: LiveSlot, saved: SavedSlot, state: Any) -> str | None:
+    """Why the state cannot be this parameter's, if there is a reason."""
+    shape, recorded = list(live.parameter.shape), saved.facts.get("shape")
+    if recorded is not None and list(recorded) != shape:
+        return f"{live.label!r} has shape {shape}, but was saved with {list(recorded)}"
+    shapes = {
+        key: list(tensor.shape)
+        for key, tensor in _tensors(state)
+        if tensor.ndim and not (key in _SCALARS and tensor.numel() == 1)
+    }
+    if isinstance(optimizer, optim.LBFGS):  # whose state is of all parameters, laid end to end
+        parameters = optimizer.param_groups[0]["params"]
+        shape = [sum(each.numel() * (1 + each.is_complex()) for each in parameters)]
+    if is_torchs(optimizer):
+        factors = {"row_var": [*shape[:-1], 1], "col_var": [*shape[:-2], 1, *shape[-1:]]}
+        wrong = [key for key, found in shapes.items() if found != factors.get(key, shape)]
+    elif recorded is None:
+        # Beside state of the right shape, a vector may be anything, such as a table of scales.
+        least = 2 if shape in shapes.values() else 1
+        checked = {key: found for key, found in shapes.items() if len(found) >= least}
+        rank = optimizer.param_groups[live.group].get("rank")
+        own = {key: list(t.shape) for key, t in _tensors(optimizer.state.get(live.parameter))}
+        wrong = [
+            key
+            for key, found in checked.items()
+            if found != own.get(key)
+            and not (_is_factor(key, found, shape) or _is_projection(found, shape, rank))
+        ]
+    else:
+        wrong = []
+    if not wrong:
+        return None
+    return f"{live.label!r} needs state for shape {shape}, but {wrong[0]} has {shapes[wrong[0]]}"
+
+
+def _is_factor(key: str, found: list[int], shape: list[int]) -> bool:
+    """Whether it could be the state of `shape` reduced, flattened, or as a square per axis."""
+    if "row" in key.split("_"):
+        return found in (shape[:-1], [*shape[:-1], 1])
+    if "col" in key.split("_"):
+        return found in (shape[:-2] + shape[-1:], [*shape[:-2], 1, *shape[-1:]])
+    axes = iter(shape)
+    return (
+        all(count == 1 or count in axes for count in found)  # in the same order
+        or found == [torch.Size(shape).numel()]
+        or (len(found) == 2 and found[0] == found[1] and found[0] in shape)
+    )
+
+
+def _is_projection(found: list[int], shape: list[int], rank: object) -> bool:
+    """Only the group's `rank` tells low-rank state from that of a layer that has been resized."""
+    if not isinstance(rank, int) or len(shape) != 2:
+        return False
+    rank = min(rank, *shape)
+    return any(found in ([rank, count], [count, rank]) for count in shape)
+
+
+class Converter:
+    """Copies saved state for live parameters, and lists the casts."""
+
+    def __init__(self, optimizer: optim.Optimizer, rule: CastRule) -> None:
+        self.casts: list[Cast] = []
+        self._optimizer = optimizer
+        self._rule = rule
+
+    @torch.no_grad()
+    def convert(self, live: LiveSlot, saved: SavedSlot, state: Any) -> Any:
+        copies: dict[int, Any] = {}
+        for key, tensor in _tensors(state):
+            if key == "step":
+                made = self._step(live, tensor)
+            else:
+                made = _placed(tensor, live.parameter, self._dtype(live, saved, key, tensor))
+            if made.dtype != tensor.dtype:
+                self.casts.append(Cast.of(f"{live.label}.{key}", tensor.dtype, made.dtype))
+            copies[id(tensor)] = made
+        # With the tensors in its memo, this keeps every container and other value just as it is.
+        return copy.deepcopy(state, copies)
+
+    def _step(self, live: LiveSlot, step: torch.Tensor) -> torch.Tensor:
+        group = self._optimizer.param_groups[live.group]
+        if group.get("fused") or group.get("capturable") or isinstance(self._optimizer, optim.ASGD):
+            dtype = torch.float32 if group.get("fused") else step.dtype  # its kernels assume that
+            return step.detach().to(live.parameter.device, dtype, copy=True)
+        on_cpu = step.is_cpu or is_torchs(self._optimizer)
+        return step.detach().to("cpu" if on_cpu else live.parameter.device, copy=True)
+
+    def _dtype(
+        self, live: LiveSlot, saved: SavedSlot, key: str, state: torch.Tensor
+    ) -> torch.dtype:
+        own, wanted = state.dtype, live.parameter.dtype
+        if self._rule == "keep" or own == wanted or not _can_follow(key, state, live.parameter):
+            return own
+        if self._rule == "parameter":
+            return wanted
+        if (before := saved.facts.get("dtype")) is not None:
+            return wanted if str(own) == f"torch.{before}" else own
+        if is_torchs(self._optimizer) or torch.promote_types(own, wanted) == wanted:
+            return wanted
+        raise MismatchError(
+            f"{key} of {live.label!r} is {own} and the parameter is {wanted}. The saved state does "
+            f"not say whether {type(self._optimizer).__name__} means it to be more precise. Pass "
+            "cast='keep' to leave it so, or cast='parameter' to round it"
+        )
+
+
+def _can_follow(key: str, state: torch.Tensor, parameter: torch.Tensor) -> bool:
+    if (key in _SCALARS and state.numel() == 1) or (not state.ndim and parameter.ndim):
+        return False
+    if not (is_plain(state) or state.is_sparse or hasattr(state, "device_mesh")):
+        return False  # a wrapper, such as those around 8-bit state
+    pair = (state, parameter)
+    is_wide_float = all(each.is_floating_point() and each.element_size() > 1 for each in pair)
+    return is_wide_float or all(each.is_complex() for each in pair)
+
+
+def _placed(state: torch.Tensor, parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    is_dense = is_plain(state) or hasattr(state, "device_mesh")
+    if is_dense and state.shape == parameter.shape and parameter.layout is torch.strided:
+        # Fused kernels walk the memory of both side by side, whatever the strides say.
+        return torch.empty_like(parameter.detach(), dtype=dtype).copy_(
+            sharded_like(parameter, state)
+        )
+    return state.detach().to(parameter.device, dtype, copy=True)
+
+
+def _tensors(state: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(state, torch.Tensor):
+        yield path, state
+    elif isinstance(state, Mapping | list | tuple | deque):
+        for key, value in state.items() if isinstance(state, Mapping) else enumerate(state):
+            yield from _tensors(value, f"{path}.{key}" if path else str(key))

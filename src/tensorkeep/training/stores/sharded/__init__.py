@@ -1,0 +1,1 @@
+"""The store for several ranks, on top of `torch.distributed.checkpoint`."""

@@ -1,0 +1,1 @@
+"""Arithmetic on stored tensors, streamed through numpy. It knows no files and no torch."""

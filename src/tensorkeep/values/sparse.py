@@ -1,0 +1,216 @@
+"""Checks and streams sparse and nested tensors, without ever making them dense."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from tensorkeep.core import limits
+from tensorkeep.core.tensors.views import MOST_DIMS, AnyTensor, Composite, Tensor
+from tensorkeep.values.indices import block_shape, index_fault
+from tensorkeep.values.stream import PIECE, Array, Values, pieces, whole
+
+Locate = Callable[[Array], Array]  # from positions among the stored values to those in the whole
+_WINDOW = 1 << 19  # positions that are sorted at once
+
+
+def check_indices(tensor: Composite) -> None:
+    """Raise if its indices would lead out of bounds."""
+    if any(part.is_meta for part in tensor.parts.values()):
+        return
+    starts = tensor.parts.get("compressed_indices")
+    if starts and prod(starts.shape) > PIECE and starts.dtype.kind == "int":
+        fault = _many_lines_fault(tensor, starts)
+    else:
+        names = [name for name in tensor.parts if name != "values"]
+        fault = index_fault(tensor, {name: _worst_case(name, tensor.parts[name]) for name in names})
+    if not fault and prod(tensor.shape) >> 63:
+        fault = f"its shape {list(tensor.shape)} has more elements than a tensor can"
+    if fault:
+        raise tensor.parts["values"].storage.damaged(fault)
+
+
+def components(nested: Composite) -> list[Tensor]:
+    """The strided tensors in a nested one whose indices have been checked."""
+    values, offsets = nested.parts["values"], nested.parts["offsets"]
+    limits.check("objects", prod(offsets.shape), "components in one nested tensor")
+    if not prod(offsets.shape):
+        return []
+    rows = (whole(nested.parts[name]).tolist() for name in ("sizes", "strides", "offsets"))
+    found = [
+        Tensor(values.storage, values.dtype, tuple(sizes), tuple(strides), offset)
+        for sizes, strides, offset in zip(*rows, strict=True)
+    ]
+    for fault in filter(None, map(Tensor.fault, found)):
+        raise values.storage.damaged(fault)
+    return found
+
+
+def aligned(a: AnyTensor, b: AnyTensor) -> Iterator[tuple[Array, Array]]:
+    """The values of both, wherever either stores one. Repeated positions are summed.
+
+    Entries may be stored in any order, so each pass over them keeps the lowest positions left.
+    """
+    low: int | None = 0
+    while low is not None:
+        window = _Window(low)
+        for side, tensor in enumerate((a, b)):
+            for positions, values in entries(tensor):
+                window.add(side, positions, values)
+        yield window.values[0], window.values[1]
+        low = window.end
+
+
+class _Window:
+    def __init__(self, low: int) -> None:
+        self._low = low
+        self.end: int | None = None  # the first position that had to be left out
+        self._positions: Array = np.empty(0, np.int64)
+        self.values: list[Array] = [np.empty(0, bool), np.empty(0, bool)]
+
+    def add(self, side: int, positions: Array, values: Array) -> None:
+        inside = positions >= self._low
+        if self.end is not None:
+            inside &= positions < self.end
+        if not inside.any():
+            return
+        old = len(self._positions)
+        both = np.concatenate((self._positions, positions[inside]))
+        merged, places = np.unique(both, return_inverse=True)
+        for at, kept in enumerate(self.values):
+            sums = np.zeros(len(merged), values.dtype if at == side else kept.dtype)
+            sums[places[:old]] = kept
+            if at == side:
+                with np.errstate(all="ignore"):
+                    np.add.at(sums, places[old:], values[inside])
+            self.values[at] = sums[:_WINDOW]
+        self._positions = merged[:_WINDOW]
+        if len(merged) > _WINDOW:
+            self.end = int(merged[_WINDOW])
+
+
+def entries(tensor: AnyTensor) -> Iterator[tuple[Array, Array]]:
+    """Pieces of its stored values, with their row-major positions in the whole."""
+    if isinstance(tensor, Tensor):
+        for number, values in enumerate(pieces(tensor, PIECE)):
+            found = np.flatnonzero(values != 0)
+            yield found + number * PIECE, values[found]
+        return
+    locate = _coordinates(tensor) if tensor.layout == "sparse_coo" else _compressed(tensor)
+    for number, values in enumerate(pieces(tensor.parts["values"], PIECE)):
+        yield locate(np.arange(len(values)) + number * PIECE), values
+
+
+def _coordinates(tensor: Composite) -> Locate:
+    indices = Values(tensor.parts["indices"])
+    sparse_dims, stored = tensor.parts["indices"].shape
+    dense = prod(tensor.shape[sparse_dims:])
+
+    def locate(elements: Array) -> Array:
+        stored_at, inside = np.divmod(elements, dense)
+        positions = np.zeros_like(stored_at)
+        for axis in range(sparse_dims):
+            positions = positions * tensor.shape[axis] + _at(indices, axis * stored + stored_at)
+        return np.asarray(positions * dense + inside)
+
+    return locate
+
+
+def _compressed(tensor: Composite) -> Locate:
+    plain, stored = Values(tensor.parts["plain_indices"]), tensor.parts["plain_indices"].shape[-1]
+    starts = tensor.parts["compressed_indices"]
+    batch_dims, per_batch, lines = len(starts.shape) - 1, starts.shape[-1], _Lines(starts, stored)
+    height, width = block_shape(tensor, batch_dims)
+    rows, columns, *rest = tensor.shape[batch_dims:]
+    dense = prod(rest)
+
+    def locate(elements: Array) -> Array:
+        stored_at, inside = np.divmod(elements, height * width * dense)
+        down, along = np.divmod(inside, width * dense)
+        batch, line = np.divmod(lines.of(stored_at), per_batch)
+        across = _at(plain, stored_at)
+        row, column = (line, across) if tensor.layout.endswith("r") else (across, line)
+        corner = (batch * rows + row * height + down) * columns + column * width
+        return np.asarray(corner * dense + along)
+
+    return locate
+
+
+class _Lines:
+    """Finds the rows or columns of entries, which must be asked for in rising order."""
+
+    def __init__(self, starts: Tensor, stored: int) -> None:
+        self._rest = (rising for _, _, rising in _numbered_starts(starts, stored))
+        self._starts: Array = np.empty(0, np.int64)
+        self._passed = 0
+
+    def of(self, wanted: Array) -> Array:
+        found = []
+        while True:
+            here = np.searchsorted(wanted, self._starts[-1]) if len(self._starts) else 0
+            found.append(self._passed + np.searchsorted(self._starts, wanted[:here], "right") - 1)
+            if not len(wanted := wanted[here:]):
+                return np.concatenate(found)
+            self._passed += len(self._starts)
+            self._starts = next(self._rest)
+
+
+def _numbered_starts(starts: Tensor, stored: int) -> Iterator[tuple[Array, Array, Array]]:
+    """Pieces of line numbers, their starts, and the same counted through all batches."""
+    for number, piece in enumerate(pieces(starts, PIECE)):
+        batches, lines = np.divmod(np.arange(len(piece)) + number * PIECE, starts.shape[-1])
+        yield lines, piece, piece + batches * stored
+
+
+def _many_lines_fault(tensor: Composite, starts: Tensor) -> str | None:
+    """Streams the starts of the lines, and checks all else as if there were only one line."""
+    *batch, count = starts.shape
+    plain, along = tensor.parts["plain_indices"], 0 if tensor.layout.endswith("r") else 1
+    axis, stored, block = (
+        len(batch) + along,
+        prod(plain.shape[-1:]),
+        block_shape(tensor, len(batch)),
+    )
+    if len(block) != 2 or tensor.shape[axis : axis + 1] != ((count - 1) * block[along],):
+        return "its indices do not fit its shape"
+    one_line = replace(
+        tensor, shape=(*tensor.shape[:axis], block[along], *tensor.shape[axis + 1 :])
+    )
+    ends = np.broadcast_to(np.array([0, stored]), (*batch, 2))
+    indices = {"compressed_indices": ends, "plain_indices": _worst_case("plain_indices", plain)}
+    if fault := index_fault(one_line, indices):
+        return fault
+    last = 0
+    for lines, piece, rising in _numbered_starts(starts, stored):
+        outside = (piece < 0) | (piece > stored) | (np.diff(rising, prepend=last) < 0)
+        if outside.any() or piece[lines == 0].any() or (piece[lines == count - 1] != stored).any():
+            return "its compressed indices do not count up to its number of values"
+        last = rising[-1]
+    return None
+
+
+def _at(indices: Values, rising: Array) -> Array:
+    first = int(rising[0])
+    return np.asarray(indices.read(first, int(rising[-1]) + 1)[rising - first], np.int64)
+
+
+def _worst_case(name: str, part: Tensor) -> Array:
+    """A part, or for a long list of indices its worst one repeated, which takes no memory."""
+    rows = part.shape[0] if name == "indices" and len(part.shape) == 2 else 1
+    size = prod(part.shape)
+    if name not in ("indices", "plain_indices"):
+        return whole(part)
+    if size <= PIECE or rows > MOST_DIMS or part.dtype.kind != "int":
+        return whole(part)
+    values, length, worst = Values(part), size // rows, []
+    for start in range(0, size, length):
+        low = high = 0
+        for at in range(start, start + length, PIECE):
+            piece = values.read(at, min(at + PIECE, start + length))
+            low, high = min(low, int(piece.min())), max(high, int(piece.max()))
+        worst.append(low or high)
+    column = np.array(worst, part.dtype.numpy)
+    return np.broadcast_to(column[:, None] if rows > 1 else column[0], part.shape)
