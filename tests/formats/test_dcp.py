@@ -284,14 +284,14 @@ def test_more_files_than_descriptors(tmp_path):
 
 def test_opening_during_a_save_gives_the_new_checkpoint(tmp_path, monkeypatch):
     save({"w": W}, tmp_path, writer=Writer(tmp_path))
-    contents = reader.Contents
+    contents = reader.DataFiles
 
     def after_a_save(*args):
         monkeypatch.undo()
         save({"w": W + 1}, tmp_path, writer=Writer(tmp_path))
         return contents(*args)
 
-    monkeypatch.setattr(reader, "Contents", after_a_save)
+    monkeypatch.setattr(reader, "DataFiles", after_a_save)
     assert torch.equal(tk.load(tmp_path)["w"], W + 1)
 
 

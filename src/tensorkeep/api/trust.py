@@ -31,7 +31,8 @@ def standing_in_for_stock(load: Callable[..., Any]) -> Callable[..., Any]:
 
 class Trust:
     def __init__(self, weights_only: bool | None, allow: Any, pickle_module: Any = None) -> None:
-        on, off = (_is_set(f"TORCH_FORCE_{no}WEIGHTS_ONLY_LOAD") for no in ("", "NO_"))
+        on = _is_set("TORCH_FORCE_WEIGHTS_ONLY_LOAD")
+        off = _is_set("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD")
         if on and off:
             raise UsageError(
                 "only one of TORCH_FORCE_WEIGHTS_ONLY_LOAD and TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD "

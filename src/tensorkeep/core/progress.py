@@ -7,8 +7,8 @@ import threading
 import time
 from collections.abc import Callable
 
-Report = Callable[[int, int], None]  # called with (bytes done, bytes in all), from any thread
-Progress = bool | Report
+Callback = Callable[[int, int], None]  # called with (bytes done, bytes in all), from any thread
+Progress = bool | Callback
 
 
 class Meter:
@@ -25,7 +25,7 @@ class Meter:
                 self._report(self._done, self._total)
 
 
-def _line_on_stderr(label: str) -> Report:
+def _line_on_stderr(label: str) -> Callback:
     shown = 0.0
 
     def report(done: int, total: int) -> None:

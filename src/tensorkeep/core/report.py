@@ -72,7 +72,8 @@ def size_text(nbytes: int) -> str:
         size /= 1000
         if abs(size) < 999.5:
             break
-    return f"{size:.{(abs(size) < 99.95) + (abs(size) < 9.995)}f} {unit}"
+    decimals = 2 if abs(size) < 9.995 else 1 if abs(size) < 99.95 else 0
+    return f"{size:.{decimals}f} {unit}"
 
 
 def share_text(part: int, whole: int) -> str:

@@ -29,8 +29,8 @@ from tensorkeep.files.filling import fill
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.memory import memory_at
 from tensorkeep.files.places import Path, StorageOptions
-from tensorkeep.formats.dcp.assembly import is_plain, read_shard
-from tensorkeep.formats.dcp.contents import Contents, index_names, read_indexes
+from tensorkeep.formats.dcp.assembly import read_shard, stores_its_values
+from tensorkeep.formats.dcp.contents import DataFiles, index_names, read_indexes
 from tensorkeep.formats.dcp.coverage import coverage_fault
 from tensorkeep.formats.dcp.metadata import Chunk, Extent, Index, Sharded
 from tensorkeep.frameworks.torch.dtypes import to_torch
@@ -81,7 +81,7 @@ class Reader(FolderStorage, StorageReader):
         with about(self.checkpoint_id):
             self._check_coverage(plan, planner)
             wanted = self._wanted(plan)
-            with closing(Contents(self._folder(), wanted, 0)) as contents:
+            with closing(DataFiles(self._folder(), wanted, 0)) as contents:
                 for extent, (_, items) in wanted.items():  # before any tensor is overwritten
                     with _naming(items[0], extent):
                         if fault := contents.fault(extent):
@@ -152,7 +152,7 @@ def _deliver_shard(node: Node, items: list[ReadItem], planner: AnyPlanner) -> No
 def _fits_as_stored(node: Node, target: torch.Tensor) -> bool:
     """Whether the shard can be read straight into the target's memory."""
     return (
-        is_plain(node)
+        stores_its_values(node)
         and type(target) is torch.Tensor
         and (target.device.type, target.layout) == ("cpu", torch.strided)
         and (target.dtype, target.shape) == (to_torch(node.dtype), node.shape)

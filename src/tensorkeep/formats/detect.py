@@ -72,13 +72,13 @@ def _read_folder(folder: Folder, options: ReadOptions) -> Document:
 
 
 def _part_reader(options: ReadOptions) -> ReadFile:
-    return partial(_read_file, options=options, whole=False)
+    return partial(_read_file, options=options, may_be_index=False)
 
 
 def _read_file(
-    source: Source, options: ReadOptions, *, whole: bool = True, wrappers: int = 0
+    source: Source, options: ReadOptions, *, may_be_index: bool = True, wrappers: int = 0
 ) -> Document:
-    """`source` is closed with the document, or at once on failure. Only a whole is an index."""
+    """`source` is closed with the document, or at once on failure."""
     try:
         with about(source.name):
             head = source.peek(0, _HEAD)
@@ -95,7 +95,7 @@ def _read_file(
                 return _read_wrapped(source, wrapper, options, wrappers + 1)
             if wrong := wrong_files.by_signature(head):
                 raise wrong
-            if whole and shards.matches(head, source):
+            if may_be_index and shards.matches(head, source):
                 return shards.read_index(source, options, _part_reader(options))
             if found := _first_match(_GUESSED, head, source):
                 return found.read(source, options)
@@ -118,7 +118,7 @@ def _read_wrapped(outer: Source, wrapper: Wrapper, options: ReadOptions, depth: 
         inner.close()
         raise damage
     try:
-        document = _read_file(inner, options, whole=False, wrappers=depth)
+        document = _read_file(inner, options, may_be_index=False, wrappers=depth)
     except TensorkeepError as error:
         raise (damage or error) from None
     # What precedes a cut is sound. Other damage may be anywhere, and only checksums can find it.

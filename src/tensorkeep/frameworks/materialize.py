@@ -17,7 +17,7 @@ from tensorkeep.core.tree.nodes import CLASS_HELPERS, Call, Global, Node
 from tensorkeep.core.tree.opaque import Opaque
 from tensorkeep.errors import CorruptError, TensorkeepError, UnsafeError
 from tensorkeep.frameworks.permissions import REFUSED, Permissions
-from tensorkeep.frameworks.safe_types.registry import Kind, Known
+from tensorkeep.frameworks.safe_types.registry import Known, SafeType
 from tensorkeep.pickling.containers import Containers
 
 _RECONSTRUCTOR = Global("copyreg", "_reconstructor")
@@ -117,7 +117,7 @@ class Materializer(Copier):
             return Opaque(Call(name, "reference"))
         return found
 
-    def _create_ordinary(self, kind: Kind, live: Call) -> Any:
+    def _create_ordinary(self, kind: SafeType, live: Call) -> Any:
         args = live.args
         if live.callee == _RECONSTRUCTOR:  # protocols 0 and 1: (class, base class, base value)
             args = () if args[1:2] == (object,) else args[2:]
@@ -129,7 +129,7 @@ class Materializer(Copier):
         except _DECLINED:
             return REFUSED
 
-    def _finish_ordinary(self, kind: Kind, made: Any, live: Call) -> Any:
+    def _finish_ordinary(self, kind: SafeType, made: Any, live: Call) -> Any:
         has_contents, has_state = live.items or live.entries, live.state is not None
         if (has_contents and not kind.container) or (has_state and not kind.restore) or live.setter:
             return REFUSED

@@ -152,7 +152,7 @@ class _Conversion:
         # The names of Lua's or TorchScript's classes would mean something else to Python.
         foreign = not self._document.python and Table.of(tree).others
         if sharded or self._safetensors or foreign:
-            return state_dicts.named_tensors(tree, self.left_out)
+            return state_dicts.flat_tensors(tree, self.left_out)
         return tree
 
     def for_safetensors(self, tensors: dict[str, AnyTensor]) -> dict[str, Tensor]:

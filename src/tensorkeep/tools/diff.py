@@ -16,9 +16,9 @@ from tensorkeep.errors import UsageError, listing
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
-from tensorkeep.tools.compare.distance import TensorGap
+from tensorkeep.tools.compare.distance import TensorDistance
 from tensorkeep.tools.compare.items import list_contents
-from tensorkeep.tools.compare.trees import Contents, Difference, compare_contents
+from tensorkeep.tools.compare.trees import Difference, ItemsByPath, compare_contents
 from tensorkeep.tools.transforms.state_dicts import without_modules
 
 _MOST_SHOWN = 20  # of each kind
@@ -44,7 +44,7 @@ class DiffReport(Report):
     rtol: float
     atol: float
     differences: list[Difference]
-    tensors: list[TensorGap]
+    tensors: list[TensorDistance]
     """The distance between each pair of tensors whose values could be compared."""
     notes: list[str]
     """What else differs or was not compared, without counting as a difference."""
@@ -111,7 +111,7 @@ def diff(
     options = ReadOptions(storage_options=storage_options)
     with open_document(a, options) as first, open_document(b, options) as second:
         trees = _branches([first, second], key)
-        sides: list[Contents] = []
+        sides: list[ItemsByPath] = []
         for document, tree in zip((first, second), trees, strict=True):
             with document.naming_errors():
                 sides.append(list_contents(tree))
@@ -161,9 +161,9 @@ def _beside_a_state_dict(trees: list[Node]) -> set[str]:
 
 
 def _selected(
-    sides: list[Contents], only: Matcher, ignore: Matcher, tensors_only: bool
-) -> list[Contents]:
-    kept: list[Contents] = [
+    sides: list[ItemsByPath], only: Matcher, ignore: Matcher, tensors_only: bool
+) -> list[ItemsByPath]:
+    kept: list[ItemsByPath] = [
         {
             key: item
             for key, item in side.items()
@@ -177,7 +177,7 @@ def _selected(
     return kept
 
 
-def _tensor_notes(a: Contents, b: Contents) -> Iterator[str]:
+def _tensor_notes(a: ItemsByPath, b: ItemsByPath) -> Iterator[str]:
     pairs = [
         (item.content.value, b[key].content.value)
         for key, item in a.items()
@@ -204,7 +204,7 @@ def _file_notes(a: Document, b: Document) -> Iterator[str]:
             yield f"not compared: {size} after the first checkpoint in {side}"
 
 
-def _row(difference: Difference, gap: TensorGap | None) -> tuple[str, str]:
+def _row(difference: Difference, gap: TensorDistance | None) -> tuple[str, str]:
     text = " -> ".join(filter(None, (difference.a, difference.b)))
     if difference.kind == "sharing":
         text = f"A {difference.a}; B {difference.b}"

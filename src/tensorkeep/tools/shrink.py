@@ -201,12 +201,12 @@ class _Work:
         if not selection.removed and reason != "pattern":
             self.notes.append(f"It has no {reason} state to drop")
         self.tree = selection.tree
-        gone = {_memory(tensor) for found in sizes.values() for tensor in found if tensor.nbytes}
-        if same := [path for path, t in tensors_by_path(self.tree).items() if _memory(t) in gone]:
+        gone = {_elements(tensor) for found in sizes.values() for tensor in found if tensor.nbytes}
+        if same := [path for path, t in tensors_by_path(self.tree).items() if _elements(t) in gone]:
             self.notes.append(f"Some dropped bytes stay, as they are also {listing(same, 3)}")
 
 
-def _memory(tensor: AnyTensor) -> object:
+def _elements(tensor: AnyTensor) -> object:
     return (tensor.storage, tensor.box) if isinstance(tensor, Tensor) else tensor
 
 

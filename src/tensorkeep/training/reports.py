@@ -11,7 +11,7 @@ from tensorkeep.errors import listing, printable
 
 
 @dataclass(frozen=True)
-class Cast:
+class DtypeChange:
     """A tensor that was saved in one dtype and restored in another."""
 
     name: str
@@ -19,7 +19,7 @@ class Cast:
     live: str
 
     @classmethod
-    def of(cls, name: str, saved: object, live: object) -> Cast:
+    def of(cls, name: str, saved: object, live: object) -> DtypeChange:
         return cls(name, *(str(dtype).removeprefix("torch.") for dtype in (saved, live)))
 
     def __str__(self) -> str:
@@ -36,7 +36,7 @@ class LoadReport:
     unexpected: tuple[str, ...]  # in the checkpoint only
     ignored: tuple[str, ...]
     tied: tuple[str, ...]  # not in the checkpoint, but filled through another name
-    casts: tuple[Cast, ...]
+    casts: tuple[DtypeChange, ...]
 
     def __repr__(self) -> str:
         head = f"loaded {_count(self.loaded, 'key')}" + (f" from {self.key!r}" if self.key else "")
@@ -53,7 +53,7 @@ class OptimizerReport:
     missing: tuple[str, ...]  # in the optimizer only, and left as they were
     unexpected: tuple[str, ...]  # in the saved state only
     mismatched: tuple[str, ...]  # in both, but of another shape, and left as they were
-    casts: tuple[Cast, ...]
+    casts: tuple[DtypeChange, ...]
     kept: tuple[str, ...]  # settings that stay as the optimizer has them, as "0.fused" of group 0
 
     def __repr__(self) -> str:
@@ -77,7 +77,7 @@ def _count(names: tuple[str, ...], noun: str) -> str:
     return f"{len(names)} {noun}{'' if len(names) == 1 else 's'}"
 
 
-def _summary(head: str, lists: dict[str, tuple[str, ...]], casts: Iterable[Cast]) -> str:
+def _summary(head: str, lists: dict[str, tuple[str, ...]], casts: Iterable[DtypeChange]) -> str:
     lines = [f"{label}: {listing(names, 4)}" for label, names in lists.items() if names]
     kinds = Counter((cast.saved, cast.live) for cast in casts)
     lines += [f"cast {count} from {saved} to {live}" for (saved, live), count in kinds.items()]

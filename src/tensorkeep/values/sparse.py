@@ -11,7 +11,7 @@ import numpy as np
 from tensorkeep.core import limits
 from tensorkeep.core.tensors.views import MOST_DIMS, AnyTensor, Composite, Tensor
 from tensorkeep.values.indices import block_shape, index_fault
-from tensorkeep.values.stream import PIECE, Array, Values, pieces, whole
+from tensorkeep.values.stream import PIECE, Array, Values, all_values, pieces
 
 Locate = Callable[[Array], Array]  # from positions among the stored values to those in the whole
 _WINDOW = 1 << 19  # positions that are sorted at once
@@ -39,7 +39,7 @@ def components(nested: Composite) -> list[Tensor]:
     limits.check("objects", prod(offsets.shape), "components in one nested tensor")
     if not prod(offsets.shape):
         return []
-    rows = (whole(nested.parts[name]).tolist() for name in ("sizes", "strides", "offsets"))
+    rows = (all_values(nested.parts[name]).tolist() for name in ("sizes", "strides", "offsets"))
     found = [
         Tensor(values.storage, values.dtype, tuple(sizes), tuple(strides), offset)
         for sizes, strides, offset in zip(*rows, strict=True)
@@ -202,9 +202,9 @@ def _worst_case(name: str, part: Tensor) -> Array:
     rows = part.shape[0] if name == "indices" and len(part.shape) == 2 else 1
     size = prod(part.shape)
     if name not in ("indices", "plain_indices"):
-        return whole(part)
+        return all_values(part)
     if size <= PIECE or rows > MOST_DIMS or part.dtype.kind != "int":
-        return whole(part)
+        return all_values(part)
     values, length, worst = Values(part), size // rows, []
     for start in range(0, size, length):
         low = high = 0

@@ -84,7 +84,7 @@ class Values:
             return np.asarray(exact, np.float64 if self.itemsize > 1 else np.float32)
 
 
-def whole(tensor: Tensor) -> Array:
+def all_values(tensor: Tensor) -> Array:
     """All its values at once, for the small parts that describe other tensors."""
     values = Values(tensor)
     return values.read(0, values.size).reshape(tensor.shape)

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     import numpy as np
 
-Kind = Literal["float", "complex", "int", "bool", "quantized", "bits"]
+DTypeKind = Literal["float", "complex", "int", "bool", "quantized", "bits"]
 
 
 @dataclass(frozen=True, eq=False)
 class DType:
     name: str  # as in `torch.<name>`
     itemsize: int
-    kind: Kind
+    kind: DTypeKind
     storage_class: str | None = None  # "Float" for torch.FloatStorage; newer types have none
     safetensors: str | None = None
     stand_in: str | None = None  # the numpy type that holds the bits, where none means the same

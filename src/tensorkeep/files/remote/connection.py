@@ -42,7 +42,7 @@ class Connection:
     def workers(self) -> int:
         return 8 if self.fs.async_impl else 1
 
-    def turn(self) -> AbstractContextManager[object]:
+    def exclusive(self) -> AbstractContextManager[object]:
         """FTP and the like have one channel, which only one thread may use at a time."""
         return nullcontext() if self.fs.async_impl else self._lock
 

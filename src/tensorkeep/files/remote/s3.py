@@ -29,7 +29,7 @@ class S3Store(Store):
         with suppress(PermissionError):  # a job may be allowed only to write
             if self.as_folder():  # S3 would take the object, and it would hide the folder
                 raise self._not_a_file()
-        upload = Upload(self.name, self._request, self.asking)
+        upload = Upload(self.name, self._request, self.accessing)
         try:
             yield upload
             upload.commit()
@@ -46,7 +46,7 @@ class S3Store(Store):
         return asyncio.run_coroutine_threadsafe(call, self.fs.loop)
 
     def _fetch(self, opened: Info, start: int, end: int) -> bytes:
-        with self.asking():
+        with self.accessing():
             return retrying(lambda: self._get(opened, start, end))
 
     def _get(self, opened: Info, start: int, end: int) -> bytes:

@@ -38,9 +38,9 @@ class Store:
         return self.connection.fs
 
     @contextmanager
-    def asking(self) -> Iterator[None]:
+    def accessing(self) -> Iterator[None]:
         """Surrounds every use of the file system."""
-        with translated(self.url), self.connection.turn():
+        with translated(self.url), self.connection.exclusive():
             yield
 
     def child(self, name: str) -> Store:
@@ -60,14 +60,14 @@ class Store:
         return RemoteFolder(self) if self._type() == "directory" else None
 
     def names(self) -> list[str]:
-        with self.asking():
+        with self.accessing():
             self.fs.invalidate_cache(self.path)
             paths = {path.rstrip("/") for path in self.fs.ls(self.path, detail=False)}
         # A console that makes a "folder" leaves an empty object of the folder's own name.
         return sorted(path.rpartition("/")[2] for path in paths - {self.path.rstrip("/")})
 
     def make_folder(self) -> None:
-        with self.asking():
+        with self.accessing():
             self.fs.makedirs(self.path, exist_ok=True)
 
     def remove(self, *, folder: bool) -> None:
@@ -81,7 +81,7 @@ class Store:
             self._remove_file(self.path)
 
     def open(self) -> Source:
-        with self.asking():
+        with self.accessing():
             info = self._info()
         if info["type"] == "directory":
             raise self._not_a_file()
@@ -95,15 +95,15 @@ class Store:
             raise self._not_a_file()
         draft = self.parent().child(f".tensorkeep-{secrets.token_hex(8)}.tmp").path
         try:
-            with self.asking():
+            with self.accessing():
                 file = self.fs.open(draft, "wb")
             try:
                 yield _FileSink(self, file)
             except BaseException:
-                with suppress(OSError), self.asking():
+                with suppress(OSError), self.accessing():
                     file.close()
                 raise
-            with self.asking():
+            with self.accessing():
                 file.close()
                 self._move_here(draft)
         except BaseException:
@@ -117,13 +117,13 @@ class Store:
         return self.fs.info(self.path)  # type: ignore[no-any-return]
 
     def _type(self) -> str | None:
-        with suppress(FileNotFoundError), self.asking():
+        with suppress(FileNotFoundError), self.accessing():
             return str(self._info()["type"])
         return None
 
     def _fetch(self, opened: Info, start: int, end: int) -> bytes:
         """A range does not say which version it is from, so ask afterwards."""
-        with suppress(FileNotFoundError), self.asking():
+        with suppress(FileNotFoundError), self.accessing():
             data: bytes = self.fs.cat_file(self.path, start=start, end=end)
             now = self._info()
             if all(now.get(field) == opened.get(field) for field in _VERSION_FIELDS):
@@ -142,17 +142,17 @@ class Store:
             self.fs.mv(draft, self.path)
 
     def _remove_file(self, path: str) -> None:
-        with suppress(FileNotFoundError), self.asking():
+        with suppress(FileNotFoundError), self.accessing():
             self.fs.rm_file(path)
 
     def _remove_folder(self) -> None:
-        with self.asking():
+        with self.accessing():
             found = self.fs.find(self.path, withdirs=True, detail=True)
         folders = {path for path, info in found.items() if info["type"] == "directory"}
         files = found.keys() - folders
         run_all((partial(self._remove_file, path) for path in files), self.connection.workers)
         for path in sorted({self.path, *folders}, reverse=True):
-            with suppress(FileNotFoundError), self.asking():
+            with suppress(FileNotFoundError), self.accessing():
                 self._remove_empty_folder(path)
 
     def _remove_empty_folder(self, path: str) -> None:
@@ -179,5 +179,5 @@ class _FileSink(Sink):
         self._store, self._file = store, file
 
     def write(self, data: memoryview) -> None:
-        with self._store.asking():
+        with self._store.accessing():
             self._file.write(bytes(data))

@@ -33,9 +33,9 @@ class Upload(Sink):
         self,
         name: str,
         request: Callable[..., Future[Any]],
-        asking: Callable[[], AbstractContextManager[None]],
+        accessing: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self._name, self._request, self._asking = name, request, asking
+        self._name, self._request, self._accessing = name, request, accessing
         self._total: int | None = None
         self._buffer = io.BytesIO()
         self._begun: Future[Any] | None = None
@@ -58,11 +58,11 @@ class Upload(Sink):
 
     def commit(self) -> None:
         if not self._begun:
-            with self._asking():
+            with self._accessing():
                 self._finish("put_object", Body=self._buffer.getvalue())
             return
         self._send()
-        with self._asking():
+        with self._accessing():
             while self._sending:
                 self._collect()
             parts = {"Parts": self._sent}
@@ -75,7 +75,7 @@ class Upload(Sink):
             wait(self._sending)  # a part that arrived after the abort would be kept, and billed
         finally:
             try:
-                with suppress(FileNotFoundError), self._asking():
+                with suppress(FileNotFoundError), self._accessing():
                     self._request("abort_multipart_upload", UploadId=self._id).result()
             except OSError as error:
                 warnings.warn(
@@ -97,7 +97,7 @@ class Upload(Sink):
     def _send(self) -> None:
         # As bytes: s3fs would retry a stream from wherever the failed attempt had left it.
         part, self._buffer = self._buffer.getvalue(), io.BytesIO()
-        with self._asking():
+        with self._accessing():
             self._begun = self._begun or self._request("create_multipart_upload")
             while self._sending and (len(self._sending) + 1) * len(part) > _IN_FLIGHT:
                 self._collect()

@@ -49,7 +49,7 @@ class WebStore(Store):
 
     def names(self) -> list[str]:
         """The links on the server's index page."""
-        with self.asking():
+        with self.accessing():
             links = self.fs.ls(self.url, detail=False)
         names = (urls.shown(link).removeprefix(self.name).rstrip("/") for link in links)
         return sorted({unquote(name) for name in names if name and "/" not in name})
@@ -60,7 +60,7 @@ class WebStore(Store):
                 pass
 
         try:
-            with self.asking():
+            with self.accessing():
                 retrying(ask)
         except FileNotFoundError:
             return False
@@ -76,7 +76,7 @@ class WebStore(Store):
         raise self._read_only()
 
     def open(self) -> Source:
-        with self.asking():
+        with self.accessing():
             return retrying(self._open)
 
     def _open(self) -> Source:
@@ -105,7 +105,7 @@ class WebStore(Store):
 
     def _fetch_version(self, version: object, start: int, end: int) -> bytes:
         try:
-            with self.asking():
+            with self.accessing():
                 return retrying(partial(self._read_range, version, start, end))
         except FileNotFoundError:
             raise changed() from None

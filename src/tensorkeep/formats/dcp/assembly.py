@@ -22,7 +22,7 @@ from tensorkeep.core.tensors.storage import CHUNK, Storage
 from tensorkeep.core.tensors.views import Tensor, row_major_strides
 from tensorkeep.core.tree.nodes import Call, Node, is_tensor
 from tensorkeep.errors import CorruptError, FormatError
-from tensorkeep.formats.dcp.contents import Contents
+from tensorkeep.formats.dcp.contents import DataFiles
 from tensorkeep.formats.dcp.metadata import Chunk, Extent, Sharded
 
 
@@ -31,7 +31,7 @@ class AssembledStorage(Storage):
 
     __slots__ = ("_reaches", "_shards", "_starts")
 
-    def __init__(self, tensor: Sharded, contents: Contents) -> None:
+    def __init__(self, tensor: Sharded, contents: DataFiles) -> None:
         super().__init__(prod(tensor.shape) * tensor.dtype.itemsize, "cpu", tensor.dtype)
         shards = (_Shard(tensor, chunk, contents) for chunk in tensor.shards)
         self._shards = sorted(shards, key=lambda shard: shard.place.start)
@@ -71,7 +71,7 @@ def shard_failure(chunk: Chunk, extent: Extent, error: CorruptError) -> str:
     return f"in its shard at {list(chunk.offsets)} in {extent.file!r:.200}, {cause}"
 
 
-def read_shard(tensor: Sharded, chunk: Chunk, contents: Contents) -> Node:
+def read_shard(tensor: Sharded, chunk: Chunk, contents: DataFiles) -> Node:
     """The tree of one shard, which is a tensor unless a class of tensors saved it its own way."""
     node = contents.tree_of(tensor.shards[chunk])
     if type(node) is Call and node.how == "subclass" and is_tensor(node.args[0]):
@@ -88,13 +88,13 @@ def read_shard(tensor: Sharded, chunk: Chunk, contents: Contents) -> Node:
     return node
 
 
-def is_plain(node: Node) -> bool:
+def stores_its_values(node: Node) -> bool:
     """Whether the stored elements are the values."""
     return type(node) is Tensor and not (node.conj or node.neg or node.quantizer)
 
 
 class _Shard:
-    def __init__(self, tensor: Sharded, chunk: Chunk, contents: Contents) -> None:
+    def __init__(self, tensor: Sharded, chunk: Chunk, contents: DataFiles) -> None:
         self.chunk, self.extent = chunk, tensor.shards[chunk]
         self._tensor, self._contents = tensor, contents
         size = tensor.dtype.itemsize
@@ -126,7 +126,7 @@ class _Shard:
     @cached_property
     def _storage(self) -> Storage:
         node = read_shard(self._tensor, self.chunk, self._contents)
-        if not is_plain(node):
+        if not stores_its_values(node):
             kind = node.name if type(node) is Call else "view that torch resolves lazily"
             raise FormatError(
                 f"a shard in {self.extent.file!r:.200} is a {kind:.200}, which only torch can put "

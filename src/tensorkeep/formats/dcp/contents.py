@@ -48,7 +48,7 @@ def read_indexes(folder: Folder, names: list[str]) -> tuple[Index, int]:
     return indexes[0], size
 
 
-class Contents(Source):
+class DataFiles(Source):
     """The files that hold `extents`. Its size is theirs together, and closing it closes them."""
 
     def __init__(self, folder: Folder, extents: Iterable[Extent], index_bytes: int) -> None:

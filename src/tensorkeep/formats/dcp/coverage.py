@@ -8,12 +8,12 @@ from collections.abc import Collection
 from math import prod
 
 from tensorkeep.core.tensors.views import Shape
-from tensorkeep.formats.dcp.metadata import Chunk, whole
+from tensorkeep.formats.dcp.metadata import Chunk, whole_chunk
 
 
 def coverage_fault(shape: Shape, chunks: Collection[Chunk]) -> str | None:
     """What is wrong, unless each element of the tensor is in exactly one chunk."""
-    if len(chunks) == 1 and whole(shape) in chunks:
+    if len(chunks) == 1 and whole_chunk(shape) in chunks:
         return None
     for offsets, sizes in chunks:
         if not len(offsets) == len(sizes) == len(shape) or not all(
@@ -44,4 +44,4 @@ def _weigh_the_same(shape: Shape, chunks: Collection[Chunk]) -> bool:
         sides = enumerate(zip(chunk.offsets, chunk.sizes, strict=True))
         return prod(moved[axis, at + size] - moved[axis, at] for axis, (at, size) in sides)
 
-    return sum(map(volume, chunks)) == volume(whole(shape))
+    return sum(map(volume, chunks)) == volume(whole_chunk(shape))

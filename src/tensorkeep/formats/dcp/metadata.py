@@ -76,7 +76,7 @@ class Index:
         ]
 
 
-def whole(shape: Shape) -> Chunk:
+def whole_chunk(shape: Shape) -> Chunk:
     return Chunk((0,) * len(shape), shape)
 
 

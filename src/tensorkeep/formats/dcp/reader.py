@@ -12,7 +12,7 @@ from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import CorruptError
 from tensorkeep.files.folders import Folder
 from tensorkeep.formats.dcp.assembly import AssembledStorage, read_shard, shard_failure
-from tensorkeep.formats.dcp.contents import Contents, check_apart, index_names, read_indexes
+from tensorkeep.formats.dcp.contents import DataFiles, check_apart, index_names, read_indexes
 from tensorkeep.formats.dcp.coverage import coverage_fault
 from tensorkeep.formats.dcp.metadata import Extent, Index, Sharded
 from tensorkeep.formats.dcp.nesting import nested
@@ -65,13 +65,13 @@ def read_flat(folder: Folder, names: list[str], options: ReadOptions) -> tuple[D
     return document, index
 
 
-def _open(folder: Folder, names: list[str]) -> tuple[Index, int, Contents]:
+def _open(folder: Folder, names: list[str]) -> tuple[Index, int, DataFiles]:
     """The index and its files, which a save over the folder may replace between the two."""
     index, size = read_indexes(folder, names)
     while True:
         extents = index.extents()
         check_apart(extents)
-        contents = Contents(folder, extents, size)
+        contents = DataFiles(folder, extents, size)
         if not contents.lacks_files:
             return index, size, contents
         with ExitStack() as stale:
@@ -83,7 +83,7 @@ def _open(folder: Folder, names: list[str]) -> tuple[Index, int, Contents]:
         index, size = now, size_now
 
 
-def _tensor(entry: Sharded, contents: Contents) -> Node:
+def _tensor(entry: Sharded, contents: DataFiles) -> Node:
     faults = filter(None, map(contents.fault, entry.shards.values()))
     fault = coverage_fault(entry.shape, entry.shards) or next(faults, None)
     # Their bytes are not all that there is to these, and only the shard tells the rest.
@@ -101,7 +101,7 @@ def _tensor(entry: Sharded, contents: Contents) -> Node:
 
 
 def _value(
-    name: str, extent: Extent, contents: Contents, reading: Reading, options: ReadOptions
+    name: str, extent: Extent, contents: DataFiles, reading: Reading, options: ReadOptions
 ) -> Node:
     try:
         if contents.is_zip(extent):

@@ -16,7 +16,7 @@ import numpy as np
 
 from tensorkeep.core.tensors.views import MOST_DIMS
 from tensorkeep.core.tree.nodes import Global
-from tensorkeep.frameworks.safe_types.registry import Kind, Known, only, require
+from tensorkeep.frameworks.safe_types.registry import Known, SafeType, only, require
 
 _TYPE_CODE = re.compile(r"[biufcmMOSUV]\d{0,9}")
 _TIME_UNIT = re.compile(r"[A-Za-z]{1,7}")
@@ -165,15 +165,15 @@ def _scalar_types() -> dict[Global, Any]:
 
 KNOWN = Known(
     {
-        Global("numpy", "dtype"): Kind(_dtype, _restore_dtype),
-        Global("numpy._core._internal", "_convert_to_stringdtype_kwargs"): Kind(_string_dtype),
+        Global("numpy", "dtype"): SafeType(_dtype, _restore_dtype),
+        Global("numpy._core._internal", "_convert_to_stringdtype_kwargs"): SafeType(_string_dtype),
         **{
             Global(f"numpy.{core}.{module}", name): kind
             for core in ("core", "_core")
             for module, name, kind in (
-                ("multiarray", "_reconstruct", Kind(_blank_array, _restore_array)),
-                ("multiarray", "scalar", Kind(_scalar)),
-                ("numeric", "_frombuffer", Kind(_from_buffer)),
+                ("multiarray", "_reconstruct", SafeType(_blank_array, _restore_array)),
+                ("multiarray", "scalar", SafeType(_scalar)),
+                ("numeric", "_frombuffer", SafeType(_from_buffer)),
             )
         },
     },

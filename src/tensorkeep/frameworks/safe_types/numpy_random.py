@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorkeep.core.tree.nodes import Global
-from tensorkeep.frameworks.safe_types.registry import Kind, Known, only, require
+from tensorkeep.frameworks.safe_types.registry import Known, SafeType, only, require
 
 _ENGINES = {
     engine.__name__: engine
@@ -71,17 +71,17 @@ def _restore_seeds(_: np.random.SeedSequence, state: Any) -> np.random.SeedSeque
 _PICKLE, _SEEDS = "numpy.random._pickle", "numpy.random.bit_generator"
 KNOWN = Known(
     {
-        Global(_PICKLE, "__bit_generator_ctor"): Kind(_engine, _restore_engine),
-        Global(_PICKLE, "__generator_ctor"): Kind(
+        Global(_PICKLE, "__bit_generator_ctor"): SafeType(_engine, _restore_engine),
+        Global(_PICKLE, "__generator_ctor"): SafeType(
             lambda *args: np.random.Generator(_engine(*args)), _restore_generator
         ),
-        Global(_PICKLE, "__randomstate_ctor"): Kind(
+        Global(_PICKLE, "__randomstate_ctor"): SafeType(
             lambda *args: np.random.RandomState(_engine(*args)), _restore_legacy
         ),
-        Global("numpy.random", "__RandomState_ctor"): Kind(
+        Global("numpy.random", "__RandomState_ctor"): SafeType(
             lambda: np.random.RandomState(0), _restore_legacy
         ),
-        Global(_SEEDS, "__pyx_unpickle_SeedSequence"): Kind(_seeds, _restore_seeds),
+        Global(_SEEDS, "__pyx_unpickle_SeedSequence"): SafeType(_seeds, _restore_seeds),
     },
     {
         Global(_SEEDS, "SeedSequence"): np.random.SeedSequence,

@@ -11,7 +11,7 @@ from tensorkeep.core.tree.nodes import Global
 _T = TypeVar("_T")
 
 
-class Kind(NamedTuple):
+class SafeType(NamedTuple):
     """How to make one kind of value. Its functions raise TypeError or ValueError to decline."""
 
     create: Callable[..., Any]
@@ -21,12 +21,9 @@ class Kind(NamedTuple):
 
 @dataclass
 class Known:
-    kinds: dict[Global, Kind] = field(default_factory=dict)
+    kinds: dict[Global, SafeType] = field(default_factory=dict)
     # Harmless things that a file may refer to. It can call one only through `kinds`.
     references: dict[Global, Any] = field(default_factory=dict)
-
-    def __or__(self, other: Known) -> Known:
-        return Known(self.kinds | other.kinds, self.references | other.references)
 
     def __contains__(self, name: Global) -> bool:
         return name in self.kinds or name in self.references

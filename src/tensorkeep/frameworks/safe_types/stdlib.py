@@ -17,24 +17,24 @@ from functools import partial
 from typing import Any
 
 from tensorkeep.core.tree.nodes import Global
-from tensorkeep.frameworks.safe_types.registry import Kind, Known, only, require
+from tensorkeep.frameworks.safe_types.registry import Known, SafeType, only, require
 from tensorkeep.pickling.containers import hidden_method
 
 _NONE = type(None)
 _LONGEST_NUMBER = 4300  # digits
 
 
-def _taking(create: Callable[..., Any], *allowed: type) -> Kind:
+def _taking(create: Callable[..., Any], *allowed: type) -> SafeType:
     """A constructor that is harmless for arguments of exactly the `allowed` types."""
 
     def checked(*args: Any) -> Any:
         require(all(type(arg) in allowed for arg in args))
         return create(*args)
 
-    return Kind(checked)
+    return SafeType(checked)
 
 
-def _small(create: Callable[..., Any], *allowed: type) -> Kind:
+def _small(create: Callable[..., Any], *allowed: type) -> SafeType:
     """As `_taking`, for constructors whose time grows faster than their arguments."""
 
     def checked(*args: Any) -> Any:
@@ -95,17 +95,17 @@ _PATHS = {
 }
 _MOMENT = (bytes, int, datetime.timezone, _NONE)
 _KINDS = {
-    "builtins.bytearray": Kind(_bytearray),
+    "builtins.bytearray": SafeType(_bytearray),
     "builtins.complex": _taking(complex, float, int),
     "builtins.int": _small(int, int, str),
     "builtins.float": _small(float, float, int, str),
     "builtins.range": _small(range, int),
-    "builtins.slice": Kind(slice),
-    "argparse.Namespace": Kind(_taking(argparse.Namespace).create, _attributes),
-    "types.SimpleNamespace": Kind(_taking(types.SimpleNamespace).create, _attributes),
-    "collections.defaultdict": Kind(_defaultdict, container=True),
-    "collections.deque": Kind(_deque, container=True),
-    "collections.Counter": Kind(_counter, container=True),
+    "builtins.slice": SafeType(slice),
+    "argparse.Namespace": SafeType(_taking(argparse.Namespace).create, _attributes),
+    "types.SimpleNamespace": SafeType(_taking(types.SimpleNamespace).create, _attributes),
+    "collections.defaultdict": SafeType(_defaultdict, container=True),
+    "collections.deque": SafeType(_deque, container=True),
+    "collections.Counter": SafeType(_counter, container=True),
     "datetime.date": _taking(datetime.date, bytes, int),
     "datetime.time": _taking(datetime.time, *_MOMENT),
     "datetime.datetime": _taking(datetime.datetime, *_MOMENT),
@@ -113,8 +113,8 @@ _KINDS = {
     "datetime.timezone": _taking(datetime.timezone, datetime.timedelta, str),
     "decimal.Decimal": _taking(decimal.Decimal, str),
     "fractions.Fraction": _small(_fraction, int, str),
-    "random.Random": Kind(_taking(partial(random.Random, 0)).create, _random_state),
-    "uuid.UUID": Kind(_taking(partial(uuid.UUID, int=0)).create, _uuid_state),
+    "random.Random": SafeType(_taking(partial(random.Random, 0)).create, _random_state),
+    "uuid.UUID": SafeType(_taking(partial(uuid.UUID, int=0)).create, _uuid_state),
     **{
         f"{module}.{name}": _taking(kind, str)
         for name, kind in _PATHS.items()

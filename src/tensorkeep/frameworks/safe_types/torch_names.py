@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorkeep.core.tensors.dtypes import DTYPES
 from tensorkeep.core.tree.nodes import Call, Global
-from tensorkeep.frameworks.safe_types.registry import Kind, Known, only, require
+from tensorkeep.frameworks.safe_types.registry import Known, SafeType, only, require
 from tensorkeep.frameworks.stand_ins import TorchName, TorchSize
 from tensorkeep.pickling.torch_reading import (
     LAYOUT,
@@ -53,13 +53,13 @@ def _version(text: Any) -> Any:
 
 KNOWN = Known(
     {
-        SIZE: Kind(_size),
-        DEVICE: Kind(_device),
-        LAYOUT: Kind(_layout),
-        VERSION: Kind(_version),
-        MOVED_PARAMETER: Kind(lambda data, *_: data),
-        MOVED: Kind(lambda data, *_: data),
-        MOVED_FROM_NUMPY: Kind(lambda data, *_: data),
+        SIZE: SafeType(_size),
+        DEVICE: SafeType(_device),
+        LAYOUT: SafeType(_layout),
+        VERSION: SafeType(_version),
+        MOVED_PARAMETER: SafeType(lambda data, *_: data),
+        MOVED: SafeType(lambda data, *_: data),
+        MOVED_FROM_NUMPY: SafeType(lambda data, *_: data),
     },
     {
         **{name: TorchName(name.name)._standing_for_(name) for name in CONSTANTS},

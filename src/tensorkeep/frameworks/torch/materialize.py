@@ -20,7 +20,7 @@ from tensorkeep.errors import CorruptError, TensorkeepError, UnsafeError, UsageE
 from tensorkeep.frameworks.materialize import Materializer
 from tensorkeep.frameworks.permissions import REFUSED, Permissions
 from tensorkeep.frameworks.safe_types import torch_names
-from tensorkeep.frameworks.safe_types.registry import Kind, Known, only, require
+from tensorkeep.frameworks.safe_types.registry import Known, SafeType, only, require
 from tensorkeep.frameworks.torch.allocate import TorchMemory
 from tensorkeep.frameworks.torch.dtypes import to_torch
 from tensorkeep.frameworks.torch.map_location import MapLocation, Placer
@@ -37,7 +37,7 @@ class TorchMaterializer(Materializer):
     ) -> None:
         super().__init__(permissions, budget)
         self.memory = TorchMemory(Placer(map_location))
-        moved = Kind(partial(_moved, self.memory.placer))
+        moved = SafeType(partial(_moved, self.memory.placer))
         movers = dict.fromkeys((torch_names.MOVED, torch_names.MOVED_FROM_NUMPY), moved)
         self._known = Known(_ordinary().kinds | movers, _ordinary().references)
 
@@ -191,13 +191,13 @@ def _ordinary() -> Known:
     found = {name: vars(sys.modules[name.module]).get(name.name) for name in named}
     return Known(
         {
-            SIZE: Kind(lambda counts=(): torch.Size(ints(counts))),
-            LAYOUT: Kind(_layout),
-            torch_names.MOVED_PARAMETER: Kind(
+            SIZE: SafeType(lambda counts=(): torch.Size(ints(counts))),
+            LAYOUT: SafeType(_layout),
+            torch_names.MOVED_PARAMETER: SafeType(
                 lambda data, requires_grad, _: Parameter(only(torch.Tensor, data), requires_grad)
             ),
-            torch_names.DEVICE: Kind(_device),
-            torch_names.VERSION: Kind(lambda text: type(torch.__version__)(only(str, text))),
+            torch_names.DEVICE: SafeType(_device),
+            torch_names.VERSION: SafeType(lambda text: type(torch.__version__)(only(str, text))),
         },
         {name: value for name, value in found.items() if value is not None},
     )

@@ -50,10 +50,12 @@ def makes_fake_tensors() -> bool:
 
 
 def save(obj: object, sink: Sink, pickle_module: Any, *args: Any) -> None:
-    _unpatched(serialization.save)(obj, _SinkFile(sink), _wary(pickle_module), *args)
+    _unpatched(serialization.save)(
+        obj, _SinkFile(sink), _with_guarded_pickler(pickle_module), *args
+    )
 
 
-def _wary(pickle_module: Any) -> Any:
+def _with_guarded_pickler(pickle_module: Any) -> Any:
     """Any pickler but ours would save our stand-ins, and not what they stand for."""
 
     class Pickler(pickle_module.Pickler):  # type: ignore[misc]

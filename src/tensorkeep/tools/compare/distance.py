@@ -18,7 +18,7 @@ Naming = Callable[[], AbstractContextManager[Any]]  # puts a file's name in the 
 
 
 @dataclass
-class TensorGap:
+class TensorDistance:
     """The distance between two tensors. NaN equals NaN, and is infinitely far from all else."""
 
     path: str
@@ -33,7 +33,7 @@ class TensorGap:
     """The largest `|a - b| / |b|` where `b` is not zero."""
 
 
-class Ruler:
+class Comparer:
     def __init__(
         self, rtol: float, atol: float, workload: Workload, naming: tuple[Naming, Naming]
     ) -> None:
@@ -41,7 +41,7 @@ class Ruler:
         self._workload = workload
         self._naming = naming
 
-    def measure(self, path: str, a: AnyTensor, b: AnyTensor) -> TensorGap | None:
+    def measure(self, path: str, a: AnyTensor, b: AnyTensor) -> TensorDistance | None:
         """None if they are nested tensors whose components differ in number or shape."""
         for tensor, naming in zip((a, b), self._naming, strict=True):
             if isinstance(tensor, Composite):
@@ -49,7 +49,7 @@ class Ruler:
                     self._workload.spend(list(tensor.views()))
                     _verify(tensor)
                     sparse.check_indices(tensor)
-        gap = TensorGap(path, math.prod(a.shape))
+        gap = TensorDistance(path, math.prod(a.shape))
         if isinstance(a, Tensor) and isinstance(b, Tensor):
             self._add_strided(gap, a, b)
         elif isinstance(a, Composite) and isinstance(b, Composite) and a.layout == "nested":
@@ -68,7 +68,7 @@ class Ruler:
                 _verify(tensor)
         return gap
 
-    def _add_entry_by_entry(self, gap: TensorGap, a: AnyTensor, b: AnyTensor) -> bool:
+    def _add_entry_by_entry(self, gap: TensorDistance, a: AnyTensor, b: AnyTensor) -> bool:
         """The quick way for sparse tensors with the same indices, if it gives the right answer."""
         if not (isinstance(a, Composite) and isinstance(b, Composite) and a.layout == b.layout):
             return False
@@ -78,11 +78,11 @@ class Ruler:
                 return False
             if name == "values" and not repeats:
                 self._add_strided(gap, part, b.parts[name])
-            elif self._add_strided(TensorGap(name), part, b.parts[name]).different:
+            elif self._add_strided(TensorDistance(name), part, b.parts[name]).different:
                 return False
         return True
 
-    def _add_strided(self, gap: TensorGap, a: Tensor, b: Tensor) -> TensorGap:
+    def _add_strided(self, gap: TensorDistance, a: Tensor, b: Tensor) -> TensorDistance:
         pair, weight = unrepeated(a, b)
         with self._naming[1 if a.storage.nbytes > b.storage.nbytes else 0]():
             self._workload.spend(pair)
@@ -95,7 +95,7 @@ class Ruler:
         with self._naming[side]():
             yield from pieces(pair[side])
 
-    def _add(self, gap: TensorGap, a: Array, b: Array, weight: int) -> None:
+    def _add(self, gap: TensorDistance, a: Array, b: Array, weight: int) -> None:
         if a.dtype == b.dtype and np.array_equal(a.view(np.uint8), b.view(np.uint8)):
             return
         with np.errstate(all="ignore"):

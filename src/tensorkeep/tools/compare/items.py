@@ -26,7 +26,7 @@ from tensorkeep.frameworks.stand_ins import TorchName, TorchSize
 from tensorkeep.tools.compare.set_order import with_ordered_sets
 
 # A "branch" holds other items. A "link" is a branch whose items are listed under another path.
-Kind = Literal["tensor", "value", "branch", "link"]
+ContentKind = Literal["tensor", "value", "branch", "link"]
 # Past both of these, a shared branch becomes a link, or a tiny file could have a vast listing.
 _MOST_LISTINGS, _FEW_ITEMS = 1000, 10_000
 _VALUE_PACKAGES = {"builtins", "datetime", "decimal", "fractions", "numpy", "pathlib", "torch"}
@@ -38,7 +38,7 @@ _VALUE_TYPES = (
 
 
 class Content(NamedTuple):
-    kind: Kind
+    kind: ContentKind
     type: str
     value: Any  # a tensor node, a Python value, or for a link the path that it leads to
 

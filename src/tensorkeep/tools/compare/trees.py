@@ -10,19 +10,21 @@ from typing import Any, Literal
 from tensorkeep.core.progress import Meter, Progress
 from tensorkeep.core.tensors.views import AnyTensor
 from tensorkeep.core.tree.nodes import Node
-from tensorkeep.tools.compare.distance import Naming, Ruler, TensorGap
+from tensorkeep.tools.compare.distance import Comparer, Naming, TensorDistance
 from tensorkeep.tools.compare.items import Content, Item, describe, list_contents, same_value
 from tensorkeep.tools.compare.ties import lost_ties
 from tensorkeep.values.stream import Workload, bytes_behind
 
-Kind = Literal["removed", "added", "type", "value", "dtype", "shape", "layout", "values", "sharing"]
-Contents = Mapping[tuple[str, int], Item]
+DifferenceKind = Literal[
+    "removed", "added", "type", "value", "dtype", "shape", "layout", "values", "sharing"
+]
+ItemsByPath = Mapping[tuple[str, int], Item]
 _UNNAMED = (nullcontext, nullcontext)
 
 
 @dataclass(frozen=True)
 class Difference:
-    kind: Kind
+    kind: DifferenceKind
     """What is "removed" is only in the first. A "value" is plain; "values" are a tensor's."""
     path: str
     a: str
@@ -33,7 +35,9 @@ class Difference:
 @dataclass
 class Comparison:
     differences: list[Difference] = field(default_factory=list)
-    tensors: list[TensorGap] = field(default_factory=list)  # each pair whose values were compared
+    tensors: list[TensorDistance] = field(
+        default_factory=list
+    )  # each pair whose values were compared
 
 
 def compare_trees(a: Node, b: Node, progress: Progress = False) -> Comparison:
@@ -43,8 +47,8 @@ def compare_trees(a: Node, b: Node, progress: Progress = False) -> Comparison:
 
 
 def compare_contents(
-    a: Contents,
-    b: Contents,
+    a: ItemsByPath,
+    b: ItemsByPath,
     *,
     rtol: float,
     atol: float,
@@ -68,7 +72,7 @@ def compare_contents(
 
     views = [view for side in tensors for tensor in side.values() for view in tensor.views()]
     workload = Workload({view.storage for view in views if not view.is_meta})
-    _compare_values(*tensors, Ruler(rtol, atol, workload, naming), progress, result)
+    _compare_values(*tensors, Comparer(rtol, atol, workload, naming), progress, result)
     for side, (before, after) in enumerate((tensors, tensors[::-1])):
         for path, other_path in lost_ties(before, after):
             words = (f"shares memory with {other_path!r}", "does not")
@@ -79,20 +83,20 @@ def compare_contents(
 def _compare_values(
     a: dict[str, AnyTensor],
     b: dict[str, AnyTensor],
-    ruler: Ruler,
+    comparer: Comparer,
     progress: Progress,
     result: Comparison,
 ) -> None:
     sizes = {path: bytes_behind(a[path]) + bytes_behind(b[path]) for path in a}
     meter = Meter(progress, sum(sizes.values()), "comparing")
-    measured: dict[tuple[AnyTensor, AnyTensor], TensorGap | None] = {}
+    measured: dict[tuple[AnyTensor, AnyTensor], TensorDistance | None] = {}
     for path, one in a.items():
         pair = (one, b[path])
         hollow = [any(view.is_meta for view in tensor.views()) for tensor in pair]
-        kind: Kind | None = "values" if hollow[0] != hollow[1] else None
+        kind: DifferenceKind | None = "values" if hollow[0] != hollow[1] else None
         if not any(hollow):
             if pair not in measured:
-                measured[pair] = ruler.measure(path, *pair)
+                measured[pair] = comparer.measure(path, *pair)
             if gap := measured[pair]:
                 result.tensors.append(replace(gap, path=path))
             kind = "shape" if not gap else "values" if gap.beyond_tolerance else None
@@ -105,10 +109,10 @@ def _compare_values(
 def _differences(a: Item, b: Item, values: dict[tuple[int, int], bool]) -> Iterator[Difference]:
     """All but those in the values of tensors."""
     left, right = a.content, b.content
-    kinds: list[Kind] = []
+    kinds: list[DifferenceKind] = []
     if left.kind == right.kind == "tensor":
         one, other = left.value, right.value
-        facts: dict[Kind, bool] = {
+        facts: dict[DifferenceKind, bool] = {
             "type": left.type == right.type,
             "dtype": one.dtype is other.dtype,
             "layout": one.layout == other.layout,
@@ -149,7 +153,7 @@ def _unequal(path: str, a: Content, b: Content) -> Difference:
     return Difference("value", f"{path}.{at}" if path else str(at), *words)
 
 
-def _unmatched(items: Contents, others: Contents) -> Iterator[Item]:
+def _unmatched(items: ItemsByPath, others: ItemsByPath) -> Iterator[Item]:
     """Each tensor that `others` lack, and the outermost of everything else.
 
     A container counts as present if anything in it is, since one format nests what another spells

@@ -26,11 +26,11 @@ CATEGORIES = {
     "other": "other pickled data",
     "container": "container",
 }
-Kind = (
+EntryKind = (
     Use
     | Literal["unreached", "duplicate", "pickled", "structure", "extra", "trailing", "container"]
 )
-_CATEGORY_OF: dict[Kind, str] = {
+_CATEGORY_OF: dict[EntryKind, str] = {
     "weight": "weights",
     "optimizer": "optimizer",
     "scratch": "scratch",
@@ -46,7 +46,7 @@ _BYTES_PER_NODE = {float: 9, int: 3, bool: 1, type(None): 1}
 
 @dataclass(slots=True)
 class Entry:
-    kind: Kind
+    kind: EntryKind
     path: str
     nbytes: int
     text: str = ""  # what it is, in a few words

@@ -24,7 +24,7 @@ from tensorkeep.tools.describe import shortened
 from tensorkeep.tools.explain import accounting
 from tensorkeep.tools.explain.accounting import CATEGORIES, Entry
 from tensorkeep.tools.explain.findings import TITLES, Finding, Findings
-from tensorkeep.tools.explain.fixes import FileRemedies, LiveRemedies, Remedies
+from tensorkeep.tools.explain.fixes import FileFixes, Fixes, LiveFixes
 from tensorkeep.tools.explain.treemap import Advice, Tile, page
 
 _BAR = 30
@@ -111,7 +111,7 @@ def _explain_live(obj: object, progress: Progress) -> ExplainReport:
     used = classify(tree)
     entries = accounting.tensor_entries(tree, used, progress)
     entries += accounting.pickle_entries(tree, len(pickled.data))
-    return _report(subject, _with_container(entries, subject.nbytes), used, LiveRemedies(), [])
+    return _report(subject, _with_container(entries, subject.nbytes), used, LiveFixes(), [])
 
 
 def _explain_document(document: Document, progress: Progress) -> ExplainReport:
@@ -138,12 +138,12 @@ def _explain_document(document: Document, progress: Progress) -> ExplainReport:
             "part's share of that, scaled to the size on disk."
         )
     shrinkable = document.format != "torchscript" and not document.trailing_bytes
-    remedies = FileRemedies(
+    fixes = FileFixes(
         document.name, document.format, shrinkable=shrinkable, is_module=is_module(tree)
     )
     if document.format == "torchscript":
         notes.append("Its fixes go through `convert`, which keeps the state dict but not the code.")
-    return _report(_Subject(document.name, document.format, size), entries, used, remedies, notes)
+    return _report(_Subject(document.name, document.format, size), entries, used, fixes, notes)
 
 
 def _with_container(entries: list[Entry], total: int) -> list[Entry]:
@@ -154,12 +154,12 @@ def _with_container(entries: list[Entry], total: int) -> list[Entry]:
 
 
 def _report(
-    subject: _Subject, entries: list[Entry], used: list[Used], remedies: Remedies, notes: list[str]
+    subject: _Subject, entries: list[Entry], used: list[Used], fixes: Fixes, notes: list[str]
 ) -> ExplainReport:
     categories = dict.fromkeys(CATEGORIES, 0)
     for entry in entries:
         categories[entry.category] += entry.nbytes
-    findings = Findings(entries, used, remedies)
+    findings = Findings(entries, used, fixes)
     if subject.format != "t7" and (note := findings.precision_note()):  # Torch7 has no bfloat16
         notes = [*notes, note]
     tiles = [_tile(entry) for entry in entries if entry.nbytes]

@@ -1,4 +1,4 @@
-"""What is worth telling about a ledger: each cause of size, its fix, and what the fix loses."""
+"""What is worth telling about a file's bytes: each cause of size, its fix, and what that loses."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tensorkeep.core.roles.classify import Used
 from tensorkeep.core.roles.scratch import DECLARATION
 from tensorkeep.core.tree.nodes import is_tensor
 from tensorkeep.tools.explain.accounting import Entry
-from tensorkeep.tools.explain.fixes import Remedies, exactly
+from tensorkeep.tools.explain.fixes import Fixes, exactly
 
 # Of the kinds that are about size. The others say that a file is suspiciously small.
 TITLES = {
@@ -42,10 +42,10 @@ class Finding:
 
 
 class Findings:
-    def __init__(self, entries: list[Entry], used: Sequence[Used], remedies: Remedies) -> None:
+    def __init__(self, entries: list[Entry], used: Sequence[Used], fixes: Fixes) -> None:
         self._entries = entries
         self._used = used
-        self._remedies = remedies
+        self._fixes = fixes
         self._total = sum(entry.nbytes for entry in entries)
 
     def all(self) -> list[Finding]:
@@ -81,14 +81,14 @@ class Findings:
             return None
         return (
             f"16-bit weights would save {size_text(saving)}, at 2 to 3 significant digits: "
-            + self._remedies.shrink("--dtype bfloat16")
+            + self._fixes.shrink("--dtype bfloat16")
         )
 
     def _optimizer(self, path: str, entries: list[Entry]) -> Finding:
         return Finding(
             "optimizer", path, _size(entries),
             "Only training needs it. Adam, for one, keeps two more numbers for every weight.",
-            self._remedies.shrink("--drop-optimizer"),
+            self._fixes.shrink("--drop-optimizer"),
             "The ability to resume training exactly. Inference and fine-tuning do not use it.",
         )  # fmt: skip
 
@@ -96,7 +96,7 @@ class Findings:
         return Finding(
             "scratch", path, _size(entries),
             "Work buffers that modules kept from the last batch.",
-            self._remedies.shrink("--drop-scratch"),
+            self._fixes.shrink("--drop-scratch"),
             "The last batch's activations and gradients. The next batch makes new ones.",
         )  # fmt: skip
 
@@ -104,7 +104,7 @@ class Findings:
         return Finding(
             "gradient", path, _size(entries),
             "Gradients of the weights, from the last training step.",
-            self._remedies.shrink(drop=self._gradient_patterns),
+            self._fixes.shrink(drop=self._gradient_patterns),
             "Nothing for inference. To train again, resize each gradient to its weight's shape.",
         )  # fmt: skip
 
@@ -125,7 +125,7 @@ class Findings:
             "candidate", path, _size(entries),
             "A plain attribute of a module, neither parameter nor buffer. "
             + " ".join(self._evidence(entries)),
-            self._remedies.shrink(drop=[exactly(place) for place in places]),
+            self._fixes.shrink(drop=[exactly(place) for place in places]),
             "Its values: nothing if it is a cache, but a mask, an anchor or an unregistered weight "
             f"is needed. If it is a cache, name it in the module's {DECLARATION}.",
         )  # fmt: skip
@@ -157,14 +157,14 @@ class Findings:
         return Finding(
             "unreached", path, _size(entries),
             "A view of a larger tensor was saved, and all of that tensor's memory came with it.",
-            self._remedies.shrink(), "Nothing.",
+            self._fixes.shrink(), "Nothing.",
         )  # fmt: skip
 
     def _duplicate(self, path: str, entries: list[Entry]) -> Finding:
         return Finding(
             "duplicate", path, _size(entries),
             f"The same bytes as {entries[0].original}, stored again.",
-            self._remedies.shrink("--dedupe"),
+            self._fixes.shrink("--dedupe"),
             "No values, but the copies become tied: once loaded, a change to one changes both.",
         )  # fmt: skip
 
@@ -174,7 +174,7 @@ class Findings:
         return Finding(
             "pickled", path, _size(entries),
             f"Data that is not a tensor, and so sits in the pickle: {entries[0].text}.",
-            self._remedies.shrink(drop=[exactly(path)]), "That value.",
+            self._fixes.shrink(drop=[exactly(path)]), "That value.",
         )  # fmt: skip
 
     def _extra(self, path: str, entries: list[Entry]) -> Finding | None:
@@ -183,14 +183,14 @@ class Findings:
         return Finding(
             "extra", path, _size(entries),
             "A record of the zip file that the saved object does not use.",
-            self._remedies.convert(), "That record, which another program may rely on.",
+            self._fixes.convert(), "That record, which another program may rely on.",
         )  # fmt: skip
 
     def _trailing(self, path: str, entries: list[Entry]) -> Finding:
         return Finding(
             "trailing", path, _size(entries),
             "More follows the checkpoint, as when several are saved to one open file.",
-            self._remedies.convert(), "Everything after the first checkpoint.",
+            self._fixes.convert(), "Everything after the first checkpoint.",
         )  # fmt: skip
 
     def _container(self, path: str, entries: list[Entry]) -> Finding | None:

@@ -12,7 +12,7 @@ from tensorkeep.files.places import base_name, is_remote
 _SAVE_OPTIONS = {"--drop-scratch": "drop_scratch=True"}
 
 
-class FileRemedies:
+class FileFixes:
     def __init__(self, name: str, format: str, *, shrinkable: bool, is_module: bool) -> None:
         """What is not `shrinkable` is converted first, which makes a module its state dict."""
         self._source = f"./{name}" if name.startswith("-") else name
@@ -41,7 +41,7 @@ class FileRemedies:
         return _command("convert", self._source, f"{self._stem}.small.pt")
 
 
-class LiveRemedies:
+class LiveFixes:
     def shrink(self, flag: str = "", drop: Sequence[str] = ()) -> str:
         options = [f"drop={list(drop)!r}"] if drop else []
         options += [_SAVE_OPTIONS[flag]] if flag in _SAVE_OPTIONS else []
@@ -55,7 +55,7 @@ class LiveRemedies:
         return "tensorkeep.save(obj, path); tensorkeep.convert(path, 'small.pt')"
 
 
-Remedies = FileRemedies | LiveRemedies
+Fixes = FileFixes | LiveFixes
 
 
 def exactly(path: str) -> str:

@@ -19,17 +19,17 @@ _NUMBER = re.compile(r"\d+")
 
 
 @dataclass(eq=False, slots=True)
-class Item:
+class OutlineNode:
     name: str
     text: str = ""
     gist: str = ""  # what is still true of `text` among items that differ only in detail
     note: str = ""
     nbytes: int = 0  # with all below it, once it is drawn
     tensors: int = 0
-    children: list[Item] = field(default_factory=list)
-    _branches: dict[str, Item] | None = None
+    children: list[OutlineNode] = field(default_factory=list)
+    _branches: dict[str, OutlineNode] | None = None
 
-    def add(self, key: str) -> Item:
+    def add(self, key: str) -> OutlineNode:
         """A new item below this one. A dotted key nests, so that a state dict reads as a model."""
         steps = key.split(".", _MOST_STEPS)
         *leading, last = steps if all(steps) else [key]
@@ -37,23 +37,23 @@ class Item:
         for step in leading:
             holder._branches = holder._branches or {}
             if step not in holder._branches:
-                holder._branches[step] = Item(step)
+                holder._branches[step] = OutlineNode(step)
                 holder.children.append(holder._branches[step])
             holder = holder._branches[step]
-        holder.children.append(Item(last))
+        holder.children.append(OutlineNode(last))
         return holder.children[-1]
 
 
 class _Zoom(NamedTuple):
     """How much is left out. None leaves out nothing."""
 
-    forms: dict[Item, tuple[int, int]] | None  # items fold together where they have one form
+    forms: dict[OutlineNode, tuple[int, int]] | None  # items fold together where they have one form
     variants: int | None = None  # of one name, beyond which their rough forms decide
     widest: int | None = None
     deepest: int | None = None
 
 
-def draw(root: Item, *, depth: int | None, fold: bool) -> tuple[list[str], bool]:
+def draw(root: OutlineNode, *, depth: int | None, fold: bool) -> tuple[list[str], bool]:
     """The lines below `root`, and whether detail was left out to make them fit."""
     items = [root]
     for item in items:
@@ -70,7 +70,7 @@ def draw(root: Item, *, depth: int | None, fold: bool) -> tuple[list[str], bool]
     return columns(_rows(root, zoom), "<<><", ""), True
 
 
-def _zooms(items: list[Item], depth: int | None) -> Iterator[_Zoom]:
+def _zooms(items: list[OutlineNode], depth: int | None) -> Iterator[_Zoom]:
     forms = _forms(items)
     yield _Zoom(forms, None, None, depth)
     yield _Zoom(forms, 4, None, depth)
@@ -82,10 +82,10 @@ def _zooms(items: list[Item], depth: int | None) -> Iterator[_Zoom]:
         yield _Zoom(forms, 1, _MOST_LINES // 2, 1)
 
 
-def _forms(items: list[Item]) -> dict[Item, tuple[int, int]]:
+def _forms(items: list[OutlineNode]) -> dict[OutlineNode, tuple[int, int]]:
     """Number each item's exact form, and its rough one, which ignores shapes and counts."""
     numbers: dict[Hashable, int] = {}
-    forms: dict[Item, tuple[int, int]] = {}
+    forms: dict[OutlineNode, tuple[int, int]] = {}
     for item in reversed(items):
         inside = tuple((child.name, forms[child][0]) for child in item.children)
         exact = (item.text if item.tensors else item.gist, bool(item.note), inside)
@@ -97,9 +97,9 @@ def _forms(items: list[Item]) -> dict[Item, tuple[int, int]]:
     return forms
 
 
-def _rows(root: Item, zoom: _Zoom) -> Iterator[tuple[str, str, str, str]]:
+def _rows(root: OutlineNode, zoom: _Zoom) -> Iterator[tuple[str, str, str, str]]:
     """Each row stands for a group of items, whose children are merged by name."""
-    stack: list[Iterator[tuple[str, list[Item]]]] = [iter(_groups([root], zoom))]
+    stack: list[Iterator[tuple[str, list[OutlineNode]]]] = [iter(_groups([root], zoom))]
     while stack:
         for label, group in stack[-1]:
             indent = "  " * min(len(stack) - 1, _DEEPEST_INDENT)
@@ -130,10 +130,10 @@ def _rows(root: Item, zoom: _Zoom) -> Iterator[tuple[str, str, str, str]]:
             stack.pop()
 
 
-def _groups(parents: list[Item], zoom: _Zoom) -> list[tuple[str, list[Item]]]:
+def _groups(parents: list[OutlineNode], zoom: _Zoom) -> list[tuple[str, list[OutlineNode]]]:
     """The rows directly below `parents`. One without a label holds what did not fit."""
     groups = _folded(parents, zoom)
-    rest: list[list[Item]] = []
+    rest: list[list[OutlineNode]] = []
     if zoom.widest is not None and len(groups) > zoom.widest + 1:
         # The largest stay, and so do plain values beside tensors, such as the epoch.
         order = sorted(groups, key=lambda group: -sum(item.nbytes for item in group))
@@ -145,7 +145,7 @@ def _groups(parents: list[Item], zoom: _Zoom) -> list[tuple[str, list[Item]]]:
     return [*rows, ("", [item for group in rest for item in group])] if rest else rows
 
 
-def _folded(parents: list[Item], zoom: _Zoom) -> list[list[Item]]:
+def _folded(parents: list[OutlineNode], zoom: _Zoom) -> list[list[OutlineNode]]:
     children = [child for parent in parents for child in parent.children]
     if (forms := zoom.forms) is None:
         return [[child] for child in children]
@@ -154,7 +154,7 @@ def _folded(parents: list[Item], zoom: _Zoom) -> list[list[Item]]:
     for stem, child in zip(stems, children, strict=True):
         variants[stem].add(forms[child][0])
     most = 1 if len({forms[parent][0] for parent in parents}) > 1 else zoom.variants
-    groups: dict[Hashable, list[Item]] = defaultdict(list)
+    groups: dict[Hashable, list[OutlineNode]] = defaultdict(list)
     for stem, child in zip(stems, children, strict=True):
         exact, rough = forms[child]
         groups[stem, rough if most and len(variants[stem]) > most else exact].append(child)
@@ -190,7 +190,7 @@ def _spans(digits: list[str]) -> str:
     return f"[{spans}]" if len(spans) <= 24 else "*"
 
 
-def _common(group: list[Item]) -> str:
+def _common(group: list[OutlineNode]) -> str:
     texts = list(dict.fromkeys(item.text for item in group))
     if len(texts) == 1:
         return texts[0]
@@ -199,11 +199,11 @@ def _common(group: list[Item]) -> str:
     return shortened(f"{texts[0]}, {texts[1]}" + (", ..." if len(texts) > 2 else ""))
 
 
-def _size(group: list[Item]) -> str:
+def _size(group: list[OutlineNode]) -> str:
     nbytes = sum(item.nbytes for item in group)
     return size_text(nbytes) if nbytes else ""
 
 
-def _rest_text(group: list[Item]) -> str:
+def _rest_text(group: list[OutlineNode]) -> str:
     tensors = sum(item.tensors for item in group)
     return f"{len(group):,} more" + (f", with {count_text(tensors, 'tensor')}" if tensors else "")

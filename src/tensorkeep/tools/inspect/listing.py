@@ -19,7 +19,7 @@ from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.tools.describe import Texts, kind_text, shortened, tensor_text, value_text
-from tensorkeep.tools.inspect.folding import Item, draw
+from tensorkeep.tools.inspect.folding import OutlineNode, draw
 
 _MOST_METADATA = 12
 _LONGEST_TEXT = 1000  # that JSON gives whole
@@ -136,11 +136,11 @@ class _Listing:
     """The tensors and plain values that the patterns match, both flat and as an outline."""
 
     def __init__(self, tree: Node, matcher: Matcher, *, brief: bool) -> None:
-        self.root = Item("")
+        self.root = OutlineNode("")
         self.tensors: list[TensorInfo] = []
         self.values: dict[str, object] = {}
         self._brief = brief and not matcher
-        self._items: dict[int, Item] = {}  # by the id of a visit
+        self._items: dict[int, OutlineNode] = {}  # by the id of a visit
         self._first_paths: dict[Hashable, str] = {}
         visits = list(self._outside_values(tree))
         self._homes = {id(visit.value): visit.path for visit, _ in visits[::-1] if visit.entered}
@@ -190,7 +190,7 @@ class _Listing:
             if not visit.entered:
                 item.note = f"same as {shortened(self._homes.get(id(value), '')) or 'the root'}"
 
-    def _item(self, visit: Visit) -> Item:
+    def _item(self, visit: Visit) -> OutlineNode:
         """The visit's item, made along with those that lead to it."""
         missing = []
         step: Visit | None = visit

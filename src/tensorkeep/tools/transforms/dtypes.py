@@ -69,7 +69,7 @@ class Rules:
         return dtypes[-1] if dtypes else None
 
 
-class _Wish(NamedTuple):
+class _Request(NamedTuple):
     path: str
     dtype: DType
     named: bool  # by a pattern, which outranks the dtype for all weights
@@ -83,23 +83,28 @@ def cast(root: Node, rules: Rules, *, lua: bool = False, progress: Progress = Fa
     """
     if not rules:
         return Casting(root, [], [])
-    wishes, paths = _wishes(root, rules, ("weight", "gradient", "scratch") if lua else ("weight",))
+    requests, paths = _requests(
+        root, rules, ("weight", "gradient", "scratch") if lua else ("weight",)
+    )
     contents = Table.of(root)
     bare = set(contents.bare)
     targets: dict[Tensor, DType] = {}
     stuck: list[str] = []
     for storage, views in contents.by_storage().items():
         for group in _overlapping(views):
-            dtype = _agreed([wish for view in group for wish in wishes.get(view, ())])
+            dtype = _agreed([request for view in group for request in requests.get(view, ())])
             if dtype is None or all(view.dtype is dtype for view in group):
                 continue
             if storage in bare or len({view.dtype for view in group}) > 1:
-                stuck += [paths[view] for view in group if view in wishes]
+                stuck += [paths[view] for view in group if view in requests]
             else:
                 targets.update(dict.fromkeys(group, dtype))
     casts = _survey(targets, paths, progress)
-    notes = [f"Not cast, since their memory is also saved as another type: {listing(stuck)}"]
-    notes = notes if stuck else [] if casts else ["No tensor needed casting"]
+    notes = []
+    if stuck:
+        notes.append(f"Not cast, as their memory is also saved as another type: {listing(stuck)}")
+    elif not casts:
+        notes.append("No tensor needed casting")
     return Casting(substitute(root, _versions(targets)), casts, notes)
 
 
@@ -120,10 +125,10 @@ def _pairs(dtype: object) -> list[tuple[str, object]]:
     return [each.rpartition("=")[::2] if isinstance(each, str) else ("", each) for each in given]
 
 
-def _wishes(
+def _requests(
     root: Node, rules: Rules, uses: tuple[Use, ...]
-) -> tuple[dict[Tensor, list[_Wish]], dict[Tensor, str]]:
-    wishes: dict[Tensor, list[_Wish]] = {}
+) -> tuple[dict[Tensor, list[_Request]], dict[Tensor, str]]:
+    requests: dict[Tensor, list[_Request]] = {}
     paths: dict[Tensor, str] = {}
     state_dicts: dict[int, bool] = {}
     used = classify(root)
@@ -139,10 +144,10 @@ def _wishes(
         layer, _, name = visit.path.rpartition(".")
         is_needed_as_it_is = is_counter or (layer in quantized and _QUANTIZED_PART.fullmatch(name))
         if dtype := named or (rules.default if use in uses and not is_needed_as_it_is else None):
-            wishes.setdefault(view, []).append(_Wish(visit.path, dtype, named is not None))
+            requests.setdefault(view, []).append(_Request(visit.path, dtype, named is not None))
     for _, matcher, _ in rules.named:
         matcher.require_all_used("dtype", paths.values())
-    return wishes, paths
+    return requests, paths
 
 
 def _quantized_layers(visits: Iterable[Visit]) -> Iterator[str]:
@@ -186,13 +191,13 @@ def _overlapping(views: list[Tensor]) -> Iterator[list[Tensor]]:
     yield group
 
 
-def _agreed(wishes: list[_Wish]) -> DType | None:
-    deciding = [wish for wish in wishes if wish.named] or wishes
-    for wish in deciding:
-        if wish.dtype is not deciding[0].dtype:
+def _agreed(requests: list[_Request]) -> DType | None:
+    deciding = [request for request in requests if request.named] or requests
+    for request in deciding:
+        if request.dtype is not deciding[0].dtype:
             raise UsageError(
-                f"{deciding[0].path!r} and {wish.path!r} share memory, so they cannot become "
-                f"{deciding[0].dtype} and {wish.dtype}. Give both the same dtype"
+                f"{deciding[0].path!r} and {request.path!r} share memory, so they cannot become "
+                f"{deciding[0].dtype} and {request.dtype}. Give both the same dtype"
             )
     return deciding[0].dtype if deciding else None
 

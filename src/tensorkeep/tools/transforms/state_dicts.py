@@ -66,7 +66,7 @@ def without_modules(root: Node) -> Flattened:
     return Flattened(edit(root, changes), unregistered, packed)
 
 
-def named_tensors(root: Node, left_out: list[LeftOut]) -> dict[str, AnyTensor]:
+def flat_tensors(root: Node, left_out: list[LeftOut]) -> dict[str, AnyTensor]:
     """Every tensor by its path, with numpy arrays and bare storages as tensors."""
     items = list(list_contents(root).values())
     holders: set[Item | None] = {None}

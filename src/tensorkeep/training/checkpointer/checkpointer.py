@@ -22,7 +22,7 @@ from tensorkeep.files.places import Path, StorageOptions, name_of
 from tensorkeep.training import OWN_KEY
 from tensorkeep.training.checkpointer import retention
 from tensorkeep.training.checkpointer.background import Background
-from tensorkeep.training.checkpointer.directory import Shelf
+from tensorkeep.training.checkpointer.directory import RunDirectory
 from tensorkeep.training.checkpointer.resume_point import choose
 from tensorkeep.training.checkpointer.sigterm import Termination
 from tensorkeep.training.reports import Restored
@@ -61,7 +61,7 @@ class Checkpointer:
     ) -> None:
         self._retention = retention.Retention(keep_last, keep_best, metric, mode)
         self._stores = Stores(allow, storage_options)
-        self._shelf = Shelf(directory, storage_options, self._stores.for_suffix)
+        self._directory = RunDirectory(directory, storage_options, self._stores.for_suffix)
         self._in_background = background
         self._background = Background()
         self._termination: Termination | None = None
@@ -71,7 +71,7 @@ class Checkpointer:
 
     @property
     def directory(self) -> str:
-        return self._shelf.directory
+        return self._directory.directory
 
     def save(self, step: int, metrics: Metrics = None, **objects: Any) -> None:
         """Copy the objects' state, the other values and the random state, and start writing them.
@@ -85,8 +85,8 @@ class Checkpointer:
         stateful = {name: obj for name, obj in objects.items() if has_state(obj)}
         values = {name: obj for name, obj in objects.items() if name not in stateful}
         store = self._stores.for_writing()
-        path = self._shelf.path_for(step, store.suffix)
-        serial, abandoned = self._decide(lambda: self._make_way(step, path))
+        path = self._directory.path_for(step, store.suffix)
+        serial, abandoned = self._decide(lambda: self._serial_for(step, path))
         header = Header(step, numbers, serial, abandoned, tuple(stateful))
         with about(name_of(path)):
             write = store.snapshot(path, header, stateful, values)
@@ -125,7 +125,7 @@ class Checkpointer:
                 "`values` of the result"
             )
         wanted = step if step in (None, "best") else _checked_step(step)
-        chosen = self._decide(lambda: choose(self._shelf, self._retention, wanted))
+        chosen = self._decide(lambda: choose(self._directory, self._retention, wanted))
         if chosen is None:
             return None
         path, suffix, header, skipped, abandoned = chosen
@@ -177,7 +177,7 @@ class Checkpointer:
             self._release()
 
     def __repr__(self) -> str:
-        return f"<Checkpointer {printable(self._shelf.name)}>"
+        return f"<Checkpointer {printable(self._directory.name)}>"
 
     def _release(self) -> None:
         self._stores.close()
@@ -199,10 +199,10 @@ class Checkpointer:
             raise outcome
         return outcome  # type: ignore[no-any-return]
 
-    def _make_way(self, step: int, path: str) -> tuple[int, tuple[int, ...]]:
+    def _serial_for(self, step: int, path: str) -> tuple[int, tuple[int, ...]]:
         """The serial of a new checkpoint, and those that it abandons."""
-        self._shelf.make()
-        entries = self._shelf.entries()
+        self._directory.make()
+        entries = self._directory.entries()
         if any(entry.path == path and entry.is_foreign for entry in entries):
             raise UsageError(f"{name_of(path)} was not saved there by a Checkpointer. Move it away")
         headers = retention.ours(entries)
@@ -217,7 +217,7 @@ class Checkpointer:
         return max(serials, default=0) + 1, tuple(sorted(left.intersection(serials)))
 
     def _prune(self, written: str) -> None:
-        for entry in self._retention.surplus(retention.ours(self._shelf.entries()), written):
+        for entry in self._retention.surplus(retention.ours(self._directory.entries()), written):
             with suppress(FileNotFoundError):
                 entry.store.delete(entry.path)
 

@@ -12,19 +12,19 @@ from dataclasses import dataclass
 from tensorkeep.errors import TensorkeepError, UsageError, printable
 from tensorkeep.files import places, system, urls
 from tensorkeep.files.places import Path, StorageOptions
-from tensorkeep.training.stores.base import Header, Store
+from tensorkeep.training.stores.base import CheckpointStore, Header
 
 _NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})(\.pt)?")
 _CLOCK_STEP = 2.0  # seconds within which a second change may leave a file's times as they were
 
 
 @dataclass(eq=False)
-class Entry:
+class SavedCheckpoint:
     """Something with the name of a checkpoint."""
 
     path: str
     step: int
-    store: Store
+    store: CheckpointStore
     stamp: object  # changes when its content does
     header: Header | None = None  # None if it is unreadable, or not ours
     damage: str | None = None
@@ -52,9 +52,12 @@ class Entry:
         return self.damage is None
 
 
-class Shelf:
+class RunDirectory:
     def __init__(
-        self, directory: Path, storage_options: StorageOptions, store_for: Callable[[str], Store]
+        self,
+        directory: Path,
+        storage_options: StorageOptions,
+        store_for: Callable[[str], CheckpointStore],
     ) -> None:
         path = places.path_of(directory)
         if path is None:
@@ -66,7 +69,7 @@ class Shelf:
         self.name = places.name_of(self.directory)
         self._options = storage_options
         self._store_for = store_for  # by suffix
-        self._known: dict[str, Entry] = {}
+        self._known: dict[str, SavedCheckpoint] = {}
 
     def path_for(self, step: int, suffix: str) -> str:
         return places.child(self.directory, f"step-{step:08d}{suffix}")
@@ -77,7 +80,7 @@ class Shelf:
         else:
             places.make_folder(self.directory, self._options)
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[SavedCheckpoint]:
         """By step."""
         known = {}
         for name in filter(None, map(_NAME.fullmatch, self._names())):
@@ -95,15 +98,15 @@ class Shelf:
         except FileNotFoundError:
             return []
 
-    def _entry(self, name: str, step: int, suffix: str) -> Entry:
+    def _entry(self, name: str, step: int, suffix: str) -> SavedCheckpoint:
         path, known = places.child(self.directory, name), self._known.get(name)
         if self._is_local and os.path.islink(path) and not os.path.exists(path):
             damage = printable(f"{path}: it links to {os.readlink(path)}, which is not there")
-            return Entry(path, step, self._store_for(suffix), None, damage=damage)
+            return SavedCheckpoint(path, step, self._store_for(suffix), None, damage=damage)
         stamp = _stamp(path) if self._is_local else None
         if known and stamp and known.stamp == stamp:
             return known
-        entry = Entry(path, step, self._store_for(suffix), stamp)
+        entry = SavedCheckpoint(path, step, self._store_for(suffix), stamp)
         if self._is_local and os.path.isdir(path) == bool(suffix):
             return entry
         try:
@@ -119,7 +122,7 @@ class Shelf:
         return entry
 
 
-def _serial(entry: Entry) -> int:
+def _serial(entry: SavedCheckpoint) -> int:
     return entry.header.serial if entry.header else 0
 
 

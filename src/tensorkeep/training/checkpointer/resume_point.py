@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from tensorkeep.errors import CorruptError, UsageError, printable
-from tensorkeep.training.checkpointer.directory import Entry, Shelf
+from tensorkeep.training.checkpointer.directory import RunDirectory, SavedCheckpoint
 from tensorkeep.training.checkpointer.retention import Retention, abandoned, newest_first, ours
 from tensorkeep.training.stores.base import Header
 
@@ -20,15 +20,15 @@ class Choice(NamedTuple):
     abandoned: set[int]  # the serials that a run from here leaves behind
 
 
-def choose(shelf: Shelf, retention: Retention, wanted: Wanted) -> Choice | None:
-    entries = shelf.entries()
+def choose(directory: RunDirectory, retention: Retention, wanted: Wanted) -> Choice | None:
+    entries = directory.entries()
     if not entries and not isinstance(wanted, int):
         return None
     headers = ours(entries)
     candidates = retention.best_first(headers) if wanted == "best" else newest_first(headers)
     if headers and not candidates:
         raise UsageError(
-            f"no checkpoint in {shelf.name} has a number for metric={retention.metric!r}, so "
+            f"no checkpoint in {directory.name} has a number for metric={retention.metric!r}, so "
             "none is the best"
         )
     unreadable = [entry for entry in entries if entry not in headers]
@@ -37,7 +37,7 @@ def choose(shelf: Shelf, retention: Retention, wanted: Wanted) -> Choice | None:
         unreadable = [entry for entry in unreadable if entry.step == wanted]
         if not candidates and not unreadable:
             steps = ", ".join(str(entry.step) for entry in entries[-20:]) or "none"
-            raise UsageError(f"{shelf.name} has no step {wanted}. It has {steps}")
+            raise UsageError(f"{directory.name} has no step {wanted}. It has {steps}")
 
     chosen = next((entry for entry in candidates if entry.is_sound(afresh=True)), None)
     if chosen is None:
@@ -53,7 +53,7 @@ def choose(shelf: Shelf, retention: Retention, wanted: Wanted) -> Choice | None:
     return Choice(chosen.path, chosen.store.suffix, header, skipped, left - {header.serial})
 
 
-def _causes(entries: list[Entry]) -> dict[str, str]:
+def _causes(entries: list[SavedCheckpoint]) -> dict[str, str]:
     return {
         entry.path: entry.damage or printable(f"{entry.name}: no Checkpointer saved it there")
         for entry in sorted(entries, key=lambda entry: -entry.step)

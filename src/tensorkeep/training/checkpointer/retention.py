@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from itertools import islice
 
 from tensorkeep.errors import UsageError
-from tensorkeep.training.checkpointer.directory import Entry
+from tensorkeep.training.checkpointer.directory import SavedCheckpoint
 from tensorkeep.training.stores.base import Header
 
-Ours = dict[Entry, Header]
+Ours = dict[SavedCheckpoint, Header]
 
 
-def ours(entries: Iterable[Entry]) -> Ours:
+def ours(entries: Iterable[SavedCheckpoint]) -> Ours:
     """Those that have a header, in the order in which they were saved."""
     found = [(entry, entry.header) for entry in entries if entry.header]
     return dict(sorted(found, key=lambda pair: (pair[1].serial, pair[1].step)))
@@ -25,7 +25,7 @@ def abandoned(headers: Ours) -> set[int]:
     return set(next(reversed(headers.values())).abandoned) if headers else set()
 
 
-def newest_first(headers: Ours) -> list[Entry]:
+def newest_first(headers: Ours) -> list[SavedCheckpoint]:
     """With an abandoned future after all else."""
     left = abandoned(headers)
     return sorted(headers, key=lambda e: (headers[e].serial in left, -headers[e].serial))
@@ -50,7 +50,7 @@ class Retention:
         if self.keep_best and self.metric is None:
             raise UsageError("keep_best needs metric=, the name of the metric to go by")
 
-    def best_first(self, headers: Ours) -> list[Entry]:
+    def best_first(self, headers: Ours) -> list[SavedCheckpoint]:
         """Those that have a number for the metric. Of equals, the earlier is the better."""
         sign, scores = 1 if self.mode == "min" else -1, {}
         for entry, header in headers.items():
@@ -59,19 +59,19 @@ class Retention:
                 scores[entry] = sign * value
         return sorted(scores, key=scores.__getitem__)
 
-    def surplus(self, headers: Ours, written: str) -> list[Entry]:
+    def surplus(self, headers: Ours, written: str) -> list[SavedCheckpoint]:
         """What may go now that the path `written` is durable. What stays has been verified."""
         if self.keep_last is None or len(headers) <= self.keep_last:
             return []
 
-        def first(count: int, entries: Iterable[Entry]) -> Iterable[Entry]:
+        def first(count: int, entries: Iterable[SavedCheckpoint]) -> Iterable[SavedCheckpoint]:
             return islice((e for e in entries if e.path == written or e.is_sound()), count)
 
         best, left = self.best_first(headers), abandoned(headers)
         staying = {
             *first(self.keep_last, newest_first(headers)),
             *first(self.keep_best, best),
-            # An abandoned best stays until it is beaten, but takes no place from the living.
+            # Checkpoints from before a rollback do not count against those that followed it.
             *first(self.keep_best, (entry for entry in best if headers[entry].serial not in left)),
         }
         # Even with keep_last=0, the newest stays as the only one, or as the record of a step back.

@@ -21,7 +21,7 @@ from tensorkeep.formats.document import Document
 from tensorkeep.frameworks.torch.accelerators import box_view
 from tensorkeep.frameworks.torch.dtypes import to_torch
 from tensorkeep.frameworks.torch.materialize import TorchMaterializer
-from tensorkeep.training.live.meta import is_plain
+from tensorkeep.training.live.meta import is_strided
 
 Saved = AnyTensor | torch.Tensor  # still in its file, or in memory
 _PIECE = 1 << 19  # elements
@@ -43,7 +43,7 @@ def read(
     return trust.make(maker, node, document.name, python=document.python)
 
 
-def whole(saved: Saved) -> torch.Tensor:
+def read_tensor(saved: Saved) -> torch.Tensor:
     if isinstance(saved, torch.Tensor):
         return saved
     node = compact(replace(saved, attributes=None, requires_grad=False, parameter=False))
@@ -67,8 +67,8 @@ def copy_all(pairs: Iterable[tuple[torch.Tensor, Saved]]) -> None:
     direct: list[tuple[Storage, memoryview]] = []
     in_parts: dict[Storage, None] = {}
     for target, saved in pairs:
-        if not (isinstance(saved, Tensor) and _streams(saved) and is_plain(target)):
-            target.copy_(sharded_like(target, whole(saved)))
+        if not (isinstance(saved, Tensor) and _streams(saved) and is_strided(target)):
+            target.copy_(sharded_like(target, read_tensor(saved)))
             continue
         # In the file's order, which reads each byte once; torch transposes if it has to.
         order = memory_order(saved.strides)
@@ -113,19 +113,19 @@ def same_values(first: tuple[torch.Tensor, Saved], second: tuple[torch.Tensor, S
 
 
 def _identity(target: torch.Tensor, saved: Saved) -> object:
-    order = memory_order(target.stride()) if is_plain(target) else range(target.ndim)
+    order = memory_order(target.stride()) if is_strided(target) else range(target.ndim)
     if isinstance(saved, Tensor) and _streams(saved):
         return saved.storage, saved.dtype, saved.offset, [saved.strides[axis] for axis in order]
-    if isinstance(saved, torch.Tensor) and is_plain(saved):
+    if isinstance(saved, torch.Tensor) and is_strided(saved):
         return saved.device, saved.dtype, saved.data_ptr(), [saved.stride(axis) for axis in order]
     return id(saved)
 
 
 def _values(target: torch.Tensor, saved: Saved) -> Iterable[torch.Tensor]:
-    order = memory_order(target.stride()) if is_plain(target) else list(range(target.ndim))
+    order = memory_order(target.stride()) if is_strided(target) else list(range(target.ndim))
     if isinstance(saved, Tensor) and _streams(saved):
         return _pieces(_in_order(saved, order), dtype_of(saved))
-    value: Any = whole(saved).detach()
+    value: Any = read_tensor(saved).detach()
     value = value.full_tensor() if hasattr(value, "full_tensor") else value.to_dense()
     flat = value.resolve_conj().resolve_neg().permute(order).contiguous().view(-1)
     return flat.split(_PIECE) if len(flat) else ()

@@ -69,7 +69,7 @@ class Allocation:
             _become(*self._made.popitem()[1])
 
     def _allocate(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not is_plain(tensor):
+        if not is_strided(tensor):
             return torch.empty_like(tensor, device=self._device)
         meta = tensor.untyped_storage()
         if meta not in self._storages:
@@ -79,7 +79,7 @@ class Allocation:
         return made.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
+def is_strided(tensor: torch.Tensor) -> bool:
     """Whether it is just a strided view of a storage."""
     return (
         type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__

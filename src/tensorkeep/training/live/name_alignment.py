@@ -18,7 +18,7 @@ _HOLDERS = frozenset({"model", "base_model", "net"})
 _MOST_WRAPPERS = 6
 
 
-class Alignment:
+class NameAlignment:
     """Spells a saved name as the model would. `holders` are more names that a model goes by."""
 
     def __init__(
@@ -31,16 +31,16 @@ class Alignment:
         if best == len(saved):
             return
         outer = _WRAPPERS | _HOLDERS | set(holders)
-        choice = (self.removed, self.added, self._by_bare_name)
+        choice = (self._by_bare_name, self.removed, self.added)
         counts = Counter(map(_bare, self._live))
         by_bare_name = {_bare(name): name for name in self._live if counts[_bare(name)] == 1}
         # The plainest reading wins a tie, since a real layer may be called "module" too.
-        for self._by_bare_name, self.removed, self.added in product(
-            ({}, by_bare_name), _prefixes(saved, outer), _prefixes(live, outer)
-        ):
+        readings = product(({}, by_bare_name), _prefixes(saved, outer), _prefixes(live, outer))
+        for reading in readings:
+            self._by_bare_name, self.removed, self.added = reading
             if (score := self.score(saved)) > best:
-                best, choice = score, (self.removed, self.added, self._by_bare_name)
-        self.removed, self.added, self._by_bare_name = choice
+                best, choice = score, reading
+        self._by_bare_name, self.removed, self.added = choice
 
     def __call__(self, name: str) -> str:
         if name.startswith(self.removed):

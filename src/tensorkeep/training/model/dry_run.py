@@ -26,8 +26,8 @@ from torch.utils._pytree import tree_leaves
 
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.errors import MismatchError
-from tensorkeep.training.live.copy import Saved, dtype_of, whole
-from tensorkeep.training.live.meta import is_plain
+from tensorkeep.training.live.copy import Saved, dtype_of, read_tensor
+from tensorkeep.training.live.meta import is_strided
 
 _NEEDS_NO_VALUES = frozenset(
     {
@@ -47,7 +47,7 @@ class _Placeholder(torch.Tensor):
     """A shape on the memory of one element, by which it and its aliases are known."""
 
 
-class Rehearsal(TorchFunctionMode):
+class DryRun(TorchFunctionMode):
     """`write` is called early only if a module reads back what it has just loaded."""
 
     def __init__(self, model: Module, write: Callable[[list[Write]], None]) -> None:
@@ -111,7 +111,7 @@ class Rehearsal(TorchFunctionMode):
             return args[0]
         if (func.__self__.__name__ if name == "__get__" else name) not in _NEEDS_NO_VALUES:
             for value in tree_leaves((args, kwargs)):
-                if (memory := _memory(value)) in self._saved:
+                if (memory := _storage_key(value)) in self._saved:
                     self._realize(value)
                 elif memory in self.pending:
                     self._write(self.pending.pop(memory))
@@ -121,14 +121,14 @@ class Rehearsal(TorchFunctionMode):
         if type(value) is not Tensor:
             return value
         one = torch.zeros((), dtype=dtype_of(value), device="cpu")
-        self._saved[_memory(one)] = value
+        self._saved[_storage_key(one)] = value
         made = one.expand(value.shape).as_subclass(_Placeholder)
         self._placeholders.append(weakref.ref(made))
         return made
 
     def _realize(self, tensor: torch.Tensor) -> None:
         """Turn into the real tensor in place. `torch.Tensor(x)` makes aliases that no mode sees."""
-        values = whole(self._saved[_memory(tensor)])
+        values = read_tensor(self._saved[_storage_key(tensor)])
         if type(tensor) is _Placeholder:
             tensor.__class__ = torch.Tensor  # type: ignore[assignment]
         tensor.data = values
@@ -136,16 +136,16 @@ class Rehearsal(TorchFunctionMode):
     def _note(self, target: torch.Tensor, source: Any) -> bool:
         if id(target) not in self._names:  # a hook may have added it
             self._names, self._targets = {}, []
-            for name, tensor in named_tensors(self._model):
+            for name, tensor in parameters_and_buffers(self._model):
                 self._names.setdefault(id(tensor), []).append(name)
                 self._targets.append(tensor)
         names = self._names.get(id(target))
         if not names or not isinstance(source, torch.Tensor) or source.shape != target.shape:
             return False
         name = names.pop(0) if len(names) > 1 else names[0]
-        write = Write(name, target, self._saved.get(_memory(source), source))
+        write = Write(name, target, self._saved.get(_storage_key(source), source))
         self.writes.append(write)
-        self.pending.setdefault(_memory(target), []).append(write)
+        self.pending.setdefault(_storage_key(target), []).append(write)
         return True
 
     @contextmanager
@@ -188,14 +188,14 @@ def call_leniently(method: Callable[..., Any], *args: Any, **options: Any) -> An
     return method(*args, **options)
 
 
-def _memory(value: object) -> object:
+def _storage_key(value: object) -> object:
     """The same for a tensor and its views."""
     if not isinstance(value, torch.Tensor):
         return None
-    return value.untyped_storage() if not is_lazy(value) and is_plain(value) else id(value)
+    return value.untyped_storage() if not is_lazy(value) and is_strided(value) else id(value)
 
 
-def named_tensors(model: Module) -> list[tuple[str, torch.Tensor]]:
+def parameters_and_buffers(model: Module) -> list[tuple[str, torch.Tensor]]:
     """Parameters and buffers, under each of their names."""
     every = {"remove_duplicate": False}
     return [*model.named_parameters(**every), *model.named_buffers(**every)]  # type: ignore[arg-type]

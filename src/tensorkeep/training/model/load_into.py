@@ -15,11 +15,11 @@ from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.training.live.copy import copy_all, dtype_of, read, same_values
-from tensorkeep.training.live.meta import Allocation, is_plain
-from tensorkeep.training.live.name_alignment import Alignment
-from tensorkeep.training.model.dry_run import Rehearsal, Write, call_leniently, named_tensors
+from tensorkeep.training.live.meta import Allocation, is_strided
+from tensorkeep.training.live.name_alignment import NameAlignment
+from tensorkeep.training.model.dry_run import DryRun, Write, call_leniently, parameters_and_buffers
 from tensorkeep.training.model.find_state import State, find_state, metadata_of, state_at, unwrapped
-from tensorkeep.training.reports import Cast, LoadReport
+from tensorkeep.training.reports import DtypeChange, LoadReport
 
 Device = torch.device | str | int | None
 
@@ -97,41 +97,43 @@ class Loading:
             rest, metadata = read((rest, metadata), document, self._allow)
             state |= rest
 
-        rehearsal = Rehearsal(self._model, self._write)
+        dry_run = DryRun(self._model, self._write)
         try:
-            rehearsal.run(state, metadata)
-            return self._perform(rehearsal, key, saved, state, misfits)
+            dry_run.run(state, metadata)
+            return self._perform(dry_run, key, saved, state, misfits)
         except MismatchError:
-            rehearsal.undo_extra_states()
+            dry_run.undo_extra_states()
             raise
 
     def _perform(
-        self, rehearsal: Rehearsal, key: str, saved: State, state: State, misfits: list[str]
+        self, dry_run: DryRun, key: str, saved: State, state: State, misfits: list[str]
     ) -> LoadReport:
-        """Check what the rehearsal would write, and then write it."""
+        """Check what the dry run would write, and then write it."""
         self._live = call_leniently(self._model.state_dict, keep_vars=True)  # it may have changed
         removed = _of_removed_layers(self._model, state)
-        unused = {*rehearsal.keys.unexpected_keys, *removed}
+        unused = {*dry_run.keys.unexpected_keys, *removed}
         if (self._live or state) and not state.keys() - unused:
             raise MismatchError(
                 f"no key matches the model's. It has {listing(saved, 3) or 'none'}, and the model "
                 f"has {listing(self._live, 3) or 'none'}. For a part of it, pass key="
             )
-        written = {_memory(write.target) for write in rehearsal.writes}
+        written = {_tie_key(write.target) for write in dry_run.writes}
         tied = [
-            name for name in rehearsal.keys.missing_keys if _memory(self._live.get(name)) in written
+            name for name in dry_run.keys.missing_keys if _tie_key(self._live.get(name)) in written
         ]
-        writes = _one_per_tie(write for each in rehearsal.pending.values() for write in each)
-        if self._strict and any(self._mismatched(rehearsal.keys, tied + misfits)):
-            self._refuse(*self._mismatched(rehearsal.run_post_hooks(), tied + misfits))
-        if not rehearsal.has_post_hooks:  # which might fill what no file does
+        writes = _one_per_tie(write for each in dry_run.pending.values() for write in each)
+        if self._strict and any(self._mismatched(dry_run.keys, tied + misfits)):
+            self._refuse(*self._mismatched(dry_run.run_post_hooks(), tied + misfits))
+        if not dry_run.has_post_hooks:  # which might fill what no file does
             _refuse_meta(self._model, written)
-        aliases = [t for _, t in _every_tensor(self._model) if t.is_meta and _memory(t) in written]
+        aliases = [t for _, t in _every_tensor(self._model) if t.is_meta and _tie_key(t) in written]
 
         self._write(writes, aliases)
-        keys = rehearsal.run_post_hooks()
+        keys = dry_run.run_post_hooks()
         _refuse_meta(self._model, ())
-        if self._device and any(t.device != self._device for _, t in named_tensors(self._model)):
+        if self._device and any(
+            t.device != self._device for _, t in parameters_and_buffers(self._model)
+        ):
             self._model.to(self._device)
         missing, unexpected = self._mismatched(keys, tied + misfits)
         if self._strict:
@@ -144,22 +146,22 @@ class Loading:
             ignored=(*misfits, *removed, *filter(self._is_ignored, keys.unexpected_keys)),
             tied=tuple(tied),
             casts=tuple(
-                Cast.of(name, dtype_of(value), target.dtype)
-                for name, target, value in rehearsal.writes
+                DtypeChange.of(name, dtype_of(value), target.dtype)
+                for name, target, value in dry_run.writes
                 if dtype_of(value) != target.dtype
             ),
         )
 
-    def _align(self, names: Collection[str]) -> Alignment:
+    def _align(self, names: Collection[str]) -> NameAlignment:
         # Hugging Face saves a base model's names with this in front, or without.
         base = getattr(self._model, "base_model_prefix", None)
-        return Alignment(names, self._live, [base] if isinstance(base, str) else [])
+        return NameAlignment(names, self._live, [base] if isinstance(base, str) else [])
 
-    def _metadata(self, saved: State, alignment: Alignment) -> dict[str, Any] | None:
+    def _metadata(self, saved: State, alignment: NameAlignment) -> dict[str, Any] | None:
         if (found := metadata_of(saved)) is None:
             return None
         names = [name for name, _ in self._model.named_modules(remove_duplicate=False)]
-        modules = Alignment([f"{name}." for name in found], [f"{name}." for name in names])
+        modules = NameAlignment([f"{name}." for name in found], [f"{name}." for name in names])
         metadata: dict[str, Any] = {}
         for name, facts in found.items():
             if isinstance(facts, dict):
@@ -220,11 +222,11 @@ def _of_removed_layers(model: Module, names: Iterable[str]) -> list[str]:
     return [name for name in names if name.startswith(removed)]
 
 
-def _memory(tensor: Any) -> object:
+def _tie_key(tensor: Any) -> object:
     """Equal for tied tensors: one object, or views of the same elements, transposed or not."""
     if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
         return None
-    if not is_plain(tensor):
+    if not is_strided(tensor):
         return id(tensor)
     dims = tuple(sorted(zip(tensor.stride(), tensor.shape, strict=True)))
     return tensor.untyped_storage()._cdata, tensor.storage_offset(), dims, tensor.dtype
@@ -233,7 +235,7 @@ def _memory(tensor: Any) -> object:
 def _one_per_tie(writes: Iterable[Write]) -> list[Write]:
     firsts: dict[object, Write] = {}
     for write in writes:
-        first = firsts.setdefault(_memory(write.target), write)
+        first = firsts.setdefault(_tie_key(write.target), write)
         if first is write or first.saved.is_meta:
             continue
         if write.saved.is_meta or not same_values(first[1:], write[1:]):
@@ -246,7 +248,7 @@ def _one_per_tie(writes: Iterable[Write]) -> list[Write]:
 
 def _every_tensor(model: Module) -> list[tuple[str, torch.Tensor]]:
     """With plain attributes, except where a hook recomputes them, as `weight_norm` does."""
-    return named_tensors(model) + [
+    return parameters_and_buffers(model) + [
         (f"{path}.{name}".lstrip("."), value)
         for path, module in model.named_modules()
         for name, value in vars(module).items()
@@ -255,7 +257,7 @@ def _every_tensor(model: Module) -> list[tuple[str, torch.Tensor]]:
 
 
 def _refuse_meta(model: Module, written: Collection[object]) -> None:
-    left = {n: t for n, t in _every_tensor(model) if t.is_meta and _memory(t) not in written}
+    left = {n: t for n, t in _every_tensor(model) if t.is_meta and _tie_key(t) not in written}
     if parameters := [name for name in left if isinstance(left[name], torch.nn.Parameter)]:
         raise MismatchError(
             f"it has no values for {listing(parameters)}, which would be left on the meta device. "

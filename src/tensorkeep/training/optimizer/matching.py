@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from tensorkeep.errors import UsageError
 from tensorkeep.training import OWN_KEY
-from tensorkeep.training.live.name_alignment import Alignment
+from tensorkeep.training.live.name_alignment import NameAlignment
 
 Models = Module | Mapping[str, Module] | None
 
@@ -95,7 +95,7 @@ def match(live: list[LiveSlot], saved: list[SavedSlot]) -> tuple[str, dict[LiveS
     by_name = {name: slot for slot in live for name in slot.names}
     by_name |= {slot.label: slot for slot in live if slot.names}
     names = [name for slot in saved for name in slot.names]
-    renames = Alignment(set(names), by_name).renames(names)
+    renames = NameAlignment(set(names), by_name).renames(names)
     pairs: dict[LiveSlot, SavedSlot] = {}
     for slot in saved:
         partners = (by_name.get(renames[name]) for name in slot.names)

@@ -12,9 +12,9 @@ from torch import optim
 
 from tensorkeep.errors import MismatchError
 from tensorkeep.training.live.copy import sharded_like
-from tensorkeep.training.live.meta import is_plain
+from tensorkeep.training.live.meta import is_strided
 from tensorkeep.training.optimizer.matching import LiveSlot, SavedSlot
-from tensorkeep.training.reports import Cast
+from tensorkeep.training.reports import DtypeChange
 
 CastRule = Literal["auto", "keep", "parameter"]
 _SCALARS = frozenset({"step", "mu_product", "eta", "mu"})
@@ -86,7 +86,7 @@ class Converter:
     """Copies saved state for live parameters, and lists the casts."""
 
     def __init__(self, optimizer: optim.Optimizer, rule: CastRule) -> None:
-        self.casts: list[Cast] = []
+        self.casts: list[DtypeChange] = []
         self._optimizer = optimizer
         self._rule = rule
 
@@ -99,7 +99,7 @@ class Converter:
             else:
                 made = _placed(tensor, live.parameter, self._dtype(live, saved, key, tensor))
             if made.dtype != tensor.dtype:
-                self.casts.append(Cast.of(f"{live.label}.{key}", tensor.dtype, made.dtype))
+                self.casts.append(DtypeChange.of(f"{live.label}.{key}", tensor.dtype, made.dtype))
             copies[id(tensor)] = made
         # With the tensors in its memo, this keeps every container and other value just as it is.
         return copy.deepcopy(state, copies)
@@ -134,7 +134,7 @@ class Converter:
 def _can_follow(key: str, state: torch.Tensor, parameter: torch.Tensor) -> bool:
     if (key in _SCALARS and state.numel() == 1) or (not state.ndim and parameter.ndim):
         return False
-    if not (is_plain(state) or state.is_sparse or hasattr(state, "device_mesh")):
+    if not (is_strided(state) or state.is_sparse or hasattr(state, "device_mesh")):
         return False  # a wrapper, such as those around 8-bit state
     pair = (state, parameter)
     is_wide_float = all(each.is_floating_point() and each.element_size() > 1 for each in pair)
@@ -142,7 +142,7 @@ def _can_follow(key: str, state: torch.Tensor, parameter: torch.Tensor) -> bool:
 
 
 def _placed(state: torch.Tensor, parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    is_dense = is_plain(state) or hasattr(state, "device_mesh")
+    is_dense = is_strided(state) or hasattr(state, "device_mesh")
     if is_dense and state.shape == parameter.shape and parameter.layout is torch.strided:
         # Fused kernels walk the memory of both side by side, whatever the strides say.
         return torch.empty_like(parameter.detach(), dtype=dtype).copy_(

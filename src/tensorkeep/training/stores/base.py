@@ -20,7 +20,7 @@ class Header:
     step: int
     metrics: dict[str, Any]
     serial: int  # counts the saves in its folder, so it orders them even after a step back
-    abandoned: tuple[int, ...]  # the serials of futures that the run has turned away from
+    abandoned: tuple[int, ...]  # the serials of the checkpoints that a rollback left behind
     objects: tuple[str, ...]  # the names that hold state; the other names are plain values
 
     def entries(self) -> dict[str, Any]:
@@ -44,7 +44,7 @@ class Header:
             raise FormatError(f"its step and metrics cannot be read ({error!r})") from None
 
 
-class Store(Protocol):
+class CheckpointStore(Protocol):
     """`snapshot`, `restore` and `gather` are called on every rank, from the caller's thread.
 
     The rest are called on rank 0 alone, from any thread, and so must not talk to other ranks.

@@ -39,7 +39,7 @@ def restore_objects(
 ) -> None:
     """`saved` holds parts of the tree of `document`, or without one, live states."""
     # An optimizer's state goes where its parameters are, and a scheduler may set its optimizer.
-    for name in sorted(objects, key=lambda name: _turn(objects[name])):
+    for name in sorted(objects, key=lambda name: _restore_order(objects[name])):
         try:
             _restore(objects[name], saved[name], objects, document, allow)
         except MismatchError as error:
@@ -51,7 +51,7 @@ def usable_device() -> str | None:
     return None if torch.accelerator.is_available() else "cpu"
 
 
-def _turn(obj: object) -> int:
+def _restore_order(obj: object) -> int:
     return 0 if isinstance(obj, Module) else 1 if isinstance(obj, Optimizer) else 2
 
 

@@ -18,7 +18,7 @@ from tensorkeep.core.tree.copier import Copier, Steps
 from tensorkeep.errors import CorruptError
 from tensorkeep.training import OWN_KEY
 
-Path = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 
 
 def is_sharded(value: object) -> bool:
@@ -29,16 +29,16 @@ def is_sharded(value: object) -> bool:
 class Entries:
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
-        self.paths: dict[str, Path] = {}
+        self.paths: dict[str, KeyPath] = {}
 
-    def add(self, path: Path, value: Any) -> str:
+    def add(self, path: KeyPath, value: Any) -> str:
         """Add `value` whole, and return its name."""
         while (name := ".".join(map(str, path))) in self.values:  # such as the keys 1 and "1"
             path = (*path[:-1], f"{path[-1]}_")
         self.values[name], self.paths[name] = value, path
         return name
 
-    def spread(self, path: Path, state: Any, holders: tuple[int, ...] = ()) -> Any:
+    def spread(self, path: KeyPath, state: Any, holders: tuple[int, ...] = ()) -> Any:
         """Add the parts of `state`, and return its outline."""
         # Our own records are many small dicts, which no other reader looks for one by one.
         if path[-1] == OWN_KEY or id(state) in holders or not _is_spread(state):

@@ -12,7 +12,7 @@ from zlib_ng.zlib_ng import crc32
 
 from tensorkeep.api.save import save
 from tensorkeep.errors import UnsavableError
-from tensorkeep.training.live.meta import is_plain
+from tensorkeep.training.live.meta import is_strided
 from tensorkeep.training.stores.sharded.flatten import Entries, is_sharded
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -71,7 +71,7 @@ def homes_of(own: Mapping[str, Fingerprint], every: list[dict[str, Fingerprint]]
 def _sums(tensor: torch.Tensor) -> torch.Tensor:
     """Of the bits of each row, on its own device: exact, and far cheaper than fetching it."""
     bits = _INTEGERS.get(tensor.element_size())
-    if bits is None or not is_plain(tensor):
+    if bits is None or not is_strided(tensor):
         return tensor.detach()
     rows: torch.Tensor = torch.atleast_1d(tensor.detach().view(bits))
     return rows.sum(-1, dtype=bits).contiguous()

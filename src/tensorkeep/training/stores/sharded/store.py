@@ -39,7 +39,7 @@ from tensorkeep.training import OWN_KEY
 from tensorkeep.training.live.copy import read
 from tensorkeep.training.stores.base import Header
 from tensorkeep.training.stores.random_state import random_state, set_random_state
-from tensorkeep.training.stores.sharded.flatten import Entries, Path, filled, is_sharded
+from tensorkeep.training.stores.sharded.flatten import Entries, KeyPath, filled, is_sharded
 from tensorkeep.training.stores.sharded.planner import SnapshotPlanner
 from tensorkeep.training.stores.sharded.replicas import fingerprint, homes_of
 from tensorkeep.training.stores.sharded.resharding import read_shards
@@ -212,7 +212,7 @@ def _write(writer: Writer, planner: SnapshotPlanner, group: Any) -> None:
         raise wrapped.failures[min(wrapped.failures)][0] from None
 
 
-def _path(rank: int, part: str) -> Path:
+def _path(rank: int, part: str) -> KeyPath:
     return OWN_KEY, "ranks", str(rank), part
 
 
