@@ -6,15 +6,34 @@ import pickle
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+FETCH_OR_RECOVER = "Fetch the file again, or get the intact tensors with `tensorkeep recover`"
+
 
 class TensorkeepError(Exception):
     """The base of our errors. Failures of the operating system stay `OSError`."""
 
-    file: str | None = None
+    file: str | None = None  # the one at fault
+    paths: tuple[str, ...] = ()  # of the tensors or other values in it that are concerned
+    cause: str = ""  # what is wrong
+    advice: str = ""  # what to do about it
+
+    def __init__(
+        self,
+        cause: str = "",
+        advice: str = "",
+        *,
+        file: str | None = None,
+        paths: Iterable[str] = (),
+    ) -> None:
+        self.file, self.paths, self.cause, self.advice = file, tuple(paths), cause, advice
+        super().__init__(f"{self._finding()}. {advice}" if advice else self._finding())
 
     def __str__(self) -> str:
         message = printable(super().__str__())
         return f"{printable(self.file)}: {message}" if self.file else message
+
+    def _finding(self) -> str:
+        return self.cause
 
 
 class FormatError(TensorkeepError, pickle.UnpicklingError, RuntimeError):
@@ -27,6 +46,16 @@ class EmptyFileError(FormatError, EOFError):
 
 class CorruptError(TensorkeepError, pickle.UnpicklingError, RuntimeError):
     """The file is a checkpoint, but damaged."""
+
+    def _finding(self) -> str:
+        match self.paths:
+            case ():
+                return self.cause
+            case ("",):
+                return f"the tensor is damaged: {self.cause}"
+            case (_,):
+                return f"tensor {listing(self.paths)} is damaged: {self.cause}"
+        return f"tensors {listing(self.paths)} are damaged: {self.cause}"
 
 
 class TruncatedError(CorruptError, EOFError):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tensorkeep.core.compaction.apply import narrow
 from tensorkeep.core.tensors.views import AnyTensor, Tensor
 from tensorkeep.core.tree.nodes import Table
-from tensorkeep.errors import UsageError, printable
+from tensorkeep.errors import UsageError, about, printable
 from tensorkeep.formats.document import Document
 from tensorkeep.frameworks.stand_ins import StandIn
 
@@ -102,7 +102,7 @@ class LazyTensor(StandIn):
         return printable(f"<LazyTensor {' '.join([f'{self.dtype}{list(self.shape)}', *notes])}>")
 
     def _make(self, maker: Any) -> Any:
-        with self._document.naming_errors():
+        with about(self._document.name):
             self._document.sources[0].check_usable()
             node = narrow(replace(self._tensor, attributes=None))
             maker.read(Table.of(node))

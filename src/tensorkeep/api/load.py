@@ -87,7 +87,7 @@ def load(
         if not trust.complete:
             raise
         return load_with_stock()
-    with document, document.naming_errors():
+    with document:
         # A caller of torch.load who trusts a TorchScript file expects a module that runs.
         wants_script = trust.for_stock_caller and document.format == "torchscript"
         if not (trust.complete and (document.reading.side_effects or wants_script)):

@@ -12,7 +12,7 @@ from tensorkeep.api.lazy import LazyTensor
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor, flat_view
 from tensorkeep.core.tree.paths import tensors_by_path
-from tensorkeep.errors import printable
+from tensorkeep.errors import about, printable
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
@@ -43,13 +43,13 @@ class Checkpoint:
     @cached_property
     def tree(self) -> Any:
         """The saved object, with lazy tensors and `Opaque` objects in it."""
-        with self._document.naming_errors():
+        with about(self._document.name):
             return self._maker.copy(self._document.tree)
 
     @cached_property
     def tensors(self) -> Mapping[str, LazyTensor]:
         """Every tensor by its path. One that was saved under two paths is the same object."""
-        with self._document.naming_errors():
+        with about(self._document.name):
             found = tensors_by_path(self._document.tree)
         return MappingProxyType({path: self._maker.make_tensor(t) for path, t in found.items()})
 

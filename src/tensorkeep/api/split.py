@@ -11,7 +11,7 @@ from tensorkeep.api.trust import Trust
 from tensorkeep.core.compaction import apply as compaction
 from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.limits import Budget
-from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tensors.storage import Origin, Storage
 from tensorkeep.core.tree.nodes import Table
 from tensorkeep.core.tree.paths import paths_by_storage
 from tensorkeep.errors import CorruptError, about, listing
@@ -56,8 +56,8 @@ def join(
     Its tensors are views of `tensors`, on whatever devices those are now. Only the bytes of an
     entry count, so it may have come back in another dtype or as a slice of a larger buffer.
     """
-    trust, entries = Trust(weights_only, allow), _Entries(list(tensors))
-    source = MemorySource(payload, _NAME)
+    trust, source = Trust(weights_only, allow), MemorySource(payload, _NAME)
+    entries = _Entries(list(tensors), source.origin)
     with about(_NAME), collector_paused():
         reading = Reading(Budget(source.size))
         tree, _ = read_pickle(source.read(0, source.size), reading, entries.declare)
@@ -65,13 +65,13 @@ def join(
         document = Document("table", tree, [source], reading)
         maker = TorchMaterializer(trust.permissions(), reading.budget)
         maker.memory.storages.update(entries.storages(document))
+        document.become_origin()
         document.check()
         table = document.table
         trust.refuse_foreign(maker, table, reading.side_effects)
         rest = [view for view in table.views if view.storage not in maker.memory.storages]
         maker.read(Table(rest, [], [], []))  # meta tensors, which have no entries
-        with document.naming_errors():
-            return trust.make(maker, tree, _NAME)
+        return trust.make(maker, tree, _NAME)
 
 
 class Packed(Generic[_T]):
@@ -101,12 +101,19 @@ def _unpack(payload: bytes, tensors: list[torch.Tensor]) -> Any:
     return join(payload, tensors, weights_only=False)
 
 
+class _Declared(Storage):
+    """Its bytes are in the table that came with the payload."""
+
+    __slots__ = ("origin",)
+    origin: Origin
+
+
 class _Entries:
     """Matches the storages that a payload declares with the tensors that came with it."""
 
-    def __init__(self, tensors: list[torch.Tensor]) -> None:
-        self._tensors = tensors
-        self._declared: dict[str, Storage] = {}
+    def __init__(self, tensors: list[torch.Tensor], origin: Origin) -> None:
+        self._tensors, self._origin = tensors, origin
+        self._declared: dict[str, _Declared] = {}
 
     def declare(self, identity: Any) -> Storage:
         tag, storage_class, key, _, count = expect(identity, tuple, "a storage's id")
@@ -114,7 +121,8 @@ class _Entries:
             raise TypeError("a persistent id does not describe a storage")
         dtype = storage_dtype(storage_class)
         nbytes = expect(count, int, "a storage's size") * (dtype.itemsize if dtype else 1)
-        storage = self._declared.setdefault(key, Storage(nbytes, "cpu", dtype))
+        storage = self._declared.setdefault(key, _Declared(nbytes, "cpu", dtype))
+        storage.origin = self._origin
         if (storage.nbytes, storage.dtype) != (nbytes, dtype):
             raise ValueError(f"the storage {key:.80} is declared in two ways")
         return storage
@@ -123,7 +131,8 @@ class _Entries:
         if self._declared.keys() != set(map(str, range(len(self._tensors)))):
             raise CorruptError(
                 f"it refers to {len(self._declared):,} tensors, which are not the "
-                f"{len(self._tensors):,} in the table. Pass both parts of one call to split()"
+                f"{len(self._tensors):,} in the table",
+                "Pass both parts of one call to split()",
             )
 
     def storages(self, document: Document) -> dict[Storage, torch.UntypedStorage]:
@@ -137,6 +146,7 @@ class _Entries:
                 users = listing(paths_by_storage(document.tree).get(storage, ()))
                 raise CorruptError(
                     f"entry {number} of the table, which holds {users}, has {live.nbytes():,} "
-                    f"bytes where {storage.nbytes:,} are declared. Keep the table in its order"
+                    f"bytes where {storage.nbytes:,} are declared",
+                    "Keep the table in its order",
                 )
         return found

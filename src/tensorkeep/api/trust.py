@@ -83,9 +83,10 @@ class Trust:
     def _refuse(names: Iterable[str]) -> None:
         if names := list(names):
             raise UnsafeError(
-                f"with weights_only=True, it cannot use {listing(names, 1000)}. Pass those that "
-                "you trust in allow=[...] or to torch.serialization.add_safe_globals, or get them "
-                "as inert objects from tensorkeep.load(f)"
+                f"with weights_only=True, it cannot use {listing(names, 1000)}",
+                "Pass those that you trust in allow=[...] or to "
+                "torch.serialization.add_safe_globals, or get them as inert objects from "
+                "tensorkeep.load(f)",
             )
 
 

@@ -37,9 +37,9 @@ def command(
     options = storage_options(storage_option)
     if html is not None and places.exists(html, options):
         if places.same_file(file, html, options):
-            raise UsageError("--html names the checkpoint itself. Give the page another name")
+            raise UsageError("--html names the checkpoint itself", "Give the page another name")
         if not force and not is_page(html, options):
-            raise UsageError(f"{places.name_of(html)} exists. Pass --force to replace it")
+            raise UsageError(f"{places.name_of(html)} exists", "Pass --force to replace it")
     with progress_bar("Comparing copies") as progress:
         report = explain(file, progress=progress, storage_options=options)
     if html is not None:

@@ -49,10 +49,12 @@ def limits(**changes: int) -> Iterator[Limits]:
         _override.reset(token)
 
 
-def exceeded(limit: str, finding: str) -> LimitError:
+def exceeded(limit: str, finding: str, file: str | None = None) -> LimitError:
     return LimitError(
-        f"{finding}, which is past the limit {limit}={getattr(current(), limit)}. If you trust "
-        f"the file, raise it with `with tensorkeep.limits({limit}=...)` or {_VARIABLE}={limit}=..."
+        f"{finding}, which is past the limit {limit}={getattr(current(), limit)}",
+        f"If you trust the file, raise it with `with tensorkeep.limits({limit}=...)` or "
+        f"{_VARIABLE}={limit}=...",
+        file=file,
     )
 
 
@@ -66,9 +68,10 @@ def most_expanded(stored: int) -> int:
     return max(now.expansion_floor, stored * now.expansion)
 
 
-def check_expansion(stored: int, expanded: int, what: str) -> None:
+def check_expansion(stored: int, expanded: int, what: str, file: str | None = None) -> None:
     if expanded > most_expanded(stored):
-        raise exceeded("expansion", f"{what} would grow from {stored:,} to {expanded:,} bytes")
+        finding = f"{what} would grow from {stored:,} to {expanded:,} bytes"
+        raise exceeded("expansion", finding, file)
 
 
 class Budget:

@@ -108,7 +108,7 @@ def _receive(
     """Takes the whole message before anything can be refused, so that the group stays in step."""
     described, rest = header.tolist()
     if described < 0:
-        raise UnsavableError(f"rank {sender} could not send its object. Its own error says why")
+        raise UnsavableError(f"rank {sender} could not send its object", "Its own error says why")
     text = torch.empty(described + rest, dtype=torch.uint8, device=wire.control)
     _move_all(move, [text])
     data = text.cpu().numpy().tobytes()

@@ -107,7 +107,7 @@ class Reader(FolderStorage, StorageReader):
         for name in names.union(getattr(planner, "state_dict", ())):
             entry = self._index.entries.get(name)
             if isinstance(entry, Sharded) and (fault := coverage_fault(entry.shape, entry.shards)):
-                raise CorruptError(f"tensor {name!r} is damaged: {fault}")
+                raise CorruptError(fault, paths=[name])
 
     def _wanted(self, plan: LoadPlan) -> _Wanted:
         by_name = defaultdict(list)
@@ -180,8 +180,8 @@ def _deliver_value(data: bytes, items: list[ReadItem], planner: AnyPlanner) -> N
         try:
             data = dumps(load_value(items[0].storage_index.fqn, data, weights_only=True))
         except UnsafeError as error:
-            advice = "dcp.load takes both through planner=tensorkeep.distributed.LoadPlanner(...)"
-            raise UnsafeError(f"{error}. {advice}") from None
+            how = "dcp.load takes both through planner=tensorkeep.distributed.LoadPlanner(...)"
+            raise UnsafeError(error.cause, f"{error.advice}. {how}", file=error.file) from None
     for item in items:
         planner.load_bytes(item, io.BytesIO(data))
 
@@ -191,9 +191,9 @@ def _naming(item: ReadItem, extent: Extent) -> Iterator[None]:
     try:
         yield
     except CorruptError as error:
-        cause = error.args[0].partition(". Fetch ")[0]
         raise CorruptError(
-            f"{item.storage_index.fqn!r} is damaged: {cause}. Fetch {extent.file!r:.200} again"
+            f"{item.storage_index.fqn!r} is damaged: {error.cause}",
+            f"Fetch {extent.file!r:.200} again",
         ) from None
 
 

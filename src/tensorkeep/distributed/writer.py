@@ -54,8 +54,8 @@ class Writer(FolderStorage, StorageWriter):
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True):
             raise UsageError(
-                "a commit needs to hear from all ranks, so use_collectives=False cannot be safe. "
-                "Leave it out"
+                "a commit needs to hear from all ranks, so use_collectives=False cannot be safe",
+                "Leave it out",
             )
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:

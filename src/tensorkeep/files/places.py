@@ -130,7 +130,7 @@ def open_source(place: Place | Source, storage_options: StorageOptions = None) -
     if isinstance(place, Source):
         return place
     if isinstance(place, bytes) and b"\0" in place:
-        raise UsageError("these bytes are no path. For the bytes of a file, use tensorkeep.loads")
+        raise UsageError("these bytes are no path", "For the bytes of a file, use tensorkeep.loads")
     if (path := path_of(place)) is not None:
         return _store(path, storage_options).open() if urls.is_url(path) else open_local(path)
     if not hasattr(place, "read"):

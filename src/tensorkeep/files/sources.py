@@ -11,7 +11,14 @@ import threading
 import weakref
 from typing import IO, Any
 
-from tensorkeep.errors import CorruptError, TruncatedError, UsageError
+from tensorkeep.core.tensors.storage import Origin
+from tensorkeep.errors import (
+    FETCH_OR_RECOVER,
+    CorruptError,
+    TensorkeepError,
+    TruncatedError,
+    UsageError,
+)
 from tensorkeep.files import system
 from tensorkeep.files.threads import cores
 
@@ -26,20 +33,24 @@ class Source:
 
     def __init__(self, name: str, size: int) -> None:
         self.name = name
+        self.origin = Origin(name)
         self.size = size
         self.stored_size = size  # less, if it was decompressed; what limits are measured against
         self.closed = False
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        self.require(offset, len(out))
-        done = 0
-        while done < len(out):
-            self.check_usable()
-            count = self._read_some(offset + done, out[done:])
-            self.check_usable()
-            if not count:
-                raise TruncatedError(f"the file shrank to {offset + done:,} bytes as it was read")
-            done += count
+        try:
+            self.require(offset, len(out))
+            while out:
+                self.check_usable()
+                count = self._read_some(offset, out)
+                self.check_usable()
+                if not count:
+                    raise TruncatedError(f"the file shrank to {offset:,} bytes as it was read")
+                offset, out = offset + count, out[count:]
+        except TensorkeepError as error:
+            error.file = error.file or self.origin.file
+            raise
 
     def read(self, offset: int, size: int) -> bytes:
         self.require(offset, size)
@@ -57,7 +68,8 @@ class Source:
         if offset + size > self.size:
             raise TruncatedError(
                 f"the file is truncated: expected {size:,} bytes at offset {offset:,}, found "
-                f"{max(self.size - offset, 0):,}. Fetch it again, or try `tensorkeep recover`"
+                f"{max(self.size - offset, 0):,}",
+                FETCH_OR_RECOVER,
             )
 
     def consumed(self, size: int) -> None:
@@ -71,7 +83,7 @@ class Source:
 
     def check_usable(self) -> None:
         if self.closed:
-            raise UsageError("the checkpoint is closed. Read its tensors inside the `with` block")
+            raise UsageError("the checkpoint is closed", "Read its tensors inside the `with` block")
 
 
 class MemorySource(Source):
@@ -112,7 +124,7 @@ class FileSource(Source):
             raise
         if (now.st_size, now.st_mtime_ns) != (self.size, self._opened.st_mtime_ns):
             self.check_usable()
-            raise CorruptError("the file has changed since it was opened. Open it again")
+            raise CorruptError("the file has changed since it was opened", "Open it again")
         return count
 
 
@@ -160,7 +172,7 @@ class SliceSource(Source):
     def __init__(self, parent: Source, start: int, size: int) -> None:
         parent.require(start, size)
         super().__init__(parent.name, size)
-        self._parent, self._start = parent, start
+        self._parent, self._start, self.origin = parent, start, parent.origin
         self.workers, self.request_bytes = parent.workers, parent.request_bytes
         self.slow, self.gap_bytes = parent.slow, parent.gap_bytes
 
@@ -178,7 +190,7 @@ def open_local(path: str) -> Source:
 
 def open_stream(stream: IO[bytes], name: str) -> Source:
     if isinstance(stream, io.TextIOBase):
-        raise UsageError("the file object is in text mode. Open it with 'rb'")
+        raise UsageError("the file object is in text mode", "Open it with 'rb'")
     try:
         if not hasattr(stream, "seekable") or stream.seekable():
             return StreamSource(stream, name)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorkeep.core.tensors.dtypes import DType
-from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tensors.storage import Origin, Storage
 from tensorkeep.files.sources import Source
 
 
@@ -33,6 +33,10 @@ class StoredRange(Storage):
         self.high = start + nbytes
         self.crc = crc
         self._sound = False
+
+    @property
+    def origin(self) -> Origin:
+        return self.source.origin
 
     @property
     def start(self) -> int:

@@ -45,6 +45,7 @@ def open_document(place: Place | Source, options: ReadOptions | None = None) -> 
         else:
             document = _read_file(open_source(place, options.storage_options), options)
         try:
+            document.become_origin(salvaged=options.salvage)
             if not options.salvage:
                 document.check()
         except BaseException:
@@ -82,13 +83,13 @@ def _read_file(
     try:
         with about(source.name):
             head = source.peek(0, _HEAD)
-            if not head:
+            if not head and isinstance(source, StreamSource):
                 raise EmptyFileError(
-                    "the file is empty from where the stream stands. If it has just been written "
-                    "or read, seek(0) first"
-                    if isinstance(source, StreamSource)
-                    else "the file is empty. Whatever wrote or fetched it has failed"
+                    "the file is empty from where the stream stands",
+                    "If it has just been written or read, seek(0) first",
                 )
+            if not head:
+                raise EmptyFileError("the file is empty", "Whatever wrote or fetched it has failed")
             if found := _first_match(_MARKED, head, source):
                 return found.read(source, options)
             if wrapper := wrapper_of(head):
@@ -111,7 +112,7 @@ def _first_match(formats: list[Format], head: bytes, source: Source) -> Format |
 
 def _read_wrapped(outer: Source, wrapper: Wrapper, options: ReadOptions, depth: int) -> Document:
     if depth > _MOST_WRAPPERS:
-        raise FormatError(f"it is compressed over and over. Decompress it with {wrapper.name} -d")
+        raise FormatError("it is compressed over and over", f"Decompress it with {wrapper.name} -d")
     inner, checksummed, damage = unwrap(outer, wrapper)
     outer.close()
     if damage and not options.salvage:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
 
 from tensorkeep.core.limits import Budget
-from tensorkeep.core.tensors.storage import DamagedStorageError, LostStorage, Storage
-from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.core.tensors.storage import LostStorage, Storage
 from tensorkeep.core.tree.nodes import Node, Table, is_tensor
 from tensorkeep.core.tree.paths import paths_by_storage, walk
-from tensorkeep.errors import CorruptError, about, listing
+from tensorkeep.errors import FETCH_OR_RECOVER, CorruptError, TensorkeepError
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import StorageOptions
 from tensorkeep.files.sources import Source
@@ -62,39 +61,43 @@ class Document:
     def table(self) -> Table:
         return Table.of(self.tree)
 
+    @property
+    def stored_bytes(self) -> int:
+        """Of all its files, as they are on disk."""
+        return sum(source.stored_size for source in self.sources)
+
     def check(self) -> None:
         """Raise unless every view lies within bytes that the file has."""
-        with self.naming_errors():
-            for view in self.table.views:
-                if fault := view.fault():
-                    raise CorruptError(f"tensor {self.path_of(view)!r} is damaged: {fault}")
-            for storage in self.table.by_storage():
-                if type(storage) is LostStorage:
-                    storage.verify()
+        for view in self.table.views:
+            if fault := view.fault():
+                tensors = (visit for visit in walk(self.tree) if is_tensor(visit.value))
+                path = next((visit.path for visit in tensors if view in visit.value.views()), "")
+                raise CorruptError(fault, paths=[path])
+        for storage in self.table.by_storage():
+            if type(storage) is LostStorage:
+                raise CorruptError(storage.cause, FETCH_OR_RECOVER, paths=self._paths_on(storage))
 
-    def path_of(self, view: Tensor) -> str:
-        tensors = (visit for visit in walk(self.tree) if is_tensor(visit.value))
-        return next((visit.path for visit in tensors if view in visit.value.views()), "")
+    def become_origin(self, *, salvaged: bool = False) -> None:
+        """From now on, errors of its storages name this file and the tensors on them."""
+        # Weakly: in a cycle, a whole tree would outlive its use until a full collection.
+        paths_on = weakref.WeakMethod(self._paths_on)
+        for source in self.sources:
+            source.origin.file = self.name
+            source.origin.paths_on = lambda storage: find(storage) if (find := paths_on()) else ()
+        for storage in self.table.by_storage() if salvaged else ():
+            if type(storage) is LostStorage:
+                storage.origin = self.sources[0].origin
 
-    @contextmanager
-    def naming_errors(self) -> Iterator[None]:
-        """Put the file's name in errors, and in those of a storage the tensors that are on it."""
-        with about(self.name):
-            try:
-                yield
-            except DamagedStorageError as error:
-                paths = [
-                    path
-                    for storage, names in paths_by_storage(self.tree).items()
-                    if error.storage in _lineage(storage)
-                    for path in names
-                ]
-                if not paths:
-                    raise
-                raise CorruptError(
-                    f"{_tensors(paths)} damaged: {error.args[0]}. Fetch the file again, or get "
-                    "the other tensors with `tensorkeep recover`"
-                ) from None
+    def _paths_on(self, storage: Storage) -> list[str]:
+        return [path for root in storage.roots() for path in self._paths_by_root.get(root, ())]
+
+    @cached_property
+    def _paths_by_root(self) -> dict[Storage, list[str]]:
+        found: dict[Storage, list[str]] = {}
+        for storage, paths in paths_by_storage(self.tree).items():
+            for root in storage.roots():
+                found.setdefault(root, []).extend(paths)
+        return found
 
     def close(self) -> None:
         for source in self.sources:
@@ -103,7 +106,10 @@ class Document:
     def __enter__(self) -> Document:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
+        """Close it, and name it in an error that names no file yet."""
+        if isinstance(failure, TensorkeepError):
+            failure.file = failure.file or self.name
         self.close()
 
 
@@ -128,15 +134,3 @@ class FolderFormat(Protocol):
 
     def read_folder(self, folder: Folder, options: ReadOptions, read_file: ReadFile) -> Document:
         """Read the structure, and none of the tensors' bytes."""
-
-
-def _lineage(storage: Storage | None) -> Iterator[Storage]:
-    while storage is not None:
-        yield storage
-        storage = getattr(storage, "parent", None)
-
-
-def _tensors(paths: list[str]) -> str:
-    if paths == [""]:
-        return "the tensor is"
-    return f"tensor {listing(paths)} is" if len(paths) == 1 else f"tensors {listing(paths)} are"

@@ -21,7 +21,7 @@ def read_json(source: Source, start: int, size: int, what: str) -> dict[str, Any
     except RecursionError:
         raise CorruptError(f"its {what} is nested far more deeply than any real one") from None
     except ValueError as error:
-        raise CorruptError(f"its {what} is damaged: {error}. Fetch the file again") from None
+        raise CorruptError(f"its {what} is damaged: {error}", "Fetch the file again") from None
     if not isinstance(parsed, dict):
         raise CorruptError(f"its {what} is not a JSON object")
     return parsed

@@ -42,8 +42,8 @@ def matches(head: bytes, source: Source) -> bool:
 def read_index(source: Source, options: ReadOptions, read_file: ReadFile) -> Document:
     if (folder := folder_of(source)) is None:
         raise FormatError(
-            "it is an index of shards, which are other files. Pass the path of the plain index or "
-            "of its folder, so that they can be found"
+            "it is an index of shards, which are other files",
+            "Pass the path of the plain index or of its folder, so that they can be found",
         )
     return _read_shards(source, folder, read_file)
 
@@ -81,7 +81,8 @@ def _choose(folder: Folder) -> str:
     if not found:
         raise CorruptError(
             f"it holds the shards {listing(filter(_SHARD.fullmatch, names), 3)}, but not their "
-            "index. Fetch the .index.json file too, or pass one shard"
+            "index",
+            "Fetch the .index.json file too, or pass one shard",
         )
     indexes = list(filter(_INDEX.fullmatch, found))
     if len(found) > 1 and len(indexes) == 1:  # the other files may be its shards
@@ -94,7 +95,7 @@ def _choose(folder: Folder) -> str:
         found = [name for name in found if name in indexes or name not in shards]
     if len(found) > 1:
         raise FormatError(
-            f"it holds several checkpoints: {listing(found)}. Pass the path of the one you mean"
+            f"it holds several checkpoints: {listing(found)}", "Pass the path of the one you mean"
         )
     return found[0]
 
@@ -139,7 +140,7 @@ def _open_shard(folder: Folder, name: str, homes: dict[str, str]) -> Source:
             raise
     keys = listing((key for key in homes if homes[key] == name), 3)
     raise CorruptError(
-        f"the shard {name!r:.200}, which holds {keys}, is missing. Fetch it into {folder.name!r}"
+        f"the shard {name!r:.200}, which holds {keys}, is missing", f"Fetch it into {folder.name!r}"
     )
 
 
@@ -148,7 +149,8 @@ def _joined_tree(homes: dict[str, str], shards: dict[str, Document]) -> dict[Any
         name = homes[lacking[0]]
         raise CorruptError(
             f"the index promises {listing(key for key in lacking if homes[key] == name)} in the "
-            f"shard {name!r}, which lacks that. They may be of different saves: fetch both again"
+            f"shard {name!r}, which lacks that",
+            "They may be of different saves: fetch both again",
         )
     ordered = any(type(shard.tree) is OrderedDict for shard in shards.values())
     tree: dict[Any, Node] = OrderedDict() if ordered else {}

@@ -11,7 +11,7 @@ from zlib_ng import zlib_ng
 
 from tensorkeep.core import limits
 from tensorkeep.core.tensors.storage import CHUNK
-from tensorkeep.errors import CorruptError, LimitError, TruncatedError
+from tensorkeep.errors import FETCH_OR_RECOVER, CorruptError, LimitError, TruncatedError
 from tensorkeep.files.sources import Source, StreamSource
 
 _MOST_MEMORY = 200 << 20  # for xz's dictionary; its highest preset needs 65 MiB
@@ -120,12 +120,11 @@ class _Streams:
                 if "memory usage limit" in str(error).lower():
                     raise _too_much_memory() from None
                 raise CorruptError(
-                    f"its {name} compression is damaged ({error}). Fetch the file again"
+                    f"its {name} compression is damaged ({error})", "Fetch the file again"
                 ) from None
             if not (data or piece or decompressor.eof) and self._offset == self._source.size:
                 raise TruncatedError(
-                    f"the file is truncated: its {name} stream does not end. Fetch it again, or "
-                    "try `tensorkeep recover`"
+                    f"the file is truncated: its {name} stream does not end", FETCH_OR_RECOVER
                 )
             yield piece
         self._offset -= len(decompressor.unused_data)

@@ -48,11 +48,12 @@ def by_signature(head: bytes) -> TensorkeepError | None:
         if re.match(start, head, re.DOTALL):
             return _not_a_checkpoint(what, advice)
     if any(len(head) < len(mark) and mark.startswith(head) for mark in _MARKS):
-        return TruncatedError(f"the file is truncated: it is only {head!r}. Fetch it again")
+        return TruncatedError(f"the file is truncated: it is only {head!r}", "Fetch it again")
     if len(head) >= 32 and not any(head):
         return CorruptError(
             "it begins with nothing but zeros, as a file does whose download or write never "
-            "finished. Fetch it again"
+            "finished",
+            "Fetch it again",
         )
     return None
 
@@ -62,7 +63,9 @@ def unknown_file(head: bytes) -> FormatError:
     wide = head.startswith((b"\xff\xfe", b"\xfe\xff"))
     text = head.decode("utf-16" if wide else "utf-8-sig", "replace").strip()
     if not (wide or _TEXT.fullmatch(head)) or text.count("\ufffd") > len(text) // 8 + 1:
-        return FormatError(f"it is not a checkpoint: it begins with {head[:16]!r}. Check the path")
+        return FormatError(
+            f"it is not a checkpoint: it begins with {head[:16]!r}", "Check the path"
+        )
     kind = "JSON" if re.match(r'\{\s*["}]|\[\s*[\[{"\d]', text) else "text"
     return _not_a_checkpoint(
         f"a {kind} file that begins with {text[:60]!r}",
@@ -86,15 +89,15 @@ def other_zip(names: list[str]) -> TensorkeepError:
             "a torch.package archive", "If you trust it, use torch.package.PackageImporter"
         )
     if "version" in below_root and below_root & {"data/0", "byteorder"}:
-        return CorruptError("the zip lacks its record 'data.pkl'. Fetch the file again")
+        return CorruptError("the zip lacks its record 'data.pkl'", "Fetch the file again")
     return _not_a_checkpoint(f"a zip file of {listing(names, 4) or 'nothing'}", _UNPACK)
 
 
 def other_folder(path: str, names: list[str]) -> FormatError:
     if "data.pkl" in names:
         return FormatError(
-            "it is a folder that holds an unpacked checkpoint. Pack it again with "
-            f"`python -m zipfile -c model.pt {shlex.quote(path)}`"
+            "it is a folder that holds an unpacked checkpoint",
+            f"Pack it again with `python -m zipfile -c model.pt {shlex.quote(path)}`",
         )
     if likely := [name for name in names if _CHECKPOINT_NAME.search(name)]:
         return _not_a_checkpoint("a folder", f"Name a file in it: {listing(likely)}")
@@ -103,4 +106,4 @@ def other_folder(path: str, names: list[str]) -> FormatError:
 
 
 def _not_a_checkpoint(what: str, advice: str) -> FormatError:
-    return FormatError(f"it is {what}, not a checkpoint. {advice}")
+    return FormatError(f"it is {what}, not a checkpoint", advice)

@@ -198,7 +198,7 @@ class Materializer(Copier):
         setter = live.setter
         if not self._permissions.everything and not self._permissions.has(setter):
             raise UnsafeError(
-                f"{live.name} gets its state from {setter!r:.100}. Add that to allow=[...] too"
+                f"{live.name} gets its state from {setter!r:.100}", "Add that to allow=[...] too"
             )
         setter(made, live.state)
 

@@ -51,7 +51,8 @@ def _counted(opcode: bytes, data: bytes) -> bytes:
     if len(data) >> 32:
         raise UnsavableError(
             "a string, bytes or numpy array of 4 GiB or more does not fit in a pickle that stock "
-            "torch reads. Save it as a tensor"
+            "torch reads",
+            "Save it as a tensor",
         )
     return opcode + len(data).to_bytes(4, "little") + data
 

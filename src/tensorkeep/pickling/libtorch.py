@@ -31,8 +31,8 @@ def for_libtorch(tree: Node) -> Node:
         causes = [f"{path} {cause}" for path, cause in _by_path(tree, fitter.refused)]
         more = f"; and {len(causes) - _MOST_NAMED} more" if len(causes) > _MOST_NAMED else ""
         raise UnsavableError(
-            f"libtorch could not read this: {'; '.join(causes[:_MOST_NAMED])}{more}. Convert "
-            "each to dense tensors, numbers, text, lists, tuples and dicts, or use drop="
+            f"libtorch could not read this: {'; '.join(causes[:_MOST_NAMED])}{more}",
+            "Convert each to dense tensors, numbers, text, lists, tuples and dicts, or use drop=",
         )
     if fitter.lost:
         losses = [f"{names} of {path}" for path, names in _by_path(tree, fitter.lost)]

@@ -226,7 +226,9 @@ class _Reader(Scanner):
     def do_extension(self, code: int) -> None:
         registered = vars(copyreg)["_inverted_registry"].get(code)
         if registered is None:
-            raise FormatError(f"the pickle names a class by code {code}. Register it with copyreg")
+            raise FormatError(
+                f"the pickle names a class by code {code}", "Register it with copyreg"
+            )
         self._stack.append(self._global(*registered))
 
     def do_out_of_band(self, _: None) -> None:
@@ -245,8 +247,8 @@ class _Reader(Scanner):
         target = self._stack[-1]
         if type(target) is Global:
             raise ProgramError(
-                f"the pickle tries to modify {target}, which is not its own. "
-                "Only if you trust the file, load it with weights_only=False"
+                f"the pickle tries to modify {target}, which is not its own",
+                "Only if you trust the file, load it with weights_only=False",
             )
         return target
 
@@ -291,6 +293,6 @@ def _pairs(values: list[Node]) -> list[tuple[Node, Node]]:
 def _no_storages(key: Any) -> Node:
     shown = key if type(key) in ATOMS else "a storage"
     raise FormatError(
-        f"the pickle refers to {shown!s:.80}, which is kept outside it. If it was unpacked from a "
-        "checkpoint, open the whole checkpoint"
+        f"the pickle refers to {shown!s:.80}, which is kept outside it",
+        "If it was unpacked from a checkpoint, open the whole checkpoint",
     )

@@ -49,8 +49,9 @@ class TensorSpelling:
             needed.add(storage.dtype or UINT8)
         if len(needed) > 1:
             raise UnsavableError(
-                f"one storage is saved as {' and '.join(sorted(map(str, needed)))}, and the format "
-                "can declare only one of them. Clone one of the two"
+                f"one storage is saved as {' and '.join(sorted(map(str, needed)))}, and the "
+                "format can declare only one of them",
+                "Clone one of the two",
             )
         for dtype in needed or (view.dtype for view in views):
             if dtype.storage_class and not storage.nbytes % dtype.itemsize:

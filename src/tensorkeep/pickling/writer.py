@@ -44,7 +44,7 @@ def write_pickle(root: Node, table: Table | None = None, *, protocol: int = 2) -
         path = next((visit.path for visit in walk(root) if visit.value is node), "")
         way_out = f"Remove it, or leave it out with drop={path!r}" if path else "Remove it"
         what = repr(path) if path else "part of the object"
-        raise UnsavableError(f"{what} cannot be saved: {cause}. {way_out}") from cause
+        raise UnsavableError(f"{what} cannot be saved: {cause}", way_out) from cause
 
 
 class _Stuck(Exception):  # noqa: N818

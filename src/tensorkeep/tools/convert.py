@@ -86,7 +86,7 @@ def convert(
     most = None if max_shard_size is None else parse_size(max_shard_size)
     target = Target(dst, to, most is not None, storage_options)
     options = ReadOptions(storage_options=storage_options)
-    with open_document(src, options) as document, document.naming_errors():
+    with open_document(src, options) as document:
         target.require_free(src, force)
         tree = state_dicts.branch(document.tree, key) if key else document.tree
         conversion = _Conversion(document, target.format == "safetensors")
@@ -95,7 +95,7 @@ def convert(
         tree = conversion.flattened(casting.tree, sharded=most is not None)
         if not tensors_by_path(tree):
             if key:
-                raise UsageError(f"there are no tensors at the key {key!r}. Choose another")
+                raise UsageError(f"there are no tensors at the key {key!r}", "Choose another")
             conversion.notes.append("It holds no tensors")
         prefixes = [strip_prefix] if isinstance(strip_prefix, str) else strip_prefix
         tree = state_dicts.without_prefixes(tree, prefixes)
@@ -103,7 +103,7 @@ def convert(
             tree = conversion.for_safetensors(tree)
         parts = [tree] if most is None else _split(tree, most)
         drafts = [conversion.draft(part) for part in parts]
-        stored = sum(source.size for source in document.sources)
+        stored = document.file_bytes
         limits.check_expansion(stored, sum(draft.file.size for draft in drafts), "converted, it")
         files, size = target.write(drafts, progress, last_use=document.close)
         return ConvertReport(
@@ -111,7 +111,7 @@ def convert(
             source_format=document.format,
             format=drafts[0].format,
             files=files,
-            before_bytes=sum(source.stored_size for source in document.sources),
+            before_bytes=document.stored_bytes,
             after_bytes=size,
             tensors=len(tensors_by_path(tree)),
             left_out=sorted(conversion.left_out, key=lambda each: not each.is_tensor),
@@ -172,7 +172,9 @@ class _Conversion:
                 carried[name] = replace(tensor, attributes=None)  # which are listed by now
         if tensors and not carried:
             first = self.left_out[-1]
-            raise UsageError(f"none of its tensors can be carried. {first.path!r}: {first.reason}")
+            raise UsageError(
+                "none of its tensors can be carried", f"{first.path!r}: {first.reason}"
+            )
         if dense:
             self.notes.append(
                 f"safetensors has no sparse tensors, so these are dense: {listing(dense)}"

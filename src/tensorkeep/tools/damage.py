@@ -63,5 +63,5 @@ def _cause(check: Callable[[], None]) -> str | None:
     try:
         check()
     except CorruptError as error:
-        return str(error.args[0])
+        return error.cause
     return None

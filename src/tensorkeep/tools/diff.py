@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 
 from tensorkeep.core.progress import Progress
@@ -12,7 +13,7 @@ from tensorkeep.core.tree.keys import parts_at, suggestion
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.core.tree.paths import is_module, tensors_by_path
 from tensorkeep.core.tree.selection import Matcher, Patterns
-from tensorkeep.errors import UsageError, listing
+from tensorkeep.errors import UsageError, about, listing
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
@@ -109,19 +110,16 @@ def diff(
     if not (rtol >= 0 and atol >= 0):
         raise UsageError(f"tolerances must be zero or more, not rtol={rtol} and atol={atol}")
     options = ReadOptions(storage_options=storage_options)
-    with open_document(a, options) as first, open_document(b, options) as second:
+    with closing(open_document(a, options)) as first, closing(open_document(b, options)) as second:
         trees = _branches([first, second], key)
         sides: list[ItemsByPath] = []
         for document, tree in zip((first, second), trees, strict=True):
-            with document.naming_errors():
+            with about(document.name):
                 sides.append(list_contents(tree))
         if spare := _beside_a_state_dict(trees) if tensors_only else set():
             sides = [{at: side[at] for at in side if at[0] not in spare} for side in sides]
         left, right = _selected(sides, Matcher(only), Matcher(ignore), tensors_only)
-        naming = (first.naming_errors, second.naming_errors)
-        found = compare_contents(
-            left, right, rtol=rtol, atol=atol, progress=progress, naming=naming
-        )
+        found = compare_contents(left, right, rtol=rtol, atol=atol, progress=progress)
         notes = [*_tensor_notes(left, right), *_file_notes(first, second)]
         if spare:
             notes.append(
@@ -139,11 +137,11 @@ def diff(
 def _branches(documents: list[Document], key: str | None) -> list[Node]:
     found = []
     for document in documents:
-        with document.naming_errors():
+        with about(document.name):
             found.append(parts_at(document.tree, key) if key else {})
     if key and not any(found):
         advice = suggestion(key, *(document.tree for document in documents))
-        raise UsageError(f"neither checkpoint has the key {key!r}. {advice}")
+        raise UsageError(f"neither checkpoint has the key {key!r}", advice)
     return [
         parts[""] if list(parts) == [""] else parts or document.tree
         for parts, document in zip(found, documents, strict=True)
@@ -163,12 +161,15 @@ def _beside_a_state_dict(trees: list[Node]) -> set[str]:
 def _selected(
     sides: list[ItemsByPath], only: Matcher, ignore: Matcher, tensors_only: bool
 ) -> list[ItemsByPath]:
+    def is_wanted(path: str) -> bool:
+        is_ignored = ignore(path)  # asked in any case, so that its patterns count as used
+        return (not only or only(path)) and not is_ignored
+
     kept: list[ItemsByPath] = [
         {
             key: item
             for key, item in side.items()
-            if (not only or only(item.path)) & (not ignore or not ignore(item.path))
-            and (item.content.kind == "tensor" or not tensors_only)
+            if is_wanted(item.path) and (item.content.kind == "tensor" or not tensors_only)
         }
         for side in sides
     ]

@@ -19,7 +19,7 @@ from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.tools.damage import Damage
 from tensorkeep.tools.write import draft as drafts
-from tensorkeep.tools.write.destination import Destination, meter_for, refusal
+from tensorkeep.tools.write.destination import Destination, meter_for
 
 _NOT_RECOVERABLE = {"t7": "Torch7", "torchscript": "TorchScript"}
 _LARGEST = 1 << 58  # bytes of a meta storage; a damaged file may declare more than torch can count
@@ -85,7 +85,7 @@ def recover(
     """
     destination = Destination(dst, storage_options)
     options = ReadOptions(salvage=True, storage_options=storage_options)
-    with open_document(src, options) as document, document.naming_errors():
+    with open_document(src, options) as document:
         _require_suitable(src, destination, document, force)
         stored = [*document.table.by_storage(), *document.extras.values()]
         damage = Damage(stored, progress, checksums_only=True)
@@ -166,16 +166,22 @@ def _require_suitable(
 ) -> None:
     if kind := _NOT_RECOVERABLE.get(document.format):
         raise UsageError(
-            f"it is a {kind} file, which recover cannot write. If `tensorkeep verify` finds it "
-            "whole, `tensorkeep convert` gets its tensors out"
+            f"it is a {kind} file, which recover cannot write",
+            "If `tensorkeep verify` finds it whole, `tensorkeep convert` gets its tensors out",
         )
     if destination.is_part_of(src, document):
-        reason = "recover never replaces its source, which may hold more. Choose another name"
-        raise refusal(destination.name, reason)
+        raise UsageError(
+            "recover never replaces its source, which may hold more",
+            "Choose another name",
+            file=destination.name,
+        )
     destination.require_free(force)
     if destination.suffix == ".safetensors" and document.format != "safetensors":
-        reason = "recover keeps the tree, which safetensors cannot. Write a .pt file and convert it"
-        raise refusal(destination.name, reason)
+        raise UsageError(
+            "recover keeps the tree, which safetensors cannot",
+            "Write a .pt file and convert it",
+            file=destination.name,
+        )
 
 
 def _notes(document: Document, damage: Damage) -> Iterator[str]:

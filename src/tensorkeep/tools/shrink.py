@@ -30,7 +30,7 @@ from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.tools.transforms.dtypes import Cast, Rules, cast, cast_lines
 from tensorkeep.tools.write import draft as drafts
-from tensorkeep.tools.write.destination import Destination, meter_for, refusal
+from tensorkeep.tools.write.destination import Destination, meter_for
 from tensorkeep.values.stream import bytes_behind
 
 
@@ -131,13 +131,13 @@ def shrink(
         force: Replace `dst` if it exists. A lossless shrink replaces `src` without it.
     """
     if dst is None and not dry_run:
-        raise UsageError("name the file to write. To shrink a file in place, give its name twice")
+        raise UsageError("name the file to write", "To shrink a file in place, give its name twice")
     rules = Rules(dtype)
     drop, only = ([each] if isinstance(each, str) else list(each) for each in (drop, only))
     lossy = bool(drop or only or drop_scratch or drop_optimizer or dedupe or rules)
     destination = None if dst is None else Destination(dst, storage_options)
     options = ReadOptions(storage_options=storage_options)
-    with open_document(src, options) as document, document.naming_errors():
+    with open_document(src, options) as document:
         _require_rewritable(document, dedupe)
         wrapper = None
         if destination:
@@ -163,7 +163,7 @@ def shrink(
             destination=destination.name if destination else None,
             source_format=document.format,
             format=draft.format,
-            before_bytes=sum(source.stored_size for source in document.sources),
+            before_bytes=document.stored_bytes,
             after_bytes=size,
             dry_run=dry_run,
             lossless=not (work.dropped or tied or casting.casts),
@@ -213,23 +213,25 @@ def _elements(tensor: AnyTensor) -> object:
 def _require_rewritable(document: Document, dedupe: bool) -> None:
     if document.format == "torchscript":
         raise UsageError(
-            "it is TorchScript, which shrink cannot write. `tensorkeep convert` writes its "
-            "tensors to a .pt or .safetensors file"
+            "it is TorchScript, which shrink cannot write",
+            "`tensorkeep convert` writes its tensors to a .pt or .safetensors file",
         )
     if document.trailing_bytes:
         raise UsageError(
             f"{document.trailing_bytes:,} more bytes follow the checkpoint, perhaps further "
-            "objects, and would be lost. `tensorkeep convert` writes the first object alone"
+            "objects, and would be lost",
+            "`tensorkeep convert` writes the first object alone",
         )
     if calls := document.reading.side_effects:
         raise UsageError(
             f"its pickle calls {calls[0].name} for the effect alone, which a rewritten file would "
-            "not do. Distrust the file; `tensorkeep convert` writes it without such calls"
+            "not do",
+            "Distrust the file; `tensorkeep convert` writes it without such calls",
         )
     if dedupe and document.format == "safetensors":
         raise UsageError(
-            "safetensors cannot tie tensors. Drop one of the copies, or convert the file to .pt "
-            "and dedupe that"
+            "safetensors cannot tie tensors",
+            "Drop one of the copies, or convert the file to .pt and dedupe that",
         )
 
 
@@ -237,22 +239,25 @@ def _require_suitable(
     destination: Destination, document: Document, in_place: bool, force: bool, lossy: bool
 ) -> None:
     if in_place and path_of(destination.place) is None:
-        raise UsageError("a file object cannot be replaced safely. To shrink in place, give a path")
+        raise UsageError(
+            "a file object cannot be replaced safely", "To shrink in place, give a path"
+        )
     if in_place and (_is_several_files(document) or document.format == "pickle"):
         raise UsageError(
-            "the new file would be of another kind, which what reads this one may not expect. "
-            "Choose another name"
+            "the new file would be of another kind, which what reads this one may not expect",
+            "Choose another name",
         )
     if in_place and lossy and not force:
         raise UsageError(
-            "these options lose data, and this would replace the source. Choose another name, "
-            "or insist with --force"
+            "these options lose data, and this would replace the source",
+            "Choose another name, or insist with --force",
         )
     destination.require_free(force or in_place)
     if destination.suffix == ".safetensors" and document.format != "safetensors" and not in_place:
-        raise refusal(
-            destination.name,
-            "shrink does not change a checkpoint to safetensors. Use `tensorkeep convert`",
+        raise UsageError(
+            "shrink does not change a checkpoint to safetensors",
+            "Use `tensorkeep convert`",
+            file=destination.name,
         )
 
 

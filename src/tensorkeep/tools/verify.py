@@ -13,7 +13,7 @@ import numpy as np
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, Report, columns, count_text, note_lines, size_text
 from tensorkeep.core.tensors.views import AnyTensor, Tensor
-from tensorkeep.errors import CorruptError, FormatError, about
+from tensorkeep.errors import FETCH_OR_RECOVER, CorruptError, FormatError, about
 from tensorkeep.files.places import Place, StorageOptions, name_of, open_source, path_of
 from tensorkeep.files.sources import SliceSource, Source
 from tensorkeep.formats.detect import open_document
@@ -47,6 +47,7 @@ class VerifyReport(Report):
     tensors: int
     problems: list[Problem]
     notes: list[str]
+    _has_advice: bool = False  # in the cause of some problem
 
     def _lines(self) -> Iterator[str | Line]:
         what = f"{self.format}, {count_text(self.tensors, 'tensor')}"
@@ -63,9 +64,8 @@ class VerifyReport(Report):
             yield Line(f"{self.file}: damaged{extent}", "bad")
         yield from columns(((_subject(problem), problem.cause) for problem in self.problems), "<<")
         yield from note_lines(self.notes, "  ")
-        advised = any("tensorkeep recover" in problem.cause for problem in self.problems)
-        if 0 < damaged < self.tensors and not advised:
-            yield "  Fetch the file again, or get the intact tensors with `tensorkeep recover`."
+        if 0 < damaged < self.tensors and not self._has_advice:
+            yield f"  {FETCH_OR_RECOVER}."
 
 
 def verify(
@@ -100,6 +100,7 @@ class _Audit:
         self._finite = finite
         self._progress = progress
         self._problems: list[Problem] = []
+        self._refusals: list[CorruptError] = []  # of opening
         self._notes: list[str] = []
         self._tensors = 0
         self._checksummed = True
@@ -109,7 +110,7 @@ class _Audit:
         try:
             return open_document(place(), ReadOptions(storage_options=options))
         except CorruptError as error:
-            self._problems.append(Problem("structure", "", error.args[0]))
+            self._refusals.append(error)
         try:
             return open_document(place(), ReadOptions(salvage=True, storage_options=options))
         except (CorruptError, FormatError):
@@ -159,15 +160,16 @@ class _Audit:
             left = document.trailing_bytes
 
     def report(self, name: str, format_name: str | None) -> VerifyReport:
-        problems = self._problems
-        if any(problem.kind == "tensor" for problem in problems):
-            # Opening stops at the first damaged tensor, which is by now listed with the others.
-            problems = [p for p in problems if p.kind != "structure" or p.cause[:6] != "tensor"]
+        # Opening stops at the first damaged tensor, which is by now listed with the others.
+        lists_tensors = any(problem.kind == "tensor" for problem in self._problems)
+        refusals = [error for error in self._refusals if not (error.paths and lists_tensors)]
+        problems = [Problem("structure", "", error.args[0]) for error in refusals] + self._problems
         status: Status = "verified" if self._checksummed else "readable"
         if problems:
             status = "non-finite" if {p.kind for p in problems} == {"non-finite"} else "damaged"
+        has_advice = any(error.advice == FETCH_OR_RECOVER for error in refusals)
         facts = (self._checksummed, self._tensors, problems, self._notes)
-        return VerifyReport(name, format_name, status, not problems, *facts)
+        return VerifyReport(name, format_name, status, not problems, *facts, has_advice)
 
 
 class _NonFinite:

@@ -33,7 +33,7 @@ def floating_dtype(name: object) -> DType:
     """The dtype that a name, a torch dtype or a numpy dtype stands for."""
     text = str(getattr(name, "__name__", name)).strip().lower().removeprefix("torch.")
     if (dtype := _TARGETS.get(_ALIASES.get(text, text))) is None:
-        raise UsageError(f"cannot cast to {text!r}. The dtypes are {', '.join(_TARGETS)}")
+        raise UsageError(f"cannot cast to {text!r}", f"The dtypes are {', '.join(_TARGETS)}")
     return dtype
 
 

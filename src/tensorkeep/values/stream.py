@@ -143,7 +143,10 @@ class Workload:
 
     def spend(self, tensors: Sequence[Tensor]) -> None:
         self._spent += sum(tensor.nbytes for tensor in tensors)
-        limits.check_expansion(self._stored, self._spent, "its tensors, read value by value,")
+        if self._spent > limits.most_expanded(self._stored):
+            worst = max(tensors, key=lambda tensor: tensor.nbytes - tensor.storage.nbytes)
+            what = "its tensors, read value by value,"
+            limits.check_expansion(self._stored, self._spent, what, worst.storage.file)
 
 
 def _permuted(tensor: Tensor, order: list[int]) -> Tensor:

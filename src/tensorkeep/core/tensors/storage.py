@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 from zlib_ng.zlib_ng import crc32
 
 from tensorkeep.core.tensors.boxes import Box
 from tensorkeep.core.tensors.dtypes import DType
-from tensorkeep.errors import CorruptError, UsageError
+from tensorkeep.errors import FETCH_OR_RECOVER, CorruptError, UsageError
 
 CHUNK = 4 << 20
 _BLOCK = 32 << 20
 
 
-class DamagedStorageError(CorruptError):
-    """Carries the storage, so that whoever knows the tree can name the tensors on it."""
+@dataclass(eq=False, slots=True)
+class Origin:
+    """The checkpoint that bytes are read from, so that damage is blamed on it wherever it shows."""
 
-    storage: Storage
+    file: str
+    paths_on: Callable[[Storage], Sequence[str]] = lambda _: ()
 
 
 class Storage:
@@ -75,10 +78,26 @@ class Storage:
         """All bytes at once, checked."""
         return b"".join(self.chunks(max(self.nbytes, 1)))
 
-    def damaged(self, cause: str) -> DamagedStorageError:
-        error = DamagedStorageError(cause)
-        error.storage = self
-        return error
+    @property
+    def parents(self) -> Sequence[Storage]:
+        """The storages that its bytes are computed from."""
+        return ()
+
+    def roots(self) -> list[Storage]:
+        """Its ancestors as a file has them, before any inflating, swapping or windowing."""
+        return [root for parent in self.parents for root in parent.roots()] or [self]
+
+    @property
+    def origin(self) -> Origin | None:
+        return self.parents[0].origin if self.parents else None
+
+    @property
+    def file(self) -> str | None:
+        return origin.file if (origin := self.origin) else None
+
+    def damaged(self, cause: str) -> CorruptError:
+        paths = origin.paths_on(self) if (origin := self.origin) else ()
+        return CorruptError(cause, FETCH_OR_RECOVER if paths else "", file=self.file, paths=paths)
 
 
 class MemoryStorage(Storage):
@@ -127,11 +146,12 @@ class MetaStorage(Storage):
 class LostStorage(Storage):
     """Stands where a file declares bytes that it does not hold."""
 
-    __slots__ = ("cause",)
+    __slots__ = ("cause", "origin")
+    origin: Origin | None
 
     def __init__(self, nbytes: int, location: str, dtype: DType | None, cause: str) -> None:
         super().__init__(nbytes, location, dtype)
-        self.cause = cause
+        self.cause, self.origin = cause, None
 
     def read_into(self, offset: int, out: memoryview) -> None:
         raise self.damaged(self.cause)
@@ -148,6 +168,10 @@ class DerivedStorage(Storage):
     def __init__(self, parent: Storage, nbytes: int, dtype: DType | None = None) -> None:
         super().__init__(nbytes, parent.location, dtype)
         self.parent = parent
+
+    @property
+    def parents(self) -> Sequence[Storage]:
+        return (self.parent,)
 
     @property
     def checksummed(self) -> bool:

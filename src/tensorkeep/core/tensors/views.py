@@ -100,7 +100,8 @@ class Tensor:
         box = self.box
         if box == (0, (), self.storage.nbytes):
             return self.storage
-        check_expansion(box.end - box.start, box.nbytes, f"a tensor of shape {list(self.shape)}")
+        what = f"a tensor of shape {list(self.shape)}"
+        check_expansion(box.end - box.start, box.nbytes, what, self.storage.file)
         strides = [stride for _, stride in box.dims if stride]
         if strides != sorted(strides, reverse=True):
             return TransposedStorage(self.storage, box)

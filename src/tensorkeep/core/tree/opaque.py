@@ -106,7 +106,7 @@ class Opaque:
     ) -> OrderedDict[str, Any]:
         """The parameters and persistent buffers of a module, named as the module would."""
         if not is_module(self.pickled):
-            raise UsageError(f"{self!r} is not a torch.nn.Module. {self._how_to_allow()}")
+            raise UsageError(f"{self!r} is not a torch.nn.Module", f"{self._how_to_allow()}")
         state = flatten_module(self.pickled, prefix)
         if destination is None:
             return state
@@ -114,7 +114,7 @@ class Opaque:
         return destination  # type: ignore[no-any-return]
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UnsafeError(f"{self!r} is a record and cannot be called. {self._how_to_allow()}")
+        raise UnsafeError(f"{self!r} is a record and cannot be called", f"{self._how_to_allow()}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return object.__new__, (Opaque,), self.pickled  # state comes last, so cycles copy

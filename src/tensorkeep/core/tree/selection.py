@@ -83,7 +83,8 @@ def select(
         if mark.named:
             raise UsageError(
                 f"{mark.visit.path!r} and {staying[slot].visit.path!r} are one place in a shared "
-                "object, so one cannot go without the other. Drop both, or the whole object"
+                "object, so one cannot go without the other",
+                "Drop both, or the whole object",
             )
     edits = [(mark.visit, value) for mark, value in changes.values()]
     return Selection(edit(root, edits), [visit for visit, _ in edits])

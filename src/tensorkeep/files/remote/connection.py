@@ -91,9 +91,7 @@ def translated(url: str, misuse: tuple[type[Exception], ...] = ()) -> Iterator[N
         text = getattr(error, "strerror", None) or str(error) or type(error).__name__
         text = printable(urls.scrubbed(text, url))
         if isinstance(error, misuse):
-            refusal = UsageError(f"{text}. Check the URL and storage_options")
-            refusal.file = name
-            raise refusal from cause
+            raise UsageError(text, "Check the URL and storage_options", file=name) from cause
         code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), None)
         if code == errno.ENOENT and text.strip("/") in name:  # no more than the path again
             text = os.strerror(code)

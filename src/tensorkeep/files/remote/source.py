@@ -94,4 +94,6 @@ class RemoteSource(Source):
 
 
 def changed() -> CorruptError:
-    return CorruptError("the file has been replaced or removed since it was opened. Open it again")
+    return CorruptError(
+        "the file has been replaced or removed since it was opened", "Open it again"
+    )

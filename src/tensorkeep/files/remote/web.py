@@ -165,9 +165,8 @@ class WebStore(Store):
             return rest.partial
 
     def _read_only(self) -> UsageError:
-        error = UsageError("a web address can only be read. Use the store's own URL, such as s3://")
-        error.file = self.name
-        return error
+        advice = "Use the store's own URL, such as s3://"
+        return UsageError("a web address can only be read", advice, file=self.name)
 
 
 class _Downloaded(StreamSource):

@@ -18,7 +18,7 @@ from operator import mul
 from zlib_ng.zlib_ng import crc32
 
 from tensorkeep.core.tensors.boxes import Box
-from tensorkeep.core.tensors.storage import CHUNK, Storage
+from tensorkeep.core.tensors.storage import CHUNK, Origin, Storage
 from tensorkeep.core.tensors.views import Tensor, row_major_strides
 from tensorkeep.core.tree.nodes import Call, Node, is_tensor
 from tensorkeep.errors import CorruptError, FormatError
@@ -29,14 +29,19 @@ from tensorkeep.formats.dcp.metadata import Chunk, Extent, Sharded
 class AssembledStorage(Storage):
     """The elements of `tensor` in row-major order. Its shards must cover it exactly."""
 
-    __slots__ = ("_reaches", "_shards", "_starts")
+    __slots__ = ("_origin", "_reaches", "_shards", "_starts")
 
     def __init__(self, tensor: Sharded, contents: DataFiles) -> None:
         super().__init__(prod(tensor.shape) * tensor.dtype.itemsize, "cpu", tensor.dtype)
+        self._origin = contents.origin
         shards = (_Shard(tensor, chunk, contents) for chunk in tensor.shards)
         self._shards = sorted(shards, key=lambda shard: shard.place.start)
         self._starts = [shard.place.start for shard in self._shards]
         self._reaches = list(accumulate((shard.place.end for shard in self._shards), max))
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
 
     def read_into(self, offset: int, out: memoryview) -> None:
         for done in range(0, len(out), CHUNK):
@@ -67,8 +72,7 @@ class AssembledStorage(Storage):
 
 
 def shard_failure(chunk: Chunk, extent: Extent, error: CorruptError) -> str:
-    cause = error.args[0].partition(". Fetch ")[0]  # whoever names the tensor adds the advice
-    return f"in its shard at {list(chunk.offsets)} in {extent.file!r:.200}, {cause}"
+    return f"in its shard at {list(chunk.offsets)} in {extent.file!r:.200}, {error.cause}"
 
 
 def read_shard(tensor: Sharded, chunk: Chunk, contents: DataFiles) -> Node:
@@ -130,7 +134,8 @@ class _Shard:
             kind = node.name if type(node) is Call else "view that torch resolves lazily"
             raise FormatError(
                 f"a shard in {self.extent.file!r:.200} is a {kind:.200}, which only torch can put "
-                "together. Load it with tensorkeep.distributed.Reader"
+                "together",
+                "Load it with tensorkeep.distributed.Reader",
             )
         storage: Storage = node.row_major()
         return storage

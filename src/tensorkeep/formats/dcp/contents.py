@@ -98,7 +98,7 @@ class DataFiles(Source):
         try:
             document = zip_reader.read(self._slice(extent), options)
         except FormatError as error:
-            raise CorruptError(error.args[0]) from None
+            raise CorruptError(error.cause) from None
         self._opened += document.sources[1:]
         document.check()
         if not document.checksummed:
@@ -121,9 +121,10 @@ class DataFiles(Source):
 
     def _slice(self, extent: Extent) -> Source:
         self.check_usable()
-        file = self._files[extent.file]
-        if (fault := self.fault(extent)) or file is None:
+        if fault := self.fault(extent):
             raise TruncatedError(fault)
+        file = self._files[extent.file]
+        assert file
         return SliceSource(file, extent.offset, extent.length)
 
     def _open(self, folder: Folder, name: str) -> Source | None:
@@ -134,6 +135,7 @@ class DataFiles(Source):
         if len(self._opened) >= _MOST_OPEN and isinstance(source, FileSource):
             with closing(source):
                 source = _Reopened(source)
+        source.origin = self.origin
         self._opened.append(source)
         self.size += source.size
         return source
@@ -146,7 +148,8 @@ def check_apart(extents: Iterable[Extent]) -> None:
         if file == next_file and offset + size > next_offset:
             raise CorruptError(
                 f"its {METADATA} is damaged: two shards overlap at byte {next_offset:,} of "
-                f"{file!r:.200}. Fetch it again"
+                f"{file!r:.200}",
+                "Fetch it again",
             )
 
 
@@ -170,7 +173,7 @@ class _Reopened(Source):
     def _read_some(self, offset: int, out: memoryview) -> int:
         with closing(FileSource(self._path)) as file:
             if _version(file) != self._version:
-                raise CorruptError("the file has changed since it was opened. Open it again")
+                raise CorruptError("the file has changed since it was opened", "Open it again")
             file.read_into(offset, out)
         return len(out)
 

@@ -147,8 +147,8 @@ def _tensor(fields: dict[str, Any]) -> Sharded:
 def _extent(fields: dict[str, Any]) -> Extent:
     if fields.get("transform_descriptors"):
         raise FormatError(
-            "its shards went through one of torch's experimental stream extensions, such as "
-            "zstd. Load it with stock's FileSystemReader, and save it without `_extensions`"
+            "its shards went through one of torch's experimental stream extensions, such as zstd",
+            "Load it with stock's FileSystemReader, and save it without `_extensions`",
         )
     offset = expect(fields["offset"], int, "a shard's offset")
     length = expect(fields["length"], int, "a shard's length")
@@ -166,4 +166,4 @@ def _fields(node: Node) -> dict[str, Any]:
 
 
 def _damaged(fault: str) -> CorruptError:
-    return CorruptError(f"its {METADATA} is damaged: {fault}. Fetch it again")
+    return CorruptError(f"its {METADATA} is damaged: {fault}", "Fetch it again")

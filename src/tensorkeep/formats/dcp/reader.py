@@ -109,12 +109,11 @@ def _value(
         contents.budget.spend_bytes(extent.length)
         return contents.bytes_of(extent)
     except CorruptError as error:
-        cause = error.args[0].partition(". Fetch ")[0]
         if options.salvage:
-            return LostStorage(extent.length, "cpu", None, cause)
+            return LostStorage(extent.length, "cpu", None, error.cause)
         raise CorruptError(
-            f"the value {name!r:.200} is damaged: {cause}. Fetch {extent.file!r:.200} again, or "
-            "get the rest with `tensorkeep recover`"
+            f"the value {name!r:.200} is damaged: {error.cause}",
+            f"Fetch {extent.file!r:.200} again, or get the rest with `tensorkeep recover`",
         ) from None
 
 

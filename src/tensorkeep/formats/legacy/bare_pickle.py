@@ -43,7 +43,7 @@ def read(source: Source, options: ReadOptions) -> Document:
     except CorruptError:
         if any(name.module.endswith("joblib.numpy_pickle") for name in reading.names):
             raise FormatError(
-                "it is a joblib file, not a checkpoint. If you trust it, use joblib.load"
+                "it is a joblib file, not a checkpoint", "If you trust it, use joblib.load"
             ) from None
         raise
     document = Document("pickle", tree, [source], reading)

@@ -10,7 +10,6 @@ from typing import Any
 
 from tensorkeep.core.tensors.dtypes import UINT8, DType
 from tensorkeep.core.tensors.storage import (
-    DamagedStorageError,
     LostStorage,
     MemoryStorage,
     Storage,
@@ -139,8 +138,8 @@ class Stream:
     def _note_damage(self, key: str, storage: Storage) -> None:
         try:
             storage.verify()
-        except DamagedStorageError as error:
-            self.lost[key] = error.args[0]
+        except CorruptError as error:
+            self.lost[key] = error.cause
 
 
 class _Payload(StoredRange):

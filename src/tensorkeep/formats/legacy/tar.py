@@ -156,9 +156,9 @@ def _members(source: Source) -> dict[str, tuple[int, int]]:
         offset += size + -size % _BLOCK
     if missing := [name for name in _NEEDED if name not in members]:
         if "sys_info" in members:
-            raise CorruptError(f"the tar lacks its member {missing[0]!r}. Fetch the file again")
+            raise CorruptError(f"the tar lacks its member {missing[0]!r}", "Fetch the file again")
         raise FormatError(
-            f"it is a tar file of {listing(members, 4) or 'nothing'}, not a checkpoint. "
-            "Unpack it, and open the checkpoint in it"
+            f"it is a tar file of {listing(members, 4) or 'nothing'}, not a checkpoint",
+            "Unpack it, and open the checkpoint in it",
         )
     return members

@@ -10,7 +10,7 @@ from tensorkeep.core import limits
 from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.core.tensors.storage import LostStorage, Storage
 from tensorkeep.core.tensors.views import MOST_DIMS, Shape, Tensor
-from tensorkeep.errors import CorruptError, FormatError, TruncatedError, listing
+from tensorkeep.errors import FETCH_OR_RECOVER, CorruptError, FormatError, TruncatedError, listing
 from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import StoredRange
 from tensorkeep.formats.document import Document, ReadOptions
@@ -19,7 +19,6 @@ from tensorkeep.formats.safetensors.layout import BY_CODE, FLOAT4_PAIR, LENGTH, 
 
 # There is no magic number: only a length under a terabyte, and then a JSON object.
 _BEGINNING = re.compile(rb'.{5}\0\0\0\s*\{\s*(["}]|\Z)', re.DOTALL)
-_WAY_OUT = "Fetch the file again, or get the other tensors with `tensorkeep recover`"
 
 
 class _Entry(NamedTuple):
@@ -72,7 +71,8 @@ def _header(source: Source) -> tuple[dict[str, Any], int]:
     if LENGTH.size + size > source.size:
         raise TruncatedError(
             f"the file is truncated: expected a header of {size:,} bytes, found "
-            f"{source.size - LENGTH.size:,}. No tensor is left in it, so fetch it again"
+            f"{source.size - LENGTH.size:,}",
+            "No tensor is left in it, so fetch it again",
         )
     return read_json(source, LENGTH.size, size, "header"), LENGTH.size + size
 
@@ -97,14 +97,14 @@ def _entry(name: str, fields: Any) -> _Entry:
         raise _misdescribed(name, "its data_offsets", offsets)
     if code not in BY_CODE:
         raise FormatError(
-            f"tensor {name!r:.200} has the dtype {code!r:.40}, which cannot be read. Those that "
-            f"can are {', '.join(BY_CODE)}"
+            f"tensor {name!r:.200} has the dtype {code!r:.40}, which cannot be read",
+            f"Those that can are {', '.join(BY_CODE)}",
         )
     if BY_CODE[code] is FLOAT4_PAIR:
         if not shape or shape[-1] % 2:
             raise FormatError(
-                f"tensor {name!r:.200} has 4-bit values in the shape {shape}. They can be read "
-                "only in pairs, which needs an even last dimension"
+                f"tensor {name!r:.200} has 4-bit values in the shape {shape}",
+                "They can be read only in pairs, which needs an even last dimension",
             )
         shape[-1] //= 2
     return _Entry(offsets[0], offsets[1], name, BY_CODE[code], tuple(shape))
@@ -120,8 +120,8 @@ def _are_counts(values: Any) -> TypeGuard[list[int]]:
 
 def _misdescribed(name: str, part: str, found: Any) -> CorruptError:
     return CorruptError(
-        f"the header is damaged at tensor {name!r:.200}: {part} cannot be {found!r:.200}. "
-        "Fetch the file again"
+        f"the header is damaged at tensor {name!r:.200}: {part} cannot be {found!r:.200}",
+        "Fetch the file again",
     )
 
 
@@ -148,13 +148,13 @@ def _require_sound(in_file_order: list[_Entry], faults: dict[str, str], availabl
     if cut := [entry for entry in in_file_order if entry.end > available]:
         raise TruncatedError(
             f"the file is truncated: expected {max(entry.end for entry in cut):,} bytes of "
-            f"tensors, found {available:,}, which cuts off "
-            f"{listing(entry.name for entry in cut)}. {_WAY_OUT}"
+            f"tensors, found {available:,}, which cuts off {listing(entry.name for entry in cut)}",
+            FETCH_OR_RECOVER,
         )
     for name, fault in faults.items():
-        raise CorruptError(f"tensor {name!r:.200} is damaged: {fault}. {_WAY_OUT}")
+        raise CorruptError(f"tensor {name!r:.200} is damaged: {fault}", FETCH_OR_RECOVER)
     if spare := available - sum(entry.end - entry.begin for entry in in_file_order):
         raise CorruptError(
-            f"{spare:,} of its bytes belong to no tensor, which the format forbids. Fetch the file "
-            "again, or get the tensors with `tensorkeep recover`"
+            f"{spare:,} of its bytes belong to no tensor, which the format forbids",
+            FETCH_OR_RECOVER,
         )

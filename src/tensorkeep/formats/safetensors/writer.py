@@ -46,8 +46,8 @@ class SafetensorsFile:
         for name, tensor in tensors.items():
             if reason := why_not(name, tensor):
                 raise UnsavableError(
-                    f"tensor {name!r:.200} cannot be written: {reason}. Leave it out, or write a "
-                    ".pt file"
+                    f"tensor {name!r:.200} cannot be written: {reason}",
+                    "Leave it out, or write a .pt file",
                 )
         for key, value in (metadata or {}).items():
             if not (_is_text(key) and _is_text(value)):
@@ -92,7 +92,8 @@ def _encode(header: dict[str, Any]) -> bytes:
     if len(text) > _LONGEST_HEADER:
         raise UnsavableError(
             f"the header would take {len(text):,} bytes, and safetensors allows "
-            f"{_LONGEST_HEADER:,}. Write several shards, or a .pt file"
+            f"{_LONGEST_HEADER:,}",
+            "Write several shards, or a .pt file",
         )
     return LENGTH.pack(len(text)) + text
 

@@ -35,7 +35,7 @@ class T7File:
             path = next((visit.path for visit in walk(tree) if visit.value is node), "")
             what = repr(path) if path else "part of the object"
             raise UnsavableError(
-                f"{what} cannot be written: {cause}. Convert the file to .pt instead"
+                f"{what} cannot be written: {cause}", "Convert the file to .pt instead"
             ) from None
         self._pieces, self._rest = encoder.pieces, encoder.out
         self.size = sum(len(text) + data.nbytes for text, data in self._pieces) + len(self._rest)

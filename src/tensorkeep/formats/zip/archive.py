@@ -8,7 +8,6 @@ from typing import Any
 
 from tensorkeep.core.tensors.dtypes import UINT8, DType
 from tensorkeep.core.tensors.storage import (
-    DamagedStorageError,
     LostStorage,
     MemoryStorage,
     MetaStorage,
@@ -69,16 +68,16 @@ class Archive:
         """As `read`, but the record still counts as unused."""
         record = self._unused.get(self._path(name))
         if record is None:
-            raise CorruptError(f"the zip lacks its record {name!r:.200}. Fetch the file again")
+            raise CorruptError(f"the zip lacks its record {name!r:.200}", "Fetch the file again")
         try:
             storage = self.records.storage(record)
             if type(storage) is LostStorage:
                 storage.verify()
             self._structure_checksummed &= storage.checksummed or not storage.nbytes
             return storage.read()
-        except DamagedStorageError as error:
+        except CorruptError as error:
             raise CorruptError(
-                f"the record {name!r} is damaged: {error.args[0]}. Fetch the file again"
+                f"the record {name!r} is damaged: {error.cause}", "Fetch the file again"
             ) from None
 
     def storage(self, name: str, dtype: DType | None, count: int, location: str) -> Storage:

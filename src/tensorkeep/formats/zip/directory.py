@@ -6,12 +6,10 @@ import struct
 from typing import NamedTuple
 
 from tensorkeep.core import limits
-from tensorkeep.errors import CorruptError, FormatError, TruncatedError
+from tensorkeep.errors import FETCH_OR_RECOVER, CorruptError, FormatError, TruncatedError
 from tensorkeep.files.sources import Source
 from tensorkeep.formats.zip import layout
 from tensorkeep.formats.zip.layout import CENTRAL, END, END_64, LOCATOR, OVERFLOW
-
-_RECOVER = "Fetch the file again, or try `tensorkeep recover`"
 
 
 class Record(NamedTuple):
@@ -57,7 +55,7 @@ def read_zip(source: Source) -> tuple[list[Record], int]:
                 extra = data[extra_at : extra_at + extra_size]
                 full, stored, header = widen(extra, full, stored, header)
             if flags & layout.ENCRYPTED:
-                raise FormatError("the zip file is encrypted. Unpack it with its password first")
+                raise FormatError("the zip file is encrypted", "Unpack it with its password first")
             found.append((header, name, method, crc, stored, full))
     except struct.error:
         raise _damaged("has a broken entry") from None
@@ -99,7 +97,9 @@ def _locate(source: Source, stop: int) -> _End:
         if at >= (records - END.size if start else 0):
             break
     else:
-        raise TruncatedError(f"the file is truncated: it lacks the zip's directory. {_RECOVER}")
+        raise TruncatedError(
+            "the file is truncated: it lacks the zip's directory", FETCH_OR_RECOVER
+        )
     _, _, count, size, offset, comment = END.unpack_from(tail, at)
     end = min(start + at + END.size + comment, stop)
     if at >= LOCATOR.size and tail.startswith(layout.LOCATOR_MARK, at - LOCATOR.size):
@@ -115,4 +115,4 @@ def _locate(source: Source, stop: int) -> _End:
 
 
 def _damaged(fault: str) -> CorruptError:
-    return CorruptError(f"the zip's directory {fault}. {_RECOVER}")
+    return CorruptError(f"the zip's directory {fault}", FETCH_OR_RECOVER)

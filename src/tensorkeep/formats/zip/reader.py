@@ -79,7 +79,7 @@ def _is_big_endian(source: Source, archive: Archive, options: ReadOptions) -> bo
         # No checksum covers names, and overlooking this record would change every value.
         lookalikes = [record for record in archive.unused() if record.size == len(b"big")]
         if not options.salvage and not all(has_header(source, r) for r in lookalikes[:8]):
-            raise CorruptError("a name in the zip's directory is damaged. Fetch the file again")
+            raise CorruptError("a name in the zip's directory is damaged", "Fetch the file again")
         return options.byteorder == "big"
     try:
         if size > len(b"little") or archive.read("byteorder") not in (b"little", b"big"):
@@ -117,7 +117,7 @@ def _root(listed: list[Record]) -> bytes:
     first, *others = sorted(root for root in roots if root.count(b"/") == depth)
     if others:
         shown = listing(root.decode("utf-8", "replace") for root in (first, *others))
-        raise FormatError(f"it is a zip file of several checkpoints, {shown}. Zip each by itself")
+        raise FormatError(f"it is a zip file of several checkpoints, {shown}", "Zip each by itself")
     return first
 
 

@@ -45,8 +45,8 @@ class Records(Source):
             return LostStorage(record.size, location, dtype, "its record has two different sizes")
         if record.method != layout.DEFLATED:
             raise FormatError(
-                f"a record is compressed by zip method {record.method}, which torch does not "
-                "use. Unpack the file and zip it again with deflate or no compression"
+                f"a record is compressed by zip method {record.method}, which torch does not use",
+                "Unpack the file and zip it again with deflate or no compression",
             )
         self._inflated += record.size
         limits.check_expansion(self._source.stored_size, self._inflated, "its deflated records")

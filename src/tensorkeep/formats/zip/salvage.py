@@ -50,7 +50,8 @@ def scan_records(source: Source) -> list[Record]:
     if not any(header.name.endswith(_STRUCTURE) for header in headers):
         raise CorruptError(
             "the record that gives the tensors their names and shapes is lost, so nothing can be "
-            "recovered. Fetch the file again"
+            "recovered",
+            "Fetch the file again",
         )
     ends = [header.offset for header in headers[1:]] + [source.size]
     return [

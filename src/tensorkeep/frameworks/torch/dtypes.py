@@ -13,4 +13,4 @@ def to_torch(dtype: DType) -> torch.dtype:
     try:
         return _TO_TORCH[dtype]  # type: ignore[no-any-return]
     except KeyError:
-        raise FormatError(f"torch {torch.__version__} has no {dtype}. Upgrade it") from None
+        raise FormatError(f"torch {torch.__version__} has no {dtype}", "Upgrade it") from None

@@ -74,6 +74,7 @@ def _explaining(target: str) -> Iterator[None]:
         raise
     except (RuntimeError, ValueError, AssertionError, ImportError) as error:
         raise UsageError(
-            f"its tensors belong on {target!r:.80}, which this machine cannot use. Pass "
-            f"map_location='cpu' or another device. torch says: {str(error).split('. ')[0]:.200}"
+            f"its tensors belong on {target!r:.80}, which this machine cannot use",
+            "Pass map_location='cpu' or another device. torch says: "
+            f"{str(error).split('. ')[0]:.200}",
         ) from error

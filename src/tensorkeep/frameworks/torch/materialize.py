@@ -85,8 +85,8 @@ class TorchMaterializer(Materializer):
             hides = is_hook(str(name)) or (callable(inherited) and callable(value))
             if hides and not self._permissions.everything:
                 raise UnsafeError(
-                    f"the file tries to replace Tensor.{name:.80}. If you trust it, pass "
-                    "weights_only=False"
+                    f"the file tries to replace Tensor.{name:.80}",
+                    "If you trust it, pass weights_only=False",
                 )
             if inherited is None or name in ("data", "grad", "requires_grad"):
                 _set_attribute(tensor, name, value)
@@ -127,7 +127,7 @@ class TorchMaterializer(Materializer):
         quantizer: Any = node.quantizer
         storage = self.memory.storages[node.storage]
         if storage.device.type == "meta":
-            raise UsageError("torch has no quantized tensors on meta. Use tensorkeep.open")
+            raise UsageError("torch has no quantized tensors on meta", "Use tensorkeep.open")
         where: Any = {"dtype": to_torch(node.dtype), "device": storage.device}
         if quantizer.axis is None:
             made = torch._empty_affine_quantized(

@@ -63,7 +63,8 @@ def _with_guarded_pickler(pickle_module: Any) -> Any:
             if issubclass(type(obj), Opaque | StandIn):
                 raise UsageError(
                     f"{obj!r} needs the zip format, the standard pickle module and protocol 2 or "
-                    "later. Save with the defaults, or load the real object with allow=[...]"
+                    "later",
+                    "Save with the defaults, or load the real object with allow=[...]",
                 )
             return getattr(super(), "reducer_override", lambda _: NotImplemented)(obj)
 

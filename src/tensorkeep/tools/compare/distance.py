@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor
 from tensorkeep.values import sparse
 from tensorkeep.values.stream import Array, Workload, in_reading_order, pieces, unrepeated
-
-Naming = Callable[[], AbstractContextManager[Any]]  # puts a file's name in the errors inside it
 
 
 @dataclass
@@ -34,21 +29,17 @@ class TensorDistance:
 
 
 class Comparer:
-    def __init__(
-        self, rtol: float, atol: float, workload: Workload, naming: tuple[Naming, Naming]
-    ) -> None:
+    def __init__(self, rtol: float, atol: float, workload: Workload) -> None:
         self._rtol, self._atol = rtol, atol
         self._workload = workload
-        self._naming = naming
 
     def measure(self, path: str, a: AnyTensor, b: AnyTensor) -> TensorDistance | None:
         """None if they are nested tensors whose components differ in number or shape."""
-        for tensor, naming in zip((a, b), self._naming, strict=True):
+        for tensor in (a, b):
             if isinstance(tensor, Composite):
-                with naming():
-                    self._workload.spend(list(tensor.views()))
-                    _verify(tensor)
-                    sparse.check_indices(tensor)
+                self._workload.spend(list(tensor.views()))
+                _verify(tensor)
+                sparse.check_indices(tensor)
         gap = TensorDistance(path, math.prod(a.shape))
         if isinstance(a, Tensor) and isinstance(b, Tensor):
             self._add_strided(gap, a, b)
@@ -63,9 +54,8 @@ class Comparer:
             self._workload.spend([*a.views(), *b.views()])
             for values in sparse.aligned(a, b):
                 self._add(gap, *values, 1)
-        for tensor, naming in zip((a, b), self._naming, strict=True):
-            with naming():
-                _verify(tensor)
+        _verify(a)
+        _verify(b)
         return gap
 
     def _add_entry_by_entry(self, gap: TensorDistance, a: AnyTensor, b: AnyTensor) -> bool:
@@ -84,16 +74,11 @@ class Comparer:
 
     def _add_strided(self, gap: TensorDistance, a: Tensor, b: Tensor) -> TensorDistance:
         pair, weight = unrepeated(a, b)
-        with self._naming[1 if a.storage.nbytes > b.storage.nbytes else 0]():
-            self._workload.spend(pair)
+        self._workload.spend(pair)
         for tiles in in_reading_order(*pair):
-            for left, right in zip(self._read(tiles, 0), self._read(tiles, 1), strict=True):
+            for left, right in zip(*map(pieces, tiles), strict=True):
                 self._add(gap, left, right, weight)
         return gap
-
-    def _read(self, pair: Sequence[Tensor], side: int) -> Iterator[Array]:
-        with self._naming[side]():
-            yield from pieces(pair[side])
 
     def _add(self, gap: TensorDistance, a: Array, b: Array, weight: int) -> None:
         if a.dtype == b.dtype and np.array_equal(a.view(np.uint8), b.view(np.uint8)):

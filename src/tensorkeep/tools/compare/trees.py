@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from tensorkeep.core.progress import Meter, Progress
 from tensorkeep.core.tensors.views import AnyTensor
 from tensorkeep.core.tree.nodes import Node
-from tensorkeep.tools.compare.distance import Comparer, Naming, TensorDistance
+from tensorkeep.tools.compare.distance import Comparer, TensorDistance
 from tensorkeep.tools.compare.items import Content, Item, describe, list_contents, same_value
 from tensorkeep.tools.compare.ties import lost_ties
 from tensorkeep.values.stream import Workload, bytes_behind
@@ -19,7 +18,6 @@ DifferenceKind = Literal[
     "removed", "added", "type", "value", "dtype", "shape", "layout", "values", "sharing"
 ]
 ItemsByPath = Mapping[tuple[str, int], Item]
-_UNNAMED = (nullcontext, nullcontext)
 
 
 @dataclass(frozen=True)
@@ -42,18 +40,11 @@ class Comparison:
 
 def compare_trees(a: Node, b: Node, progress: Progress = False) -> Comparison:
     """Strides, devices, `requires_grad`, the order of keys and the kind of dict do not count."""
-    left, right = list_contents(a), list_contents(b)
-    return compare_contents(left, right, rtol=0, atol=0, progress=progress, naming=_UNNAMED)
+    return compare_contents(list_contents(a), list_contents(b), rtol=0, atol=0, progress=progress)
 
 
 def compare_contents(
-    a: ItemsByPath,
-    b: ItemsByPath,
-    *,
-    rtol: float,
-    atol: float,
-    progress: Progress,
-    naming: tuple[Naming, Naming],
+    a: ItemsByPath, b: ItemsByPath, *, rtol: float, atol: float, progress: Progress
 ) -> Comparison:
     result = Comparison()
     tensors: tuple[dict[str, AnyTensor], dict[str, AnyTensor]] = ({}, {})
@@ -72,7 +63,7 @@ def compare_contents(
 
     views = [view for side in tensors for tensor in side.values() for view in tensor.views()]
     workload = Workload({view.storage for view in views if not view.is_meta})
-    _compare_values(*tensors, Comparer(rtol, atol, workload, naming), progress, result)
+    _compare_values(*tensors, Comparer(rtol, atol, workload), progress, result)
     for side, (before, after) in enumerate((tensors, tensors[::-1])):
         for path, other_path in lost_ties(before, after):
             words = (f"shares memory with {other_path!r}", "does not")

@@ -120,10 +120,7 @@ def _shares(sizes: Sequence[int], total: int) -> list[int]:
 
 
 def _base(storage: Storage) -> Storage:
-    """The bytes as the file has them, before any inflating, swapping or windowing."""
-    while (parent := getattr(storage, "parent", None)) is not None:
-        storage = parent
-    return storage
+    return storage.roots()[0]
 
 
 def _storage_of(user: Used, view: Tensor | None) -> Storage:

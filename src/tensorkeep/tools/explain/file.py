@@ -96,7 +96,7 @@ def explain(
         if path_of(f) is None and not _is_file(f):
             return _explain_live(f, progress)
         options = ReadOptions(storage_options=storage_options)
-        with open_document(cast("Place", f), options) as document, document.naming_errors():
+        with open_document(cast("Place", f), options) as document:
             return _explain_document(document, progress)
 
 
@@ -129,7 +129,7 @@ def _explain_document(document: Document, progress: Progress) -> ExplainReport:
     entries.append(Entry("trailing", "", document.trailing_bytes, "what follows the checkpoint"))
     entries = _with_container(entries, document.file_bytes)
 
-    size = sum(source.stored_size for source in document.sources)
+    size = document.stored_bytes
     notes = []
     if size != document.file_bytes:
         entries = accounting.rescaled(entries, size)

@@ -108,7 +108,7 @@ def inspect(
     if depth is not None and depth < 1:
         raise UsageError("the depth must be at least 1")
     options = ReadOptions(storage_options=storage_options)
-    with open_document(f, options) as document, document.naming_errors(), collector_paused():
+    with open_document(f, options) as document, collector_paused():
         listing = _Listing(document.tree, Matcher(patterns), brief=fold)
         outline, abridged = draw(listing.root, depth=depth, fold=fold)
         others = document.table.others + Table.of(document.reading.side_effects).others
@@ -119,7 +119,7 @@ def inspect(
         return InspectReport(
             document.name,
             document.format,
-            sum(source.stored_size for source in document.sources),
+            document.stored_bytes,
             document.checksummed,
             listing.tensors,
             listing.values,

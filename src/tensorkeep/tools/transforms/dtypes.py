@@ -197,7 +197,8 @@ def _agreed(requests: list[_Request]) -> DType | None:
         if request.dtype is not deciding[0].dtype:
             raise UsageError(
                 f"{deciding[0].path!r} and {request.path!r} share memory, so they cannot become "
-                f"{deciding[0].dtype} and {request.dtype}. Give both the same dtype"
+                f"{deciding[0].dtype} and {request.dtype}",
+                "Give both the same dtype",
             )
     return deciding[0].dtype if deciding else None
 
@@ -247,9 +248,10 @@ def _flushed(path: str, view: Tensor, dtype: DType, meter: Meter) -> int:
         if ruined.size:
             view.storage.verify()  # damage is the likelier cause of an absurd value
             raise UsageError(
-                f"tensor {path!r} would overflow: it holds a value of size {ruined.max():.6g}, and "
-                f"{dtype} ends at {largest:.6g}. Choose a dtype of wider range, or spare this "
-                f"tensor by adding the dtype {f'{path}={view.dtype}'!r}"
+                f"tensor {path!r} would overflow: it holds a value of size {ruined.max():.6g}, "
+                f"and {dtype} ends at {largest:.6g}",
+                "Choose a dtype of wider range, or spare this tensor by adding the dtype "
+                f"{f'{path}={view.dtype}'!r}",
             )
         flushed += int(np.count_nonzero(results == 0))
     return flushed

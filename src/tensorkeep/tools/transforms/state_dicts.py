@@ -35,7 +35,7 @@ class Flattened(NamedTuple):
 def branch(root: Node, key: str) -> Node:
     """What lies at the path `key`. Where names are flat, that is the entries that begin with it."""
     if not (found := parts_at(root, key)):
-        raise UsageError(f"there is nothing at the key {key!r}. {suggestion(key, root)}")
+        raise UsageError(f"there is nothing at the key {key!r}", f"{suggestion(key, root)}")
     return found.get("", found)
 
 
@@ -98,7 +98,7 @@ def without_prefixes(root: Node, prefixes: Sequence[str]) -> Node:
         prefix = next((p for p in spellings if any(_begins(key, p) for key in keys)), None)
         if not prefix:
             raise UsageError(
-                f"no name begins with the prefix {given!r}. The names include {listing(keys, 4)}"
+                f"no name begins with the prefix {given!r}", f"The names include {listing(keys, 4)}"
             )
         root = substitute(root, {id(holder): _stripped(holder, prefix) for holder in holders})
     return root

@@ -64,9 +64,11 @@ class Destination:
         if (path := places.path_of(self.place)) is None:
             return
         if places.open_folder(path, self.storage_options):
-            raise refusal(self.name, "it is a folder. Name the file to write")
+            raise UsageError("it is a folder", "Name the file to write", file=self.name)
         if not force and places.exists(path, self.storage_options):
-            raise refusal(self.name, "it exists. Choose another name, or replace it with --force")
+            raise UsageError(
+                "it exists", "Choose another name, or replace it with --force", file=self.name
+            )
 
     def write(
         self,
@@ -94,12 +96,6 @@ class Destination:
 def meter_for(drafts: Iterable[Draft], progress: Progress) -> Meter:
     """Each byte counts twice: as it is written, and as it is read back."""
     return Meter(progress, 2 * sum(draft.file.size for draft in drafts), "writing and checking")
-
-
-def refusal(name: str, reason: str) -> UsageError:
-    error = UsageError(reason)
-    error.file = name
-    return error
 
 
 def _write_through_a_file(draft: Draft, sink: Sink, meter: Meter, wrapper: str | None) -> int:

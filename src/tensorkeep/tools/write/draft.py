@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -10,10 +11,10 @@ from tensorkeep.core.compaction.apply import compact
 from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.tensors.dtypes import UINT8
-from tensorkeep.core.tensors.storage import DamagedStorageError, Storage
+from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Node
-from tensorkeep.errors import TensorkeepError, UnsavableError, UsageError
+from tensorkeep.errors import CorruptError, TensorkeepError, UnsavableError, UsageError
 from tensorkeep.files.sinks import Sink
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document
@@ -44,22 +45,23 @@ class Draft:
         fault = self._fault(path, progress)
         if fault:
             raise UnsavableError(
-                f"the new file does not read back as it should ({fault}), so it was discarded "
-                "and nothing has changed. Please report this"
+                f"the new file does not read back as it should ({fault}), so it was discarded and "
+                "nothing has changed",
+                "Please report this",
             )
 
     def _fault(self, path: str, progress: Progress) -> str | None:
         try:
             written = open_document(path)
         except TensorkeepError as error:
-            return str(error.args[0])
-        with written:
+            return error.cause
+        with closing(written):
             try:
                 found = compare_trees(self.expected, written.tree, progress=progress).differences
-            except DamagedStorageError as error:
-                if error.storage not in written.table.by_storage():
+            except CorruptError as error:
+                if error.file != written.name:
                     raise
-                return str(error.args[0])
+                return error.cause
             found = [each for each in found if self.same_sharing or each.kind != "sharing"]
             found += compare_trees(_beside(self), _beside(written)).differences
         return (
@@ -74,8 +76,8 @@ def zip_draft(tree: Node, extras: Mapping[str, Storage] | None = None, protocol:
     for name in extras or ():
         if name.startswith("../") or name.lower() in taken:
             raise UsageError(
-                f"its extra record {name!r} has no place in the new file. "
-                "`tensorkeep convert` writes the checkpoint without it"
+                f"its extra record {name!r} has no place in the new file",
+                "`tensorkeep convert` writes the checkpoint without it",
             )
     return Draft("zip", ZipFile(pickled, extras=extras), tree, extras or {})
 

@@ -32,7 +32,7 @@ def parse_size(size: int | str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(size).strip().lower())
     count = match and int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2] or ""])
     if not count:
-        raise UsageError(f"{size!r} is not a size. Give one such as 5GB, 500MiB or 1000000")
+        raise UsageError(f"{size!r} is not a size", "Give one such as 5GB, 500MiB or 1000000")
     return count
 
 

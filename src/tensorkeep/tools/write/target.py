@@ -11,7 +11,7 @@ from tensorkeep.core.progress import Progress
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.files import places
 from tensorkeep.files.places import Place, StorageOptions
-from tensorkeep.tools.write.destination import Destination, meter_for, refusal
+from tensorkeep.tools.write.destination import Destination, meter_for
 from tensorkeep.tools.write.draft import Draft
 from tensorkeep.tools.write.shards import Shard, ShardSet
 
@@ -35,13 +35,15 @@ class Target:
             or places.open_folder(path, options)
         )
         if not is_folder and named and to and to != named:
-            raise refusal(self._file.name, f"loaders go by this name, and would not expect {to}")
+            raise UsageError(
+                f"loaders go by this name, and would not expect {to}", file=self._file.name
+            )
         self.format = to or ("safetensors" if is_folder else named or "")
         if not self.format:
-            raise refusal(
-                self._file.name,
-                "the name does not say which format to write. End it in .pt or .safetensors, or "
-                "in / for a folder, or give --to",
+            raise UsageError(
+                "the name does not say which format to write",
+                "End it in .pt or .safetensors, or in / for a folder, or give --to",
+                file=self._file.name,
             )
         self._folder: str | None = None
         if path is not None and is_folder:
@@ -49,7 +51,9 @@ class Target:
         elif sharded and path is not None and not self._file.wrapper:
             self._folder, self._name = places.sibling(path, "") or ".", places.base_name(path)
         elif sharded:
-            raise refusal(self._file.name, "shards need a path or URL, and cannot be compressed")
+            raise UsageError(
+                "shards need a path or URL, and cannot be compressed", file=self._file.name
+            )
 
     def require_free(self, src: Place, force: bool) -> None:
         if self._folder is None:
@@ -58,9 +62,10 @@ class Target:
                 raise UsageError("a file object cannot be both the source and the destination")
             self._file.require_free(force)
         elif not force and (old := ShardSet(self._folder, self._name, self._options).existing()):
-            raise refusal(
-                places.name_of(self._folder),
-                f"it already holds {listing(old, 3)}. Choose another place, or use --force",
+            raise UsageError(
+                f"it already holds {listing(old, 3)}",
+                "Choose another place, or use --force",
+                file=places.name_of(self._folder),
             )
 
     def notes(self) -> Iterator[str]:

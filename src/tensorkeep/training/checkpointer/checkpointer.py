@@ -81,7 +81,7 @@ class Checkpointer:
         self.wait()
         step, numbers = _checked_step(step), self._checked_metrics(metrics)
         if OWN_KEY in objects:
-            raise UsageError(f"the name {OWN_KEY!r} is taken. Save that value under another")
+            raise UsageError(f"the name {OWN_KEY!r} is taken", "Save that value under another")
         stateful = {name: obj for name, obj in objects.items() if has_state(obj)}
         values = {name: obj for name, obj in objects.items() if name not in stateful}
         store = self._stores.for_writing()
@@ -121,8 +121,8 @@ class Checkpointer:
         objects = {name: obj for name, obj in objects.items() if obj is not None}
         if plain := [name for name, obj in objects.items() if not has_state(obj)]:
             raise UsageError(
-                f"{listing(plain)} cannot be restored in place. Plain values come back in the "
-                "`values` of the result"
+                f"{listing(plain)} cannot be restored in place",
+                "Plain values come back in the `values` of the result",
             )
         wanted = step if step in (None, "best") else _checked_step(step)
         chosen = self._decide(lambda: choose(self._directory, self._retention, wanted))
@@ -204,14 +204,16 @@ class Checkpointer:
         self._directory.make()
         entries = self._directory.entries()
         if any(entry.path == path and entry.is_foreign for entry in entries):
-            raise UsageError(f"{name_of(path)} was not saved there by a Checkpointer. Move it away")
+            raise UsageError(
+                f"{name_of(path)} was not saved there by a Checkpointer", "Move it away"
+            )
         headers = retention.ours(entries)
         left = retention.abandoned(headers) if self._abandoned is None else self._abandoned
         for entry, header in reversed(headers.items()):
             if entry.step >= step and header.serial not in left and entry.is_sound():
                 raise UsageError(
-                    f"step {step} cannot be saved, since {entry.name} is already there. Resume "
-                    "with restore(), go back with restore(step=...), or use another folder"
+                    f"step {step} cannot be saved, since {entry.name} is already there",
+                    "Resume with restore(), go back with restore(step=...), or use another folder",
                 )
         serials = [header.serial for header in headers.values()]
         return max(serials, default=0) + 1, tuple(sorted(left.intersection(serials)))
@@ -258,4 +260,4 @@ def _plain(metric: Any) -> Any:
         return [_plain(value) for value in metric]
     if metric is None or type(metric) in (bool, int, float, str):
         return metric
-    raise UsageError(f"metrics are numbers and text. Save {metric!r:.80} as a value of its own")
+    raise UsageError("metrics are numbers and text", f"Save {metric!r:.80} as a value of its own")

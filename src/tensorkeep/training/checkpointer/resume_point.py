@@ -37,12 +37,12 @@ def choose(directory: RunDirectory, retention: Retention, wanted: Wanted) -> Cho
         unreadable = [entry for entry in unreadable if entry.step == wanted]
         if not candidates and not unreadable:
             steps = ", ".join(str(entry.step) for entry in entries[-20:]) or "none"
-            raise UsageError(f"{directory.name} has no step {wanted}. It has {steps}")
+            raise UsageError(f"{directory.name} has no step {wanted}", f"It has {steps}")
 
     chosen = next((entry for entry in candidates if entry.is_sound(afresh=True)), None)
     if chosen is None:
         causes = _causes(candidates + unreadable).values()
-        raise CorruptError(f"no checkpoint can be restored. {'. '.join(causes)}")
+        raise CorruptError("no checkpoint can be restored", f"{'. '.join(causes)}")
     header, left = headers[chosen], abandoned(headers)
     if wanted is None:
         unreadable = [entry for entry in unreadable if entry.step > chosen.step]

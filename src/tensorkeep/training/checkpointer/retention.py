@@ -44,8 +44,8 @@ class Retention:
         counts = (1 if self.keep_last is None else self.keep_last, self.keep_best)
         if not all(isinstance(count, int) and count >= 0 for count in counts) or not any(counts):
             raise UsageError(
-                "keep_last and keep_best count checkpoints, and cannot both be 0. To keep them "
-                "all, pass keep_last=None"
+                "keep_last and keep_best count checkpoints, and cannot both be 0",
+                "To keep them all, pass keep_last=None",
             )
         if self.keep_best and self.metric is None:
             raise UsageError("keep_best needs metric=, the name of the metric to go by")

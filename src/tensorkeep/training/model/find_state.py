@@ -34,7 +34,7 @@ def find_state(root: Any, score: Callable[[Collection[str]], int]) -> tuple[str,
     if len(best) == 1:
         return best[0], found[best[0]]
     if top:
-        raise MismatchError(f"{listing(best)} all fit the model. Choose one with key=")
+        raise MismatchError(f"{listing(best)} all fit the model", "Choose one with key=")
     if not best:
         return "", _entries(root)
     raise MismatchError(f"no key matches the model's in any of {listing(best)}")
@@ -49,7 +49,7 @@ def state_at(root: Any, key: str) -> State:
             prefix = f"{rest}."
             inner: Any = OrderedDict(_below(state, prefix))
             if not inner:
-                raise UsageError(f"there is no key={key!r}. The keys there are {listing(state)}")
+                raise UsageError(f"there is no key={key!r}", f"The keys there are {listing(state)}")
             versions = _below(metadata_of(state) or {}, prefix)
             inner._metadata = versions or None
             return inner  # type: ignore[no-any-return]

@@ -54,8 +54,7 @@ def load_into(
     loading = Loading(model, strict=strict, ignore=ignore, device=device, allow=allow)
     if isinstance(f, Mapping | Module) or hasattr(f, "pickled"):
         return loading.run(f, key)
-    document = open_document(f, ReadOptions(storage_options=storage_options))
-    with document, document.naming_errors():
+    with open_document(f, ReadOptions(storage_options=storage_options)) as document:
         return loading.run(document.tree, key, document)
 
 
@@ -114,8 +113,9 @@ class Loading:
         unused = {*dry_run.keys.unexpected_keys, *removed}
         if (self._live or state) and not state.keys() - unused:
             raise MismatchError(
-                f"no key matches the model's. It has {listing(saved, 3) or 'none'}, and the model "
-                f"has {listing(self._live, 3) or 'none'}. For a part of it, pass key="
+                "no key matches the model's",
+                f"It has {listing(saved, 3) or 'none'}, and the model has "
+                f"{listing(self._live, 3) or 'none'}. For a part of it, pass key=",
             )
         written = {_tie_key(write.target) for write in dry_run.writes}
         tied = [
@@ -193,7 +193,9 @@ class Loading:
         faults += [f"the model has no {listing(unexpected)}"] if unexpected else []
         if faults:
             ways = "ignore=[...] to pass over saved keys, or " if unexpected else ""
-            raise MismatchError(f"{', and '.join(faults)}. Use {ways}strict=False to load the rest")
+            raise MismatchError(
+                f"{', and '.join(faults)}", f"Use {ways}strict=False to load the rest"
+            )
 
     def _write(self, writes: list[Write], aliases: Iterable[torch.Tensor] = ()) -> None:
         for name, target, saved in writes:
@@ -241,7 +243,8 @@ def _one_per_tie(writes: Iterable[Write]) -> list[Write]:
         if write.saved.is_meta or not same_values(first[1:], write[1:]):
             raise MismatchError(
                 f"{first.name!r} and {write.name!r} are one tensor in the model, but were saved "
-                "with different values. Untie them, or drop one of the two keys"
+                "with different values",
+                "Untie them, or drop one of the two keys",
             )
     return list(firsts.values())
 
@@ -260,12 +263,12 @@ def _refuse_meta(model: Module, written: Collection[object]) -> None:
     left = {n: t for n, t in _every_tensor(model) if t.is_meta and _tie_key(t) not in written}
     if parameters := [name for name in left if isinstance(left[name], torch.nn.Parameter)]:
         raise MismatchError(
-            f"it has no values for {listing(parameters)}, which would be left on the meta device. "
-            "Give those layers real parameters first"
+            f"it has no values for {listing(parameters)}, which would be left on the meta device",
+            "Give those layers real parameters first",
         )
     if left:
         raise MismatchError(
             f"it has no values for {listing(left)}, which would be left on the meta device: no "
-            "file holds a buffer that is not persistent. Build the model under "
-            "`with tensorkeep.meta_parameters():`, which keeps buffers real"
+            "file holds a buffer that is not persistent",
+            "Build the model under `with tensorkeep.meta_parameters():`, which keeps buffers real",
         )

@@ -125,9 +125,9 @@ class Converter:
         if is_torchs(self._optimizer) or torch.promote_types(own, wanted) == wanted:
             return wanted
         raise MismatchError(
-            f"{key} of {live.label!r} is {own} and the parameter is {wanted}. The saved state does "
-            f"not say whether {type(self._optimizer).__name__} means it to be more precise. Pass "
-            "cast='keep' to leave it so, or cast='parameter' to round it"
+            f"{key} of {live.label!r} is {own} and the parameter is {wanted}",
+            f"The saved state does not say whether {type(self._optimizer).__name__} means it to "
+            "be more precise. Pass cast='keep' to leave it so, or cast='parameter' to round it",
         )
 
 

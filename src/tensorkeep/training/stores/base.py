@@ -35,7 +35,7 @@ class Header:
         if not isinstance(own, dict) or "serial" not in own:
             return None
         if own.get("version") != _VERSION:
-            raise UsageError("a newer tensorkeep wrote this checkpoint. Upgrade to restore it")
+            raise UsageError("a newer tensorkeep wrote this checkpoint", "Upgrade to restore it")
         try:
             abandoned, objects = tuple(map(int, own["abandoned"])), tuple(map(str, own["objects"]))
             step, metrics = int(entries["step"]), dict(entries["metrics"])

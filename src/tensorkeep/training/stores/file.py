@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from tensorkeep.files.places import StorageOptions, open_sink, remove
@@ -74,8 +73,5 @@ class FileStore:
     def close(self) -> None:
         self._snapshots.release()
 
-    @contextmanager
-    def _opened(self, path: str) -> Iterator[Document]:
-        document = open_document(path, ReadOptions(storage_options=self._options))
-        with document, document.naming_errors():
-            yield document
+    def _opened(self, path: str) -> Document:
+        return open_document(path, ReadOptions(storage_options=self._options))

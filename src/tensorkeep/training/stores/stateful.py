@@ -43,7 +43,8 @@ def restore_objects(
         try:
             _restore(objects[name], saved[name], objects, document, allow)
         except MismatchError as error:
-            raise MismatchError(f"{name!r} cannot be restored: {error.args[0]}") from None
+            cause = f"{name!r} cannot be restored: {error.cause}"
+            raise MismatchError(cause, error.advice, paths=error.paths) from None
 
 
 def usable_device() -> str | None:
@@ -97,8 +98,8 @@ def _check_scheduler(scheduler: Any, state: Mapping[str, Any]) -> None:
     if live - saved and saved - live:
         raise MismatchError(
             f"this is not the state of {type(scheduler).__name__}: it has "
-            f"{listing(sorted(saved - live))}, and lacks {listing(sorted(live - saved))}. To "
-            "change the schedule, leave the scheduler out of restore()"
+            f"{listing(sorted(saved - live))}, and lacks {listing(sorted(live - saved))}",
+            "To change the schedule, leave the scheduler out of restore()",
         )
 
 

@@ -58,7 +58,7 @@ class SnapshotPlanner(DefaultSavePlanner):
 def _is_shard(name: str, value: Any) -> bool:
     """Whether it is stored as a tensor. Anything else is stored as a value, which keeps more."""
     if is_sharded(value) and any(p.is_partial() for p in getattr(value, "placements", ())):
-        raise UnsavableError(f"tensor {name!r} awaits a reduction. Redistribute it first")
+        raise UnsavableError(f"tensor {name!r} awaits a reduction", "Redistribute it first")
     return is_sharded(value) or (
         type(value) is torch.Tensor
         and value.layout is torch.strided
@@ -72,6 +72,6 @@ def _refuse_hidden_shards(values: dict[str, Node]) -> None:
         others = Table.of(tree).others
         if any(type(o) is Global and o.name in ("DTensor", "ShardedTensor") for o in others):
             raise UnsavableError(
-                f"{name!r} holds a sharded tensor, of which only one rank's part would be saved. "
-                "Keep such tensors in plain dicts, lists and tuples"
+                f"{name!r} holds a sharded tensor, of which only one rank's part would be saved",
+                "Keep such tensors in plain dicts, lists and tuples",
             )

@@ -61,8 +61,8 @@ def homes_of(own: Mapping[str, Fingerprint], every: list[dict[str, Fingerprint]]
         alike = [rank for rank in found if found[rank].identity == mine.identity]
         if len({found[rank] for rank in alike}) > 1:
             raise UnsavableError(
-                f"{name!r} has sharded parameters, and others that differ between the ranks. Shard "
-                "those too, or save their layers as an object of their own"
+                f"{name!r} has sharded parameters, and others that differ between the ranks",
+                "Shard those too, or save their layers as an object of their own",
             )
         homes[name] = alike[0]
     return homes

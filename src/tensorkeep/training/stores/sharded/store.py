@@ -143,7 +143,7 @@ class ShardedStore:
         """The objects' states, as trees with this rank's shards in them, and the plain values."""
         header, tree = _header(document), document.tree
         if header is None:
-            raise FormatError("a Checkpointer did not write it. Read it with tensorkeep.load")
+            raise FormatError("a Checkpointer did not write it", "Read it with tensorkeep.load")
         ranks, outlines = _outlines(tree, self.rank)
         if ranks != self._ranks:
             self._warn_of_differences(document, ranks, objects)
@@ -225,7 +225,8 @@ def _opened(path: str, options: StorageOptions) -> Iterator[Document]:
     folder = existing_folder(path, options)
     with about(folder.name):
         document, _ = read_flat(folder, folder.names(), ReadOptions())
-    with document, document.naming_errors():
+    with document:
+        document.become_origin()
         document.check()
         yield document
 
