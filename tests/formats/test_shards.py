@@ -42,7 +42,7 @@ def test_the_folder_or_its_index_opens(folder, monkeypatch):
     for place in (folder, folder / INDEX, INDEX, "."):
         assert_same(tk.load(place), STATE)
     with open_document(folder) as document:
-        assert (document.format, document.name) == ("safetensors", str(folder))
+        assert (document.format.name, document.name) == ("safetensors", str(folder))
         assert document.metadata == {"format": "pt"}
         assert document.file_bytes == sum(path.stat().st_size for path in folder.glob("model*"))
         assert document.file_bytes - document.structure_bytes == 40
@@ -61,7 +61,7 @@ def test_bin_shards_keep_the_versions_of_their_modules(tmp_path):
     assert_same(dict(loaded), STATE)
     assert dict(loaded._metadata) == {key: {"version": 2} for key in STATE}
     with open_document(tmp_path) as document:
-        assert (document.format, document.checksummed) == ("zip", True)
+        assert (document.format.name, document.checksummed) == ("zip", True)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from tensorkeep.files import system
 OPERATIONS = [
     *("open", "close", "read_at", "write", "preallocate", "sync", "sync_folder"),
     *("replace", "link", "unlink", "try_lock"),
+    *("truncate", "change_owner", "change_mode", "make_folders", "remove_empty_folder"),
 ]
 FAULTS = {
     "no space": lambda: OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)),

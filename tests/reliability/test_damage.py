@@ -47,7 +47,7 @@ def test_damage(name, cuts, flips, tmp_path, record_property):
     files = sorted(file for file in path.iterdir() if file.is_file()) if path.is_dir() else [path]
     right = load(path)
     with open_document(path) as document:
-        is_guarded = document.wrapper or (document.checksummed and not path.is_dir())
+        is_guarded = document.codec or (document.checksummed and not path.is_dir())
     count = 0
     for file in files:
         sound = file.read_bytes()

@@ -7,9 +7,9 @@ from dataclasses import replace
 from math import prod
 from typing import TYPE_CHECKING, Any
 
+from tensorkeep.api.realize import realize
 from tensorkeep.core.compaction.apply import narrow
 from tensorkeep.core.tensors.views import AnyTensor, Tensor
-from tensorkeep.core.tree.nodes import Table
 from tensorkeep.errors import UsageError, about, printable
 from tensorkeep.formats.document import Document
 from tensorkeep.frameworks.stand_ins import StandIn
@@ -64,17 +64,13 @@ class LazyTensor(StandIn):
 
     def numpy(self) -> Any:
         """Its values. Quantized and sparse tensors become dense; a nested one, a list."""
-        from tensorkeep.frameworks.numpy import NumpyMaterializer
-
         if self._tensor.is_meta:
             raise UsageError("a meta tensor has a shape but no values to read")
-        return self._make(NumpyMaterializer())
+        return self._read(framework="numpy")
 
     def torch(self, device: MapLocation = "cpu") -> _torch.Tensor:
         """The tensor on `device`, or with None where it was saved from."""
-        from tensorkeep.frameworks.torch.materialize import TorchMaterializer
-
-        return self._make(TorchMaterializer(map_location=device))  # type: ignore[no-any-return]
+        return self._read(map_location=device)  # type: ignore[no-any-return]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return self.numpy() if dtype is None else self.numpy().astype(dtype)
@@ -101,12 +97,10 @@ class LazyTensor(StandIn):
         notes = [note for note in (self.layout, self.device) if note not in ("strided", "cpu")]
         return printable(f"<LazyTensor {' '.join([f'{self.dtype}{list(self.shape)}', *notes])}>")
 
-    def _make(self, maker: Any) -> Any:
+    def _read(self, **options: Any) -> Any:
         with about(self._document.name):
             self._document.sources[0].check_usable()
-            node = narrow(replace(self._tensor, attributes=None))
-            maker.read(Table.of(node))
-            return maker.copy(node)
+            return realize(narrow(replace(self._tensor, attributes=None)), **options)
 
 
 def _indexed(tensor: Tensor, index: Any) -> Tensor:

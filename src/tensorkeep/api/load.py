@@ -8,11 +8,11 @@ import pickle
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, Literal
 
+from tensorkeep.api.realize import realize
 from tensorkeep.api.trust import Trust
 from tensorkeep.core.compaction.apply import narrow
 from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.progress import Progress
-from tensorkeep.core.tree.nodes import Table
 from tensorkeep.core.tree.selection import Patterns, select
 from tensorkeep.errors import ProgramError, UsageError
 from tensorkeep.files.places import Place, StorageOptions, is_remote, open_source, path_of
@@ -20,9 +20,7 @@ from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
 
 if TYPE_CHECKING:
-    from tensorkeep.frameworks.numpy import NumpyMaterializer
     from tensorkeep.frameworks.torch.map_location import MapLocation
-    from tensorkeep.frameworks.torch.materialize import TorchMaterializer
 
 
 def load(
@@ -64,45 +62,27 @@ def load(
         byteorder = stock.default_byteorder()
         needs_stock = needs_stock or stock.skips_data() or stock.makes_fake_tensors()
 
-    def load_with_stock() -> Any:
-        if only or framework != "torch":
-            raise UsageError("only stock torch can load this, which has no only= or framework=")
-        place: Any = path_of(f) or f
-        if is_remote(f):
-            with closing(open_source(f, storage_options)) as source:
-                place = io.BytesIO(source.read(0, source.size))
-        mapped = bool(mmap) and isinstance(place, str)
-        options = {"weights_only": not trust.complete, "mmap": mapped, **pickle_load_args}
-        allowed = trust.permissions().pairs()
-        return stock.load(place, map_location, pickle_module, allowed, **options)
-
-    if needs_stock:
-        return load_with_stock()
-    options = ReadOptions(
-        pickle_load_args.get("encoding"), byteorder, storage_options=storage_options
-    )
-    try:
-        document = open_document(f, options)
-    except ProgramError:
-        if not trust.complete:
-            raise
-        return load_with_stock()
-    with document:
-        # A caller of torch.load who trusts a TorchScript file expects a module that runs.
-        wants_script = trust.for_stock_caller and document.format == "torchscript"
-        if not (trust.complete and (document.reading.side_effects or wants_script)):
-            with collector_paused():
-                tree, table = document.tree, document.table
-                if only:
-                    tree = select(tree, only=only).tree
-                    tree = tree if mmap else narrow(tree)
-                    table = Table.of(tree)
-                maker = _materializer(document, trust, framework, map_location)
-                trust.refuse_foreign(maker, table, document.reading.side_effects)
-                maker.read(table, verify=verify, mapped=bool(mmap), progress=progress)
-                return trust.make(maker, tree, document.name, python=document.python)
-        document.sources[0].consumed(0)
-    return load_with_stock()
+    encoding = pickle_load_args.get("encoding")
+    options = ReadOptions(encoding, byteorder, storage_options=storage_options)
+    if not needs_stock and (document := _open_unless_it_must_run(f, options, trust)):
+        with document, collector_paused():
+            tree = select(document.tree, only=only).tree
+            return realize(
+                narrow(tree) if only and not mmap else tree,
+                trust,
+                document,
+                framework=framework,
+                map_location=map_location,
+                verify=verify,
+                mapped=bool(mmap),
+                progress=progress,
+            )
+    if only or framework != "torch":
+        raise UsageError("only stock torch can load this, which has no only= or framework=")
+    place = _for_stock(f, storage_options)
+    mapped, allowed = bool(mmap) and isinstance(place, str), trust.permissions().pairs()
+    pickle_load_args |= {"weights_only": trust.mode != "run", "mmap": mapped}
+    return stock.load(place, map_location, pickle_module, allowed, **pickle_load_args)
 
 
 def loads(data: bytes | bytearray | memoryview, **options: Any) -> Any:
@@ -127,15 +107,25 @@ def _check_arguments(
         )
 
 
-def _materializer(
-    document: Document, trust: Trust, framework: str, map_location: MapLocation
-) -> TorchMaterializer | NumpyMaterializer:
-    permissions, budget = trust.permissions(python=document.python), document.reading.budget
-    if framework == "numpy":
-        from tensorkeep.frameworks.numpy import NumpyMaterializer
+def _open_unless_it_must_run(f: Place, options: ReadOptions, trust: Trust) -> Document | None:
+    """None for a trusted file that does more than describe objects, which is left to stock."""
+    try:
+        document = open_document(f, options)
+    except ProgramError:
+        if trust.mode == "run":
+            return None
+        raise
+    # A caller of torch.load who trusts a TorchScript file expects a module that runs.
+    wants_code = trust.for_stock_caller and document.format.holds_code
+    if trust.mode == "run" and (document.reading.side_effects or wants_code):
+        with document:
+            document.sources[0].consumed(0)
+        return None
+    return document
 
-        permissions.forget_torch()
-        return NumpyMaterializer(permissions, budget)
-    from tensorkeep.frameworks.torch.materialize import TorchMaterializer
 
-    return TorchMaterializer(permissions, budget, map_location)
+def _for_stock(f: Place, storage_options: StorageOptions) -> Any:
+    if not is_remote(f):
+        return path_of(f) or f
+    with closing(open_source(f, storage_options)) as source:
+        return io.BytesIO(source.read(0, source.size))

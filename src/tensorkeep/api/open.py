@@ -33,7 +33,7 @@ class Checkpoint:
 
     @property
     def format(self) -> str:
-        return self._document.format
+        return self._document.format.name
 
     @property
     def metadata(self) -> Mapping[str, str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from tensorkeep.api.load import load
 from tensorkeep.api.save import save
-from tensorkeep.api.trust import standing_in_for_stock
+from tensorkeep.api.trust import StockCaller
 
 _lock = threading.Lock()
 _active: list[Patch] = []
@@ -32,7 +32,7 @@ class Patch:
 
         with _lock:
             if not _active:
-                for name, ours in (("save", save), ("load", standing_in_for_stock(load))):
+                for name, ours in (("save", save), ("load", load_for_stock_caller)):
                     routed = _routed(ours, getattr(torch.serialization, name))
                     for module in (torch, torch.serialization):
                         _originals.append((module, name, getattr(module, name)))
@@ -51,6 +51,10 @@ class Patch:
 
     def __exit__(self, *_: object) -> None:
         self.undo()
+
+
+def load_for_stock_caller(*args: Any, weights_only: bool | None = None, **options: Any) -> Any:
+    return load(*args, weights_only=StockCaller(weights_only), **options)  # type: ignore[arg-type]
 
 
 def _routed(ours: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:

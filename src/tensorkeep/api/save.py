@@ -8,18 +8,17 @@ import sys
 from functools import partial
 from typing import Any, Literal
 
-from tensorkeep.core.compaction import apply as compaction
+from tensorkeep.core.compaction.apply import compact_with_table
 from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.roles.scratch import without_scratch
-from tensorkeep.core.tree.nodes import Node, Table
+from tensorkeep.core.tree.nodes import Node
 from tensorkeep.core.tree.selection import Patterns, select
 from tensorkeep.errors import UsageError, about
 from tensorkeep.files.places import Place, StorageOptions, name_of, open_sink
 from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.frameworks.capture import capture
 from tensorkeep.pickling.libtorch import for_libtorch
-from tensorkeep.pickling.writer import Pickled, write_pickle
 
 
 def save(
@@ -76,14 +75,17 @@ def save(
                 return
         with collector_paused():
             tree = _edited(capture(obj, protocol=protocol), drop, drop_scratch, target)
-            file = ZipFile(
-                _pickled(tree, compact, 2 if target == "libtorch" else protocol),
+            tree, table = compact_with_table(tree) if compact else (tree, None)
+            file = ZipFile.of(
+                tree,
+                table,
+                protocol=2 if target == "libtorch" else protocol,
                 alignment=alignment,
                 byteorder_record=not _disable_byteorder_record,
             )
             with destination() as sink:
                 file.write(sink, progress)
-            del tree, file  # before the collector is back, or it would walk them all
+            del tree, table, file  # before the collector is back, or it would walk them all
 
 
 def dumps(obj: object, **options: Any) -> bytes:
@@ -98,10 +100,3 @@ def _edited(tree: Node, drop: Patterns, drop_scratch: bool, target: str) -> Node
     if drop_scratch:
         tree = without_scratch(tree).tree
     return for_libtorch(tree) if target == "libtorch" else tree
-
-
-def _pickled(tree: Node, compact: bool, protocol: int) -> Pickled:
-    table = Table.of(tree)
-    if compact and (smaller := compaction.compact(tree, table)) is not tree:
-        return write_pickle(smaller, protocol=protocol)
-    return write_pickle(tree, table, protocol=protocol)

@@ -7,8 +7,9 @@ from typing import Any, Generic, SupportsIndex, TypeVar
 
 import torch
 
+from tensorkeep.api.realize import realize
 from tensorkeep.api.trust import Trust
-from tensorkeep.core.compaction import apply as compaction
+from tensorkeep.core.compaction.apply import compact_with_table
 from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.limits import Budget
 from tensorkeep.core.tensors.storage import Origin, Storage
@@ -16,9 +17,9 @@ from tensorkeep.core.tree.nodes import Table
 from tensorkeep.core.tree.paths import paths_by_storage
 from tensorkeep.errors import CorruptError, about, listing
 from tensorkeep.files.sources import MemorySource
+from tensorkeep.formats import catalog
 from tensorkeep.formats.document import Document
 from tensorkeep.frameworks.capture import capture
-from tensorkeep.frameworks.torch.materialize import TorchMaterializer
 from tensorkeep.frameworks.torch.table import flat_tensor, offer_as_buffer, storage_of
 from tensorkeep.pickling.reader import Reading, read_pickle
 from tensorkeep.pickling.torch_reading import expect, storage_dtype
@@ -37,9 +38,7 @@ def split(obj: object, *, compact: bool = True) -> tuple[bytes, list[torch.Tenso
     """
     with collector_paused():
         tree = capture(obj, protocol=_PROTOCOL)
-        table = Table.of(tree)
-        if compact and (smaller := compaction.compact(tree, table)) is not tree:
-            tree, table = smaller, Table.of(smaller)
+        tree, table = compact_with_table(tree) if compact else (tree, Table.of(tree))
         payload, storages = write_pickle(tree, table, protocol=_PROTOCOL)
         return payload, [flat_tensor(one, table.by_storage()[one]) for one in storages]
 
@@ -62,16 +61,11 @@ def join(
         reading = Reading(Budget(source.size))
         tree, _ = read_pickle(source.read(0, source.size), reading, entries.declare)
         entries.require_all_used()
-        document = Document("table", tree, [source], reading)
-        maker = TorchMaterializer(trust.permissions(), reading.budget)
-        maker.memory.storages.update(entries.storages(document))
+        document = Document(catalog.PICKLE, tree, [source], reading)
+        in_memory = entries.storages(document)
         document.become_origin()
         document.check()
-        table = document.table
-        trust.refuse_foreign(maker, table, reading.side_effects)
-        rest = [view for view in table.views if view.storage not in maker.memory.storages]
-        maker.read(Table(rest, [], [], []))  # meta tensors, which have no entries
-        return trust.make(maker, tree, _NAME)
+        return realize(tree, trust, document, map_location=None, in_memory=in_memory)
 
 
 class Packed(Generic[_T]):
@@ -136,7 +130,8 @@ class _Entries:
             )
 
     def storages(self, document: Document) -> dict[Storage, torch.UntypedStorage]:
-        groups, found = document.table.by_storage(), {}
+        groups = document.table.by_storage()
+        found: dict[Storage, torch.UntypedStorage] = {}
         for number, tensor in enumerate(self._tensors):
             storage = self._declared[str(number)]
             dtypes = [storage.dtype, *(view.dtype for view in groups.get(storage, ()))]

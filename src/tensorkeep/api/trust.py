@@ -4,33 +4,32 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Iterable
-from contextvars import ContextVar
-from typing import Any
+from collections.abc import Collection, Iterable
+from typing import Any, Literal, NamedTuple
 
-from tensorkeep.core.tree.nodes import Call, Global, Node, Table
+from tensorkeep.core.tree.nodes import Call, Global, Table
 from tensorkeep.errors import OpaqueWarning, UnsafeError, UsageError, listing, printable
 from tensorkeep.frameworks.materialize import Materializer
 from tensorkeep.frameworks.permissions import Permissions
 
-_for_stock_caller: ContextVar[bool] = ContextVar("for_stock_caller", default=False)
 
+class StockCaller(NamedTuple):
+    """The `weights_only` of code that believes it calls `torch.load`, and knows no `Opaque`."""
 
-def standing_in_for_stock(load: Callable[..., Any]) -> Callable[..., Any]:
-    """`load` for code that believes that it calls `torch.load`, and knows nothing of `Opaque`."""
-
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
-        token = _for_stock_caller.set(True)
-        try:
-            return load(*args, **kwargs)
-        finally:
-            _for_stock_caller.reset(token)
-
-    return stand_in
+    weights_only: bool | None
 
 
 class Trust:
-    def __init__(self, weights_only: bool | None, allow: Any, pickle_module: Any = None) -> None:
+    """`mode` says what becomes of a class that is neither ordinary data nor allowed."""
+
+    mode: Literal["opaque", "refuse", "run"]
+
+    def __init__(
+        self, weights_only: bool | StockCaller | None, allow: Any, pickle_module: Any = None
+    ) -> None:
+        self.for_stock_caller = isinstance(weights_only, StockCaller)
+        if isinstance(weights_only, StockCaller):
+            weights_only = weights_only.weights_only
         on = _is_set("TORCH_FORCE_WEIGHTS_ONLY_LOAD")
         off = _is_set("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD")
         if on and off:
@@ -47,37 +46,36 @@ class Trust:
             weights_only = False
         if weights_only and pickle_module is not None:
             raise UsageError("weights cannot be loaded safely through an explicit pickle_module")
-        self.for_stock_caller = _for_stock_caller.get()
-        self.strict = self.for_stock_caller if weights_only is None else bool(weights_only)
-        self.complete = weights_only is not None and not weights_only
+        if weights_only is None:
+            self.mode = "refuse" if self.for_stock_caller else "opaque"
+        else:
+            self.mode = "refuse" if weights_only else "run"
         self._allow = allow
 
     def permissions(self, *, python: bool = True) -> Permissions:
         """Names from Lua or TorchScript are never Python's, whatever they look like."""
         if not python:
             return Permissions(torch_list=False)
-        return Permissions(self._allow, everything=self.complete)
+        return Permissions(self._allow, everything=self.mode == "run")
 
     def refuse_foreign(self, maker: Materializer, table: Table, discarded: list[Call]) -> None:
         """Under `weights_only=True`, name all that is foreign before anything is made."""
-        if self.strict:
+        if self.mode == "refuse":
             found = table.others + Table.of(discarded).others
             names = {str(name) for name in found if type(name) is Global and maker.is_foreign(name)}
             self._refuse(sorted(names))
 
-    def make(self, maker: Materializer, tree: Node, file: str, *, python: bool = True) -> Any:
-        made = maker.copy(tree)
-        if self.strict:
-            self._refuse(maker.opaque_names)
-        elif maker.opaque_names:
+    def report_opaque(self, names: Collection[str], file: str, *, python: bool) -> None:
+        if self.mode == "refuse":
+            self._refuse(names)
+        elif names:
             advice = "To get the real objects, pass their classes in allow=[...]" if python else ""
             warnings.warn(
-                f"{printable(file)}: objects of {listing(maker.opaque_names, 100)} were loaded as "
+                f"{printable(file)}: objects of {listing(names, 100)} were loaded as "
                 f"inert tensorkeep.Opaque, and none of their code ran. {advice}".strip(),
                 OpaqueWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
-        return made
 
     @staticmethod
     def _refuse(names: Iterable[str]) -> None:

@@ -1,4 +1,4 @@
-"""The base of every tool's report: data for programs, and plain text for people."""
+"""The base of every report: data for programs, and plain text for people."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Line(NamedTuple):
 
 
 class Report:
-    """What a tool found or did. Print it, read its fields, or get them from `to_dict`.
+    """What a call found or did. Print it, read its fields, or get them from `to_dict`.
 
     Subclasses are `@dataclass(frozen=True, repr=False)`, and write their text in `_lines`.
     """

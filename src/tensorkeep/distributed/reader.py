@@ -18,10 +18,11 @@ from torch.distributed.checkpoint.planner import LoadPlanner as AnyPlanner
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
+from tensorkeep.api.realize import realize
 from tensorkeep.api.save import dumps
 from tensorkeep.api.trust import Trust
 from tensorkeep.core.limits import Budget
-from tensorkeep.core.tree.nodes import Node, Table
+from tensorkeep.core.tree.nodes import Node
 from tensorkeep.distributed.folder import FolderStorage, existing_folder
 from tensorkeep.distributed.planner import LoadPlanner, load_value
 from tensorkeep.errors import CorruptError, MismatchError, UnsafeError, about
@@ -140,7 +141,7 @@ def _deliver_shard(node: Node, items: list[ReadItem], planner: AnyPlanner) -> No
             fill([(node.row_major(), memory_at(target.data_ptr(), node.nbytes))])
             torch.autograd.graph.increment_version(target)
         else:
-            shard = _materialize(node) if shard is None else shard
+            shard = realize(node, Trust(True, ())) if shard is None else shard
             part = shard
             for axis, start in enumerate(item.storage_offsets):
                 if item.lengths[axis] != shard.shape[axis]:
@@ -162,14 +163,6 @@ def _fits_as_stored(node: Node, target: torch.Tensor) -> bool:
         and target.untyped_storage().nbytes()
         >= target.storage_offset() * target.element_size() + node.nbytes
     )
-
-
-def _materialize(node: Node) -> Any:
-    trust, table = Trust(True, ()), Table.of(node)
-    maker = TorchMaterializer(trust.permissions(), map_location="cpu")
-    trust.refuse_foreign(maker, table, [])
-    maker.read(table)
-    return trust.make(maker, node, "")
 
 
 def _deliver_value(data: bytes, items: list[ReadItem], planner: AnyPlanner) -> None:

@@ -17,7 +17,7 @@ from torch.futures import Future
 from zlib_ng.zlib_ng import crc32
 
 from tensorkeep.core.tensors.views import Tensor
-from tensorkeep.core.tree.nodes import Node, Table
+from tensorkeep.core.tree.nodes import Node
 from tensorkeep.distributed.commit import commit, new_file_name
 from tensorkeep.distributed.folder import FolderStorage
 from tensorkeep.errors import UnsavableError, UsageError, about
@@ -27,7 +27,6 @@ from tensorkeep.files.sinks import Sink
 from tensorkeep.formats.dcp.metadata import sealed
 from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.frameworks.capture import capture
-from tensorkeep.pickling.writer import write_pickle
 
 _VERSION = "1.0.0"  # of stock's layout
 _LEAST_WRITE = 1 << 20
@@ -138,4 +137,4 @@ def _shard_file(tree: Node) -> ZipFile:
     if type(tree) is Tensor and not tree.quantizer:
         # Row-major whatever it is a view of, so that it can be consolidated in one pass.
         tree = Tensor.contiguous(tree.row_major(), tree.dtype, tree.shape)
-    return ZipFile(write_pickle(tree, Table.of(tree), protocol=2))
+    return ZipFile.of(tree)

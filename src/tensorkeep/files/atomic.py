@@ -30,7 +30,7 @@ def write_path(path: str, *, durable: bool | None = None) -> Iterator[Sink]:
                     system.sync(fd)
             except BaseException:
                 if is_awaited:
-                    os.ftruncate(fd, 0)
+                    system.truncate(fd)
                 raise
             finally:
                 system.close(fd)
@@ -88,13 +88,12 @@ def _staging(target: str, old: os.stat_result | None) -> Temporary:
 
 
 def _inherit(temporary: Temporary, old: os.stat_result) -> None:
-    if hasattr(os, "fchown"):
-        for owner in (old.st_uid, -1):  # only root may give a file away; others keep the group
-            with suppress(OSError):
-                os.fchown(temporary.fd, owner, old.st_gid)
-                break
+    for owner in (old.st_uid, -1):  # only root may give a file away; others keep the group
+        with suppress(OSError):
+            system.change_owner(temporary.fd, owner, old.st_gid)
+            break
     with suppress(PermissionError, NotImplementedError):  # file systems without modes
-        os.chmod(temporary.path, stat.S_IMODE(old.st_mode))
+        system.change_mode(temporary.path, stat.S_IMODE(old.st_mode))
 
 
 def _commit(temporary: Temporary, target: str) -> None:

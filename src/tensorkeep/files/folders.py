@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+from contextlib import closing
 
 from tensorkeep.errors import UnsafeError
-from tensorkeep.files.sources import Source, open_local
+from tensorkeep.files import system
+from tensorkeep.files.sources import FileSource, ReopenedSource, Source, open_local
 
 
 class Folder:
@@ -28,4 +30,10 @@ class Folder:
         return self._open(name)
 
     def _open(self, name: str) -> Source:
-        return open_local(os.path.join(self.name, name))
+        source = open_local(os.path.join(self.name, name))
+        # A large job leaves more files than one process may have open. The system gives out the
+        # lowest free descriptor, so this one's number tells how many are in use.
+        if isinstance(source, FileSource) and source.fd >= system.most_open_files() // 2:
+            with closing(source):
+                return ReopenedSource(source)
+        return source

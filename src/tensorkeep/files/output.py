@@ -8,6 +8,7 @@ tensor. While one buffer is filled and summed in cache, a second thread writes t
 from __future__ import annotations
 
 import mmap
+import sys
 import threading
 from contextlib import suppress
 from queue import SimpleQueue
@@ -24,10 +25,13 @@ _BUFFERS = 3
 
 
 class Output:
-    """Writes `size` bytes to `sink`. All have arrived when the `with` block ends."""
+    """Writes `size` bytes, or with None any number. All have arrived when the `with` block ends."""
 
-    def __init__(self, sink: Sink, size: int, progress: Progress = False) -> None:
-        sink.expect(size)
+    def __init__(self, sink: Sink, size: int | None, progress: Progress = False) -> None:
+        if size is None:
+            size, progress = sys.maxsize, False
+        else:
+            sink.expect(size)
         self._sink = sink
         self._meter = Meter(progress, size, "writing")
         self._capacity = sink.block or max(min(size, _BUFFER), 1)

@@ -6,7 +6,6 @@ Everything here treats paths and URLs alike. fsspec is imported only when a URL 
 from __future__ import annotations
 
 import os
-import shutil
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from typing import IO, TYPE_CHECKING, Any
@@ -17,7 +16,7 @@ from tensorkeep.files import system, urls
 from tensorkeep.files.atomic import write_path
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.sinks import Sink, StreamSink
-from tensorkeep.files.sources import FileSource, Source, open_local, open_stream
+from tensorkeep.files.sources import Source, open_local, open_stream
 
 if TYPE_CHECKING:
     from tensorkeep.files.remote.store import Store
@@ -94,7 +93,7 @@ def make_folder(place: Path, storage_options: StorageOptions = None) -> None:
     if urls.is_url(path := _text(place)):
         _store(path, storage_options).make_folder()
     else:
-        os.makedirs(path, exist_ok=True)
+        system.make_folders(path)
 
 
 def remove(place: Path, storage_options: StorageOptions = None, *, folder: bool = False) -> None:
@@ -104,7 +103,9 @@ def remove(place: Path, storage_options: StorageOptions = None, *, folder: bool 
         if urls.is_url(path):
             _store(path, storage_options).remove(folder=folder)
         elif folder and os.path.isdir(path) and not os.path.islink(path):
-            shutil.rmtree(path)
+            for name in os.listdir(path):
+                remove(os.path.join(path, name), folder=True)
+            system.remove_empty_folder(path)
         else:
             system.unlink(path)
 
@@ -120,10 +121,7 @@ def open_folder(place: Place | Source, storage_options: StorageOptions = None) -
 
 def folder_of(source: Source) -> Folder | None:
     """The folder that a file is in, if it was opened by name."""
-    if isinstance(source, FileSource):
-        return Folder(os.path.dirname(source.path))
-    folder: Folder | None = getattr(source, "folder", None)  # a remote source brings its own
-    return folder
+    return Folder(os.path.dirname(source.path)) if source.path else source.folder
 
 
 def open_source(place: Place | Source, storage_options: StorageOptions = None) -> Source:

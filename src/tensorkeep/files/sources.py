@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import io
 import os
-import shutil
 import stat
 import tempfile
 import threading
 import weakref
-from typing import IO, Any
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from itertools import repeat, takewhile
+from typing import IO, TYPE_CHECKING, Any
 
 from tensorkeep.core.tensors.storage import Origin
 from tensorkeep.errors import (
@@ -22,10 +24,15 @@ from tensorkeep.errors import (
 from tensorkeep.files import system
 from tensorkeep.files.threads import cores
 
+if TYPE_CHECKING:
+    from tensorkeep.files.folders import Folder
+
 
 class Source:
     """Random access to bytes, from any number of threads."""
 
+    path: str | None = None  # if it is a local file
+    folder: Folder | None = None  # that it is in, if it is remote
     slow = False  # whether each read waits on a network
     workers = 1  # reads that are worth running at once
     request_bytes = 1 << 20  # a good size for one read
@@ -99,6 +106,8 @@ class MemorySource(Source):
 class FileSource(Source):
     """A regular file. It keeps showing one version if another is renamed over its path."""
 
+    path: str
+
     def __init__(self, path: str) -> None:
         self.path = os.path.abspath(path)
         self.fd = system.open(path, os.O_RDONLY)
@@ -106,6 +115,10 @@ class FileSource(Source):
         self._opened = os.fstat(self.fd)
         super().__init__(path, self._opened.st_size)
         self.workers = min(cores(), 8)
+
+    @property
+    def version(self) -> tuple[int, int, int]:
+        return self._opened.st_ino, self._opened.st_size, self._opened.st_mtime_ns
 
     def is_at_its_path(self) -> bool:
         return os.path.samestat(self._opened, os.stat(self.path))
@@ -181,6 +194,23 @@ class SliceSource(Source):
         return len(out)
 
 
+class ReopenedSource(Source):
+    """A file that holds no descriptor between reads."""
+
+    path: str
+
+    def __init__(self, file: FileSource) -> None:
+        super().__init__(file.name, file.size)
+        self.path, self.workers, self._version = file.path, file.workers, file.version
+
+    def _read_some(self, offset: int, out: memoryview) -> int:
+        with closing(FileSource(self.path)) as file:
+            if file.version != self._version:
+                raise CorruptError("the file has changed since it was opened", "Open it again")
+            file.read_into(offset, out)
+        return len(out)
+
+
 def open_local(path: str) -> Source:
     if stat.S_ISREG(os.stat(path).st_mode):
         return FileSource(path)
@@ -201,11 +231,15 @@ def open_stream(stream: IO[bytes], name: str) -> Source:
 
 def _spooled(pipe: IO[bytes], name: str) -> Source:
     """A zip's directory comes last, so a pipe has to be read to its end first."""
-    spool = tempfile.SpooledTemporaryFile(16 << 20)  # noqa: SIM115 - the source closes it
-    try:
-        shutil.copyfileobj(pipe, spool, 1 << 20)
+    return spooled(takewhile(bool, map(pipe.read, repeat(1 << 20))), name)
+
+
+def spooled(pieces: Iterable[bytes], name: str) -> Source:
+    """Bytes that can be had only once, kept in memory or, if they are many, in a temporary file."""
+    with ExitStack() as on_failure:
+        spool = on_failure.enter_context(tempfile.SpooledTemporaryFile(16 << 20))
+        for piece in pieces:  # `writelines` would move to a file only after the last
+            spool.write(piece)
         spool.seek(0)
-        return StreamSource(spool, name, owned=True)
-    except BaseException:
-        spool.close()
-        raise
+        on_failure.pop_all()
+    return StreamSource(spool, name, owned=True)

@@ -14,6 +14,7 @@ from typing import Any
 
 if sys.platform != "win32":
     import fcntl
+    import resource
 
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 _seeking = threading.Lock()
@@ -116,6 +117,34 @@ def link(source: str, target: str) -> None:
 
 def unlink(path: str) -> None:
     os.unlink(path)
+
+
+def truncate(fd: int) -> None:
+    os.ftruncate(fd, 0)
+
+
+def change_owner(fd: int, user: int, group: int) -> None:
+    if hasattr(os, "fchown"):
+        os.fchown(fd, user, group)
+
+
+def change_mode(path: str, mode: int) -> None:
+    os.chmod(path, mode)
+
+
+def make_folders(path: str) -> None:
+    os.makedirs(path, exist_ok=True)
+
+
+def remove_empty_folder(path: str) -> None:
+    os.rmdir(path)
+
+
+def most_open_files() -> int:
+    if sys.platform == "win32":
+        return 8192  # its C runtime's limit on descriptors
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return sys.maxsize if soft == resource.RLIM_INFINITY else soft
 
 
 def try_lock(fd: int) -> bool | None:

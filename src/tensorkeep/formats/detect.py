@@ -18,22 +18,21 @@ from tensorkeep.files.places import (
     sibling,
 )
 from tensorkeep.files.sources import Source, StreamSource
-from tensorkeep.formats import shards, wrong_files
+from tensorkeep.formats import containers, shards, wrong_files
+from tensorkeep.formats.compression import Codec, codec_of, decompress
 from tensorkeep.formats.dcp import reader as dcp
-from tensorkeep.formats.document import Document, FolderFormat, Format, ReadFile, ReadOptions
-from tensorkeep.formats.legacy import bare_pickle, tar
+from tensorkeep.formats.document import Document, FileReader, FolderReader, ReadFile, ReadOptions
+from tensorkeep.formats.legacy import bare_pickle
 from tensorkeep.formats.legacy import reader as legacy
 from tensorkeep.formats.safetensors import reader as safetensors
 from tensorkeep.formats.t7 import reader as t7
-from tensorkeep.formats.wrappers import Wrapper, unwrap, wrapper_of
-from tensorkeep.formats.zip import reader as zip_reader
 
 # safetensors is first because it begins with a length, which could spell any other mark.
-_MARKED: list[Format] = [safetensors, zip_reader, legacy, tar]
-_GUESSED: list[Format] = [bare_pickle, t7]  # they have no magic number to go by
-_FOLDER_FORMATS: list[FolderFormat] = [dcp, shards]
+_MARKED: list[FileReader] = [safetensors, containers.ZIP, legacy, containers.TAR]
+_GUESSED: list[FileReader] = [bare_pickle, t7]  # they have no magic number to go by
+_FOLDER_FORMATS: list[FolderReader] = [dcp, shards]
 _HEAD = 512
-_MOST_WRAPPERS = 2  # a server may compress a compressed file
+_MOST_CODECS = 2  # a server may compress a compressed file
 
 
 def open_document(place: Place | Source, options: ReadOptions | None = None) -> Document:
@@ -77,7 +76,7 @@ def _part_reader(options: ReadOptions) -> ReadFile:
 
 
 def _read_file(
-    source: Source, options: ReadOptions, *, may_be_index: bool = True, wrappers: int = 0
+    source: Source, options: ReadOptions, *, may_be_index: bool = True, codecs: int = 0
 ) -> Document:
     """`source` is closed with the document, or at once on failure."""
     try:
@@ -92,12 +91,12 @@ def _read_file(
                 raise EmptyFileError("the file is empty", "Whatever wrote or fetched it has failed")
             if found := _first_match(_MARKED, head, source):
                 return found.read(source, options)
-            if wrapper := wrapper_of(head):
-                return _read_wrapped(source, wrapper, options, wrappers + 1)
+            if codec := codec_of(head):
+                return _read_compressed(source, codec, options, codecs + 1)
             if wrong := wrong_files.by_signature(head):
                 raise wrong
             if may_be_index and shards.matches(head, source):
-                return shards.read_index(source, options, _part_reader(options))
+                return shards.read_index(source, _part_reader(options))
             if found := _first_match(_GUESSED, head, source):
                 return found.read(source, options)
             raise wrong_files.unknown_file(head)
@@ -106,26 +105,26 @@ def _read_file(
         raise
 
 
-def _first_match(formats: list[Format], head: bytes, source: Source) -> Format | None:
+def _first_match(formats: list[FileReader], head: bytes, source: Source) -> FileReader | None:
     return next((candidate for candidate in formats if candidate.matches(head, source)), None)
 
 
-def _read_wrapped(outer: Source, wrapper: Wrapper, options: ReadOptions, depth: int) -> Document:
-    if depth > _MOST_WRAPPERS:
-        raise FormatError("it is compressed over and over", f"Decompress it with {wrapper.name} -d")
-    inner, checksummed, damage = unwrap(outer, wrapper)
+def _read_compressed(outer: Source, codec: Codec, options: ReadOptions, depth: int) -> Document:
+    if depth > _MOST_CODECS:
+        raise FormatError("it is compressed over and over", f"Decompress it with {codec.name} -d")
+    inner, checksummed, damage = decompress(outer, codec)
     outer.close()
     if damage and not options.salvage:
         inner.close()
         raise damage
     try:
-        document = _read_file(inner, options, may_be_index=False, wrappers=depth)
+        document = _read_file(inner, options, may_be_index=False, codecs=depth)
     except TensorkeepError as error:
         raise (damage or error) from None
     # What precedes a cut is sound. Other damage may be anywhere, and only checksums can find it.
     if damage and not (isinstance(damage, TruncatedError) or document.checksummed):
         document.close()
         raise damage
-    document.wrapper = wrapper.name
+    document.codec = codec
     document.checksummed |= checksummed
     return document

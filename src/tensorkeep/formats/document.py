@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 from tensorkeep.core.limits import Budget
 from tensorkeep.core.tensors.storage import LostStorage, Storage
@@ -16,6 +16,8 @@ from tensorkeep.errors import FETCH_OR_RECOVER, CorruptError, TensorkeepError
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import StorageOptions
 from tensorkeep.files.sources import Source
+from tensorkeep.formats.catalog import Annex, Format
+from tensorkeep.formats.compression import Codec
 from tensorkeep.pickling.reader import Reading
 
 
@@ -34,19 +36,26 @@ class ReadOptions:
 class Document:
     """An open checkpoint: its tree, whose storages are still in the file."""
 
-    format: str
+    format: Format
     tree: Node
     sources: list[Source]  # the first is the one that the caller named; closed with the document
     reading: Reading
-    python: bool = True  # whether the names in the tree are Python's, and so may be allowed
     checksummed: bool = False
     structure_bytes: int = 0  # of the file that describe the tree: its pickle, or its header
     metadata: dict[str, str] = field(default_factory=dict)  # as safetensors has
     extras: dict[str, Storage] = field(default_factory=dict)  # records that the tree does not use
     bookkeeping: dict[str, Storage] = field(default_factory=dict)  # those about the container
     trailing_bytes: int = 0  # after this checkpoint in the same stream
-    wrapper: str | None = None  # "gzip", "bzip2" or "xz"
+    codec: Codec | None = None  # that the whole file is compressed with
     folder: str | None = None  # if the caller named one, and not a file
+    python: bool = field(init=False)  # whether its classes are Python's, and so may be allowed
+
+    def __post_init__(self) -> None:
+        self.python = self.format.language == "python"
+
+    @property
+    def annex(self) -> Annex:
+        return Annex(self.extras, self.metadata, self.reading.protocol)
 
     @property
     def name(self) -> str:
@@ -76,6 +85,21 @@ class Document:
         for storage in self.table.by_storage():
             if type(storage) is LostStorage:
                 raise CorruptError(storage.cause, FETCH_OR_RECOVER, paths=self._paths_on(storage))
+
+    def absorb(self, part: Document, name: str) -> None:
+        """Take over all of the file `name` but its tree, which the caller puts into this one's."""
+        self.sources += [source for source in part.sources if source not in self.sources]
+        self.python &= part.python
+        self.checksummed &= part.checksummed
+        self.structure_bytes += part.structure_bytes
+        self.trailing_bytes += part.trailing_bytes
+        self.reading.names |= part.reading.names
+        self.reading.side_effects += part.reading.side_effects
+        self.reading.protocol = max(self.reading.protocol, part.reading.protocol)
+        self.extras.update({f"{name}/{key}": value for key, value in part.extras.items()})
+        for key, text in part.metadata.items():
+            if self.metadata.get(key) != text:
+                keep_both(self.metadata, key, text, name)
 
     def become_origin(self, *, salvaged: bool = False) -> None:
         """From now on, errors of its storages name this file and the tensors on them."""
@@ -113,7 +137,14 @@ class Document:
         self.close()
 
 
-class Format(Protocol):
+def keep_both(joined: dict[Any, Any], key: Any, value: Any, part: str) -> None:
+    """Where parts disagree both values are kept, the later under a name that says whose it is."""
+    while key in joined:
+        key = f"{key}#{part}" if type(key) is str else (key, part)
+    joined[key] = value
+
+
+class FileReader(Protocol):
     """A module that reads one format."""
 
     def matches(self, head: bytes, source: Source) -> bool:
@@ -126,7 +157,7 @@ class Format(Protocol):
 ReadFile = Callable[[Source], Document]  # reads one file of any format, unchecked
 
 
-class FolderFormat(Protocol):
+class FolderReader(Protocol):
     """A module that reads checkpoints of several files."""
 
     def matches_folder(self, names: list[str]) -> bool:

@@ -15,7 +15,7 @@ from tensorkeep.errors import CorruptError, FormatError, about, listing
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import folder_of
 from tensorkeep.files.sources import Source
-from tensorkeep.formats.document import Document, ReadFile, ReadOptions
+from tensorkeep.formats.document import Document, ReadFile, ReadOptions, keep_both
 from tensorkeep.formats.json_header import read_json
 from tensorkeep.pickling.reader import Reading
 
@@ -39,7 +39,7 @@ def matches(head: bytes, source: Source) -> bool:
     return bool(_JSON_OBJECT.match(head) and _WEIGHT_MAP.search(source.peek(0, _SEARCHED)))
 
 
-def read_index(source: Source, options: ReadOptions, read_file: ReadFile) -> Document:
+def read_index(source: Source, read_file: ReadFile) -> Document:
     if (folder := folder_of(source)) is None:
         raise FormatError(
             "it is an index of shards, which are other files",
@@ -158,7 +158,7 @@ def _joined_tree(homes: dict[str, str], shards: dict[str, Document]) -> dict[Any
     for name, shard in shards.items():
         for key, value in shard.tree.items():
             if homes.get(key) != name:
-                _add(tree, key, value, name)
+                keep_both(tree, key, value, name)
         if type(shard.tree) is OrderedDict:
             _add_attributes(vars(tree), vars(shard.tree), name)
     return tree
@@ -171,37 +171,14 @@ def _add_attributes(joined: dict[str, Node], attributes: dict[str, Node], shard:
         if name == "_metadata" and isinstance(known, dict) and isinstance(value, dict):
             joined[name] = OrderedDict([*known.items(), *value.items()])
         else:
-            _add(joined, name, value, shard)
-
-
-def _add(joined: dict[Any, Any], key: Any, value: Any, shard: str) -> None:
-    """Where shards disagree both values are kept, the later under a name that says whose it is."""
-    while key in joined:
-        key = f"{key}#{shard}" if type(key) is str else (key, shard)
-    joined[key] = value
+            keep_both(joined, name, value, shard)
 
 
 def _joined(index: Source, tree: Node, shards: dict[str, Document]) -> Document:
-    parts = list(shards.values())
-    sources = [index, *(source for part in parts for source in part.sources)]
-    reading = Reading(limits.Budget(sum(source.stored_size for source in sources)))
-    document = Document(
-        parts[0].format,
-        tree,
-        sources,
-        reading,
-        python=all(part.python for part in parts),
-        checksummed=all(part.checksummed for part in parts),
-        structure_bytes=index.size + sum(part.structure_bytes for part in parts),
-        trailing_bytes=sum(part.trailing_bytes for part in parts),
-        wrapper=parts[0].wrapper,
-    )
+    first = next(iter(shards.values()))
+    stored = index.stored_size + sum(shard.stored_bytes for shard in shards.values())
+    document = Document(first.format, tree, [index], Reading(limits.Budget(stored)))
+    document.checksummed, document.structure_bytes, document.codec = True, index.size, first.codec
     for name, shard in shards.items():
-        reading.names |= shard.reading.names
-        reading.side_effects += shard.reading.side_effects
-        reading.protocol = max(reading.protocol, shard.reading.protocol)
-        document.extras.update({f"{name}/{key}": value for key, value in shard.extras.items()})
-        for key, text in shard.metadata.items():
-            if document.metadata.get(key) != text:
-                _add(document.metadata, key, text, name)
+        document.absorb(shard, name)
     return document

@@ -93,6 +93,10 @@ def other_zip(names: list[str]) -> TensorkeepError:
     return _not_a_checkpoint(f"a zip file of {listing(names, 4) or 'nothing'}", _UNPACK)
 
 
+def other_tar(names: list[str]) -> FormatError:
+    return _not_a_checkpoint(f"a tar file of {listing(names, 4) or 'nothing'}", _UNPACK)
+
+
 def other_folder(path: str, names: list[str]) -> FormatError:
     if "data.pkl" in names:
         return FormatError(

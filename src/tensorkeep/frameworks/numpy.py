@@ -22,6 +22,7 @@ from tensorkeep.frameworks.materialize import Materializer
 from tensorkeep.frameworks.stand_ins import MetaArray, StandIn
 from tensorkeep.frameworks.storages import mappable, roots
 from tensorkeep.values.indices import block_shape, index_fault
+from tensorkeep.values.stream import unpacked
 
 Array = NDArray[Any]
 
@@ -86,9 +87,7 @@ class NumpyMaterializer(Materializer):
             return np.empty(tensor.shape, dtype.numpy)
         if dtype.per_byte > 1:
             self._budget.spend_bytes(len(buffer))
-            bits = 8 // dtype.per_byte
-            shifts = np.arange(0, 8, bits, dtype=np.uint8)
-            buffer = ((buffer[:, None] >> shifts) & ((1 << bits) - 1)).reshape(-1)
+            buffer = unpacked(buffer, dtype.per_byte)
         strides = [stride * size for stride in tensor.strides]
         return np.ndarray(tensor.shape, dtype.numpy, buffer, tensor.offset * size, strides)
 

@@ -6,9 +6,8 @@ import importlib
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from tensorkeep.api.load import load
+from tensorkeep.api.patch import load_for_stock_caller
 from tensorkeep.api.save import save
-from tensorkeep.api.trust import standing_in_for_stock
 from tensorkeep.files import places
 from tensorkeep.files.places import Path, StorageOptions
 
@@ -65,7 +64,7 @@ class CheckpointIO(_Interface):
     def load_checkpoint(
         self, path: Path, map_location: Any = "cpu", weights_only: bool | None = None
     ) -> Any:
-        return standing_in_for_stock(load)(
+        return load_for_stock_caller(
             path,
             map_location,
             weights_only=weights_only,

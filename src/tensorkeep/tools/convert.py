@@ -10,18 +10,20 @@ from tensorkeep.core import limits
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
 from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor, emptied
+from tensorkeep.core.tree import keys
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.core.tree.paths import is_module, tensors_by_path
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.files.places import Place, StorageOptions
-from tensorkeep.formats.detect import open_document
-from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.formats.catalog import Annex, Format
+from tensorkeep.formats.document import Document
 from tensorkeep.formats.safetensors.writer import why_not
 from tensorkeep.tools.compare.ties import lost_ties
+from tensorkeep.tools.rewrite import Rewrite
 from tensorkeep.tools.transforms import state_dicts
-from tensorkeep.tools.transforms.dtypes import Cast, Rules, cast, cast_lines
+from tensorkeep.tools.transforms.dtypes import Cast, Rules, cast_lines
 from tensorkeep.tools.transforms.state_dicts import LeftOut
-from tensorkeep.tools.write.draft import Draft, safetensors_draft, zip_draft
+from tensorkeep.tools.write.draft import Draft
 from tensorkeep.tools.write.shards import group, parse_size
 from tensorkeep.tools.write.target import Target
 from tensorkeep.values.densify import Densifier
@@ -85,53 +87,51 @@ def convert(
     rules = Rules(dtype)
     most = None if max_shard_size is None else parse_size(max_shard_size)
     target = Target(dst, to, most is not None, storage_options)
-    options = ReadOptions(storage_options=storage_options)
-    with open_document(src, options) as document:
+    with Rewrite(src, progress, storage_options) as job:
         target.require_free(src, force)
-        tree = state_dicts.branch(document.tree, key) if key else document.tree
-        conversion = _Conversion(document, target.format == "safetensors")
-        tree = conversion.without_modules(tree)
-        casting = cast(tree, rules, lua=document.format == "t7", progress=progress)
-        tree = conversion.flattened(casting.tree, sharded=most is not None)
+        document, conversion = job.source, _Conversion(job.source, target.format)
+        job.tree = conversion.without_modules(keys.branch(job.tree, key or ""))
+        job.cast(rules)
+        tree = conversion.flattened(job.tree, sharded=most is not None)
         if not tensors_by_path(tree):
             if key:
                 raise UsageError(f"there are no tensors at the key {key!r}", "Choose another")
             conversion.notes.append("It holds no tensors")
         prefixes = [strip_prefix] if isinstance(strip_prefix, str) else strip_prefix
         tree = state_dicts.without_prefixes(tree, prefixes)
-        if target.format == "safetensors":
+        if not target.format.holds_trees:
             tree = conversion.for_safetensors(tree)
         parts = [tree] if most is None else _split(tree, most)
         drafts = [conversion.draft(part) for part in parts]
-        stored = document.file_bytes
-        limits.check_expansion(stored, sum(draft.file.size for draft in drafts), "converted, it")
-        files, size = target.write(drafts, progress, last_use=document.close)
+        size = sum(draft.file.size for draft in drafts)
+        limits.check_expansion(document.file_bytes, size, "converted, it")
+        files, size = job.write(drafts, target)
         return ConvertReport(
             source=document.name,
-            source_format=document.format,
-            format=drafts[0].format,
+            source_format=document.format.name,
+            format=target.format.name,
             files=files,
             before_bytes=document.stored_bytes,
             after_bytes=size,
             tensors=len(tensors_by_path(tree)),
             left_out=sorted(conversion.left_out, key=lambda each: not each.is_tensor),
-            cast=casting.casts,
-            notes=[*casting.notes, *conversion.notes, *target.notes()],
+            cast=job.casts,
+            notes=[*job.notes, *conversion.notes, *target.notes()],
         )
 
 
 class _Conversion:
     """Keeps the account of what does not reach the new file as it was."""
 
-    def __init__(self, document: Document, safetensors: bool) -> None:
+    def __init__(self, document: Document, format: Format) -> None:
         self._document = document
-        self._safetensors = safetensors
-        self.left_out = list(_beside_the_tree(document, safetensors))
+        self._format = format
+        self.left_out = list(_beside_the_tree(document, format))
         self.notes: list[str] = []
 
     def without_modules(self, source: Node) -> Node:
         tree, unregistered, packed = state_dicts.without_modules(source)
-        if unregistered and self._document.format == "torchscript" and not tensors_by_path(tree):
+        if unregistered and self._document.format.holds_code and not tensors_by_path(tree):
             return source  # it was frozen, so its weights are constants of its code
         reason = "it is neither a parameter nor a persistent buffer of its module"
         self.left_out += [LeftOut(path, reason, True) for path in unregistered]
@@ -151,7 +151,7 @@ class _Conversion:
         """Just the tensors by name, unless the new file can hold the tree."""
         # The names of Lua's or TorchScript's classes would mean something else to Python.
         foreign = not self._document.python and Table.of(tree).others
-        if sharded or self._safetensors or foreign:
+        if sharded or foreign or not self._format.holds_trees:
             return state_dicts.flat_tensors(tree, self.left_out)
         return tree
 
@@ -187,19 +187,18 @@ class _Conversion:
         return carried
 
     def draft(self, tree: Node) -> Draft:
-        if self._safetensors:
-            # transformers refuses a file that does not name its framework.
-            return safetensors_draft(tree, {"format": "pt", **self._document.metadata})
-        return zip_draft(tree)
+        # transformers refuses safetensors that do not name their framework.
+        metadata = {} if self._format.holds_trees else {"format": "pt", **self._document.metadata}
+        return Draft(self._format, tree, Annex(metadata=metadata))
 
 
-def _beside_the_tree(document: Document, safetensors: bool) -> Iterator[LeftOut]:
-    if document.format == "torchscript":
+def _beside_the_tree(document: Document, format: Format) -> Iterator[LeftOut]:
+    if document.format.holds_code:
         yield LeftOut("<code>", "only a TorchScript archive can hold a model's code")
     for name in document.extras:
-        if document.format != "torchscript" or not name.startswith("code/"):
+        if not (document.format.holds_code and name.startswith("code/")):
             yield LeftOut(f"<record {name}>", "it is an extra record of the zip")
-    for name in () if safetensors else document.metadata:
+    for name in document.metadata if format.holds_trees else ():
         if name != "format":
             yield LeftOut(f"<metadata {name}>", "a .pt file has no place for metadata")
     if document.trailing_bytes:

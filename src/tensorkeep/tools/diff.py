@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
-from tensorkeep.core.tree.keys import parts_at, suggestion
+from tensorkeep.core.tree import keys
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.core.tree.paths import is_module, tensors_by_path
 from tensorkeep.core.tree.selection import Matcher, Patterns
@@ -135,17 +135,10 @@ def diff(
 
 
 def _branches(documents: list[Document], key: str | None) -> list[Node]:
-    found = []
-    for document in documents:
-        with about(document.name):
-            found.append(parts_at(document.tree, key) if key else {})
-    if key and not any(found):
-        advice = suggestion(key, *(document.tree for document in documents))
-        raise UsageError(f"neither checkpoint has the key {key!r}", advice)
-    return [
-        parts[""] if list(parts) == [""] else parts or document.tree
-        for parts, document in zip(found, documents, strict=True)
-    ]
+    trees = [document.tree for document in documents]
+    if key and not any(keys.has_key(tree, key) for tree in trees):
+        raise UsageError(f"neither checkpoint has the key {key!r}", keys.suggest(key, *trees))
+    return [keys.branch(tree, key) if key and keys.has_key(tree, key) else tree for tree in trees]
 
 
 def _beside_a_state_dict(trees: list[Node]) -> set[str]:

@@ -15,13 +15,13 @@ from tensorkeep.core.tree.nodes import Node, Table, is_tensor
 from tensorkeep.core.tree.paths import walk
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.files.places import Place, StorageOptions
-from tensorkeep.formats.detect import open_document
-from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.formats.catalog import SAFETENSORS, ZIP, Annex
+from tensorkeep.formats.document import Document
 from tensorkeep.tools.damage import Damage
-from tensorkeep.tools.write import draft as drafts
-from tensorkeep.tools.write.destination import Destination, meter_for
+from tensorkeep.tools.rewrite import Rewrite
+from tensorkeep.tools.write.destination import Destination
+from tensorkeep.tools.write.draft import Draft
 
-_NOT_RECOVERABLE = {"t7": "Torch7", "torchscript": "TorchScript"}
 _LARGEST = 1 << 58  # bytes of a meta storage; a damaged file may declare more than torch can count
 
 
@@ -58,7 +58,7 @@ class RecoverReport(Report):
         style: Style = "good" if self.complete else "heading"
         yield Line(f"Recovered {len(self.recovered):,} of {total} into {where}", style)
         if self.lost:
-            fate = "replaced by meta tensors" if self.format == "zip" else "left out"
+            fate = "replaced by meta tensors" if self.format == ZIP.name else "left out"
             yield Line(f"Lost, and {fate}:", "bad")
             rows = [(t.path, f"{t.dtype}{list(t.shape)}", t.cause) for t in self.lost]
             yield from columns(rows, "<<<")
@@ -84,8 +84,8 @@ def recover(
         force: Replace `dst` if it exists. `src` is never replaced.
     """
     destination = Destination(dst, storage_options)
-    options = ReadOptions(salvage=True, storage_options=storage_options)
-    with open_document(src, options) as document:
+    with Rewrite(src, progress, storage_options, salvage=True) as job:
+        document = job.source
         _require_suitable(src, destination, document, force)
         stored = [*document.table.by_storage(), *document.extras.values()]
         damage = Damage(stored, progress, checksums_only=True)
@@ -93,22 +93,22 @@ def recover(
         tree = substitute(document.tree, losses.stand_ins)
         extras = {name: s for name, s in document.extras.items() if not damage.of_storage(s)}
         notes = list(_notes(document, damage))
-        if destination.suffix == ".safetensors":
+        if destination.format is SAFETENSORS:
             intact = {name: tensor for name, tensor in tree.items() if not tensor.is_meta}
-            draft = drafts.safetensors_draft(intact, document.metadata)
+            draft = Draft(SAFETENSORS, intact, Annex(metadata=document.metadata))
         else:
             # Records that no tensor uses may bear the names that the new file's tensors get.
             kept = {k: s for k, s in extras.items() if not k.lower().startswith(("../", "data/"))}
-            draft = drafts.zip_draft(tree, kept, document.reading.protocol)
+            draft = Draft(ZIP, tree, Annex(kept, protocol=document.reading.protocol))
             if others := [*(name for name in extras if name not in kept), *document.metadata]:
                 notes.append(f"These records or metadata are not carried over: {listing(others)}")
-        size = destination.write(draft, meter_for([draft], progress), wrapper=destination.wrapper)
+        size = job.write([draft], destination).nbytes
         recovered, lost = losses.by_path(document.tree)
         return RecoverReport(
             source=document.name,
             destination=destination.name,
-            source_format=document.format,
-            format=draft.format,
+            source_format=document.format.name,
+            format=draft.format.name,
             file_bytes=size,
             recovered=recovered,
             lost=lost,
@@ -164,9 +164,9 @@ class _Losses:
 def _require_suitable(
     src: Place, destination: Destination, document: Document, force: bool
 ) -> None:
-    if kind := _NOT_RECOVERABLE.get(document.format):
+    if document.format.language != "python":
         raise UsageError(
-            f"it is a {kind} file, which recover cannot write",
+            f"it is a {document.format.title} file, which recover cannot write",
             "If `tensorkeep verify` finds it whole, `tensorkeep convert` gets its tensors out",
         )
     if destination.is_part_of(src, document):
@@ -176,7 +176,7 @@ def _require_suitable(
             file=destination.name,
         )
     destination.require_free(force)
-    if destination.suffix == ".safetensors" and document.format != "safetensors":
+    if destination.format is SAFETENSORS and document.format.holds_trees:
         raise UsageError(
             "recover keeps the tree, which safetensors cannot",
             "Write a .pt file and convert it",

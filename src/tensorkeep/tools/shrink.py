@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 
 from tensorkeep.core.compaction.apply import compact
 from tensorkeep.core.progress import Progress
@@ -20,28 +21,19 @@ from tensorkeep.core.roles.classify import without_optimizer
 from tensorkeep.core.roles.duplicates import identical_storages, tie
 from tensorkeep.core.roles.scratch import without_scratch
 from tensorkeep.core.tensors.storage import MetaStorage
-from tensorkeep.core.tensors.views import AnyTensor, Tensor
-from tensorkeep.core.tree.nodes import Node, Table, is_tensor
-from tensorkeep.core.tree.paths import paths_by_storage, tensors_by_path, walk
-from tensorkeep.core.tree.selection import Patterns, Selection, select
-from tensorkeep.errors import UsageError, listing
+from tensorkeep.core.tree.nodes import Node, Table
+from tensorkeep.core.tree.paths import paths_by_storage
+from tensorkeep.core.tree.selection import Patterns, select
+from tensorkeep.errors import UsageError
 from tensorkeep.files.places import Place, StorageOptions, path_of
-from tensorkeep.formats.detect import open_document
-from tensorkeep.formats.document import Document, ReadOptions
-from tensorkeep.tools.transforms.dtypes import Cast, Rules, cast, cast_lines
-from tensorkeep.tools.write import draft as drafts
-from tensorkeep.tools.write.destination import Destination, meter_for
-from tensorkeep.values.stream import bytes_behind
-
-
-@dataclass(frozen=True)
-class Dropped:
-    path: str
-    reason: str
-    """One of "pattern", "scratch" and "optimizer"."""
-    tensors: int
-    bytes: int
-    """Of those tensors. The file shrinks by less where they shared memory with one that stays."""
+from tensorkeep.formats.catalog import SAFETENSORS, Format
+from tensorkeep.formats.compression import Codec
+from tensorkeep.formats.document import Document
+from tensorkeep.tools.rewrite import Rewrite
+from tensorkeep.tools.transforms.dtypes import Cast, Rules, cast_lines
+from tensorkeep.tools.transforms.removal import Dropped
+from tensorkeep.tools.write.destination import Destination
+from tensorkeep.tools.write.draft import Draft
 
 
 @dataclass(frozen=True)
@@ -136,84 +128,45 @@ def shrink(
     drop, only = ([each] if isinstance(each, str) else list(each) for each in (drop, only))
     lossy = bool(drop or only or drop_scratch or drop_optimizer or dedupe or rules)
     destination = None if dst is None else Destination(dst, storage_options)
-    options = ReadOptions(storage_options=storage_options)
-    with open_document(src, options) as document:
-        _require_rewritable(document, dedupe)
-        wrapper = None
+    with Rewrite(src, progress, storage_options) as job:
+        document, format = job.source, _new_format(job.source, dedupe)
         if destination:
-            in_place = destination.is_part_of(src, document)
-            _require_suitable(destination, document, in_place, force or dry_run, lossy)
-            wrapper = document.wrapper if in_place else destination.wrapper
-        work = _Work(document)
-        work.remove("pattern", bool(drop or only), lambda tree: select(tree, drop=drop, only=only))
-        work.remove("scratch", drop_scratch, without_scratch)
-        work.remove("optimizer", drop_optimizer, without_optimizer)
-        casting = cast(work.tree, rules, lua=document.format == "t7", progress=progress)
-        tree, tied = _deduplicated(casting.tree, progress) if dedupe else (casting.tree, [])
-        draft = _draft(document, tree)
-        if tied:
-            draft = replace(draft, expected=casting.tree, same_sharing=False)
+            _prepare(destination, src, document, force=force or dry_run, lossy=lossy)
+        if drop or only:
+            job.remove("pattern", partial(select, drop=drop, only=only))
+        if drop_scratch:
+            job.remove("scratch", without_scratch)
+        if drop_optimizer:
+            job.remove("optimizer", without_optimizer)
+        job.cast(rules)
+        tree, tied = _deduplicated(job.tree, progress) if dedupe else (job.tree, [])
+        draft = Draft(format, tree, document.annex, untied=job.tree if tied else None)
         size = draft.file.size
         if destination and not dry_run:
-            meter = meter_for([draft], progress)
-            # Some systems cannot replace a file that is open.
-            size = destination.write(draft, meter, wrapper=wrapper, last_use=document.close)
+            size = job.write([draft], destination).nbytes
+        codec = destination.codec if destination else None
         return ShrinkReport(
             source=document.name,
             destination=destination.name if destination else None,
-            source_format=document.format,
-            format=draft.format,
+            source_format=document.format.name,
+            format=format.name,
             before_bytes=document.stored_bytes,
             after_bytes=size,
             dry_run=dry_run,
-            lossless=not (work.dropped or tied or casting.casts),
+            lossless=not (job.dropped or tied or job.casts),
             unreachable_bytes=_stored(document.tree) - _stored(compact(document.tree)),
-            dropped=work.dropped,
+            dropped=job.dropped,
             tied=tied,
-            cast=casting.casts,
-            notes=[*work.notes, *casting.notes, *_notes(document, casting.casts, wrapper, dry_run)],
+            cast=job.casts,
+            notes=[*job.notes, *_notes(document, job.casts, codec, dry_run)],
         )
 
 
-class _Work:
-    """The tree as parts of it are taken away, and the account of them."""
-
-    def __init__(self, document: Document) -> None:
-        self.tree = document.tree
-        self.dropped: list[Dropped] = []
-        self.notes: list[str] = []
-
-    def remove(self, reason: str, wanted: bool, selector: Callable[[Node], Selection]) -> None:
-        if not wanted:
-            return
-        selection = selector(self.tree)
-        sizes: dict[object, dict[Node, int]] = {v.child.slot: {} for v in selection.removed}
-        inside: list[dict[Node, int] | None] = []
-        for visit in walk(self.tree):
-            del inside[visit.depth :]
-            place = inside[-1] if inside and inside[-1] is not None else sizes.get(visit.child.slot)
-            inside.append(place)
-            if place is not None and is_tensor(visit.value):
-                place[visit.value] = bytes_behind(visit.value)
-        for visit in selection.removed:
-            found = sizes[visit.child.slot]
-            self.dropped.append(Dropped(visit.path, reason, len(found), sum(found.values())))
-        if not selection.removed and reason != "pattern":
-            self.notes.append(f"It has no {reason} state to drop")
-        self.tree = selection.tree
-        gone = {_elements(tensor) for found in sizes.values() for tensor in found if tensor.nbytes}
-        if same := [path for path, t in tensors_by_path(self.tree).items() if _elements(t) in gone]:
-            self.notes.append(f"Some dropped bytes stay, as they are also {listing(same, 3)}")
-
-
-def _elements(tensor: AnyTensor) -> object:
-    return (tensor.storage, tensor.box) if isinstance(tensor, Tensor) else tensor
-
-
-def _require_rewritable(document: Document, dedupe: bool) -> None:
-    if document.format == "torchscript":
+def _new_format(document: Document, dedupe: bool) -> Format:
+    """The one that keeps all of `document`. If there is none, it cannot be shrunk."""
+    if (format := document.format.rewritten_as) is None:
         raise UsageError(
-            "it is TorchScript, which shrink cannot write",
+            f"it is {document.format.title}, which shrink cannot write",
             "`tensorkeep convert` writes its tensors to a .pt or .safetensors file",
         )
     if document.trailing_bytes:
@@ -228,21 +181,24 @@ def _require_rewritable(document: Document, dedupe: bool) -> None:
             "not do",
             "Distrust the file; `tensorkeep convert` writes it without such calls",
         )
-    if dedupe and document.format == "safetensors":
+    if dedupe and not format.holds_ties:
         raise UsageError(
-            "safetensors cannot tie tensors",
+            f"{format.title} cannot tie tensors",
             "Drop one of the copies, or convert the file to .pt and dedupe that",
         )
+    return format
 
 
-def _require_suitable(
-    destination: Destination, document: Document, in_place: bool, force: bool, lossy: bool
+def _prepare(
+    destination: Destination, src: Place, document: Document, *, force: bool, lossy: bool
 ) -> None:
+    """Raise unless the new file may go there. In place, it stays compressed as it was."""
+    in_place = destination.is_part_of(src, document)
     if in_place and path_of(destination.place) is None:
         raise UsageError(
             "a file object cannot be replaced safely", "To shrink in place, give a path"
         )
-    if in_place and (_is_several_files(document) or document.format == "pickle"):
+    if in_place and (_is_several_files(document) or not document.format.same_loader):
         raise UsageError(
             "the new file would be of another kind, which what reads this one may not expect",
             "Choose another name",
@@ -253,7 +209,9 @@ def _require_suitable(
             "Choose another name, or insist with --force",
         )
     destination.require_free(force or in_place)
-    if destination.suffix == ".safetensors" and document.format != "safetensors" and not in_place:
+    if in_place:
+        destination.codec = document.codec
+    elif destination.format is SAFETENSORS and document.format.holds_trees:
         raise UsageError(
             "shrink does not change a checkpoint to safetensors",
             "Use `tensorkeep convert`",
@@ -276,27 +234,19 @@ def _deduplicated(tree: Node, progress: Progress) -> tuple[Node, list[Tied]]:
     return tie(tree, groups), tied
 
 
-def _draft(document: Document, tree: Node) -> drafts.Draft:
-    if document.format == "safetensors":
-        return drafts.safetensors_draft(tree, document.metadata)
-    if document.format == "t7":
-        return drafts.t7_draft(tree)
-    return drafts.zip_draft(tree, document.extras, document.reading.protocol)
-
-
 def _stored(tree: Node) -> int:
     return sum(s.nbytes for s in Table.of(tree).by_storage() if type(s) is not MetaStorage)
 
 
 def _notes(
-    document: Document, casts: list[Cast], wrapper: str | None, dry_run: bool
+    document: Document, casts: list[Cast], codec: Codec | None, dry_run: bool
 ) -> Iterator[str]:
-    if document.format == "t7" and any(each.new == "float16" for each in casts):
+    if document.format.language == "lua" and any(each.new == "float16" for each in casts):
         yield "It has half tensors now, which Python's `torchfile` cannot read"
-    if wrapper:
-        yield f"The size is before {wrapper}" if dry_run else f"It is compressed with {wrapper}"
-    elif document.wrapper:
-        yield f"The source is compressed with {document.wrapper}, and the new file is not"
+    if codec:
+        yield ("The size is before " if dry_run else "It is compressed with ") + codec.name
+    elif document.codec:
+        yield f"The source is compressed with {document.codec.name}, and the new file is not"
     if _is_several_files(document):
         yield "Its files became one. `tensorkeep convert --max-shard-size` writes shards"
     if document.extras:

@@ -92,7 +92,7 @@ def verify(
             stack.enter_context(document)
             audit.check(document)
             audit.check_rest_of_stream(document)
-    return audit.report(name_of(f), document.format if document else None)
+    return audit.report(name_of(f), document.format.name if document else None)
 
 
 class _Audit:
@@ -145,7 +145,7 @@ class _Audit:
         source, left, number = first.sources[0], first.trailing_bytes, 1
         while left:
             number += 1
-            if first.format == "zip" and not any(source.peek(source.size - left, 64)):
+            if first.format.may_be_padded and not any(source.peek(source.size - left, 64)):
                 self._notes.append(f"the last {size_text(left)} begin with zeros, like padding")
                 return
             try:

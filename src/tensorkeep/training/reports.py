@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from tensorkeep.core.report import Report, count_text
 from tensorkeep.errors import listing, printable
 
 
@@ -27,7 +28,7 @@ class DtypeChange:
 
 
 @dataclass(frozen=True, repr=False)
-class LoadReport:
+class LoadReport(Report):
     """Of `load_into`. Names are spelled as in the model."""
 
     key: str  # where the state dict was; empty for the top
@@ -38,14 +39,16 @@ class LoadReport:
     tied: tuple[str, ...]  # not in the checkpoint, but filled through another name
     casts: tuple[DtypeChange, ...]
 
-    def __repr__(self) -> str:
-        head = f"loaded {_count(self.loaded, 'key')}" + (f" from {self.key!r}" if self.key else "")
+    def _lines(self) -> list[str]:
+        head = f"loaded {count_text(len(self.loaded), 'key')}" + (
+            f" from {self.key!r}" if self.key else ""
+        )
         lists = {name: getattr(self, name) for name in ("missing", "unexpected", "ignored", "tied")}
         return _summary(head, lists, self.casts)
 
 
 @dataclass(frozen=True, repr=False)
-class OptimizerReport:
+class OptimizerReport(Report):
     """Of `restore_optimizer`. A parameter without a name is called by its position, as "#3"."""
 
     matched_by: str  # "name" or "position"
@@ -56,8 +59,8 @@ class OptimizerReport:
     casts: tuple[DtypeChange, ...]
     kept: tuple[str, ...]  # settings that stay as the optimizer has them, as "0.fused" of group 0
 
-    def __repr__(self) -> str:
-        head = f"restored {_count(self.restored, 'parameter')} by {self.matched_by}"
+    def _lines(self) -> list[str]:
+        head = f"restored {count_text(len(self.restored), 'parameter')} by {self.matched_by}"
         names = ("missing", "unexpected", "mismatched", "kept")
         return _summary(head, {name: getattr(self, name) for name in names}, self.casts)
 
@@ -73,12 +76,10 @@ class Restored:
     skipped: tuple[str, ...]  # the paths of damaged checkpoints that were passed over
 
 
-def _count(names: tuple[str, ...], noun: str) -> str:
-    return f"{len(names)} {noun}{'' if len(names) == 1 else 's'}"
-
-
-def _summary(head: str, lists: dict[str, tuple[str, ...]], casts: Iterable[DtypeChange]) -> str:
+def _summary(
+    head: str, lists: dict[str, tuple[str, ...]], casts: Iterable[DtypeChange]
+) -> list[str]:
     lines = [f"{label}: {listing(names, 4)}" for label, names in lists.items() if names]
     kinds = Counter((cast.saved, cast.live) for cast in casts)
     lines += [f"cast {count} from {saved} to {live}" for (saved, live), count in kinds.items()]
-    return "\n  ".join(map(printable, [head, *lines]))
+    return [head, *(f"  {line}" for line in lines)]

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorkeep.core.tensors.dtypes import DTYPES, DType
-from tensorkeep.core.tensors.storage import DerivedStorage, Storage
+from tensorkeep.core.tensors.mapped import MappedStorage
+from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.errors import UsageError
 
-_PIECE = 1 << 18  # elements
 # float8_e8m0fnu holds powers of two, without a sign or a zero: it is for scales, not for weights.
 _TARGETS = {
     name: dtype
@@ -44,23 +44,7 @@ def rounded(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
         return values.astype(np.float32, copy=False).astype(dtype.numpy, copy=False)
 
 
-class CastStorage(DerivedStorage):
+def cast_storage(parent: Storage, old: DType, new: DType) -> Storage:
     """The elements of another storage in a different dtype, converted as they are read."""
-
-    __slots__ = ("_new", "_old")
-
-    def __init__(self, parent: Storage, old: DType, new: DType) -> None:
-        super().__init__(parent, parent.nbytes // old.itemsize * new.itemsize, new)
-        self._old, self._new = old, new
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        old, new = self._old, self._new
-        done = 0
-        while done < len(out):
-            first, skip = divmod(offset + done, new.itemsize)
-            size = min(len(out) - done, _PIECE * new.itemsize - skip)
-            raw = np.empty(-(-(skip + size) // new.itemsize) * old.itemsize, np.uint8)
-            self.parent.read_into(first * old.itemsize, raw.data)
-            cast = rounded(raw.view(old.numpy), new).view(np.uint8)
-            out[done : done + size] = cast.data[skip : skip + size]
-            done += size
+    inputs = [(parent, old.itemsize)]
+    return MappedStorage(inputs, new.itemsize, lambda raw: rounded(raw.view(old.numpy), new), new)

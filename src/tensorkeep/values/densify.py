@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from tensorkeep.core import limits
-from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tensors.storage import DerivedStorage
 from tensorkeep.core.tensors.views import Composite, Tensor
 from tensorkeep.values import sparse
 from tensorkeep.values.stream import bytes_behind
@@ -46,11 +46,12 @@ class Densifier:
         return kept[2]
 
 
-class _DenseStorage(Storage):
+class _DenseStorage(DerivedStorage):
     __slots__ = ("_densifier", "_tensor")
 
     def __init__(self, densifier: Densifier, tensor: Composite, nbytes: int) -> None:
-        super().__init__(nbytes, tensor.device, tensor.dtype)
+        super().__init__(tensor.parts["values"].storage, nbytes, tensor.dtype)
+        self.parents = [part.storage for part in tensor.views()]
         self._densifier, self._tensor = densifier, tensor
 
     def read_into(self, offset: int, out: memoryview) -> None:
@@ -60,7 +61,3 @@ class _DenseStorage(Storage):
             piece = window[offset - start : offset - start + len(out)]
             out[: len(piece)] = piece
             offset, out = offset + len(piece), out[len(piece) :]
-
-    def verify(self) -> None:
-        for part in self._tensor.views():
-            part.storage.verify()

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from tensorkeep.core import limits
 from tensorkeep.core.tensors.dtypes import UINT8
-from tensorkeep.core.tensors.storage import DerivedStorage, Storage
+from tensorkeep.core.tensors.mapped import MappedStorage
+from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor, Quantizer, Tensor
 
 Array = NDArray[Any]
@@ -41,9 +42,9 @@ class Values:
     """
 
     def __init__(self, tensor: Tensor) -> None:
-        if tensor.dtype.per_byte > 1:
-            unpacked = _Unpacked(tensor.storage, tensor.dtype.per_byte)
-            tensor = replace(tensor, storage=unpacked, dtype=UINT8)
+        if (per_byte := tensor.dtype.per_byte) > 1:
+            wide = MappedStorage([(tensor.storage, 1)], per_byte, lambda b: unpacked(b, per_byte))
+            tensor = replace(tensor, storage=wide, dtype=UINT8)
         self._tensor = tensor
         self.size = prod(tensor.shape)
         self.itemsize = tensor.dtype.itemsize
@@ -166,19 +167,8 @@ def _take(tensor: Tensor, positions: Array) -> Array:
     return Values(tensor).read(low, int(positions.max()) + 1).real[positions - low]  # type: ignore[no-any-return]
 
 
-class _Unpacked(DerivedStorage):
+def unpacked(packed: Array, per_byte: int) -> Array:
     """A byte for each of the values that are packed several to a byte."""
-
-    __slots__ = ("_per_byte",)
-
-    def __init__(self, parent: Storage, per_byte: int) -> None:
-        super().__init__(parent, parent.nbytes * per_byte)
-        self._per_byte = per_byte
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        first, skip = divmod(offset, self._per_byte)
-        packed = np.empty(-(-(skip + len(out)) // self._per_byte), np.uint8)
-        self.parent.read_into(first, packed.data)
-        bits = 8 // self._per_byte
-        values = (packed[:, None] >> np.arange(0, 8, bits, dtype=np.uint8)) & ((1 << bits) - 1)
-        out[:] = values.reshape(-1)[skip : skip + len(out)].data
+    bits = 8 // per_byte
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    return np.ravel((packed[:, None] >> shifts) & ((1 << bits) - 1))

@@ -7,7 +7,7 @@ import torch
 import tensorkeep as tk
 from tensorkeep.core.tensors.dtypes import DTYPES
 from tensorkeep.core.tensors.storage import MemoryStorage
-from tensorkeep.values.cast import CastStorage
+from tensorkeep.values.cast import cast_storage
 from tests.classes import Net
 from tests.support import bits, stock_dumps, storage_id
 
@@ -53,13 +53,13 @@ def test_it_rounds_bit_for_bit_as_torch_does(old, new):
     values = hard_values(getattr(torch, old), getattr(torch, new))
     fits = values.double().abs() <= torch.finfo(getattr(torch, new)).max
     values = values.view(torch.uint8).view(len(values), -1)[fits].view(values.dtype).flatten()
-    storage = CastStorage(MemoryStorage(memoryview(bits(values))), DTYPES[old], DTYPES[new])
+    storage = cast_storage(MemoryStorage(memoryview(bits(values))), DTYPES[old], DTYPES[new])
     assert storage.read() == bits(values.to(getattr(torch, new)))
 
 
 def test_a_cast_storage_can_be_read_from_any_byte():
     values = torch.arange(50.0)
-    storage = CastStorage(
+    storage = cast_storage(
         MemoryStorage(memoryview(bits(values))), DTYPES["float32"], DTYPES["float64"]
     )
     assert b"".join(bytes(chunk) for chunk in storage.chunks(7)) == bits(values.double())

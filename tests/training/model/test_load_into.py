@@ -112,7 +112,7 @@ def test_key_decides(source, given):
     model = Net()
     f = given({"model": Net().state_dict(), "ema": {"shadow": source.state_dict()}})
     assert_refused(model, f, "'model', 'ema.shadow' all fit.*key=")
-    assert_refused(model, f, "no key='nope'.*'model'", tk.UsageError, key="nope")
+    assert_refused(model, f, "nothing at the key 'nope'.*'model'", tk.UsageError, key="nope")
     tk.load_into(model.conv, f, key="ema.shadow.conv")
     assert_equal(model.conv, source.conv)
     tk.load_into(model, f, key="ema.shadow")

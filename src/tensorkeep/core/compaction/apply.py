@@ -26,6 +26,13 @@ def compact(root: Node, table: Table | None = None) -> Node:
     return substitute(root, versions)
 
 
+def compact_with_table(root: Node) -> tuple[Node, Table]:
+    """As `compact`, with the table of the result, which costs nothing if nothing has moved."""
+    table = Table.of(root)
+    smaller = compact(root, table)
+    return smaller, table if smaller is root else Table.of(smaller)
+
+
 def narrow(root: Node) -> Node:
     """As `compact`, for reading part of a file.
 

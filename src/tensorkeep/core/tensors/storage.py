@@ -161,27 +161,25 @@ class LostStorage(Storage):
 
 
 class DerivedStorage(Storage):
-    """Bytes computed from `parent`, and as sound as all of `parent` is."""
+    """Bytes computed from `parent`, or from several `parents`, and as sound as all of those are."""
 
-    __slots__ = ("parent",)
+    __slots__ = ("parent", "parents")
+    parents: Sequence[Storage]
 
     def __init__(self, parent: Storage, nbytes: int, dtype: DType | None = None) -> None:
         super().__init__(nbytes, parent.location, dtype)
-        self.parent = parent
-
-    @property
-    def parents(self) -> Sequence[Storage]:
-        return (self.parent,)
+        self.parent, self.parents = parent, (parent,)
 
     @property
     def checksummed(self) -> bool:
-        return self.parent.checksummed
+        return any(parent.checksummed for parent in self.parents)
 
     def confirm(self, crc: int) -> None:
-        self.parent.verify()
+        self.verify()
 
     def verify(self) -> None:
-        self.parent.verify()
+        for parent in self.parents:
+            parent.verify()
 
 
 class UncheckedStorage(DerivedStorage):
@@ -195,9 +193,6 @@ class UncheckedStorage(DerivedStorage):
     @property
     def checksummed(self) -> bool:
         return False
-
-    def confirm(self, crc: int) -> None:
-        pass
 
     def verify(self) -> None:
         pass

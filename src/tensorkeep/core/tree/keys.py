@@ -1,28 +1,112 @@
-"""`--key`: the part of a tree at a path, whether its names are nested or flat."""
+"""The one meaning of `key=`, and the one way to rename the entries of a state dict."""
 
 from __future__ import annotations
 
-import difflib
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
+from tensorkeep.core.tree.nn_modules import flatten_module
 from tensorkeep.core.tree.nodes import Node
-from tensorkeep.core.tree.paths import walk
-from tensorkeep.errors import listing
+from tensorkeep.core.tree.paths import children, is_module, tensors_by_path, walk
+from tensorkeep.core.tree.selection import suggestion
+from tensorkeep.errors import UsageError, listing
+
+EntriesOf = Callable[[Node], Mapping[str, Node]]
 
 
-def parts_at(root: Node, key: str) -> dict[str, Node]:
-    """What is at the path `key`, under "", and the dotted names that go on from it, less `key`."""
-    start = f"{key}."
+def entries(node: Node) -> Mapping[str, Node]:
+    """What `node` holds, by the names that paths give it."""
+    if isinstance(node, Mapping) and all(type(name) is str for name in node):
+        return node
     found: dict[str, Node] = {}
-    for visit in walk(root):
-        above = f"{visit.parent.path}." if visit.parent else ""
-        if f"{visit.path}.".startswith(start) and not above.startswith(start):
-            found.setdefault(visit.path[len(start) :], visit.value)
+    for child in children(node):
+        inside = entries(child.value) if child.name is None else {child.name: child.value}
+        for name, value in inside.items():
+            found[f"{name}#{len(found)}" if name in found else name] = value  # such as 1 and "1"
     return found
 
 
-def suggestion(key: str, *roots: Node) -> str:
-    """For a key that is not there."""
-    paths = (visit.path for root in roots for visit in walk(root) if visit.depth <= 2)
-    known = [path for path in dict.fromkeys(paths) if 0 < len(path) < 200][:5000]
-    near = difflib.get_close_matches(key, known, 3) or sorted(known, key=lambda p: p.count("."))
-    return f"Paths here include {listing(near)}" if near else "There are no paths here"
+def has_key(root: Node, key: str) -> bool:
+    return any(True for _ in _parts(root, key, entries))
+
+
+def branch(root: Node, key: str, entries_of: EntriesOf = entries) -> Node:
+    """All that has the path `key` or lies below it, whether the names are nested, flat or both."""
+    parts = list(_parts(root, key, entries_of)) if key else [root]
+    if not parts:
+        raise UsageError(f"there is nothing at the key {key!r}", suggest(key, root), paths=[key])
+    return parts[0] if len(parts) == 1 else _merged(parts, key, entries_of)
+
+
+def rename(mapping: Mapping[Any, Node], new_name: Callable[[str], str | None]) -> dict[Any, Node]:
+    """The entries under new names, with the versions of their modules. None leaves one out."""
+    renamed: dict[Any, Node] = OrderedDict() if isinstance(mapping, OrderedDict) else {}
+    for old, value in mapping.items():
+        new = new_name(old) if type(old) is str else old
+        if new is None and old is not None:
+            continue
+        new = old if new == "" else new
+        if new in renamed:
+            raise UsageError(f"two entries would be named {new!r}", paths=[str(old)])
+        renamed[new] = value
+    if isinstance(renamed, OrderedDict):
+        vars(renamed).update(vars(mapping))
+        if isinstance(versions := vars(renamed).get("_metadata"), dict):
+            vars(renamed)["_metadata"] = _renamed_versions(versions, new_name)
+    return renamed
+
+
+def suggest(key: str, *roots: Node) -> str:
+    """Advice for a key that is not there."""
+    paths = {visit.path: None for root in roots for visit in walk(root) if visit.depth <= 2}
+    return suggestion(key, sorted(paths, key=lambda path: path.count(".")))
+
+
+def _renamed_versions(
+    versions: dict[Any, Node], new_name: Callable[[str], str | None]
+) -> dict[Any, Node]:
+    """`load_state_dict` looks each module up here. One that moves wins over one that stays."""
+    staying, moved = {}, {}
+    for path, facts in versions.items():
+        prefix = f"{path}." if path else ""
+        new = new_name(prefix) if type(path) is str else prefix
+        if new == prefix:
+            staying[path] = facts
+        elif new is not None:
+            moved[new.removesuffix(".")] = facts
+    return type(versions)(staying | moved)
+
+
+def _parts(root: Node, key: str, entries_of: EntriesOf) -> Iterator[Node]:
+    """Each value whose path is `key`, and each mapping's dotted names that go on from it."""
+    pending = [(root, key)]
+    for node, rest in pending:
+        inside = entries_of(node)
+        if rest in inside:
+            yield inside[rest]
+        if below := _below(inside, f"{rest}."):
+            yield below
+        steps = (name for name in inside if rest.startswith(f"{name}."))
+        pending += [(inside[name], rest[len(name) + 1 :]) for name in steps]
+
+
+def _below(mapping: Mapping[str, Node], prefix: str) -> dict[str, Node]:
+    return rename(mapping, lambda name: name[len(prefix) :] if name.startswith(prefix) else None)
+
+
+def _merged(parts: list[Node], key: str, entries_of: EntriesOf) -> OrderedDict[str, Node]:
+    merged: OrderedDict[str, Node] = OrderedDict()
+    for part in parts:
+        inside = entries_of(part)
+        if is_module(part):
+            inside = flatten_module(part) | tensors_by_path(part)
+        elif not inside and not isinstance(part, Mapping):  # such as "w", beside "w.scale"
+            inside = {key.rpartition(".")[2]: part}
+        if clashes := [f"{key}.{name}" for name in inside if name in merged]:
+            cause = f"several values have the path {listing(clashes)}"
+            raise UsageError(cause, "Choose a key above or below it", paths=clashes)
+        merged.update(inside)
+        if isinstance(versions := getattr(inside, "_metadata", None), dict):
+            vars(merged).setdefault("_metadata", OrderedDict()).update(versions)
+    return merged

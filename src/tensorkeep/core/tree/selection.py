@@ -35,12 +35,15 @@ class Matcher:
 
     def require_all_used(self, option: str, paths: Iterable[str]) -> None:
         for pattern in self.unused:
-            known = [path for path in paths if 0 < len(path) < 200][:5000]
-            near = difflib.get_close_matches(pattern, known, 3) or known[:5]
-            raise UsageError(
-                f"the {option} pattern {pattern!r} matches nothing. "
-                + (f"Paths here include {listing(near)}" if near else "There are no paths here")
-            )
+            cause = f"the {option} pattern {pattern!r} matches nothing"
+            raise UsageError(cause, suggestion(pattern, paths))
+
+
+def suggestion(wanted: str, paths: Iterable[str]) -> str:
+    """Advice for a key or pattern that is not among `paths`."""
+    known = [path for path in paths if 0 < len(path) < 200][:5000]
+    near = difflib.get_close_matches(wanted, known, 3) or known
+    return f"Paths here include {listing(near)}" if near else "There are no paths here"
 
 
 class Selection(NamedTuple):

@@ -9,11 +9,10 @@ from __future__ import annotations
 import asyncio
 import errno
 import re
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import IO, NoReturn
+from typing import NoReturn
 from urllib.parse import unquote
 
 import aiohttp
@@ -25,7 +24,7 @@ from tensorkeep.files.folders import Folder
 from tensorkeep.files.remote.connection import TransientError, retrying
 from tensorkeep.files.remote.source import EDGE, RemoteSource, changed
 from tensorkeep.files.remote.store import RemoteFolder, Store
-from tensorkeep.files.sources import MemorySource, Source, StreamSource
+from tensorkeep.files.sources import MemorySource, Source, spooled
 
 _Reply = aiohttp.ClientResponse
 _STEP = 1 << 20
@@ -93,15 +92,10 @@ class WebStore(Store):
             return self._download(reply)
 
     def _download(self, reply: _Reply) -> Source:
-        spool = tempfile.SpooledTemporaryFile(_STEP)  # noqa: SIM115 - the source closes it
-        try:
-            while data := self._take(reply, _STEP):
-                spool.write(data)
-            spool.seek(0)
-            return _Downloaded(spool, self.name, RemoteFolder(self.parent()))
-        except BaseException:
-            spool.close()
-            raise
+        """A temporary copy of a file whose server has no ranges."""
+        source = spooled(iter(partial(self._take, reply, _STEP), b""), self.name)
+        source.folder = RemoteFolder(self.parent())
+        return source
 
     def _fetch_version(self, version: object, start: int, end: int) -> bytes:
         try:
@@ -167,14 +161,6 @@ class WebStore(Store):
     def _read_only(self) -> UsageError:
         advice = "Use the store's own URL, such as s3://"
         return UsageError("a web address can only be read", advice, file=self.name)
-
-
-class _Downloaded(StreamSource):
-    """A temporary copy of a file whose server has no ranges."""
-
-    def __init__(self, spool: IO[bytes], name: str, folder: Folder) -> None:
-        super().__init__(spool, name, owned=True)
-        self.folder = folder
 
 
 def _span(reply: _Reply) -> tuple[int, int] | None:

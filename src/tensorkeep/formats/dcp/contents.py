@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -14,15 +13,13 @@ from tensorkeep.core.limits import Budget
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import CorruptError, FormatError, TruncatedError
 from tensorkeep.files.folders import Folder
-from tensorkeep.files.sources import FileSource, SliceSource, Source
+from tensorkeep.files.sources import SliceSource, Source
 from tensorkeep.files.stored import checksum_failure
+from tensorkeep.formats import containers
 from tensorkeep.formats.dcp.metadata import METADATA, RANK_METADATA, Extent, Index, read_index
 from tensorkeep.formats.document import ReadOptions
 from tensorkeep.formats.zip import layout
-from tensorkeep.formats.zip import reader as zip_reader
 from tensorkeep.pickling.reader import Reading
-
-_MOST_OPEN = 128  # a large job leaves more files than one process may have open
 
 
 def index_names(names: Iterable[str], first_rank: int = 0) -> list[str]:
@@ -96,7 +93,7 @@ class DataFiles(Source):
         """What `torch.save` wrote in the extent. Its storages are still in the file."""
         options = _SharedReading(shared=reading or Reading(self.budget))
         try:
-            document = zip_reader.read(self._slice(extent), options)
+            document = containers.ZIP.read(self._slice(extent), options)
         except FormatError as error:
             raise CorruptError(error.cause) from None
         self._opened += document.sources[1:]
@@ -132,9 +129,6 @@ class DataFiles(Source):
             source = folder.open(name)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
-        if len(self._opened) >= _MOST_OPEN and isinstance(source, FileSource):
-            with closing(source):
-                source = _Reopened(source)
         source.origin = self.origin
         self._opened.append(source)
         self.size += source.size
@@ -161,23 +155,3 @@ class _SharedReading(ReadOptions):
 
     def reading(self, source: Source) -> Reading:
         return self.shared
-
-
-class _Reopened(Source):
-    """A file that holds no descriptor between reads."""
-
-    def __init__(self, file: FileSource) -> None:
-        super().__init__(file.name, file.size)
-        self._path, self._version = file.path, _version(file)
-
-    def _read_some(self, offset: int, out: memoryview) -> int:
-        with closing(FileSource(self._path)) as file:
-            if _version(file) != self._version:
-                raise CorruptError("the file has changed since it was opened", "Open it again")
-            file.read_into(offset, out)
-        return len(out)
-
-
-def _version(file: FileSource) -> tuple[int, int, int]:
-    status = os.fstat(file.fd)
-    return status.st_ino, status.st_size, status.st_mtime_ns

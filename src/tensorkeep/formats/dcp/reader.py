@@ -11,6 +11,7 @@ from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import CorruptError
 from tensorkeep.files.folders import Folder
+from tensorkeep.formats import catalog
 from tensorkeep.formats.dcp.assembly import AssembledStorage, read_shard, shard_failure
 from tensorkeep.formats.dcp.contents import DataFiles, check_apart, index_names, read_indexes
 from tensorkeep.formats.dcp.coverage import coverage_fault
@@ -60,7 +61,7 @@ def read_flat(folder: Folder, names: list[str], options: ReadOptions) -> tuple[D
     except BaseException:
         contents.close()
         raise
-    document = Document("dcp", tree, [contents], reading, checksummed=contents.checksummed)
+    document = Document(catalog.DCP, tree, [contents], reading, checksummed=contents.checksummed)
     document.folder, document.structure_bytes = folder.name, index_bytes
     return document, index
 
@@ -119,12 +120,7 @@ def _value(
 
 def _add_part(document: Document, name: str, part: Document) -> None:
     """Its entries go beside the sharded ones, or under its own name if any would clash."""
-    document.sources += [source for source in part.sources if source not in document.sources]
-    document.structure_bytes += part.structure_bytes
-    document.checksummed &= part.checksummed
-    document.python &= part.python
-    document.reading.names |= part.reading.names
-    document.reading.side_effects += part.reading.side_effects
+    document.absorb(part, name)
     if isinstance(part.tree, dict) and document.tree.keys().isdisjoint(part.tree):
         document.tree.update(part.tree)
     else:

@@ -11,6 +11,7 @@ from tensorkeep.core.tensors.storage import MemoryStorage
 from tensorkeep.core.tree.nodes import Global, Node
 from tensorkeep.errors import CorruptError, FormatError
 from tensorkeep.files.sources import Source
+from tensorkeep.formats import catalog
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.legacy.cursor import Cursor
 from tensorkeep.formats.legacy.embedded import embedded_storages
@@ -46,7 +47,7 @@ def read(source: Source, options: ReadOptions) -> Document:
                 "it is a joblib file, not a checkpoint", "If you trust it, use joblib.load"
             ) from None
         raise
-    document = Document("pickle", tree, [source], reading)
+    document = Document(catalog.PICKLE, tree, [source], reading)
     document.trailing_bytes = source.size - cursor.position
     if type(tree) is int and document.trailing_bytes:
         raise CorruptError("it begins as a torch stream does, but with the wrong magic number")

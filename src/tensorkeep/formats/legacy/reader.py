@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tensorkeep.files.sources import Source
+from tensorkeep.formats import catalog
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.legacy.embedded import embedded_storages
 from tensorkeep.formats.legacy.stream import START, Stream
@@ -22,7 +23,7 @@ def read(source: Source, options: ReadOptions) -> Document:
     stream = parse({})
     if stream.lost:  # that shows only after the tree is built on them, so build it again
         stream = parse(stream.lost)
-    document = Document("legacy", stream.tree, [source], stream.reading)
+    document = Document(catalog.LEGACY, stream.tree, [source], stream.reading)
     document.structure_bytes = stream.structure_bytes
     document.trailing_bytes = source.size - stream.end
     source.consumed(stream.end)

@@ -6,15 +6,16 @@ import re
 import tarfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorkeep.core.tensors.dtypes import BY_STORAGE_CLASS, UINT8
 from tensorkeep.core.tensors.storage import LostStorage, MemoryStorage, Storage, WindowStorage
 from tensorkeep.core.tensors.views import MOST_DIMS, Tensor
 from tensorkeep.core.tree.nodes import Global, Node
-from tensorkeep.errors import CorruptError, FormatError, TruncatedError, listing
+from tensorkeep.errors import CorruptError, TruncatedError
 from tensorkeep.files.sources import SliceSource, Source
 from tensorkeep.files.stored import StoredRange
+from tensorkeep.formats import catalog
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.legacy.cursor import Cursor
 from tensorkeep.pickling.strings import text
@@ -31,8 +32,24 @@ def matches(head: bytes, source: Source) -> bool:
     return head.startswith(b"ustar", 257) or head.startswith(b"././@PaxHeader\0")
 
 
-def read(source: Source, options: ReadOptions) -> Document:
-    members = _members(source)
+class TarListing(NamedTuple):
+    source: Source
+    members: dict[str, tuple[int, int]]  # the offset and size of each
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.members)
+
+
+def matches_listing(listed: TarListing) -> bool:
+    return "sys_info" in listed.members or listed.members.keys() >= {*_NEEDED}
+
+
+def read_listing(listed: TarListing, options: ReadOptions) -> Document:
+    source, members = listed
+    for name in _NEEDED:
+        if name not in members:
+            raise CorruptError(f"the tar lacks its member {name!r}", "Fetch the file again")
     reading = options.reading(source)
 
     @contextmanager
@@ -57,7 +74,7 @@ def read(source: Source, options: ReadOptions) -> Document:
         objects.read_tensors(cursor)
     with member("pickle") as cursor:
         tree = cursor.pickle(objects.persistent)
-    document = Document("tar", tree, [source], reading)
+    document = Document(catalog.TAR, tree, [source], reading)
     document.structure_bytes = members["pickle"][1] + members["tensors"][1]
     if objects.cut and not options.salvage:
         document.check()  # names the tensors, if any are lost
@@ -129,8 +146,8 @@ def _key(key: Node) -> int:
     return int(text(key)) if type(key) in (str, bytes) else expect(key, int, "a key")
 
 
-def _members(source: Source) -> dict[str, tuple[int, int]]:
-    """The offset and size of each member. `tarfile` itself would believe any size or chain."""
+def list_tar(source: Source, options: ReadOptions) -> TarListing:
+    """`tarfile` itself would believe any size or chain."""
     members: dict[str, tuple[int, int]] = {}
     offset, pax_size = 0, None
     for _ in range(_MOST_HEADERS):
@@ -154,11 +171,4 @@ def _members(source: Source) -> dict[str, tuple[int, int]]:
         elif header.isreg():
             members[header.name.removeprefix("./")] = (offset, size)
         offset += size + -size % _BLOCK
-    if missing := [name for name in _NEEDED if name not in members]:
-        if "sys_info" in members:
-            raise CorruptError(f"the tar lacks its member {missing[0]!r}", "Fetch the file again")
-        raise FormatError(
-            f"it is a tar file of {listing(members, 4) or 'nothing'}, not a checkpoint",
-            "Unpack it, and open the checkpoint in it",
-        )
-    return members
+    return TarListing(source, members)

@@ -13,6 +13,7 @@ from tensorkeep.core.tensors.views import MOST_DIMS, Shape, Tensor
 from tensorkeep.errors import FETCH_OR_RECOVER, CorruptError, FormatError, TruncatedError, listing
 from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import StoredRange
+from tensorkeep.formats import catalog
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.json_header import read_json
 from tensorkeep.formats.safetensors.layout import BY_CODE, FLOAT4_PAIR, LENGTH, METADATA
@@ -54,7 +55,7 @@ def read(source: Source, options: ReadOptions) -> Document:
         tree[name] = Tensor.contiguous(storage, dtype, shape)
     source.consumed(source.size)
     return Document(
-        "safetensors",
+        catalog.SAFETENSORS,
         tree,
         [source],
         options.reading(source),

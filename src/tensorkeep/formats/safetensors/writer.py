@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorkeep.core.progress import Progress
-from tensorkeep.core.tensors.storage import DerivedStorage, Storage
+from tensorkeep.core.tensors.mapped import MappedStorage
+from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor, Tensor
 from tensorkeep.errors import UnsavableError
 from tensorkeep.files.output import Output
@@ -99,29 +100,14 @@ def _encode(header: dict[str, Any]) -> bytes:
 
 
 def _values(tensor: Tensor) -> Storage:
-    return _Resolved(tensor) if tensor.conj or tensor.neg else tensor.row_major()
+    """With a lazy conjugation or negation carried out, since the format has no such flags."""
+    if not (tensor.conj or tensor.neg):
+        return tensor.row_major()
+    dtype = tensor.dtype
 
+    def resolve(raw: Any) -> Any:
+        values = raw.view(dtype.numpy)
+        values = values.conjugate() if tensor.conj and dtype.kind == "complex" else values
+        return -values if tensor.neg else values
 
-class _Resolved(DerivedStorage):
-    """The values of a lazily conjugated or negated tensor, since the format has no such flags."""
-
-    __slots__ = ("_tensor",)
-
-    def __init__(self, tensor: Tensor) -> None:
-        super().__init__(tensor.row_major(), tensor.nbytes, tensor.dtype)
-        self._tensor = tensor
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        import numpy as np
-
-        tensor = self._tensor
-        skip = offset % tensor.dtype.itemsize
-        values = np.empty(-(-(skip + len(out)) // tensor.dtype.itemsize), tensor.dtype.numpy)
-        raw = values.view(np.uint8).data
-        self.parent.read_into(offset - skip, raw)
-        with np.errstate(all="ignore"):
-            if tensor.conj and tensor.dtype.kind == "complex":
-                np.conjugate(values, out=values)
-            if tensor.neg:
-                np.negative(values, out=values)
-        out[:] = raw[skip : skip + len(out)]
+    return MappedStorage([(tensor.row_major(), dtype.itemsize)], dtype.itemsize, resolve, dtype)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from tensorkeep.core.tensors.dtypes import DTYPES
-from tensorkeep.core.tensors.storage import DerivedStorage, MemoryStorage, Storage
+from tensorkeep.core.tensors.mapped import MappedStorage
+from tensorkeep.core.tensors.storage import MemoryStorage, Storage
 from tensorkeep.errors import CorruptError, TruncatedError
 from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import StoredRange
@@ -131,7 +132,7 @@ class BinaryCursor(Cursor):
         stored = StoredRange(self.source, self.position, size, location, dtype)
         self.position += size
         self.element_bytes += size
-        return _Widened(stored) if narrow else stored
+        return _widened(stored) if narrow else stored
 
 
 class AsciiCursor(Cursor):
@@ -204,18 +205,6 @@ class AsciiCursor(Cursor):
                 return
 
 
-class _Widened(DerivedStorage):
+def _widened(parent: Storage) -> Storage:
     """A LongStorage from a machine whose longs had 4 bytes."""
-
-    __slots__ = ()
-
-    def __init__(self, parent: Storage) -> None:
-        super().__init__(parent, 2 * parent.nbytes, _INT64)
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        import numpy as np
-
-        first, skip = divmod(offset, _INT64.itemsize)
-        narrow = np.empty(-(-(skip + len(out)) // _INT64.itemsize), "<i4")
-        self.parent.read_into(first * narrow.itemsize, narrow.view(np.uint8).data)
-        out[:] = narrow.astype("<i8").view(np.uint8).data[skip : skip + len(out)]
+    return MappedStorage([(parent, 4)], 8, lambda raw: raw.view("<i4").astype("<i8"), _INT64)

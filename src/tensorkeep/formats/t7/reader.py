@@ -8,6 +8,7 @@ from functools import partial
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import CorruptError, TruncatedError
 from tensorkeep.files.sources import Source
+from tensorkeep.formats import catalog
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.t7.cursors import AsciiCursor, BinaryCursor, Cursor
 from tensorkeep.formats.t7.layout import Tag
@@ -41,7 +42,7 @@ def read(source: Source, options: ReadOptions) -> Document:
         parser, cursor = attempt.parser, attempt.parser.cursor
         if not attempt.error:
             source.consumed(source.size)
-            document = Document("t7", attempt.tree, [source], parser.reading, python=False)
+            document = Document(catalog.T7, attempt.tree, [source], parser.reading)
             document.structure_bytes = source.size - cursor.element_bytes
             return document
         failures.append(attempt)

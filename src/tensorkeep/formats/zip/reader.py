@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import re
-
 from tensorkeep.core.tensors.storage import SwappedStorage
 from tensorkeep.errors import CorruptError, FormatError, listing
 from tensorkeep.files.sources import Source
-from tensorkeep.formats import wrong_files
+from tensorkeep.formats import catalog
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.legacy.embedded import embedded_storages
 from tensorkeep.formats.torchscript import model_json
 from tensorkeep.formats.torchscript import reader as torchscript
-from tensorkeep.formats.zip import layout
 from tensorkeep.formats.zip.archive import Archive
-from tensorkeep.formats.zip.directory import Record, read_zip
+from tensorkeep.formats.zip.listing import ZipListing
 from tensorkeep.formats.zip.records import has_header
-from tensorkeep.formats.zip.salvage import scan_records
 from tensorkeep.pickling.reader import read_pickle
 
 # These describe the container that they are in, so they would be wrong in any other.
@@ -24,16 +20,16 @@ _BOOKKEEPING = (
     *("version", ".data/version", ".data/serialization_id"),
     *(".format_version", ".storage_alignment"),
 )
-_FIRST_NAME = re.compile(rb"[^\0\"]*/data\.pklFB")  # gives away a zip whose mark is damaged
 
 
-def matches(head: bytes, source: Source) -> bool:
-    return head.startswith(layout.LOCAL_MARK) or bool(_FIRST_NAME.match(head, layout.LOCAL.size))
+def matches_listing(listed: ZipListing) -> bool:
+    is_usual = any(record.path.endswith(b"/data.pkl") for record in listed.records[:1])
+    return is_usual or bool(_roots(listed))
 
 
-def read(source: Source, options: ReadOptions) -> Document:
-    listed, end = _salvaged(source) if options.salvage else read_zip(source)
-    archive = Archive(source, listed, _root(listed))
+def read_listing(listed: ZipListing, options: ReadOptions) -> Document:
+    source, end = listed.source, listed.end
+    archive = Archive(source, listed.records, _root(listed))
     try:
         document = _read_archive(source, archive, options)
     except BaseException:
@@ -56,11 +52,10 @@ def _read_archive(source: Source, archive: Archive, options: ReadOptions) -> Doc
         tree, _ = read_pickle(data, reading, loader, makers=embedded_storages(reading))
     rest = archive.rest()
     document = Document(
-        "torchscript" if scripted else "zip",
+        catalog.TORCHSCRIPT if scripted else catalog.ZIP,
         tree,
         [source, archive.records],
         reading,
-        python=not scripted,
         checksummed=archive.checksummed,
         structure_bytes=archive.structure_bytes,
         extras={name: kept for name, kept in rest.items() if name not in _BOOKKEEPING},
@@ -90,29 +85,18 @@ def _is_big_endian(source: Source, archive: Archive, options: ReadOptions) -> bo
     return size == len(b"big")
 
 
-def _salvaged(source: Source) -> tuple[list[Record], int]:
-    """The directory where it is right, and what a scan of the file finds where it is not."""
-    try:
-        listed, end = read_zip(source)
-    except (CorruptError, FormatError):
-        return scan_records(source), source.size
-    if all(has_header(source, record) for record in listed):
-        return listed, end
-    found = {record.name: record for record in listed}
-    found.update((record.name, record) for record in scan_records(source) if record.header < end)
-    return sorted(found.values()), end
-
-
-def _root(listed: list[Record]) -> bytes:
-    """The folder that holds the description of the tree, with its slash."""
-    names = {record.path for record in listed}
-    roots = _folders_of(b"data.pkl", names) or [
+def _roots(listed: ZipListing) -> list[bytes]:
+    """The folders that hold the description of a tree, each with its slash."""
+    names = {record.path for record in listed.records}
+    return _folders_of(b"data.pkl", names) or [
         root
         for root in _folders_of(b"model.json", names)
         if root + b"version" in names or root + b"tensors/0" in names
     ]
-    if not roots:
-        raise wrong_files.other_zip([r.path.decode("utf-8", "replace") for r in listed])
+
+
+def _root(listed: ZipListing) -> bytes:
+    roots = _roots(listed)
     depth = min(root.count(b"/") for root in roots)
     first, *others = sorted(root for root in roots if root.count(b"/") == depth)
     if others:

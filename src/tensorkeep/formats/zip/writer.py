@@ -1,19 +1,22 @@
 """Writes a tree as the zip file that stock torch reads.
 
-Every size is known before the first byte, and each checksum follows its record. So nothing is
+A record's size is known before its first byte, and its checksum follows it. So nothing is
 ever sought or patched, and a path, a pipe and an upload all get the same bytes.
 """
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
+from typing import Any
 
 from zlib_ng.zlib_ng import crc32
 
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.tensors.storage import MemoryStorage, Storage
+from tensorkeep.core.tree.nodes import Node, Table
+from tensorkeep.errors import UsageError
 from tensorkeep.files.output import Output
 from tensorkeep.files.sinks import Sink
 from tensorkeep.formats.zip import layout
@@ -31,14 +34,15 @@ from tensorkeep.formats.zip.layout import (
     OVERFLOW,
     STORED,
 )
-from tensorkeep.pickling.writer import Pickled
+from tensorkeep.pickling.writer import Pickled, write_pickle
 
 _ROOT = b"archive/"  # never the file's name, so that the bytes do not depend on it
-_STORAGE = _ROOT + b"data/%d"
+STORAGE_NAME = _ROOT + b"data/%d"
 _FLAGS = layout.HAS_DESCRIPTOR | layout.UTF8_NAME
 _VERSION = 45  # of the specification: the first with zip64
 _NEW_YEAR_1980 = 0x21 << 16  # the earliest valid date
 _SMALL = 8 << 10  # up to here, one more copy costs less than three more calls
+_Record = tuple[bytes, Storage, int, bytes]  # name, storage, offset, local header
 
 
 class ZipFile:
@@ -52,58 +56,108 @@ class ZipFile:
         alignment: int = 64,
         byteorder_record: bool = True,
     ) -> None:
-        # No `.format_version`: it would promise stock a layout from which to compute offsets.
-        notes = {"data.pkl": pickled.data, "version": b"3\n"}
-        notes[".storage_alignment"] = b"%d" % alignment
-        if byteorder_record:
-            notes["byteorder"] = b"little"
-        records: list[tuple[bytes, Storage]] = [
-            (_ROOT + name.encode(), MemoryStorage(memoryview(data))) for name, data in notes.items()
-        ]
-        records += [(_STORAGE % key, storage) for key, storage in enumerate(pickled.storages)]
-        records += [
-            (_ROOT + k.encode("utf-8", "surrogateescape"), v) for k, v in (extras or {}).items()
-        ]
-        self._entries: list[tuple[bytes, Storage, int, bytes]] = []  # name, ..., offset, header
-        self._directory_offset = self._directory_size = 0
-        self._lay_out(records, alignment)
-        self._end = self._end_records()
-        self.size = self._directory_offset + self._directory_size + len(self._end)
+        records = description(pickled.data, alignment, byteorder_record)
+        records += [(STORAGE_NAME % key, storage) for key, storage in enumerate(pickled.storages)]
+        records += _extra_records(extras or {}, len(pickled.storages))
+        self._layout = _Layout(alignment)
+        self._records = self._layout.place(records)
+        self.size = self._layout.size
+
+    @classmethod
+    def of(
+        cls, tree: Node, table: Table | None = None, *, protocol: int = 2, **options: Any
+    ) -> ZipFile:
+        return cls(write_pickle(tree, table, protocol=protocol), **options)
 
     def write(self, sink: Sink, progress: Progress = False) -> None:
-        directory = []
         with Output(sink, self.size, progress) as output:
-            for name, storage, offset, header in self._entries:
-                size = storage.nbytes
-                if size <= _SMALL:
-                    data = storage.read()
-                    crc = crc32(data)
-                    output.write(header + data + DESCRIPTOR.pack(DESCRIPTOR_MARK, crc, size, size))
-                else:
-                    output.write(header)
-                    crc = output.copy(storage)
-                    descriptor = DESCRIPTOR if size < OVERFLOW else DESCRIPTOR_64
-                    output.write(descriptor.pack(DESCRIPTOR_MARK, crc, size, size))
-                directory.append(_central(name, crc, size, offset))
-            output.write(b"".join(directory))
-            output.write(self._end)
+            stream = ZipStream(output, self._layout)
+            stream.write_placed(self._records)
+            stream.finish()
 
-    def _lay_out(self, records: Iterable[tuple[bytes, Storage]], alignment: int) -> None:
-        offset = directory_size = 0
+
+class ZipStream:
+    """Takes records one at a time, for a file whose size is not known before its end."""
+
+    def __init__(self, output: Output, layout: _Layout | None = None) -> None:
+        self._output = output
+        self._layout = layout or _Layout(64)
+        self._directory: list[bytes] = []
+
+    def add(self, name: bytes, storage: Storage) -> None:
+        self.write_placed(self._layout.place([(name, storage)]))
+
+    def write_placed(self, records: Iterable[_Record]) -> None:
+        output, directory = self._output, self._directory
+        for name, storage, offset, header in records:
+            size = storage.nbytes
+            if size <= _SMALL:
+                data = storage.read()
+                crc = crc32(data)
+                output.write(header + data + DESCRIPTOR.pack(DESCRIPTOR_MARK, crc, size, size))
+            else:
+                output.write(header)
+                crc = output.copy(storage)
+                descriptor = DESCRIPTOR if size < OVERFLOW else DESCRIPTOR_64
+                output.write(descriptor.pack(DESCRIPTOR_MARK, crc, size, size))
+            directory.append(_central(name, crc, size, offset))
+
+    def finish(self) -> None:
+        self._output.write(b"".join(self._directory))
+        self._output.write(self._layout.end_records())
+
+
+def description(
+    pickle: bytes, alignment: int = 64, byteorder_record: bool = True
+) -> list[tuple[bytes, Storage]]:
+    """The records that stock needs beside the storages. They may stand anywhere in the file."""
+    # No `.format_version`: it would promise stock a layout from which to compute offsets.
+    notes = {b"data.pkl": pickle, b"version": b"3\n", b".storage_alignment": b"%d" % alignment}
+    if byteorder_record:
+        notes[b"byteorder"] = b"little"
+    return [(_ROOT + name, MemoryStorage(memoryview(data))) for name, data in notes.items()]
+
+
+def _extra_records(extras: Mapping[str, Storage], storages: int) -> Iterator[tuple[bytes, Storage]]:
+    taken = {f"data/{key}" for key in range(storages)} if extras else ()
+    for name, storage in extras.items():
+        if name.startswith("../") or name.lower() in taken:
+            raise UsageError(
+                f"its extra record {name!r} has no place in the new file",
+                "`tensorkeep convert` writes the checkpoint without it",
+            )
+        yield _ROOT + name.encode("utf-8", "surrogateescape"), storage
+
+
+class _Layout:
+    """Where each record goes, and where the directory follows them."""
+
+    def __init__(self, alignment: int) -> None:
+        self._alignment = alignment
+        self._count = self._directory_offset = self._directory_size = 0
+
+    @property
+    def size(self) -> int:
+        return self._directory_offset + self._directory_size + len(self.end_records())
+
+    def place(self, records: Iterable[tuple[bytes, Storage]]) -> list[_Record]:
+        offset, directory_size, placed = self._directory_offset, self._directory_size, []
         for name, storage in records:
             size, name_size = storage.nbytes, len(name)
             is_wide = size >= OVERFLOW
-            step = alignment if size else 1
+            step = self._alignment if size else 1
             before, after, rest = _local_header(name_size, offset % step, step, is_wide)
-            self._entries.append((name, storage, offset, before + name + after))
+            placed.append((name, storage, offset, before + name + after))
             directory_size += CENTRAL.size + name_size
             if is_wide or offset >= OVERFLOW:
                 directory_size += len(_overflowed(size, offset))
             offset += size + rest
+        self._count += len(placed)
         self._directory_offset, self._directory_size = offset, directory_size
+        return placed
 
-    def _end_records(self) -> bytes:
-        count, size, offset = len(self._entries), self._directory_size, self._directory_offset
+    def end_records(self) -> bytes:
+        count, size, offset = self._count, self._directory_size, self._directory_offset
         narrow = (
             min(count, 0xFFFF),
             min(count, 0xFFFF),

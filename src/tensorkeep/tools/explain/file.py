@@ -23,7 +23,7 @@ from tensorkeep.pickling.writer import write_pickle
 from tensorkeep.tools.describe import shortened
 from tensorkeep.tools.explain import accounting
 from tensorkeep.tools.explain.accounting import CATEGORIES, Entry
-from tensorkeep.tools.explain.findings import TITLES, Finding, Findings
+from tensorkeep.tools.explain.findings import WASTES, Finding, Findings
 from tensorkeep.tools.explain.fixes import FileFixes, Fixes, LiveFixes
 from tensorkeep.tools.explain.treemap import Advice, Tile, page
 
@@ -36,6 +36,7 @@ class _Subject(NamedTuple):
     name: str
     format: str
     nbytes: int
+    holds_bfloat16: bool = True
 
 
 @dataclass(frozen=True, repr=False)
@@ -118,9 +119,9 @@ def _explain_document(document: Document, progress: Progress) -> ExplainReport:
     tree: Node = document.tree
     used = classify(tree)
     entries = accounting.tensor_entries(tree, used, progress)
-    if document.format == "t7":  # whose numbers may be text
+    if document.format.may_be_text:
         entries = accounting.rescaled(entries, document.file_bytes - document.structure_bytes)
-    if document.format != "safetensors":  # whose header is all container
+    if document.format.holds_trees:  # or else its header is all container
         entries += accounting.pickle_entries(tree, document.structure_bytes)
     entries += [
         Entry("extra", name, accounting.stored_bytes(record), "a record of the zip file")
@@ -137,13 +138,19 @@ def _explain_document(document: Document, progress: Progress) -> ExplainReport:
             f"It is compressed, from {size_text(document.file_bytes)}. The sizes above are each "
             "part's share of that, scaled to the size on disk."
         )
-    shrinkable = document.format != "torchscript" and not document.trailing_bytes
+    shrinkable = document.format.rewritten_as is not None and not document.trailing_bytes
     fixes = FileFixes(
         document.name, document.format, shrinkable=shrinkable, is_module=is_module(tree)
     )
-    if document.format == "torchscript":
+    if document.format.holds_code:
         notes.append("Its fixes go through `convert`, which keeps the state dict but not the code.")
-    return _report(_Subject(document.name, document.format, size), entries, used, fixes, notes)
+    return _report(
+        _Subject(document.name, document.format.name, size, document.format.holds_bfloat16),
+        entries,
+        used,
+        fixes,
+        notes,
+    )
 
 
 def _with_container(entries: list[Entry], total: int) -> list[Entry]:
@@ -160,10 +167,10 @@ def _report(
     for entry in entries:
         categories[entry.category] += entry.nbytes
     findings = Findings(entries, used, fixes)
-    if subject.format != "t7" and (note := findings.precision_note()):  # Torch7 has no bfloat16
+    if subject.holds_bfloat16 and (note := findings.precision_note()):
         notes = [*notes, note]
     tiles = [_tile(entry) for entry in entries if entry.nbytes]
-    return ExplainReport(*subject, categories, findings.all(), notes, tiles)
+    return ExplainReport(*subject[:3], categories, findings.all(), notes, tiles)
 
 
 def _tile(entry: Entry) -> Tile:
@@ -177,10 +184,11 @@ def _advice(findings: list[Finding]) -> Iterator[Advice]:
     for finding in findings:
         groups.setdefault((finding.kind, finding.fix), []).append(finding)
     sizes = {key: sum(finding.bytes for finding in group) for key, group in groups.items()}
-    for key in sorted(groups, key=lambda key: (key[0] in TITLES, -sizes[key])):
+    for key in sorted(groups, key=lambda key: (key[0] in WASTES, -sizes[key])):
         first, *others = groups[key]
         where = shortened(first.path, 80) + (f" and {len(others):,} more" if others else "")
-        title = TITLES.get(first.kind, "Is something missing?").format(size_text(sizes[key]))
+        waste = WASTES.get(first.kind)
+        title = waste.title.format(size_text(sizes[key])) if waste else "Is something missing?"
         title += f": {where.strip()}" if where and sizes[key] else ""
         yield Advice(title, sizes[key], first.cause, first.fix, first.loses)
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from tensorkeep.core.report import count_text, size_text
 from tensorkeep.core.roles.classify import Used
@@ -14,18 +15,70 @@ from tensorkeep.core.tree.nodes import is_tensor
 from tensorkeep.tools.explain.accounting import Entry
 from tensorkeep.tools.explain.fixes import Fixes, exactly
 
-# Of the kinds that are about size. The others say that a file is suspiciously small.
-TITLES = {
-    "optimizer": "{} of optimizer state",
-    "scratch": "{} of scratch",
-    "gradient": "{} of gradients",
-    "candidate": "{} that may be scratch",
-    "unreached": "{} that no tensor reaches",
-    "duplicate": "{} of identical copies",
-    "pickled": "{} of pickled data",
-    "extra": "{} in an extra record",
-    "trailing": "{} after the checkpoint",
-    "container": "{} of headers",
+
+class _Waste(NamedTuple):
+    title: str  # with its size
+    cause: str  # `{}` stands for what is particular to the case
+    loses: str
+    flag: str = ""  # of the `shrink` that fixes it
+
+
+# The findings that are about size. The others say that a file is suspiciously small.
+WASTES = {
+    "optimizer": _Waste(
+        "{} of optimizer state",
+        "Only training needs it. Adam, for one, keeps two more numbers for every weight.",
+        "The ability to resume training exactly. Inference and fine-tuning do not use it.",
+        "--drop-optimizer",
+    ),
+    "scratch": _Waste(
+        "{} of scratch",
+        "Work buffers that modules kept from the last batch.",
+        "The last batch's activations and gradients. The next batch makes new ones.",
+        "--drop-scratch",
+    ),
+    "gradient": _Waste(
+        "{} of gradients",
+        "Gradients of the weights, from the last training step.",
+        "Nothing for inference. To train again, resize each gradient to its weight's shape.",
+    ),
+    "candidate": _Waste(
+        "{} that may be scratch",
+        "A plain attribute of a module, neither parameter nor buffer. {}",
+        "Its values: nothing if it is a cache, but a mask, an anchor or an unregistered weight "
+        f"is needed. If it is a cache, name it in the module's {DECLARATION}.",
+    ),
+    "unreached": _Waste(
+        "{} that no tensor reaches",
+        "A view of a larger tensor was saved, and all of that tensor's memory came with it.",
+        "Nothing.",
+    ),
+    "duplicate": _Waste(
+        "{} of identical copies",
+        "The same bytes as {}, stored again.",
+        "No values, but the copies become tied: once loaded, a change to one changes both.",
+        "--dedupe",
+    ),
+    "pickled": _Waste(
+        "{} of pickled data",
+        "Data that is not a tensor, and so sits in the pickle: {}.",
+        "That value.",
+    ),
+    "extra": _Waste(
+        "{} in an extra record",
+        "A record of the zip file that the saved object does not use.",
+        "That record, which another program may rely on.",
+    ),
+    "trailing": _Waste(
+        "{} after the checkpoint",
+        "More follows the checkpoint, as when several are saved to one open file.",
+        "Everything after the first checkpoint.",
+    ),
+    "container": _Waste(
+        "{} of headers",
+        "{} small tensors, each with its own header and padding.",
+        "Nothing, but the code that loads them has to change.",
+    ),
 }
 _LEAST_WORTH_TELLING = 4 << 10  # of pickled data and headers, which every file has some of
 _SMALL_TENSORS = 100  # fewer cannot make the headers matter
@@ -50,23 +103,12 @@ class Findings:
 
     def all(self) -> list[Finding]:
         """Largest first."""
-        makers: dict[str, Callable[[str, list[Entry]], Finding | None]] = {
-            "optimizer": self._optimizer,
-            "scratch": self._scratch,
-            "gradient": self._gradient,
-            "attribute": self._candidate,
-            "unreached": self._unreached,
-            "duplicate": self._duplicate,
-            "pickled": self._pickled,
-            "extra": self._extra,
-            "trailing": self._trailing,
-            "container": self._container,
-        }
         groups: dict[tuple[str, str], list[Entry]] = {}
         for entry in self._entries:
-            if entry.kind in makers and entry.nbytes:
-                groups.setdefault((entry.kind, _place(entry)), []).append(entry)
-        made = (makers[kind](path, entries) for (kind, path), entries in groups.items())
+            kind = "candidate" if entry.kind == "attribute" else entry.kind
+            if kind in WASTES and entry.nbytes:
+                groups.setdefault((kind, _place(entry)), []).append(entry)
+        made = (self._finding(kind, path, entries) for (kind, path), entries in groups.items())
         return sorted(filter(None, [*made, *self._too_small()]), key=lambda found: -found.bytes)
 
     def precision_note(self) -> str | None:
@@ -84,29 +126,26 @@ class Findings:
             + self._fixes.shrink("--dtype bfloat16")
         )
 
-    def _optimizer(self, path: str, entries: list[Entry]) -> Finding:
-        return Finding(
-            "optimizer", path, _size(entries),
-            "Only training needs it. Adam, for one, keeps two more numbers for every weight.",
-            self._fixes.shrink("--drop-optimizer"),
-            "The ability to resume training exactly. Inference and fine-tuning do not use it.",
-        )  # fmt: skip
-
-    def _scratch(self, path: str, entries: list[Entry]) -> Finding:
-        return Finding(
-            "scratch", path, _size(entries),
-            "Work buffers that modules kept from the last batch.",
-            self._fixes.shrink("--drop-scratch"),
-            "The last batch's activations and gradients. The next batch makes new ones.",
-        )  # fmt: skip
-
-    def _gradient(self, path: str, entries: list[Entry]) -> Finding:
-        return Finding(
-            "gradient", path, _size(entries),
-            "Gradients of the weights, from the last training step.",
-            self._fixes.shrink(drop=self._gradient_patterns),
-            "Nothing for inference. To train again, resize each gradient to its weight's shape.",
-        )  # fmt: skip
+    def _finding(self, kind: str, path: str, entries: list[Entry]) -> Finding | None:
+        """None where it is too small to tell."""
+        waste, size, shrink = WASTES[kind], _size(entries), self._fixes.shrink
+        detail, fix = entries[0].original, shrink(waste.flag)
+        match kind:
+            case "gradient":
+                fix = shrink(drop=self._gradient_patterns)
+            case "candidate":
+                places = {exactly(user.place.path): None for e in entries for user in e.users}
+                detail, fix = " ".join(self._evidence(entries)), shrink(drop=list(places))
+            case "pickled" if path:
+                detail, fix = entries[0].text, shrink(drop=[exactly(path)])
+            case "extra" | "trailing" if kind == "trailing" or size >= _LEAST_WORTH_TELLING:
+                fix = self._fixes.convert()
+            case "container" if 4 * size >= self._total and len(self._used) >= _SMALL_TENSORS:
+                detail = f"{len(self._used):,}"
+                fix = "Before saving, join the small tensors with torch.stack or torch.cat."
+            case "pickled" | "extra" | "container":
+                return None
+        return Finding(kind, path, size, waste.cause.format(detail), fix, waste.loses)
 
     @cached_property
     def _gradient_patterns(self) -> list[str]:
@@ -118,17 +157,6 @@ class Findings:
         if any(end + "." in path + "." for path in others for end in endings):
             return [exactly(path) for path in dict.fromkeys(paths)]
         return list(patterns)
-
-    def _candidate(self, path: str, entries: list[Entry]) -> Finding:
-        places = {user.place.path: None for entry in entries for user in entry.users}
-        return Finding(
-            "candidate", path, _size(entries),
-            "A plain attribute of a module, neither parameter nor buffer. "
-            + " ".join(self._evidence(entries)),
-            self._fixes.shrink(drop=[exactly(place) for place in places]),
-            "Its values: nothing if it is a cache, but a mask, an anchor or an unregistered weight "
-            f"is needed. If it is a cache, name it in the module's {DECLARATION}.",
-        )  # fmt: skip
 
     def _evidence(self, entries: list[Entry]) -> Iterator[str]:
         first = entries[0].users[0]
@@ -152,56 +180,6 @@ class Findings:
     @cached_property
     def _weight_bytes(self) -> int:
         return _size([entry for entry in self._entries if entry.kind == "weight"])
-
-    def _unreached(self, path: str, entries: list[Entry]) -> Finding:
-        return Finding(
-            "unreached", path, _size(entries),
-            "A view of a larger tensor was saved, and all of that tensor's memory came with it.",
-            self._fixes.shrink(), "Nothing.",
-        )  # fmt: skip
-
-    def _duplicate(self, path: str, entries: list[Entry]) -> Finding:
-        return Finding(
-            "duplicate", path, _size(entries),
-            f"The same bytes as {entries[0].original}, stored again.",
-            self._fixes.shrink("--dedupe"),
-            "No values, but the copies become tied: once loaded, a change to one changes both.",
-        )  # fmt: skip
-
-    def _pickled(self, path: str, entries: list[Entry]) -> Finding | None:
-        if not path:
-            return None
-        return Finding(
-            "pickled", path, _size(entries),
-            f"Data that is not a tensor, and so sits in the pickle: {entries[0].text}.",
-            self._fixes.shrink(drop=[exactly(path)]), "That value.",
-        )  # fmt: skip
-
-    def _extra(self, path: str, entries: list[Entry]) -> Finding | None:
-        if _size(entries) < _LEAST_WORTH_TELLING:
-            return None
-        return Finding(
-            "extra", path, _size(entries),
-            "A record of the zip file that the saved object does not use.",
-            self._fixes.convert(), "That record, which another program may rely on.",
-        )  # fmt: skip
-
-    def _trailing(self, path: str, entries: list[Entry]) -> Finding:
-        return Finding(
-            "trailing", path, _size(entries),
-            "More follows the checkpoint, as when several are saved to one open file.",
-            self._fixes.convert(), "Everything after the first checkpoint.",
-        )  # fmt: skip
-
-    def _container(self, path: str, entries: list[Entry]) -> Finding | None:
-        if 4 * _size(entries) < self._total or len(self._used) < _SMALL_TENSORS:
-            return None
-        return Finding(
-            "container", path, _size(entries),
-            f"{len(self._used):,} small tensors, each with its own header and padding.",
-            "Before saving, join the small tensors with torch.stack or torch.cat.",
-            "Nothing, but the code that loads them has to change.",
-        )  # fmt: skip
 
     def _too_small(self) -> Iterator[Finding]:
         weights = [u.visit for u in self._used if u.use == "weight" and is_tensor(u.visit.value)]

@@ -8,12 +8,13 @@ import shlex
 from collections.abc import Sequence
 
 from tensorkeep.files.places import base_name, is_remote
+from tensorkeep.formats.catalog import ZIP, Format
 
 _SAVE_OPTIONS = {"--drop-scratch": "drop_scratch=True"}
 
 
 class FileFixes:
-    def __init__(self, name: str, format: str, *, shrinkable: bool, is_module: bool) -> None:
+    def __init__(self, name: str, format: Format, *, shrinkable: bool, is_module: bool) -> None:
         """What is not `shrinkable` is converted first, which makes a module its state dict."""
         self._source = f"./{name}" if name.startswith("-") else name
         self._format = format
@@ -27,10 +28,9 @@ class FileFixes:
         options = flag.split()
         for pattern in drop:
             options += [f"--drop={pattern}"] if pattern.startswith("-") else ["--drop", pattern]
-        # Safetensors has no way to tie two names.
-        if self._shrinkable and (self._format, flag) != ("safetensors", "--dedupe"):
-            usual = self._suffix if self._suffix in (".pth", ".ckpt", ".bin") else ".pt"
-            suffix = f".{self._format}" if self._format in ("safetensors", "t7") else usual
+        if self._shrinkable and (self._format.holds_ties or flag != "--dedupe"):
+            usual = (self._format.rewritten_as or ZIP).suffixes
+            suffix = self._suffix if self._suffix in usual and self._suffix != ".tar" else usual[0]
             return _command("shrink", self._source, f"{self._stem}.small{suffix}", *options)
         if not options or (self._is_module and (drop or flag == "--drop-scratch")):
             return self.convert()

@@ -113,12 +113,14 @@ def inspect(
         outline, abridged = draw(listing.root, depth=depth, fold=fold)
         others = document.table.others + Table.of(document.reading.side_effects).others
         names = {name for name in others if type(name) is Global}
-        if document.format == "t7":  # where these stand for Lua's own tables and functions
+        if (
+            document.format.language == "lua"
+        ):  # where these stand for Lua's own tables and functions
             names = {name for name in names if name.module != "lua"}
         foreign = _foreign(names) if document.python else names
         return InspectReport(
             document.name,
-            document.format,
+            document.format.name,
             document.stored_bytes,
             document.checksummed,
             listing.tensors,
@@ -247,8 +249,8 @@ def _foreign(names: set[Global]) -> set[Global]:
 
 
 def _remarks(document: Document, abridged: bool) -> Iterator[str]:
-    if document.wrapper:
-        yield f"It is compressed with {document.wrapper}, from {size_text(document.file_bytes)}."
+    if codec := document.codec:
+        yield f"It is compressed with {codec.name}, from {size_text(document.file_bytes)}."
     if document.extras:
         names = ", ".join(shortened(name) for name in list(document.extras)[:4])
         more = ", ..." if len(document.extras) > 4 else ""

@@ -22,7 +22,7 @@ from tensorkeep.core.tree.nodes import Node, Table, is_tensor
 from tensorkeep.core.tree.paths import Visit
 from tensorkeep.core.tree.selection import Matcher
 from tensorkeep.errors import UsageError, listing
-from tensorkeep.values.cast import CastStorage, floating_dtype, rounded
+from tensorkeep.values.cast import cast_storage, floating_dtype, rounded
 from tensorkeep.values.stream import Workload, in_reading_order, pieces, unrepeated
 
 _COUNTER = re.compile(
@@ -209,7 +209,7 @@ def _versions(targets: dict[Tensor, DType]) -> dict[int, Tensor]:
     for view, dtype in targets.items():
         key = (view.storage, view.dtype, dtype)
         if key not in storages:
-            converted = CastStorage(*key)
+            converted = cast_storage(*key)
             storages[key] = MetaStorage(converted.nbytes) if view.is_meta else converted
         versions[id(view)] = replace(view, storage=storages[key], dtype=dtype)
     return versions

@@ -1,17 +1,17 @@
-"""Reshapes a tree for `convert`: one branch, modules as state dicts, names without a prefix."""
+"""Reshapes a tree: modules as state dicts, tensors by name, names without a prefix."""
 
 from __future__ import annotations
 
-import copy
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from operator import methodcaller
+from typing import NamedTuple
 
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor
 from tensorkeep.core.tree.copier import substitute
-from tensorkeep.core.tree.keys import parts_at, suggestion
+from tensorkeep.core.tree.keys import rename
 from tensorkeep.core.tree.nn_modules import flatten_module, is_packed
 from tensorkeep.core.tree.nodes import Call, Node, is_tensor, nodes
 from tensorkeep.core.tree.paths import Visit, edit, is_module, walk
@@ -30,13 +30,6 @@ class Flattened(NamedTuple):
     tree: Node
     unregistered: list[str]  # the tensors that no state dict has, and so are gone
     packed: list[str]  # those that keep their paths, since only a class knows their names
-
-
-def branch(root: Node, key: str) -> Node:
-    """What lies at the path `key`. Where names are flat, that is the entries that begin with it."""
-    if not (found := parts_at(root, key)):
-        raise UsageError(f"there is nothing at the key {key!r}", f"{suggestion(key, root)}")
-    return found.get("", found)
 
 
 def without_modules(root: Node) -> Flattened:
@@ -100,7 +93,8 @@ def without_prefixes(root: Node, prefixes: Sequence[str]) -> Node:
             raise UsageError(
                 f"no name begins with the prefix {given!r}", f"The names include {listing(keys, 4)}"
             )
-        root = substitute(root, {id(holder): _stripped(holder, prefix) for holder in holders})
+        strip = methodcaller("removeprefix", prefix)
+        root = substitute(root, {id(holder): rename(holder, strip) for holder in holders})
     return root
 
 
@@ -137,23 +131,3 @@ def _is_weight(value: Node) -> bool:
 
 def _begins(key: object, prefix: str) -> bool:
     return type(key) is str and key.startswith(prefix) and key != prefix
-
-
-def _stripped(mapping: dict[Any, Node], prefix: str) -> dict[Any, Node]:
-    result = copy.copy(mapping)
-    result.clear()
-    for key, value in mapping.items():
-        short = key[len(prefix) :] if _begins(key, prefix) else key
-        if short in result:
-            raise UsageError(f"without the prefix {prefix!r}, two entries would be named {short!r}")
-        result[short] = value
-    # load_state_dict looks up each module's version here, by the module's path.
-    if isinstance(versions := getattr(mapping, "_metadata", None), dict):
-        vars(result)["_metadata"] = type(versions)(_moved_versions(versions, prefix))
-    return result
-
-
-def _moved_versions(versions: dict[Any, Node], prefix: str) -> Iterable[tuple[Any, Node]]:
-    inside = {k for k in versions if type(k) is str and f"{k}.".startswith(prefix)}
-    yield from ((key, value) for key, value in versions.items() if key not in inside)
-    yield from ((key[len(prefix) :], value) for key, value in versions.items() if key in inside)

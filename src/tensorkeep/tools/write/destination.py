@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import bz2
-import lzma
 import os
 import tempfile
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Protocol
-
-from zlib_ng import zlib_ng
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from tensorkeep.core.progress import Meter, Progress
 from tensorkeep.core.tensors.storage import CHUNK
@@ -18,45 +13,31 @@ from tensorkeep.errors import UsageError
 from tensorkeep.files import places
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.files.sinks import FileSink, Sink, StreamSink
-from tensorkeep.files.sources import FileSource
+from tensorkeep.formats.catalog import SAFETENSORS, ZIP, Format
+from tensorkeep.formats.compression import Codec, codec_named_in
 from tensorkeep.formats.document import Document
 from tensorkeep.tools.write.draft import Draft
 
 
-class _Compressor(Protocol):
-    def compress(self, data: bytes, /) -> bytes: ...
-    def flush(self) -> bytes: ...
+class Written(NamedTuple):
+    files: list[str]
+    nbytes: int
 
 
-_COMPRESSORS: dict[str, Callable[[], _Compressor]] = {
-    "gzip": lambda: zlib_ng.compressobj(wbits=31),
-    "bzip2": bz2.BZ2Compressor,
-    "xz": lzma.LZMACompressor,
-}
-_WRAPPERS = {".gz": "gzip", ".bz2": "bzip2", ".xz": "xz"}
-
-
-@dataclass
 class Destination:
-    place: Place
-    storage_options: StorageOptions = None
+    def __init__(self, place: Place, storage_options: StorageOptions = None) -> None:
+        self.place, self.storage_options = place, storage_options
+        self.name = places.name_of(place)
+        self.codec = codec_named_in(self.name)
 
     @property
-    def name(self) -> str:
-        return places.name_of(self.place)
-
-    @property
-    def suffix(self) -> str:
-        """That of the checkpoint, inside any compression that the name asks for."""
-        stem, suffix = os.path.splitext(self.name.lower())
-        return os.path.splitext(stem)[1] if suffix in _WRAPPERS else suffix
-
-    @property
-    def wrapper(self) -> str | None:
-        return _WRAPPERS.get(os.path.splitext(self.name.lower())[1])
+    def format(self) -> Format | None:
+        """The one that the name asks for, inside any compression."""
+        name = self.name.lower().removesuffix(self.codec.suffix if self.codec else "")
+        return next((each for each in (SAFETENSORS, ZIP) if name.endswith(each.suffixes)), None)
 
     def is_part_of(self, src: Place, document: Document) -> bool:
-        files = [source.path for source in document.sources if isinstance(source, FileSource)]
+        files = [source.path for source in document.sources if source.path]
         same = (places.same_file(file, self.place, self.storage_options) for file in [src, *files])
         return any(same)
 
@@ -72,40 +53,34 @@ class Destination:
 
     def write(
         self,
-        draft: Draft,
+        drafts: Sequence[Draft],
         meter: Meter,
+        last_use: Callable[[], None] | None,
         *,
-        wrapper: str | None = None,
         durable: bool | None = None,
-        last_use: Callable[[], None] | None = None,
-    ) -> int:
-        """Return the bytes written. `last_use` is called once the source is no longer needed."""
-        options = self.storage_options
+    ) -> Written:
+        """`last_use` is called once the source is no longer needed."""
+        (draft,), options = drafts, self.storage_options
         with places.open_sink(self.place, durable=durable, storage_options=options) as sink:
-            if isinstance(sink, FileSink) and not wrapper:
+            if isinstance(sink, FileSink) and not self.codec:
                 size = draft.file.size
                 draft.file.write(sink, _share(meter, size))
                 draft.check(sink.path, _share(meter, size))
             else:
-                size = _write_through_a_file(draft, sink, meter, wrapper)
+                size = _write_through_a_file(draft, sink, meter, self.codec)
             if last_use:
                 last_use()
-        return size
+        return Written([self.name], size)
 
 
-def meter_for(drafts: Iterable[Draft], progress: Progress) -> Meter:
-    """Each byte counts twice: as it is written, and as it is read back."""
-    return Meter(progress, 2 * sum(draft.file.size for draft in drafts), "writing and checking")
-
-
-def _write_through_a_file(draft: Draft, sink: Sink, meter: Meter, wrapper: str | None) -> int:
+def _write_through_a_file(draft: Draft, sink: Sink, meter: Meter, codec: Codec | None) -> int:
     """An upload or a stream cannot be read back, so it gets a copy of a file that was."""
     with tempfile.TemporaryDirectory(prefix="tensorkeep-") as folder:
         path = os.path.join(folder, "draft")
         with open(path, "wb") as file, StreamSink(file) as staged:
             draft.file.write(staged, _share(meter, draft.file.size))
         draft.check(path, _share(meter, draft.file.size))
-        compressor, size = _COMPRESSORS[wrapper]() if wrapper else None, 0
+        compressor, size = codec.compressor() if codec else None, 0
         if not compressor:
             sink.expect(draft.file.size)
         with open(path, "rb") as checked:

@@ -129,7 +129,7 @@ def _serial(entry: SavedCheckpoint) -> int:
 def _make_durable_folder(path: str) -> None:
     if not os.path.isdir(path):
         _make_durable_folder(os.path.dirname(path))
-        os.makedirs(path, exist_ok=True)
+        system.make_folders(path)
         system.sync_folder(os.path.dirname(path))
 
 

@@ -9,18 +9,18 @@ from typing import Any, Literal
 
 import torch
 
+from tensorkeep.api.realize import realize
 from tensorkeep.api.trust import Trust
 from tensorkeep.core.compaction.apply import compact
 from tensorkeep.core.tensors.boxes import Box
 from tensorkeep.core.tensors.storage import Storage, UncheckedStorage
 from tensorkeep.core.tensors.views import AnyTensor, Tensor
-from tensorkeep.core.tree.nodes import Node, Table
+from tensorkeep.core.tree.nodes import Node
 from tensorkeep.files.filling import fill
 from tensorkeep.files.memory import fresh_memory_at
 from tensorkeep.formats.document import Document
 from tensorkeep.frameworks.torch.accelerators import box_view
 from tensorkeep.frameworks.torch.dtypes import to_torch
-from tensorkeep.frameworks.torch.materialize import TorchMaterializer
 from tensorkeep.training.live.meta import is_strided
 
 Saved = AnyTensor | torch.Tensor  # still in its file, or in memory
@@ -36,20 +36,14 @@ def read(
     weights_only: Literal[True] | None = None,
 ) -> Any:
     """The live value of a part of `document`, verified."""
-    trust, node = Trust(weights_only, allow), compact(node)
-    permissions = trust.permissions(python=document.python)
-    maker = TorchMaterializer(permissions, document.reading.budget, device)
-    maker.read(Table.of(node))
-    return trust.make(maker, node, document.name, python=document.python)
+    return realize(compact(node), Trust(weights_only, allow), document, map_location=device)
 
 
 def read_tensor(saved: Saved) -> torch.Tensor:
     if isinstance(saved, torch.Tensor):
         return saved
     node = compact(replace(saved, attributes=None, requires_grad=False, parameter=False))
-    maker = TorchMaterializer(map_location="cpu")
-    maker.read(Table.of(node))
-    return maker.make_tensor(node)
+    return realize(node)  # type: ignore[no-any-return]
 
 
 def dtype_of(saved: Saved) -> torch.dtype:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 
+from tensorkeep.core.tree import keys
 from tensorkeep.core.tree.nn_modules import flatten_module
 from tensorkeep.core.tree.nodes import Call, is_tensor
 from tensorkeep.core.tree.opaque import Opaque
 from tensorkeep.core.tree.paths import children, is_module, tensors_by_path
-from tensorkeep.errors import MismatchError, UsageError, listing
+from tensorkeep.errors import MismatchError, listing
 from tensorkeep.frameworks.stand_ins import StandIn
 
 State = Mapping[str, Any]
@@ -42,20 +42,7 @@ def find_state(root: Any, score: Callable[[Collection[str]], int]) -> tuple[str,
 
 def state_at(root: Any, key: str) -> State:
     """The entries under a dotted `key`, which may end inside the names of a flat state dict."""
-    state, rest = _entries(root), key
-    while rest:
-        steps = [name for name in state if f"{rest}.".startswith(f"{name}.")]
-        if not steps:
-            prefix = f"{rest}."
-            inner: Any = OrderedDict(_below(state, prefix))
-            if not inner:
-                raise UsageError(f"there is no key={key!r}", f"The keys there are {listing(state)}")
-            versions = _below(metadata_of(state) or {}, prefix)
-            inner._metadata = versions or None
-            return inner  # type: ignore[no-any-return]
-        step = max(steps, key=len)
-        state, rest = _entries(state[step]), rest[len(step) + 1 :]
-    return state
+    return _entries(keys.branch(root, key, _entries))
 
 
 def metadata_of(state: State) -> dict[str, Any] | None:
@@ -71,10 +58,6 @@ def unwrapped(value: Any) -> Any:
     while type(value) is Call and (inside := children(value)) and inside[0].name is None:
         value = inside[0].value
     return value
-
-
-def _below(state: State, prefix: str) -> dict[str, Any]:
-    return {k[len(prefix) :]: v for k, v in state.items() if f"{k}.".startswith(prefix)}
 
 
 def _candidates(root: Any) -> Iterator[tuple[str, State]]:
@@ -102,7 +85,6 @@ def _entries(node: Any) -> State:
         return node.state_dict()
     if is_module(node):
         return flatten_module(node)
-    if isinstance(node, Mapping):
-        is_named = all(type(name) is str for name in node)
-        return node if is_named else {str(name): value for name, value in node.items()}
-    return {child.name: child.value for child in children(node) if child.name}
+    if isinstance(node, Mapping) and not isinstance(node, dict):
+        node = dict(node)
+    return keys.entries(node)

@@ -9,7 +9,6 @@ from tensorkeep.files.places import StorageOptions, open_sink, remove
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.zip.writer import ZipFile
-from tensorkeep.pickling.writer import write_pickle
 from tensorkeep.training import OWN_KEY
 from tensorkeep.training.live.copy import read
 from tensorkeep.training.stores.base import Header
@@ -38,7 +37,7 @@ class FileStore:
         copied = self._snapshots.begin(plain_tree(entries))
 
         def write() -> None:
-            file = ZipFile(write_pickle(copied()))
+            file = ZipFile.of(copied())
             with open_sink(path, durable=True, storage_options=self._options) as sink:
                 file.write(sink)
 

@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from tensorkeep.core.compaction.apply import compact
+from tensorkeep.core.compaction.apply import compact_with_table
 from tensorkeep.core.tensors.storage import MemoryStorage, MetaStorage, Storage
 from tensorkeep.core.tree.copier import substitute
 from tensorkeep.core.tree.nodes import Node, Table
@@ -32,9 +32,7 @@ class Snapshots:
 
     def begin(self, tree: Node) -> Callable[[], Node]:
         """As `take`. The bytes are copied now; what is returned does the rest, on any thread."""
-        table = Table.of(tree)
-        if (smaller := compact(tree, table)) is not tree:
-            tree, table = smaller, Table.of(smaller)
+        tree, table = compact_with_table(tree)
         starts, size = {}, 0
         for storage in table.by_storage():
             if type(storage) is not MetaStorage:

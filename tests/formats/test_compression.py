@@ -37,7 +37,8 @@ SALVAGE = ReadOptions(salvage=True)
 def test_any_format_can_be_wrapped(name, wrapper, compress, tmp_path):
     plain = FIXTURES[name](tmp_path).read_bytes()
     with open_document(MemorySource(data := compress(plain))) as document:
-        assert (document.format, document.wrapper, document.checksummed) == (name, wrapper, True)
+        assert (document.format.name, document.codec.name) == (name, wrapper)
+        assert document.checksummed
         assert (document.file_bytes, document.sources[0].stored_size) == (len(plain), len(data))
         assert tk.Checkpoint(document).tensors["steps"].numpy().tolist() == [7, -(2**40)]
 

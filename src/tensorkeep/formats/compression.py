@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-import tempfile
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from typing import Any, NamedTuple
 
 from zlib_ng import zlib_ng
@@ -12,18 +12,20 @@ from zlib_ng import zlib_ng
 from tensorkeep.core import limits
 from tensorkeep.core.tensors.storage import CHUNK
 from tensorkeep.errors import FETCH_OR_RECOVER, CorruptError, LimitError, TruncatedError
-from tensorkeep.files.sources import Source, StreamSource
+from tensorkeep.files.sources import Source, spooled
 
 _MOST_MEMORY = 200 << 20  # for xz's dictionary; its highest preset needs 65 MiB
 
 
-class Wrapper(NamedTuple):
+class Codec(NamedTuple):
     name: str
+    suffix: str
     start: re.Pattern[bytes]
     decompressor: Callable[[], tuple[Any, type[Exception]]]  # and what it raises on damage
+    compressor: Callable[[], Any]  # with `compress` and `flush`
 
 
-class Unwrapped(NamedTuple):
+class Decompressed(NamedTuple):
     source: Source
     checksummed: bool
     damage: CorruptError | None  # if there is any, `source` holds what came before it
@@ -47,69 +49,74 @@ def _gzip() -> tuple[Any, Any]:
     return _Gunzip(), zlib_ng.error
 
 
-# Python can be built without bz2 and lzma, so only a file that needs one imports it.
 def _bzip2() -> tuple[Any, type[Exception]]:
-    import bz2
-
-    return bz2.BZ2Decompressor(), OSError
+    return import_module("bz2").BZ2Decompressor(), OSError
 
 
 def _xz() -> tuple[Any, type[Exception]]:
-    import lzma
-
-    memory = max(_MOST_MEMORY, limits.current().expansion_floor)
+    lzma, memory = import_module("lzma"), max(_MOST_MEMORY, limits.current().expansion_floor)
     return lzma.LZMADecompressor(lzma.FORMAT_XZ, memory), lzma.LZMAError
 
 
-_WRAPPERS = (
-    Wrapper("gzip", re.compile(rb"\x1f\x8b\x08"), _gzip),
-    Wrapper("bzip2", re.compile(rb"BZh[1-9](?:1AY&SY|\x17rE8P\x90|.{0,5}\Z)"), _bzip2),
-    Wrapper("xz", re.compile(rb"\xfd7zXZ\0"), _xz),
-)
+# Python can be built without bz2 and lzma, so only a file that needs one imports it.
+_CODECS = (
+    Codec(
+        "gzip", ".gz", re.compile(rb"\x1f\x8b\x08"),
+        _gzip, lambda: zlib_ng.compressobj(wbits=31),
+    ),
+    Codec(
+        "bzip2", ".bz2", re.compile(rb"BZh[1-9](?:1AY&SY|\x17rE8P\x90|.{0,5}\Z)"),
+        _bzip2, lambda: import_module("bz2").BZ2Compressor(),
+    ),
+    Codec(
+        "xz", ".xz", re.compile(rb"\xfd7zXZ\0"),
+        _xz, lambda: import_module("lzma").LZMACompressor(),
+    ),
+)  # fmt: skip
 
 
-def wrapper_of(head: bytes) -> Wrapper | None:
-    return next((wrapper for wrapper in _WRAPPERS if wrapper.start.match(head)), None)
+def codec_of(head: bytes) -> Codec | None:
+    return next((codec for codec in _CODECS if codec.start.match(head)), None)
 
 
-def unwrap(outer: Source, wrapper: Wrapper) -> Unwrapped:
+def codec_named_in(name: str) -> Codec | None:
+    """The one that a file's suffix asks for."""
+    return next((codec for codec in _CODECS if name.lower().endswith(codec.suffix)), None)
+
+
+def decompress(outer: Source, codec: Codec) -> Decompressed:
     """The content of `outer`, which is not needed afterwards."""
-    spool = tempfile.SpooledTemporaryFile(4 * CHUNK)  # noqa: SIM115 - the source closes it
-    try:
-        streams, damage, size = _Streams(outer, wrapper), None, 0
-        try:
-            for piece in streams:
-                size += len(piece)
-                limits.check_expansion(outer.stored_size, size, f"its {wrapper.name} content")
-                spool.write(piece)
-        except CorruptError as error:
-            damage = error
-        spool.seek(0)
-        inner = StreamSource(spool, outer.name, owned=True)
-    except BaseException:
-        spool.close()
-        raise
+    streams = _Streams(outer, codec)
+    inner = spooled(streams, outer.name)
     inner.stored_size = outer.stored_size
     outer.consumed(outer.size)
-    return Unwrapped(inner, streams.checksummed and damage is None, damage)
+    return Decompressed(inner, streams.checksummed and not streams.damage, streams.damage)
 
 
 class _Streams:
     """The content in pieces. Parallel compressors write several streams one after another."""
 
-    def __init__(self, source: Source, wrapper: Wrapper) -> None:
+    def __init__(self, source: Source, codec: Codec) -> None:
         self.checksummed = True
-        self._source, self._wrapper = source, wrapper
+        self._source, self._codec = source, codec
+        self.damage: CorruptError | None = None  # that ended them
         self._offset = 0
 
     def __iter__(self) -> Iterator[bytes]:
-        budget = limits.Budget(self._source.stored_size)
-        while self._wrapper.start.match(self._source.peek(self._offset, 16)):
-            budget.spend(16)
-            yield from self._stream()
+        stored, size = self._source.stored_size, 0
+        budget = limits.Budget(stored)
+        try:
+            while self._codec.start.match(self._source.peek(self._offset, 16)):
+                budget.spend(16)
+                for piece in self._stream():
+                    size += len(piece)
+                    limits.check_expansion(stored, size, f"its {self._codec.name} content")
+                    yield piece
+        except CorruptError as error:
+            self.damage = error
 
     def _stream(self) -> Iterator[bytes]:
-        name, (decompressor, failure) = self._wrapper.name, self._wrapper.decompressor()
+        name, (decompressor, failure) = self._codec.name, self._codec.decompressor()
         step = 4096  # grows, so that a run of tiny streams is not read over and over
         while not decompressor.eof:
             data = self._source.peek(self._offset, step) if decompressor.needs_input else b""

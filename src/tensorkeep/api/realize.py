@@ -1,0 +1,63 @@
+"""The one way from a tree to live objects: refuse what is not trusted, read, and make."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from tensorkeep.api.trust import Trust
+from tensorkeep.core.progress import Progress
+from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tree.nodes import Node, Table
+from tensorkeep.formats.document import Document
+
+if TYPE_CHECKING:
+    import torch
+
+    from tensorkeep.frameworks.numpy import NumpyMaterializer
+    from tensorkeep.frameworks.torch.map_location import MapLocation
+    from tensorkeep.frameworks.torch.materialize import TorchMaterializer
+
+
+def realize(
+    node: Node,
+    trust: Trust | None = None,
+    document: Document | None = None,
+    *,
+    framework: str = "torch",
+    map_location: MapLocation = "cpu",
+    in_memory: Mapping[Storage, torch.UntypedStorage] | None = None,
+    verify: bool = True,
+    mapped: bool = False,
+    progress: Progress = False,
+) -> Any:
+    """The live value of `node`, which is all or part of `document`. A tensor needs no `trust`.
+
+    Args:
+        in_memory: Storages that torch has already, and that are not to be read.
+    """
+    table = document.table if document and node is document.tree else Table.of(node)
+    python = document.python if document else True
+    permissions = trust.permissions(python=python) if trust else None
+    budget = document.reading.budget if document else None
+    maker: NumpyMaterializer | TorchMaterializer
+    if framework == "numpy":
+        from tensorkeep.frameworks.numpy import NumpyMaterializer
+
+        if permissions:
+            permissions.forget_torch()
+        maker = NumpyMaterializer(permissions, budget)
+    else:
+        from tensorkeep.frameworks.torch.materialize import TorchMaterializer
+
+        maker = TorchMaterializer(permissions, budget, map_location)
+        maker.memory.storages.update(in_memory or {})
+    if trust:
+        trust.refuse_foreign(maker, table, document.reading.side_effects if document else [])
+    if in_memory is not None:
+        table = Table([view for view in table.views if view.storage not in in_memory], [], [], [])
+    maker.read(table, verify=verify, mapped=mapped, progress=progress)
+    made = maker.copy(node)
+    if trust:
+        trust.report_opaque(maker.opaque_names, document.name if document else "", python=python)
+    return made

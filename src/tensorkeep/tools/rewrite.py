@@ -1,0 +1,71 @@
+"""The one pipeline of the commands that write a checkpoint: read, edit, write and check."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Protocol
+
+from tensorkeep.core.progress import Meter, Progress
+from tensorkeep.core.tree.nodes import Node
+from tensorkeep.files.places import Place, StorageOptions
+from tensorkeep.formats.detect import open_document
+from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.tools.transforms import dtypes, removal
+from tensorkeep.tools.write.destination import Written
+from tensorkeep.tools.write.draft import Draft
+
+
+class Writable(Protocol):
+    def write(
+        self, drafts: Sequence[Draft], meter: Meter, last_use: Callable[[], None]
+    ) -> Written: ...
+
+
+class Rewrite(ExitStack):
+    """Holds the sources open, the tree as it is edited, and the account of those edits."""
+
+    def __init__(
+        self,
+        src: Place,
+        progress: Progress,
+        storage_options: StorageOptions,
+        *,
+        salvage: bool = False,
+    ) -> None:
+        super().__init__()
+        self._progress = progress
+        self._options = ReadOptions(salvage=salvage, storage_options=storage_options)
+        self._documents: list[Document] = []
+        self.source = self.read(src)
+        self.tree: Node = self.source.tree
+        self.dropped: list[removal.Dropped] = []
+        self.casts: list[dtypes.Cast] = []
+        self.notes: list[str] = []
+
+    def read(self, src: Place) -> Document:
+        """Open a source, until the new checkpoint is written."""
+        self._documents.append(self.enter_context(open_document(src, self._options)))
+        return self._documents[-1]
+
+    def remove(self, reason: str, selector: removal.Selector) -> None:
+        self.tree, dropped, notes = removal.remove(self.tree, reason, selector)
+        self.dropped += dropped
+        self.notes += notes
+
+    def cast(self, rules: dtypes.Rules) -> None:
+        lua = self.source.format.language == "lua"
+        self.tree, casts, notes = dtypes.cast(self.tree, rules, lua=lua, progress=self._progress)
+        self.casts += casts
+        self.notes += notes
+
+    def write(self, drafts: Sequence[Draft], destination: Writable) -> Written:
+        """Each file is read back and compared with its draft before it takes its name."""
+        written_and_read = 2 * sum(draft.file.size for draft in drafts)
+        meter = Meter(self._progress, written_and_read, "writing and checking")
+        return destination.write(drafts, meter, self._close_sources)
+
+    def _close_sources(self) -> None:
+        """Some systems cannot replace a file that is open."""
+        for document in self._documents:
+            document.close()
