@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import tensorkeep as tk
 from tests import classes
-from tests.api.test_round_trip import SAFE
+from tests.api.samples import SAFE
 from tests.support import CountingFile, assert_same, stock_dumps
 
 BASE = torch.arange(6 * 7 * 8.0).view(6, 7, 8).transpose(0, 2)

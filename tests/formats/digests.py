@@ -55,7 +55,8 @@ def load_quietly(path, **options):
 
 def through_open(path):
     with tk.open(path) as checkpoint:
-        return {digest(t.numpy()) for t in checkpoint.tensors.values() if t.layout == "strided"}
+        tensors = checkpoint.tensors.values()
+        return {digest(t.numpy()) for t in tensors if t.layout == "strided" and t.nbytes}
 
 
 def through_numpy(path):

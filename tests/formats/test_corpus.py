@@ -29,11 +29,12 @@ def torch_digest(tensor):
 def test_every_way_of_reading_yields_the_digests(entry):
     with tk.open(entry["file"]) as checkpoint:
         assert checkpoint.format == entry["format"].partition("-")[0]
-    assert wanted(entry) <= through_open(entry["file"])
-    assert wanted(entry) <= through_numpy(entry["file"])
+    # Equality, since finding too much is the only way to misread a file that has no tensors.
+    assert wanted(entry) == through_open(entry["file"])
+    assert wanted(entry) <= through_numpy(entry["file"])  # which has the pickled arrays too
     values = reachable(load_quietly(entry["file"], map_location="cpu"))
     dense = [v for v in values if torch.is_tensor(v) and v.numel() and not v.is_quantized]
-    assert wanted(entry) <= set(map(torch_digest, dense))
+    assert wanted(entry) == set(map(torch_digest, dense))
 
 
 @pytest.mark.parametrize("entry", corpus(lambda e: is_single(e) and e["stock_loads_safely"]))
@@ -64,4 +65,4 @@ def test_the_digests_need_no_torch():
     """
     lines = run_python(code, *(CORPUS / entry["name"] for entry in entries)).splitlines()
     for entry, line in zip(entries, lines, strict=True):
-        assert wanted(entry) <= set(json.loads(line)), entry["name"]
+        assert wanted(entry) == set(json.loads(line)), entry["name"]

@@ -1,13 +1,28 @@
+import importlib
+import pkgutil
+import random
+from contextlib import ExitStack
+
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorkeep.core.tensors import storage
+import tensorkeep
+from tensorkeep.core.compaction.apply import compact
+from tensorkeep.core.tensors import mapped, storage
 from tensorkeep.core.tensors.dtypes import DTYPES
+from tensorkeep.core.tensors.mapped import MappedStorage
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.files.sources import MemorySource
 from tensorkeep.files.stored import StoredRange
+from tensorkeep.formats.detect import open_document
+from tensorkeep.frameworks.capture import capture
+from tensorkeep.frameworks.torch.accelerators import DeviceStorage, Staging
+from tensorkeep.values.cast import cast_storage
+from tensorkeep.values.densify import Densifier
+from tests.formats.fixtures import FIXTURES
 
 BASE = np.arange(5 * 6 * 7, dtype=np.int16).reshape(5, 6, 7)
 
@@ -24,3 +39,59 @@ def test_any_view_streams_in_row_major_order_in_pieces_of_any_size(axes, step, s
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(storage, "_BLOCK", 100)
         assert b"".join(map(bytes, tensor.row_major().chunks(size))) == view.tobytes()
+
+
+def computed_storages():
+    def raw(dtype=None):
+        return storage.MemoryStorage(memoryview(BASE.tobytes()), dtype=dtype)
+
+    matrix = torch.arange(120.0).view(10, 12)
+    yield storage.WindowStorage(raw(), 7, 100)
+    yield storage.UncheckedStorage(raw(), BASE.nbytes)
+    yield storage.SwappedStorage(raw(DTYPES["int32"]))
+    yield compact(capture([matrix[1:, 2:5], matrix[0, 7:]]))[0].storage
+    yield capture(matrix.T).row_major()
+    yield cast_storage(capture(matrix).storage, DTYPES["float32"], DTYPES["float64"])
+    yield MappedStorage([(raw(), 2), (raw(), 2)], 2, lambda a, b: a.view("i2") + b.view("i2"))
+    yield Densifier().dense("sparse", capture(matrix.to_sparse())).storage
+    yield DeviceStorage(matrix.untyped_storage(), "cpu", Staging())
+
+
+@pytest.fixture(scope="module")
+def every_storage(tmp_path_factory):
+    """Those that each format reads into, those that we compute, and all of their parents."""
+    found = list(computed_storages())
+    with ExitStack() as opened:
+        for name, write in FIXTURES.items():
+            document = opened.enter_context(open_document(write(tmp_path_factory.mktemp(name))))
+            found += document.table.by_storage()
+        for each in found:
+            found += each.parents
+        yield found
+
+
+def test_any_range_equals_that_slice_of_the_whole(every_storage, monkeypatch):
+    chance = random.Random(0)
+    wholes = [each.read() for each in every_storage]
+    monkeypatch.setattr(mapped, "_PIECE", 3)
+    monkeypatch.setattr(storage, "_BLOCK", 50)
+    for each, whole in zip(every_storage, wholes, strict=True):
+        assert len(whole) == each.nbytes, type(each)
+        for _ in range(40):
+            start, end = sorted(chance.randint(0, each.nbytes) for _ in range(2))
+            part = bytearray(b"?" * (end - start))
+            each.read_into(start, memoryview(part))
+            assert part == whole[start:end], (type(each), start, end)
+
+
+def test_that_contract_covers_every_kind_of_storage(every_storage):
+    for module in pkgutil.walk_packages(tensorkeep.__path__, "tensorkeep."):
+        if not module.name.startswith(("tensorkeep.__main__", "tensorkeep.integrations.")):
+            importlib.import_module(module.name)
+    kinds = [storage.Storage]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    readable = {kind for kind in kinds if "read_into" in vars(kind)}
+    readable -= {storage.Storage, storage.MetaStorage, storage.LostStorage}  # which have no bytes
+    readable = {kind for kind in readable if kind.__module__.startswith("tensorkeep.")}
+    assert not {kind for kind in readable if not any(isinstance(s, kind) for s in every_storage)}

@@ -80,15 +80,15 @@ def _renamed_versions(
 
 def _parts(root: Node, key: str, entries_of: EntriesOf) -> Iterator[Node]:
     """Each value whose path is `key`, and each mapping's dotted names that go on from it."""
-    pending = [(root, key)]
-    for node, rest in pending:
-        inside = entries_of(node)
-        if rest in inside:
-            yield inside[rest]
-        if below := _below(inside, f"{rest}."):
-            yield below
-        steps = (name for name in inside if rest.startswith(f"{name}."))
-        pending += [(inside[name], rest[len(name) + 1 :]) for name in steps]
+    inside, has_yielded_below = entries_of(root), False
+    for name, value in inside.items():
+        if name == key:
+            yield value
+        elif key.startswith(f"{name}."):
+            yield from _parts(value, key[len(name) + 1 :], entries_of)
+        elif name.startswith(f"{key}.") and not has_yielded_below:
+            has_yielded_below = True
+            yield _below(inside, f"{key}.")
 
 
 def _below(mapping: Mapping[str, Node], prefix: str) -> dict[str, Node]:
