@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -59,6 +60,8 @@ def load_into(
 
 
 class Loading:
+    """One load in two steps, so that a caller can check several objects before it changes any."""
+
     def __init__(
         self,
         model: Module,
@@ -76,78 +79,114 @@ class Loading:
         if self._device and self._device.type == "meta":
             raise UsageError("the meta device holds no values, so nothing can be loaded onto it")
         self._allocation = Allocation(self._device or torch.device("cpu"))
+        self._dry_run = DryRun(model, self._write)
         self._live = call_leniently(model.state_dict, keep_vars=True)
         self._saved_as: dict[str, str] = {}
 
     def run(self, root: Any, key: str | None, document: Document | None = None) -> LoadReport:
-        """`root` is part of the tree of `document`, or without one, live."""
+        self.check(root, key, document)
+        return self.apply()
+
+    def check(self, root: Any, key: str | None, document: Document | None = None) -> None:
+        """Raise `MismatchError` unless it fits. `root` is live, or part of `document`'s tree."""
         if key is None:
             key, saved = find_state(root, lambda names: self._align(names).score(names))
         else:
             saved = state_at(root, key)
+        self._key = key
+        state, metadata = self._prepare(saved, document)
+        with self._undoing_on_mismatch():
+            self._dry_run.run(state, metadata)
+            self._live = call_leniently(self._model.state_dict, keep_vars=True)  # it may be new
+            self._check_names(saved, state)
+            self._check_writes()
+
+    def undo(self) -> None:
+        """Put back what `check` had to change, when `apply` is not going to follow."""
+        self._dry_run.undo_extra_states()
+
+    def apply(self) -> LoadReport:
+        """Write the tensors. The document that was checked must still be open."""
+        with self._undoing_on_mismatch():
+            for alias in self._meta_aliases:
+                self._allocation.real(alias)
+            self._write(self._writes)
+            keys = self._dry_run.run_post_hooks()
+            _refuse_meta(self._model, ())
+            tensors = parameters_and_buffers(self._model)
+            if self._device and any(tensor.device != self._device for _, tensor in tensors):
+                self._model.to(self._device)
+            if self._strict:
+                self._refuse(*self._mismatched(keys))
+        return self._report(keys)
+
+    @contextmanager
+    def _undoing_on_mismatch(self) -> Iterator[None]:
+        try:
+            yield
+        except MismatchError:
+            self.undo()
+            raise
+
+    def _prepare(
+        self, saved: State, document: Document | None
+    ) -> tuple[State, dict[str, Any] | None]:
+        """The entries under the model's names, and the modules' versions."""
         alignment = self._align(saved)
         self._saved_as = {new: old for old, new in alignment.renames(saved).items()}
         state = {new: unwrapped(saved[old]) for new, old in self._saved_as.items()}
-        misfits = [name for name in state if self._is_ignored_misfit(name, state[name])]
-        state = {name: value for name, value in state.items() if name not in misfits}
+        self._misfits = [name for name in state if self._is_ignored_misfit(name, state[name])]
+        state = {name: value for name, value in state.items() if name not in self._misfits}
         metadata = self._metadata(saved, alignment)
         if document:
             rest = {name: value for name, value in state.items() if not _is_streamed(value)}
             rest, metadata = read((rest, metadata), document, self._allow)
             state |= rest
+        return state, metadata
 
-        dry_run = DryRun(self._model, self._write)
-        try:
-            dry_run.run(state, metadata)
-            return self._perform(dry_run, key, saved, state, misfits)
-        except MismatchError:
-            dry_run.undo_extra_states()
-            raise
-
-    def _perform(
-        self, dry_run: DryRun, key: str, saved: State, state: State, misfits: list[str]
-    ) -> LoadReport:
-        """Check what the dry run would write, and then write it."""
-        self._live = call_leniently(self._model.state_dict, keep_vars=True)  # it may have changed
-        removed = _of_removed_layers(self._model, state)
-        unused = {*dry_run.keys.unexpected_keys, *removed}
-        if (self._live or state) and not state.keys() - unused:
+    def _check_names(self, saved: State, state: State) -> None:
+        keys = self._dry_run.keys
+        self._removed = _of_removed_layers(self._model, state)
+        unused = {*keys.unexpected_keys, *self._removed}
+        self._loaded = [name for name in state if name not in unused]
+        if (self._live or state) and not self._loaded:
             raise MismatchError(
                 "no key matches the model's",
                 f"It has {listing(saved, 3) or 'none'}, and the model has "
                 f"{listing(self._live, 3) or 'none'}. For a part of it, pass key=",
             )
-        written = {_tie_key(write.target) for write in dry_run.writes}
-        tied = [
-            name for name in dry_run.keys.missing_keys if _tie_key(self._live.get(name)) in written
+        self._written = {_tie_key(write.target) for write in self._dry_run.writes}
+        self._tied = [
+            name for name in keys.missing_keys if _tie_key(self._live.get(name)) in self._written
         ]
-        writes = _one_per_tie(write for each in dry_run.pending.values() for write in each)
-        if self._strict and any(self._mismatched(dry_run.keys, tied + misfits)):
-            self._refuse(*self._mismatched(dry_run.run_post_hooks(), tied + misfits))
-        if not dry_run.has_post_hooks:  # which might fill what no file does
-            _refuse_meta(self._model, written)
-        aliases = [t for _, t in _every_tensor(self._model) if t.is_meta and _tie_key(t) in written]
+        if self._strict and any(self._mismatched(keys)):
+            self._refuse(*self._mismatched(self._dry_run.run_post_hooks()))
 
-        self._write(writes, aliases)
-        keys = dry_run.run_post_hooks()
-        _refuse_meta(self._model, ())
-        if self._device and any(
-            t.device != self._device for _, t in parameters_and_buffers(self._model)
-        ):
-            self._model.to(self._device)
-        missing, unexpected = self._mismatched(keys, tied + misfits)
-        if self._strict:
-            self._refuse(missing, unexpected)
+    def _check_writes(self) -> None:
+        pending = self._dry_run.pending.values()
+        self._writes = _one_per_tie(write for writes in pending for write in writes)
+        if not self._dry_run.has_post_hooks:  # which might fill what no file does
+            _refuse_meta(self._model, self._written)
+        _refuse_impossible(self._writes)
+        self._meta_aliases = [
+            tensor
+            for _, tensor in _every_tensor(self._model)
+            if tensor.is_meta and _tie_key(tensor) in self._written
+        ]
+
+    def _report(self, keys: Any) -> LoadReport:
+        missing, unexpected = self._mismatched(keys)
+        ignored = filter(self._is_ignored, keys.unexpected_keys)
         return LoadReport(
-            key=key,
-            loaded=tuple(name for name in state if name not in unused),
+            key=self._key,
+            loaded=tuple(self._loaded),
             missing=tuple(missing),
             unexpected=tuple(unexpected),
-            ignored=(*misfits, *removed, *filter(self._is_ignored, keys.unexpected_keys)),
-            tied=tuple(tied),
+            ignored=(*self._misfits, *self._removed, *ignored),
+            tied=tuple(self._tied),
             casts=tuple(
                 DtypeChange.of(name, dtype_of(value), target.dtype)
-                for name, target, value in dry_run.writes
+                for name, target, value in self._dry_run.writes
                 if dtype_of(value) != target.dtype
             ),
         )
@@ -183,7 +222,8 @@ class Loading:
             return False
         return getattr(saved, "shape", None) != live.shape and self._is_ignored(name)
 
-    def _mismatched(self, keys: Any, excused: list[str]) -> tuple[list[str], list[str]]:
+    def _mismatched(self, keys: Any) -> tuple[list[str], list[str]]:
+        excused = {*self._tied, *self._misfits}
         missing = [name for name in keys.missing_keys if name not in excused]
         return missing, [name for name in keys.unexpected_keys if not self._is_ignored(name)]
 
@@ -197,16 +237,20 @@ class Loading:
                 f"{', and '.join(faults)}", f"Use {ways}strict=False to load the rest"
             )
 
-    def _write(self, writes: list[Write], aliases: Iterable[torch.Tensor] = ()) -> None:
-        for name, target, saved in writes:
-            if saved.is_meta:
-                raise MismatchError(f"{name!r} was saved from the meta device, without values")
-            if dtype_of(saved).is_complex and not target.is_complex():
-                raise MismatchError(f"{name!r} is complex, and the model's is {target.dtype}")
-        for alias in aliases:
-            self._allocation.real(alias)
+    def _write(self, writes: list[Write]) -> None:
+        _refuse_impossible(writes)  # a module that reads back gets its writes before the checks
         copy_all([(self._allocation.real(write.target), write.saved) for write in writes])
         self._allocation.commit()
+
+
+def _refuse_impossible(writes: list[Write]) -> None:
+    for name, target, saved in writes:
+        if saved.is_meta:
+            cause = f"{name!r} was saved from the meta device, without values"
+            raise MismatchError(cause, paths=[name])
+        if dtype_of(saved).is_complex and not target.is_complex():
+            cause = f"{name!r} is complex, and the model's is {target.dtype}"
+            raise MismatchError(cause, paths=[name])
 
 
 def _is_streamed(value: Any) -> bool:

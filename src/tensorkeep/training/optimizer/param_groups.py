@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from tensorkeep.errors import MismatchError, listing
 from tensorkeep.training import OWN_KEY
 from tensorkeep.training.optimizer.matching import LiveSlot, SavedSlot
+from tensorkeep.training.optimizer.state import is_torchs
 
 Group = dict[str, Any]
 SWITCHES = frozenset({"fused", "foreach", "capturable", "differentiable"})  # how, and not what
@@ -47,6 +51,22 @@ def merge_groups(
                     kept.append(f"{number}.{key}")
         merged.append({key: settings[key] for key in {**group, **settings} if key in settings})
     return merged, kept
+
+
+def check_groups(optimizer: Optimizer, merged: list[Group], saved: Mapping[str, Any]) -> None:
+    """Refuse settings that are another optimizer's: those lack some that this one never did."""
+    kind = type(optimizer).__name__
+    if not is_torchs(optimizer) and saved.get(OWN_KEY, {}).get("optimizer") in (None, kind):
+        return
+    # Its own __setstate__ adds the settings that older versions lacked, here to a stand-in.
+    stand_in = object.__new__(type(optimizer))
+    vars(stand_in).update(vars(optimizer))
+    groups = [{**group, "params": []} for group in merged]
+    with suppress(KeyError):  # it looks up a setting that is absent, which is reported below
+        stand_in.__setstate__({"state": defaultdict(dict), "param_groups": groups})
+    for live, group in zip(optimizer.param_groups, groups, strict=True):
+        if absent := [key for key in live if key not in group and key != "maximize"]:
+            raise MismatchError(f"this is not the state of {kind}: it lacks {listing(absent)}")
 
 
 def _agree(key: str, groups: list[Group]) -> bool:

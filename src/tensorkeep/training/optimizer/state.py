@@ -1,4 +1,4 @@
-"""One parameter's optimizer state: whether it fits, and its dtype, device and layout."""
+"""One parameter's optimizer state: its dtype, device and layout."""
 
 from __future__ import annotations
 
@@ -17,69 +17,12 @@ from tensorkeep.training.optimizer.matching import LiveSlot, SavedSlot
 from tensorkeep.training.reports import DtypeChange
 
 CastRule = Literal["auto", "keep", "parameter"]
-_SCALARS = frozenset({"step", "mu_product", "eta", "mu"})
+SCALARS = frozenset({"step", "mu_product", "eta", "mu"})
 
 
 def is_torchs(optimizer: optim.Optimizer) -> bool:
     """A subclass is not: it may keep state of any shape and dtype."""
     return type(optimizer).__module__.split(".")[:2] == ["torch", "optim"]
-
-
-def misfit(optimizer: optim.Optimizer, live: LiveSlot, saved: SavedSlot, state: Any) -> str | None:
-    """Why the state cannot be this parameter's, if there is a reason."""
-    shape, recorded = list(live.parameter.shape), saved.facts.get("shape")
-    if recorded is not None and list(recorded) != shape:
-        return f"{live.label!r} has shape {shape}, but was saved with {list(recorded)}"
-    shapes = {
-        key: list(tensor.shape)
-        for key, tensor in _tensors(state)
-        if tensor.ndim and not (key in _SCALARS and tensor.numel() == 1)
-    }
-    if isinstance(optimizer, optim.LBFGS):  # whose state is of all parameters, laid end to end
-        parameters = optimizer.param_groups[0]["params"]
-        shape = [sum(each.numel() * (1 + each.is_complex()) for each in parameters)]
-    if is_torchs(optimizer):
-        factors = {"row_var": [*shape[:-1], 1], "col_var": [*shape[:-2], 1, *shape[-1:]]}
-        wrong = [key for key, found in shapes.items() if found != factors.get(key, shape)]
-    elif recorded is None:
-        # Beside state of the right shape, a vector may be anything, such as a table of scales.
-        least = 2 if shape in shapes.values() else 1
-        checked = {key: found for key, found in shapes.items() if len(found) >= least}
-        rank = optimizer.param_groups[live.group].get("rank")
-        own = {key: list(t.shape) for key, t in _tensors(optimizer.state.get(live.parameter))}
-        wrong = [
-            key
-            for key, found in checked.items()
-            if found != own.get(key)
-            and not (_is_factor(key, found, shape) or _is_projection(found, shape, rank))
-        ]
-    else:
-        wrong = []
-    if not wrong:
-        return None
-    return f"{live.label!r} needs state for shape {shape}, but {wrong[0]} has {shapes[wrong[0]]}"
-
-
-def _is_factor(key: str, found: list[int], shape: list[int]) -> bool:
-    """Whether it could be the state of `shape` reduced, flattened, or as a square per axis."""
-    if "row" in key.split("_"):
-        return found in (shape[:-1], [*shape[:-1], 1])
-    if "col" in key.split("_"):
-        return found in (shape[:-2] + shape[-1:], [*shape[:-2], 1, *shape[-1:]])
-    axes = iter(shape)
-    return (
-        all(count == 1 or count in axes for count in found)  # in the same order
-        or found == [torch.Size(shape).numel()]
-        or (len(found) == 2 and found[0] == found[1] and found[0] in shape)
-    )
-
-
-def _is_projection(found: list[int], shape: list[int], rank: object) -> bool:
-    """Only the group's `rank` tells low-rank state from that of a layer that has been resized."""
-    if not isinstance(rank, int) or len(shape) != 2:
-        return False
-    rank = min(rank, *shape)
-    return any(found in ([rank, count], [count, rank]) for count in shape)
 
 
 class Converter:
@@ -90,10 +33,16 @@ class Converter:
         self._optimizer = optimizer
         self._rule = rule
 
+    def check(self, live: LiveSlot, saved: SavedSlot, state: Any) -> None:
+        """Raise now if a cast is going to need the caller's choice."""
+        for key, tensor in tensors_in(state):
+            if key != "step":
+                self._dtype(live, saved, key, tensor)
+
     @torch.no_grad()
     def convert(self, live: LiveSlot, saved: SavedSlot, state: Any) -> Any:
         copies: dict[int, Any] = {}
-        for key, tensor in _tensors(state):
+        for key, tensor in tensors_in(state):
             if key == "step":
                 made = self._step(live, tensor)
             else:
@@ -132,7 +81,7 @@ class Converter:
 
 
 def _can_follow(key: str, state: torch.Tensor, parameter: torch.Tensor) -> bool:
-    if (key in _SCALARS and state.numel() == 1) or (not state.ndim and parameter.ndim):
+    if (key in SCALARS and state.numel() == 1) or (not state.ndim and parameter.ndim):
         return False
     if not (is_strided(state) or state.is_sparse or hasattr(state, "device_mesh")):
         return False  # a wrapper, such as those around 8-bit state
@@ -151,9 +100,9 @@ def _placed(state: torch.Tensor, parameter: torch.Tensor, dtype: torch.dtype) ->
     return state.detach().to(parameter.device, dtype, copy=True)
 
 
-def _tensors(state: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+def tensors_in(state: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(state, torch.Tensor):
         yield path, state
     elif isinstance(state, Mapping | list | tuple | deque):
         for key, value in state.items() if isinstance(state, Mapping) else enumerate(state):
-            yield from _tensors(value, f"{path}.{key}" if path else str(key))
+            yield from tensors_in(value, f"{path}.{key}" if path else str(key))
