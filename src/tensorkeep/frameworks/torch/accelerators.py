@@ -1,14 +1,36 @@
-"""Storages on an accelerator: compacted there, and streamed through a pinned buffer."""
+"""Storages on an accelerator. Their views are gathered there, so only what is wanted crosses."""
 
 from __future__ import annotations
 
-import threading
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 
 import torch
 
 from tensorkeep.core.tensors.boxes import Box
-from tensorkeep.core.tensors.storage import CHUNK, Storage
+from tensorkeep.core.tensors.gather import gather_by_reading
+from tensorkeep.core.tensors.storage import GatheredStorage, Storage
 from tensorkeep.files.memory import memory_at
+
+# torch makes a dense temporary on the device for each strided or converting copy to or from it.
+LARGEST_TEMPORARY = 8 << 20
+
+
+class DeviceStorage(Storage):
+    """Each read waits for the device. `transfers.downloading` reads many without that."""
+
+    __slots__ = ("owner",)
+
+    def __init__(self, owner: torch.UntypedStorage, location: str) -> None:
+        super().__init__(owner.nbytes(), location)
+        self.owner = owner
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self.gather_into(Box(offset, (), len(out)), out)
+
+    def gather_into(self, box: Box, out: memoryview) -> None:
+        if out:
+            copy_out(GatheredStorage(self, [box], [0]), 0, torch.frombuffer(out, dtype=torch.uint8))
 
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
@@ -21,38 +43,54 @@ def box_view(whole: torch.Tensor, box: Box) -> torch.Tensor:
     return whole.as_strided(counts, strides, box.start)
 
 
-class Staging:
-    """One pinned buffer, shared by the storages of one capture."""
-
-    def __init__(self) -> None:
-        self._buffer: torch.Tensor | None = None
-        self._lock = threading.Lock()
-
-    def download(self, piece: torch.Tensor, out: memoryview) -> None:
-        with self._lock:
-            if self._buffer is None:
-                pinned = piece.device.type == "cuda"
-                self._buffer = torch.empty(
-                    CHUNK, dtype=torch.uint8, device="cpu", pin_memory=pinned
-                )
-            self._buffer[: len(out)].copy_(piece.contiguous().view(-1))  # waits for the device
-            out[:] = memory_at(self._buffer.data_ptr(), len(out))
+def live_source(storage: Storage) -> torch.UntypedStorage | None:
+    """The storage of torch's that `storage` is, or is gathered from."""
+    source = storage.parent if isinstance(storage, GatheredStorage) else storage
+    owner = getattr(source, "owner", None)
+    return owner if isinstance(owner, torch.UntypedStorage) else None
 
 
-class DeviceStorage(Storage):
-    __slots__ = ("_staging", "owner")
+def device_of(storage: Storage) -> torch.device | None:
+    """The accelerator that holds the bytes of `storage`, if one does."""
+    source = storage.parent if isinstance(storage, GatheredStorage) else storage
+    return source.owner.device if type(source) is DeviceStorage else None
 
-    def __init__(self, owner: torch.UntypedStorage, location: str, staging: Staging) -> None:
-        super().__init__(owner.nbytes(), location)
-        self.owner = owner
-        self._staging = staging
 
-    def read_into(self, offset: int, out: memoryview) -> None:
-        self.gather_into(Box(offset, (), len(out)), out)
+def copy_out(
+    storage: Storage, offset: int, out: torch.Tensor, *, non_blocking: bool = False
+) -> None:
+    """Fill `out` with the bytes from `offset` on, of a storage that has a `live_source`."""
+    live = live_source(storage)
+    assert live is not None
+    whole, done = as_bytes(live), 0
+    for start, box in _boxes(storage, offset, offset + out.numel()):
+        if start > done:
+            out[done:start].zero_()
+        done = start + box.nbytes
+        source, target = box_view(whole, box), out[start:done]
+        try:
+            target.view(source.shape).copy_(source, non_blocking=non_blocking)
+        except torch.OutOfMemoryError:
+            if not (box.dims and out.is_cpu):
+                raise
+            # The device has no room for the temporary, so the gaps cross too, as they do for stock.
+            memory = memory_at(target.data_ptr(), box.nbytes)
+            gather_by_reading(DeviceStorage(live, storage.location).read_into, box, memory)
+    if done < out.numel():
+        out[done:].zero_()
 
-    def gather_into(self, box: Box, out: memoryview) -> None:
-        whole, done = as_bytes(self.owner), 0
-        for begin in range(0, len(out), CHUNK):
-            for piece in box.between(begin, min(begin + CHUNK, len(out))):
-                self._staging.download(box_view(whole, piece), out[done : done + piece.nbytes])
+
+def _boxes(storage: Storage, begin: int, end: int) -> Iterator[tuple[int, Box]]:
+    """The boxes of the source that hold bytes `begin` to `end`, each with its place among those."""
+    if not isinstance(storage, GatheredStorage):
+        yield 0, Box(begin, (), end - begin)
+        return
+    first = max(bisect_right(storage.positions, begin) - 1, 0)
+    for index in range(first, bisect_left(storage.positions, end)):
+        box, position = storage.boxes[index], storage.positions[index]
+        done, stop = max(begin - position, 0), min(end - position, box.nbytes)
+        while done < stop:
+            until = min(done + LARGEST_TEMPORARY, stop) if box.dims else stop
+            for piece in box.between(done, until):
+                yield position + done - begin, piece
                 done += piece.nbytes

@@ -9,7 +9,7 @@ from tensorkeep.core.tensors.storage import MemoryStorage, MetaStorage, Storage
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Call, Node, Unsavable
 from tensorkeep.files.memory import memory_at
-from tensorkeep.frameworks.torch.accelerators import DeviceStorage, Staging
+from tensorkeep.frameworks.torch.accelerators import DeviceStorage
 from tensorkeep.frameworks.torch.dtypes import FROM_TORCH
 from tensorkeep.frameworks.torch.map_location import has_custom_packages
 
@@ -25,7 +25,6 @@ class TorchCapture:
     def __init__(self) -> None:
         self._storages: dict[int, Storage] = {}
         self._alive: list[torch.UntypedStorage] = []
-        self._staging = Staging()
         self._asks_location = has_custom_packages()
 
     def describe(self, obj: object) -> Node:
@@ -93,6 +92,6 @@ class TorchCapture:
                 storage = MetaStorage(live.nbytes())
                 self._alive.append(live)
             else:
-                storage = DeviceStorage(live, location, self._staging)
+                storage = DeviceStorage(live, location)
             self._storages[identity] = storage
         return storage

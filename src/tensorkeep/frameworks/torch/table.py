@@ -15,7 +15,7 @@ from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.errors import UsageError
 from tensorkeep.files.filling import fill
 from tensorkeep.files.memory import fresh_memory_at
-from tensorkeep.frameworks.torch.accelerators import as_bytes, box_view
+from tensorkeep.frameworks.torch.accelerators import copy_out, live_source
 from tensorkeep.frameworks.torch.dtypes import to_torch
 
 
@@ -24,8 +24,13 @@ def flat_tensor(storage: Storage, views: list[Tensor]) -> torch.Tensor:
     dtype = views[0].dtype if views else UINT8
     if not dtype.storage_class or dtype.kind == "quantized" or storage.nbytes % dtype.itemsize:
         dtype = UINT8
-    live = _live(storage)
-    live = _copied(storage) if live is None else live
+    live = live_source(storage)
+    if live is None:
+        live = _read(storage)
+    elif isinstance(storage, GatheredStorage):
+        packed = torch.empty(storage.nbytes, dtype=torch.uint8, device=live.device)
+        copy_out(storage, 0, packed)
+        live = packed.untyped_storage()
     return torch.empty(0, dtype=to_torch(dtype), device=live.device).set_(live)
 
 
@@ -69,23 +74,8 @@ def _reduce_to_buffer(storage: torch.UntypedStorage, _protocol: int) -> tuple[An
     return from_buffer, (pickle.PickleBuffer(memory),)
 
 
-def _live(storage: Storage) -> torch.UntypedStorage | None:
-    owner = getattr(storage, "owner", None)
-    return owner if isinstance(owner, torch.UntypedStorage) else None
-
-
-def _copied(storage: Storage) -> torch.UntypedStorage:
-    if type(storage) is GatheredStorage and (parent := _live(storage.parent)) is not None:
-        return _gathered(storage, as_bytes(parent))
-    made = torch.UntypedStorage(storage.nbytes, device="cpu")  # for a tensor still in its file
+def _read(storage: Storage) -> torch.UntypedStorage:
+    """For a tensor that is still in its file."""
+    made = torch.UntypedStorage(storage.nbytes, device="cpu")
     fill([(storage, fresh_memory_at(made.data_ptr(), storage.nbytes))])
     return made
-
-
-def _gathered(storage: GatheredStorage, parent: torch.Tensor) -> torch.UntypedStorage:
-    has_gaps = sum(box.nbytes for box in storage.boxes) < storage.nbytes
-    packed = parent.new_zeros(storage.nbytes) if has_gaps else parent.new_empty(storage.nbytes)
-    for box, position in zip(storage.boxes, storage.positions, strict=True):
-        piece = box_view(parent, box)
-        packed[position : position + box.nbytes].view(piece.shape).copy_(piece)
-    return packed.untyped_storage()

@@ -8,28 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
-from zlib_ng.zlib_ng import crc32
 
-from tensorkeep.api.save import save
 from tensorkeep.errors import UnsavableError
-from tensorkeep.training.live.meta import is_strided
+from tensorkeep.frameworks.torch.digest import tensor_digests, value_digest
 from tensorkeep.training.stores.sharded.flatten import Entries, is_sharded
-
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-class _Checksum:
-    """A file that keeps only the CRC-32 of what it is given."""
-
-    crc = 0
-
-    def write(self, data: bytes) -> None:
-        self.crc = crc32(data, self.crc)
 
 
 class Fingerprint(NamedTuple):
-    identity: int  # equal on the ranks whose state is one and the same, or parts of one
-    unsharded: int = 0  # of the whole parameters beside sharded ones, which are stored only once
+    identity: str  # equal on the ranks whose state is one and the same, or parts of one
+    unsharded: str = ""  # of the whole parameters beside sharded ones, which are stored only once
 
 
 def fingerprint(owner: object, state: Any) -> Fingerprint:
@@ -42,15 +29,15 @@ def fingerprint(owner: object, state: Any) -> Fingerprint:
     ]
     # Not a module's buffers: DDP lets them drift until its next forward pass takes rank 0's.
     parameters = parameters_of(owner)
-    sums = [_sums(p) for p in parameters if not (is_sharded(p) or is_lazy(p))]
+    whole = [p for p in parameters if not (is_sharded(p) or is_lazy(p))]
     if sharded := [value for value in values if is_sharded(value)]:
         meshes = {value.device_mesh for value in sharded if isinstance(value, DTensor)}
         # Pipeline stages look alike, but are on different ranks.
         first_rank = min((int(mesh.mesh.min()) for mesh in meshes), default=0)
-        return Fingerprint(_checksum((layout, first_rank)), _checksum(sums))
+        return Fingerprint(value_digest((layout, first_rank)), value_digest(tensor_digests(whole)))
     if isinstance(owner, torch.optim.Optimizer):
-        sums += [_sums(value) for value in values if isinstance(value, torch.Tensor)]
-    return Fingerprint(_checksum((layout, sums if parameters else state)))
+        whole += [value for value in values if isinstance(value, torch.Tensor)]
+    return Fingerprint(value_digest((layout, tensor_digests(whole) if parameters else state)))
 
 
 def homes_of(own: Mapping[str, Fingerprint], every: list[dict[str, Fingerprint]]) -> dict[str, int]:
@@ -66,21 +53,6 @@ def homes_of(own: Mapping[str, Fingerprint], every: list[dict[str, Fingerprint]]
             )
         homes[name] = alike[0]
     return homes
-
-
-def _sums(tensor: torch.Tensor) -> torch.Tensor:
-    """Of the bits of each row, on its own device: exact, and far cheaper than fetching it."""
-    bits = _INTEGERS.get(tensor.element_size())
-    if bits is None or not is_strided(tensor):
-        return tensor.detach()
-    rows: torch.Tensor = torch.atleast_1d(tensor.detach().view(bits))
-    return rows.sum(-1, dtype=bits).contiguous()
-
-
-def _checksum(value: object) -> int:
-    checksum: Any = _Checksum()
-    save(value, checksum)
-    return int(checksum.crc)
 
 
 def parameters_of(owner: object) -> list[torch.Tensor]:
