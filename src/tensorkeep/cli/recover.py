@@ -24,7 +24,7 @@ def command(
 ) -> None:
     """Save the intact tensors of a truncated or damaged file.
 
-    Each lost tensor is listed, and becomes a meta tensor. Exit status 1 if any was lost.
+    Each lost tensor is listed, and becomes a meta tensor. Exit status 1 if any is lost or in doubt.
     """
     from tensorkeep.tools.recover import recover
 

@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tensorkeep.core.progress import Progress
-from tensorkeep.core.report import Line, Report, Style, columns, count_text, note_lines, size_text
+from tensorkeep.core.report import (
+    Line,
+    Report,
+    Style,
+    columns,
+    count_text,
+    note_lines,
+    size_text,
+    table,
+)
 from tensorkeep.core.tensors.dtypes import DTYPES, UINT8
 from tensorkeep.core.tensors.storage import MetaStorage, Storage
 from tensorkeep.core.tensors.views import AnyTensor, Tensor, flat_view, row_major_strides
@@ -18,6 +27,12 @@ from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.catalog import SAFETENSORS, ZIP, Annex
 from tensorkeep.formats.document import Document
 from tensorkeep.tools.damage import Damage
+from tensorkeep.tools.doubts import (
+    RECOVERY_MARK,
+    TrailingZeros,
+    recovery_marks,
+    with_recovery_mark,
+)
 from tensorkeep.tools.rewrite import Rewrite
 from tensorkeep.tools.write.destination import Destination
 from tensorkeep.tools.write.draft import Draft
@@ -47,13 +62,15 @@ class RecoverReport(Report):
     lost_records: list[str]
     """Extra zip records that were damaged."""
     notes: list[str]
+    doubtful: list[str] = field(default_factory=list)
+    """Tensors that were written as found, but reach into a long run of zeros that ends the file."""
 
     @property
     def complete(self) -> bool:
-        return not self.lost and not self.lost_records
+        return not (self.lost or self.lost_records or self.doubtful)
 
     def _lines(self) -> Iterator[str | Line]:
-        total = count_text(len(self.recovered) + len(self.lost), "tensor")
+        total = count_text(len(self.recovered) + len(self.lost) + len(self.doubtful), "tensor")
         where = f"{self.destination} ({size_text(self.file_bytes)})"
         style: Style = "good" if self.complete else "heading"
         yield Line(f"Recovered {len(self.recovered):,} of {total} into {where}", style)
@@ -62,6 +79,9 @@ class RecoverReport(Report):
             yield Line(f"Lost, and {fate}:", "bad")
             rows = [(t.path, f"{t.dtype}{list(t.shape)}", t.cause) for t in self.lost]
             yield from columns(rows, "<<<")
+        if self.doubtful:
+            yield Line("Written as found, but partly or wholly zeros:", "bad")
+            yield from table([(path,) for path in self.doubtful], "<")
         if self.lost_records:
             yield Line(f"Lost extra records: {listing(self.lost_records)}", "bad")
         yield from note_lines(self.notes)
@@ -79,6 +99,7 @@ def recover(
 
     `dst` is a file that `torch.load` opens. If its name ends in `.safetensors`, as that of a
     safetensors source may, it lacks the lost tensors, since that format has no meta tensors.
+    Unless checksums showed all of `src` to be intact, `dst` says so, and `verify` repeats it.
 
     Args:
         force: Replace `dst` if it exists. `src` is never replaced.
@@ -92,28 +113,35 @@ def recover(
         losses = _Losses(document.table, damage)
         tree = substitute(document.tree, losses.stand_ins)
         extras = {name: s for name, s in document.extras.items() if not damage.of_storage(s)}
-        notes = list(_notes(document, damage))
+        zeros = TrailingZeros(document)
+        recovered, doubtful, lost = losses.by_path(document.tree, zeros)
+        notes = [*zeros.notes(), *_notes(document, damage)]
         if destination.format is SAFETENSORS:
-            intact = {name: tensor for name, tensor in tree.items() if not tensor.is_meta}
-            draft = Draft(SAFETENSORS, intact, Annex(metadata=document.metadata))
+            tree = {name: tensor for name, tensor in tree.items() if not tensor.is_meta}
+            format, annex = SAFETENSORS, Annex(metadata=document.metadata)
         else:
             # Records that no tensor uses may bear the names that the new file's tensors get.
             kept = {k: s for k, s in extras.items() if not k.lower().startswith(("../", "data/"))}
-            draft = Draft(ZIP, tree, Annex(kept, protocol=document.reading.protocol))
-            if others := [*(name for name in extras if name not in kept), *document.metadata]:
+            format, annex = ZIP, Annex(kept, protocol=document.reading.protocol)
+            others = [name for name in extras if name not in kept]
+            others += [key for key in document.metadata if key != RECOVERY_MARK]
+            if others:
                 notes.append(f"These records or metadata are not carried over: {listing(others)}")
-        size = job.write([draft], destination).nbytes
-        recovered, lost = losses.by_path(document.tree)
+        if doubts := list(_doubts(document, damage, doubtful, lost)):
+            annex = with_recovery_mark(annex, format, doubts)
+            notes.append('The new file is marked as recovered, so `verify` calls it "readable"')
+        size = job.write([Draft(format, tree, annex)], destination).nbytes
         return RecoverReport(
             source=document.name,
             destination=destination.name,
             source_format=document.format.name,
-            format=draft.format.name,
+            format=format.name,
             file_bytes=size,
             recovered=recovered,
             lost=lost,
             lost_records=[name for name in document.extras if name not in extras],
             notes=notes,
+            doubtful=doubtful,
         )
 
 
@@ -134,16 +162,19 @@ class _Losses:
                 self._causes[id(storage)] = cause
                 self.stand_ins[id(storage)] = self._stand_in(flat_view(storage))
 
-    def by_path(self, tree: Node) -> tuple[list[str], list[Lost]]:
-        recovered, lost = [], []
+    def by_path(self, tree: Node, zeros: TrailingZeros) -> tuple[list[str], list[str], list[Lost]]:
+        recovered: list[str] = []
+        doubtful: list[str] = []
+        lost = []
         for visit in walk(tree):
             node = visit.value
             if cause := self._causes.get(id(node)):
                 shape = node.shape if is_tensor(node) else self.stand_ins[id(node)].shape
                 lost.append(Lost(visit.path, (node.dtype or UINT8).name, shape, cause))
             elif is_tensor(node) or isinstance(node, Storage):
-                recovered.append(visit.path)
-        return recovered, lost
+                storages = [view.storage for view in node.views()] if is_tensor(node) else [node]
+                (doubtful if any(map(zeros.reach, storages)) else recovered).append(visit.path)
+        return recovered, doubtful, lost
 
     def _stand_in(self, tensor: AnyTensor) -> Tensor:
         """A meta tensor of the same dtype and shape, tied to those that this one was tied to."""
@@ -184,8 +215,25 @@ def _require_suitable(
         )
 
 
+def _lacks_checksums(damage: Damage) -> bool:
+    return any(s.nbytes and not (s.checksummed or damage.of_storage(s)) for s in damage.storages)
+
+
+def _doubts(
+    document: Document, damage: Damage, doubtful: list[str], lost: list[Lost]
+) -> Iterator[str]:
+    """What the new file has to say of itself."""
+    if lost:
+        yield f"it lost {listing((each.path for each in lost), 3)}"
+    if doubtful:
+        yield f"its source ended in a long run of zeros, which reaches {listing(doubtful, 3)}"
+    if _lacks_checksums(damage):
+        yield "its source had no checksums to show changed values"
+    yield from (f"in an earlier recovery, {mark}" for mark in recovery_marks(document))
+
+
 def _notes(document: Document, damage: Damage) -> Iterator[str]:
-    if any(s.nbytes and not (s.checksummed or damage.of_storage(s)) for s in damage.storages):
+    if _lacks_checksums(damage):
         yield "The source lacks checksums, so missing bytes were found but changed ones cannot be"
     if document.trailing_bytes:
         yield f"{document.trailing_bytes:,} bytes after the checkpoint are not carried over"

@@ -20,6 +20,7 @@ from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.tools.compare.items import list_contents
 from tensorkeep.tools.damage import Damage
+from tensorkeep.tools.doubts import doubt_notes, recovery_marks
 from tensorkeep.values import sparse
 from tensorkeep.values.stream import Workload, in_reading_order, pieces, unrepeated
 
@@ -40,7 +41,10 @@ class VerifyReport(Report):
     format: str | None
     """None if the file is too damaged to open."""
     status: Status
-    """It is "readable" where nothing is wrong, but no checksums vouch for the values."""
+    """It is "readable" where nothing is wrong, but no checksums vouch for the values.
+
+    Those of a recovered file vouch only for what `recover` found.
+    """
     ok: bool
     checksummed: bool
     """Whether checksums cover everything that was read."""
@@ -54,6 +58,8 @@ class VerifyReport(Report):
         damaged = sum(problem.kind == "tensor" for problem in self.problems)
         if self.status == "verified":
             yield Line(f"{self.file}: verified ({what}; all checksums match)", "good")
+        elif self.status == "readable" and self.checksummed:
+            yield f"{self.file}: readable ({what}), but recovered from a file that may be damaged"
         elif self.status == "readable":
             yield f"{self.file}: readable ({what}), but without checksums to show changed values"
         elif self.status == "non-finite":
@@ -104,6 +110,7 @@ class _Audit:
         self._notes: list[str] = []
         self._tensors = 0
         self._checksummed = True
+        self._is_recovered = False
 
     def open(self, place: Callable[[], Place | Source], options: StorageOptions) -> Document | None:
         """As `load` would, since salvaging overlooks some damage. Then salvage, to name tensors."""
@@ -123,6 +130,8 @@ class _Audit:
         records = {**document.extras, **document.bookkeeping}
         self._tensors += len(tensors)
         self._checksummed &= document.checksummed
+        self._is_recovered |= bool(recovery_marks(document))
+        self._notes += doubt_notes(document)
 
         damage = Damage([*document.table.by_storage(), *records.values()], self._progress)
         views = [view for _, tensor in tensors for view in tensor.views() if not view.is_meta]
@@ -164,7 +173,7 @@ class _Audit:
         lists_tensors = any(problem.kind == "tensor" for problem in self._problems)
         refusals = [error for error in self._refusals if not (error.paths and lists_tensors)]
         problems = [Problem("structure", "", error.args[0]) for error in refusals] + self._problems
-        status: Status = "verified" if self._checksummed else "readable"
+        status: Status = "verified" if self._checksummed and not self._is_recovered else "readable"
         if problems:
             status = "non-finite" if {p.kind for p in problems} == {"non-finite"} else "damaged"
         has_advice = any(error.advice == FETCH_OR_RECOVER for error in refusals)
