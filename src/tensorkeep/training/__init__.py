@@ -1,3 +1,3 @@
 """Resuming a run: models, optimizers, random state and the Checkpointer."""
 
-OWN_KEY = "tensorkeep"  # in saved state: what is ours, beside what is the user's
+from tensorkeep.core.tree.keys import OWN_KEY as OWN_KEY

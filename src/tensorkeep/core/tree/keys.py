@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from tensorkeep.core.tree.nn_modules import flatten_module
@@ -11,6 +11,8 @@ from tensorkeep.core.tree.nodes import Node
 from tensorkeep.core.tree.paths import children, is_module, tensors_by_path, walk
 from tensorkeep.core.tree.selection import suggestion
 from tensorkeep.errors import UsageError, listing
+
+OWN_KEY = "tensorkeep"  # in saved state: what is ours, beside what is the user's
 
 EntriesOf = Callable[[Node], Mapping[str, Node]]
 
@@ -55,6 +57,47 @@ def rename(mapping: Mapping[Any, Node], new_name: Callable[[str], str | None]) -
         if isinstance(versions := vars(renamed).get("_metadata"), dict):
             vars(renamed)["_metadata"] = _renamed_versions(versions, new_name)
     return renamed
+
+
+class Renamer:
+    """`{old: new}` for names and for branches, which end at a dot. The longest `old` decides.
+
+    An empty `new` takes a prefix off, and an empty `old` puts one in front of every name.
+    """
+
+    def __init__(self, renames: Mapping[str, str]) -> None:
+        for old, new in renames.items():
+            if type(old) is not str or type(new) is not str:
+                raise UsageError(f"rename maps old names to new ones, not {old!r} to {new!r}")
+        self._new = {old.removesuffix("."): new.removesuffix(".") for old, new in renames.items()}
+        self._unused = dict.fromkeys(self._new)
+
+    def __call__(self, name: str) -> str:
+        return name if (new := self.find(name)) is None else new
+
+    def find(self, name: str) -> str | None:
+        """The new name, or None if no rename speaks of it."""
+        matching = [old for old in self._new if not old or f"{name}.".startswith(f"{old}.")]
+        for old in matching:
+            self._unused.pop(old, None)
+        if not matching:
+            return None
+        old = max(matching, key=len)
+        new, rest = self._new[old], name[len(old) :] if old else f".{name}"
+        return new + rest if new else rest.removeprefix(".")
+
+    def require_all_used(self, names: Iterable[str]) -> None:
+        for old in self._unused:
+            names = list(names)
+            inside = (name for name in names if f".{old}." in f"{name}.")
+            longer = next((name[: f"{name}.".index(f".{old}.")] for name in inside), None)
+            advice = f"Give the whole path, as in {f'{longer}.{old}'!r}" if longer else ""
+            cause = f"there is nothing named {old!r} to rename"
+            raise UsageError(cause, advice or suggestion(old, names), paths=[old])
+
+
+def joined(*steps: str) -> str:
+    return ".".join(filter(None, steps))
 
 
 def suggest(key: str, *roots: Node) -> str:
