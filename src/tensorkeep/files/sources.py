@@ -149,6 +149,7 @@ class StreamSource(Source):
         self._origin = self._rest_at = stream.tell()
         self._release = weakref.finalize(self, stream.close) if owned else None
         self._lock = threading.Lock()
+        self._process = os.getpid()
         stream.seek(0, os.SEEK_END)
         super().__init__(name, max(stream.tell() - self._origin, 0))
 
@@ -156,6 +157,9 @@ class StreamSource(Source):
         self._rest_at = self._origin + size
 
     def close(self) -> None:
+        if os.getpid() != self._process:  # the stream's position is the parent's too
+            super().close()
+            return
         with self._lock:
             if self._release:
                 self._release()
@@ -164,10 +168,12 @@ class StreamSource(Source):
             super().close()
 
     def _read_some(self, offset: int, out: memoryview) -> int:
+        if os.getpid() != self._process:
+            return self._read_in_child(self._origin + offset, out)
         with self._lock:
-            self.check_usable()
-            if getattr(self._stream, "closed", False):
-                raise UsageError("the file object that the checkpoint reads from is closed")
+            self._check_open()
+            if (fd := _descriptor(self._stream)) is not None:
+                return system.read_at(fd, out, self._origin + offset)
             self._stream.seek(self._origin + offset)
             if hasattr(self._stream, "readinto"):
                 try:
@@ -177,6 +183,43 @@ class StreamSource(Source):
             data = self._stream.read(len(out))
         out[: len(data)] = data
         return len(data)
+
+    def _read_in_child(self, offset: int, out: memoryview) -> int:
+        """Forked processes share a file's position, and may inherit the lock while it is held."""
+        self._check_open()
+        if (fd := _descriptor(self._stream)) is not None:
+            return system.read_at(fd, out, offset)
+        stream = _unwrapped(self._stream)
+        if getattr(type(stream), "read", None) is not io.BytesIO.read:
+            raise UsageError(
+                f"a {type(self._stream).__name__} cannot be read from a forked process, since it "
+                "may share its position with the parent",
+                "Open the checkpoint by its path, or open it in each worker",
+            )
+        data = stream.getvalue()[offset : offset + len(out)]  # unlike getbuffer, it copies nothing
+        out[: len(data)] = data
+        return len(data)
+
+    def _check_open(self) -> None:
+        self.check_usable()
+        if getattr(self._stream, "closed", False):
+            raise UsageError("the file object that the checkpoint reads from is closed")
+
+
+def _unwrapped(stream: Any) -> Any:
+    """The stream behind those of the standard library that pass its bytes on unchanged."""
+    if type(stream) is tempfile.SpooledTemporaryFile:
+        return _unwrapped(stream._file)
+    if type(stream) is tempfile._TemporaryFileWrapper:
+        return _unwrapped(stream.file)
+    return stream.raw if type(stream) in (io.BufferedReader, io.BufferedRandom) else stream
+
+
+def _descriptor(stream: IO[bytes]) -> int | None:
+    """If it can be read without a position. `fileno` alone is no proof: a GzipFile has one too."""
+    file = _unwrapped(stream)
+    is_plain = type(file) is io.FileIO and file.readable()
+    return file.fileno() if is_plain and hasattr(os, "preadv") else None
 
 
 class SliceSource(Source):
