@@ -10,6 +10,7 @@ from typing import Any
 from tensorkeep.api.load import load
 from tensorkeep.api.save import save
 from tensorkeep.api.trust import StockCaller
+from tensorkeep.errors import UnsafeError
 
 _lock = threading.Lock()
 _active: list[Patch] = []
@@ -54,7 +55,12 @@ class Patch:
 
 
 def load_for_stock_caller(*args: Any, weights_only: bool | None = None, **options: Any) -> Any:
-    return load(*args, weights_only=StockCaller(weights_only), **options)  # type: ignore[arg-type]
+    try:
+        return load(*args, weights_only=StockCaller(weights_only), **options)  # type: ignore[arg-type]
+    except UnsafeError as error:
+        # Callers look for stock's words to tell a refusal from a damaged file.
+        cause = f"Weights only load failed: {error.cause}"
+        raise type(error)(cause, error.advice, file=error.file, paths=error.paths) from None
 
 
 def _routed(ours: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:

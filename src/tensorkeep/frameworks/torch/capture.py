@@ -32,11 +32,7 @@ class TorchCapture:
         if isinstance(obj, torch.UntypedStorage):
             return self._storage(obj, obj.device.type == "cpu")
         if isinstance(obj, torch.TypedStorage):
-            storage = self.describe(obj._untyped_storage)
-            if storage.dtype not in (None, FROM_TORCH[obj.dtype]):
-                raise TypeError("one storage is saved as two element types; clone one of them")
-            storage.dtype = FROM_TORCH[obj.dtype]
-            return storage
+            return self._typed_storage(obj)
         if not isinstance(obj, torch.Tensor):
             return None
         if type(obj) in self.PLAIN:
@@ -76,6 +72,17 @@ class TorchCapture:
         view = self.view(tensor)
         state = tensor.__reduce_ex__(2)[1][3]
         return Call(type(tensor), "subclass", (view,), state=state) if view else None
+
+    def _typed_storage(self, live: torch.TypedStorage) -> Storage:
+        untyped, dtype = live._untyped_storage, FROM_TORCH[live.dtype]
+        storage: Storage = self.describe(untyped)
+        if storage.dtype not in (None, dtype):
+            if storage.nbytes and untyped.device.type != "meta":
+                raise TypeError("one storage is saved as two element types; clone one of them")
+            # It has no bytes to share, so another like it can carry the second type.
+            storage = self.describe(torch.UntypedStorage(storage.nbytes, device=untyped.device))
+        storage.dtype = dtype
+        return storage
 
     def _storage(self, live: torch.UntypedStorage, on_cpu: bool) -> Storage:
         # By identity and not by address, which meta and empty storages do not have.
