@@ -42,14 +42,13 @@ WRONG = {
     "flatbuffer.*torch.jit.load": [b",\0\0\0PTMF" + bytes(16)],
     "joblib.load": [b"\x80\x02cjoblib.numpy_pickle\nNumpyArrayWrapper\nq\0)\x81}b\0\0\x80?"],
     "open the whole checkpoint": [records_of(STOCK)["data.pkl"]],
-    "zip file of 'model.pt'.*Unpack": [zipped({"model.pt": STOCK}, root="")],
-    "zip file of 'web/model.json'": [zipped({"model.json": b"{}"}, root="web/")],
+    "archive of 'web/model.json'": [zipped({"model.json": b"{}"}, root="web/")],
     "empty zip": [zipped({})],
     "torch.export.load": [zipped({"archive_format": b"pt2", "models/model.json": b"{}"})],
     "PackageImporter": [zipped({".data/extern_modules": b"", ".data/version": b"6"})],
     "Keras": [zipped({"config.json": b"{}", "model.weights.h5": b""}, root="")],
-    "tar file of 'config.json', 'weights.th'.*Unpack": [
-        gzip.compress(tarred({"config.json": b"{}", "weights.th": STOCK}))
+    "archive of 'config.json', 'vocab.txt', not a checkpoint": [
+        gzip.compress(tarred({"config.json": b"{}", "vocab.txt": b"cat"}))
     ],
     "JSON file.*hidden_size": [b'{\n  "hidden_size": 768\n}'],
     "text file.*Entry not found": [b"Entry not found", "Entry not found".encode("utf-16")],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import io
+import os
 import pickle
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, Literal
@@ -15,7 +16,8 @@ from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.tree.selection import Patterns, select
 from tensorkeep.errors import ProgramError, UsageError
-from tensorkeep.files.places import Place, StorageOptions, is_remote, open_source, path_of
+from tensorkeep.files.places import Place, StorageOptions, is_remote, path_of
+from tensorkeep.formats.archives.paths import open_source
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
 
@@ -125,7 +127,7 @@ def _open_unless_it_must_run(f: Place, options: ReadOptions, trust: Trust) -> Do
 
 
 def _for_stock(f: Place, storage_options: StorageOptions) -> Any:
-    if not is_remote(f):
-        return path_of(f) or f
+    if (path := path_of(f)) is None or (not is_remote(f) and os.path.exists(path)):
+        return path or f
     with closing(open_source(f, storage_options)) as source:
         return io.BytesIO(source.read(0, source.size))

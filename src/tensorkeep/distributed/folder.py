@@ -9,6 +9,7 @@ from tensorkeep.errors import UsageError
 from tensorkeep.files import places
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Path, StorageOptions
+from tensorkeep.formats.archives.paths import open_folder
 
 
 class FolderStorage:
@@ -30,7 +31,7 @@ class FolderStorage:
 
 
 def existing_folder(path: str, options: StorageOptions) -> Folder:
-    if (folder := places.open_folder(path, options)) is None:
+    if (folder := open_folder(path, options)) is None:
         raise FileNotFoundError(errno.ENOENT, "There is no such folder", places.name_of(path))
     return folder
 

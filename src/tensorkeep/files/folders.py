@@ -1,16 +1,33 @@
-"""A folder of files that make up one checkpoint."""
+"""A folder to read from: on a disk here, and by subclasses in a store or an archive."""
 
 from __future__ import annotations
 
 import os
+import pathlib
+import stat
+from collections.abc import Hashable
 from contextlib import closing
+from typing import Literal, NamedTuple
 
 from tensorkeep.errors import UnsafeError
 from tensorkeep.files import system
 from tensorkeep.files.sources import FileSource, ReopenedSource, Source, open_local
 
 
+class Entry(NamedTuple):
+    """Something in a folder. A symlink is described by what it leads to."""
+
+    name: str
+    kind: Literal["file", "folder", "other"]  # a pipe or a broken link is "other"
+    size: int = 0
+    modified: float | None = None  # in seconds since 1970
+    identity: Hashable = None  # equal for all links to one file, where that can be known
+    is_link: bool = False  # whether it is a symlink
+
+
 class Folder:
+    archive: str | None = None  # the name of the file that it is in, if any
+
     def __init__(self, name: str) -> None:
         self.name = name
 
@@ -18,16 +35,36 @@ class Folder:
         """What is directly in it, sorted."""
         return sorted(os.listdir(self.name))
 
-    def open(self, name: str) -> Source:
-        """Open a file by a name that came from another file, and so is not to be trusted.
+    def entries(self) -> list[Entry]:
+        """As `names`, with what each is."""
+        with os.scandir(self.name) as listed:
+            return sorted(map(_described, listed))
 
-        Only the name is checked. A symlink was put there by the folder's owner, as a Hugging Face
-        cache does, and is followed.
-        """
-        steps = name.replace("\\", "/").split("/")
-        if not steps[0] or ".." in steps or ":" in steps[0] or "\0" in name:
-            raise UnsafeError(f"it names the file {name!r:.200}, which is outside its folder")
-        return self._open(name)
+    def open(self, file: str | Entry) -> Source:
+        return self._open(_name_inside(file))
+
+    def child(self, folder: str | Entry) -> Folder:
+        """A folder below this one. If there is none, that shows when it is used."""
+        return self._child(_name_inside(folder))
+
+    def enclosing(self) -> set[Hashable]:
+        """The identities of this folder and those above it, to which a symlink may lead back."""
+        if type(self) is not Folder:
+            return set()
+        path = pathlib.Path(self.name).resolve()
+        return {_identity(each.stat()) for each in (path, *path.parents)}
+
+    def close(self) -> None:
+        """Only a folder in an archive holds anything open. Its open files stay usable."""
+
+    def __enter__(self) -> Folder:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _child(self, name: str) -> Folder:
+        return Folder(os.path.join(self.name, name))
 
     def _open(self, name: str) -> Source:
         source = open_local(os.path.join(self.name, name))
@@ -37,3 +74,35 @@ class Folder:
             with closing(source):
                 return ReopenedSource(source)
         return source
+
+
+def _name_inside(name: str | Entry) -> str:
+    """A name that the folder did not list came from another file, and is not to be trusted.
+
+    Only the name is checked. A symlink was put there by the folder's owner, as a Hugging Face
+    cache does, and is followed.
+    """
+    if isinstance(name, Entry):
+        return name.name
+    steps = name.replace("\\", "/").split("/")
+    if not steps[0] or ".." in steps or ":" in steps[0] or "\0" in name:
+        raise UnsafeError(f"it names the file {name!r:.200}, which is outside its folder")
+    return name
+
+
+def _described(entry: os.DirEntry[str]) -> Entry:
+    is_link = entry.is_symlink()
+    try:
+        found = os.stat(entry.path)  # on Windows, the entry's own `stat` lacks the inode
+    except OSError:
+        return Entry(entry.name, "other", is_link=is_link)
+    if stat.S_ISDIR(found.st_mode):
+        return Entry(entry.name, "folder", 0, found.st_mtime, _identity(found), is_link)
+    if stat.S_ISREG(found.st_mode):
+        return Entry(entry.name, "file", found.st_size, found.st_mtime, _identity(found), is_link)
+    return Entry(entry.name, "other", is_link=is_link)
+
+
+def _identity(found: os.stat_result) -> Hashable:
+    """Some file systems give every file the same inode, and size and time then tell them apart."""
+    return (found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns) if found.st_ino else None

@@ -44,7 +44,7 @@ def is_remote(place: object) -> bool:
     return urls.is_url(path_of(place) or "")
 
 
-def name_of(place: Place | Source) -> str:
+def name_of(place: Place | Source | Folder) -> str:
     """What to call `place` in a message. It has no credentials, so it is not for opening."""
     name = path_of(place) or getattr(place, "name", None)
     if not isinstance(name, str):
@@ -121,7 +121,7 @@ def open_folder(place: Place | Source, storage_options: StorageOptions = None) -
 
 def folder_of(source: Source) -> Folder | None:
     """The folder that a file is in, if it was opened by name."""
-    return Folder(os.path.dirname(source.path)) if source.path else source.folder
+    return source.folder or (Folder(os.path.dirname(source.path)) if source.path else None)
 
 
 def open_source(place: Place | Source, storage_options: StorageOptions = None) -> Source:

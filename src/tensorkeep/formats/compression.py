@@ -31,11 +31,11 @@ class Decompressed(NamedTuple):
     damage: CorruptError | None  # if there is any, `source` holds what came before it
 
 
-class _Gunzip:
+class _Inflate:
     """zlib's decompressor, with the interface that those of bz2 and lzma share."""
 
-    def __init__(self) -> None:
-        self._inner = zlib_ng.decompressobj(31)
+    def __init__(self, window_bits: int) -> None:
+        self._inner = zlib_ng.decompressobj(window_bits)
         self.needs_input, self.eof, self.unused_data = True, False, b""
 
     def decompress(self, data: bytes, most: int) -> bytes:
@@ -45,17 +45,41 @@ class _Gunzip:
         return piece
 
 
+class _ZipLzma:
+    """In a zip, four bytes precede the settings of an LZMA stream, and no size follows them."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner, self._has_begun = inner, False
+        self.needs_input, self.eof = True, False
+
+    def decompress(self, data: bytes, most: int) -> bytes:
+        if not self._has_begun:
+            data, self._has_begun = data[4:9] + b"\xff" * 8 + data[9:], True
+        piece: bytes = self._inner.decompress(data, most)
+        self.needs_input, self.eof = self._inner.needs_input, self._inner.eof
+        return piece
+
+
 def _gzip() -> tuple[Any, Any]:
-    return _Gunzip(), zlib_ng.error
+    return _Inflate(31), zlib_ng.error
+
+
+def _deflate() -> tuple[Any, Any]:
+    return _Inflate(-15), zlib_ng.error
 
 
 def _bzip2() -> tuple[Any, type[Exception]]:
     return import_module("bz2").BZ2Decompressor(), OSError
 
 
-def _xz() -> tuple[Any, type[Exception]]:
+def _xz(form: str = "FORMAT_XZ") -> tuple[Any, type[Exception]]:
     lzma, memory = import_module("lzma"), max(_MOST_MEMORY, limits.current().expansion_floor)
-    return lzma.LZMADecompressor(lzma.FORMAT_XZ, memory), lzma.LZMAError
+    return lzma.LZMADecompressor(getattr(lzma, form), memory), lzma.LZMAError
+
+
+def _zip_lzma() -> tuple[Any, type[Exception]]:
+    inner, failure = _xz("FORMAT_ALONE")
+    return _ZipLzma(inner), failure
 
 
 # Python can be built without bz2 and lzma, so only a file that needs one imports it.
@@ -74,6 +98,8 @@ _CODECS = (
     ),
 )  # fmt: skip
 
+ZIP_METHODS: dict[int, Callable[[], tuple[Any, Any]]] = {8: _deflate, 12: _bzip2, 14: _zip_lzma}
+
 
 def codec_of(head: bytes) -> Codec | None:
     return next((codec for codec in _CODECS if codec.start.match(head)), None)
@@ -82,6 +108,16 @@ def codec_of(head: bytes) -> Codec | None:
 def codec_named_in(name: str) -> Codec | None:
     """The one that a file's suffix asks for."""
     return next((codec for codec in _CODECS if name.lower().endswith(codec.suffix)), None)
+
+
+def peek_content(outer: Source, codec: Codec, size: int) -> bytes:
+    """Up to `size` bytes from the start of the content, without decompressing the rest."""
+    head = bytearray()
+    for piece in _Streams(outer, codec):
+        head += piece
+        if len(head) >= size:
+            break
+    return bytes(head[:size])
 
 
 def decompress(outer: Source, codec: Codec) -> Decompressed:

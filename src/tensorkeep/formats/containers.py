@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from tensorkeep.errors import TensorkeepError
+from tensorkeep.errors import FormatError, TensorkeepError
 from tensorkeep.files.sources import Source
-from tensorkeep.formats import wrong_files
+from tensorkeep.formats import tar_headers, wrong_files
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.legacy import tar
 from tensorkeep.formats.zip import listing as zip_listing
@@ -26,15 +26,22 @@ class Container(NamedTuple):
     matches: Callable[[bytes, Source], bool]
     list_members: Callable[[Source, ReadOptions], Any]  # something with `names`
     contents: Sequence[ContentReader]
-    refusal: Callable[[list[str]], TensorkeepError]  # for names that no reader claims
+    refusal: Callable[[list[str]], TensorkeepError | None]  # for names of a kind that we know
 
     def read(self, source: Source, options: ReadOptions) -> Document:
+        if document := self.read_unless_archive(source, options):
+            return document
+        raise FormatError("it is an archive of other files, not a checkpoint")
+
+    def read_unless_archive(self, source: Source, options: ReadOptions) -> Document | None:
         listed = self.list_members(source, options)
         for reader in self.contents:
             if reader.matches_listing(listed):
                 return reader.read_listing(listed, options)
-        raise self.refusal(listed.names)
+        if error := self.refusal(listed.names):
+            raise error
+        return None
 
 
 ZIP = Container(zip_listing.matches, zip_listing.list_zip, [zip_reader], wrong_files.other_zip)
-TAR = Container(tar.matches, tar.list_tar, [tar], wrong_files.other_tar)
+TAR = Container(tar_headers.matches, tar.list_tar, [tar], lambda _: None)

@@ -2,114 +2,175 @@
 
 from __future__ import annotations
 
+import os
+import re
+from contextlib import closing, nullcontext
 from functools import partial
 
 from tensorkeep.core.gc import collector_paused
 from tensorkeep.errors import EmptyFileError, FormatError, TensorkeepError, TruncatedError, about
 from tensorkeep.files.folders import Folder
-from tensorkeep.files.places import (
-    Place,
-    base_name,
-    exists,
-    name_of,
-    open_folder,
-    open_source,
-    path_of,
-    sibling,
-)
+from tensorkeep.files.places import Place, base_name, name_of, path_of
 from tensorkeep.files.sources import Source, StreamSource
 from tensorkeep.formats import containers, shards, wrong_files
-from tensorkeep.formats.compression import Codec, codec_of, decompress
+from tensorkeep.formats.archives.folder import ArchiveFolder, MemberSource
+from tensorkeep.formats.archives.kinds import HEAD, kind_of
+from tensorkeep.formats.archives.paths import open_place
+from tensorkeep.formats.compression import Codec, codec_of, decompress, peek_content
 from tensorkeep.formats.dcp import reader as dcp
-from tensorkeep.formats.document import Document, FileReader, FolderReader, ReadFile, ReadOptions
+from tensorkeep.formats.document import Document, FileReader, FolderReader, ReadOptions
 from tensorkeep.formats.legacy import bare_pickle
 from tensorkeep.formats.legacy import reader as legacy
 from tensorkeep.formats.safetensors import reader as safetensors
 from tensorkeep.formats.t7 import reader as t7
 
 # safetensors is first because it begins with a length, which could spell any other mark.
-_MARKED: list[FileReader] = [safetensors, containers.ZIP, legacy, containers.TAR]
+_MARKED: list[FileReader] = [safetensors, legacy]
+_CONTAINERS = [containers.ZIP, containers.TAR]
 _GUESSED: list[FileReader] = [bare_pickle, t7]  # they have no magic number to go by
-_FOLDER_FORMATS: list[FolderReader] = [dcp, shards]
-_HEAD = 512
+SET_FORMATS: list[FolderReader] = [dcp]  # whose checkpoint is several files of a folder
+_FOLDER_FORMATS: list[FolderReader] = [*SET_FORMATS, shards]
 _MOST_CODECS = 2  # a server may compress a compressed file
+_PICKLE_MARK = re.compile(rb"\x80(\x02[]}(c]|\x03[]}(c]|[\x04\x05]\x95)")
 
 
-def open_document(place: Place | Source, options: ReadOptions | None = None) -> Document:
+def open_document(place: Place | Source | Folder, options: ReadOptions | None = None) -> Document:
     """Read the structure. Unless salvaging, every tensor in the result is within its bounds."""
     options = options or ReadOptions()
+    with about(name_of(place)):
+        content = open_content(place, options)
+        if isinstance(content, Document):
+            return content
+        from tensorkeep.formats.search import only_checkpoint  # which opens each member from here
+
+        with content:
+            return only_checkpoint(content, options)
+
+
+def open_content(place: Place | Source | Folder, options: ReadOptions) -> Document | ArchiveFolder:
+    """As `open_document`, but an archive is given as the folder that it is."""
     with about(name_of(place)), collector_paused():
-        if (folder := _folder_meant(place, options)) is not None:
-            document = _read_folder(folder, options)
+        opened = open_place(place, options.storage_options)
+        content: Document | ArchiveFolder
+        if isinstance(opened, Folder):
+            with nullcontext() if opened is place else opened:
+                content = _read_folder(opened, options)
+        elif folder := _folder_indexed_by(place, opened):
+            with closing(opened):
+                content = _read_folder(folder, options)
         else:
-            document = _read_file(open_source(place, options.storage_options), options)
-        try:
-            document.become_origin(salvaged=options.salvage)
-            if not options.salvage:
-                document.check()
-        except BaseException:
-            document.close()
-            raise
-        return document
+            content = _read_file(opened, options)
+        if isinstance(content, Document):
+            _finish(content, options)
+        return content
 
 
-def _folder_meant(place: Place | Source, options: ReadOptions) -> Folder | None:
-    """The folder that `place` is, or of whose distributed checkpoint it is the index."""
-    path, storage_options = path_of(place), options.storage_options
-    if path and base_name(path) == ".metadata" and exists(path, storage_options):
-        return open_folder(sibling(path, "") or ".", storage_options)
-    return open_folder(place, storage_options)
+def is_marked(source: Source) -> bool:
+    """Whether the file says what format it is, so that a failure to read it means damage."""
+    head = source.peek(0, HEAD)
+    if codec := codec_of(head):
+        head = peek_content(source, codec, HEAD)
+    marked = _first_match(_MARKED, head, source) or kind_of(head, source)
+    return bool(marked or _PICKLE_MARK.match(head) or shards.matches(head, source))
+
+
+def _finish(document: Document, options: ReadOptions) -> None:
+    try:
+        document.become_origin(salvaged=options.salvage)
+        if not options.salvage:
+            document.check()
+    except BaseException:
+        document.close()
+        raise
+
+
+def _folder_indexed_by(place: object, source: Source) -> Folder | None:
+    """The index of a distributed checkpoint stands for its folder."""
+    path = path_of(place)
+    if not path or base_name(path) != ".metadata":
+        return None
+    return Folder(os.path.dirname(path) or ".") if source.path else source.folder
 
 
 def _read_folder(folder: Folder, options: ReadOptions) -> Document:
     names = folder.names()
     for candidate in _FOLDER_FORMATS:
         if candidate.matches_folder(names):
-            document = candidate.read_folder(folder, options, _part_reader(options))
-            document.folder = folder.name
+            document = candidate.read_folder(folder, options, partial(_read_part, options=options))
+            document.folder, document.archive = folder.name, folder.archive
             return document
     raise wrong_files.other_folder(folder.name, names)
 
 
-def _part_reader(options: ReadOptions) -> ReadFile:
-    return partial(_read_file, options=options, may_be_index=False)
+def _read_part(source: Source, options: ReadOptions) -> Document:
+    if isinstance(content := _read_file(source, options, may_be_index=False), Document):
+        return content
+    content.close()
+    raise FormatError("it is an archive, not a part of a checkpoint", file=source.name)
 
 
 def _read_file(
     source: Source, options: ReadOptions, *, may_be_index: bool = True, codecs: int = 0
-) -> Document:
-    """`source` is closed with the document, or at once on failure."""
+) -> Document | ArchiveFolder:
+    """`source` is closed with the result, or at once on failure."""
     try:
         with about(source.name):
-            head = source.peek(0, _HEAD)
-            if not head and isinstance(source, StreamSource):
-                raise EmptyFileError(
-                    "the file is empty from where the stream stands",
-                    "If it has just been written or read, seek(0) first",
-                )
-            if not head:
-                raise EmptyFileError("the file is empty", "Whatever wrote or fetched it has failed")
-            if found := _first_match(_MARKED, head, source):
-                return found.read(source, options)
-            if codec := codec_of(head):
-                return _read_compressed(source, codec, options, codecs + 1)
-            if wrong := wrong_files.by_signature(head):
-                raise wrong
-            if may_be_index and shards.matches(head, source):
-                return shards.read_index(source, _part_reader(options))
-            if found := _first_match(_GUESSED, head, source):
-                return found.read(source, options)
-            raise wrong_files.unknown_file(head)
+            content = _read_by_content(source, options, may_be_index, codecs)
     except BaseException:
         source.close()
         raise
+    if isinstance(source, MemberSource):
+        content.archive = source.archive
+        if isinstance(content, Document):
+            # The shards of an index are in the same archive, though perhaps stored otherwise.
+            members = (each for each in content.sources if isinstance(each, MemberSource))
+            content.checksummed |= source.checksummed and all(m.checksummed for m in members)
+    return content
+
+
+def _read_by_content(
+    source: Source, options: ReadOptions, may_be_index: bool, codecs: int
+) -> Document | ArchiveFolder:
+    head = _head_of(source)
+    if found := _first_match(_MARKED, head, source):
+        return found.read(source, options)
+    for container in _CONTAINERS:
+        if container.matches(head, source) and (
+            document := container.read_unless_archive(source, options)
+        ):
+            return document
+    if kind := kind_of(head, source):
+        source.consumed(source.size)
+        return ArchiveFolder.of(kind.read(source))
+    if codec := codec_of(head):
+        return _read_compressed(source, codec, options, codecs + 1)
+    if wrong := wrong_files.by_signature(head):
+        raise wrong
+    if may_be_index and shards.matches(head, source):
+        return shards.read_index(source, partial(_read_part, options=options))
+    if found := _first_match(_GUESSED, head, source):
+        return found.read(source, options)
+    raise wrong_files.unknown_file(head)
+
+
+def _head_of(source: Source) -> bytes:
+    if head := source.peek(0, HEAD):
+        return head
+    if isinstance(source, StreamSource):
+        raise EmptyFileError(
+            "the file is empty from where the stream stands",
+            "If it has just been written or read, seek(0) first",
+        )
+    raise EmptyFileError("the file is empty", "Whatever wrote or fetched it has failed")
 
 
 def _first_match(formats: list[FileReader], head: bytes, source: Source) -> FileReader | None:
     return next((candidate for candidate in formats if candidate.matches(head, source)), None)
 
 
-def _read_compressed(outer: Source, codec: Codec, options: ReadOptions, depth: int) -> Document:
+def _read_compressed(
+    outer: Source, codec: Codec, options: ReadOptions, depth: int
+) -> Document | ArchiveFolder:
     if depth > _MOST_CODECS:
         raise FormatError("it is compressed over and over", f"Decompress it with {codec.name} -d")
     inner, checksummed, damage = decompress(outer, codec)
@@ -118,13 +179,17 @@ def _read_compressed(outer: Source, codec: Codec, options: ReadOptions, depth: i
         inner.close()
         raise damage
     try:
-        document = _read_file(inner, options, may_be_index=False, codecs=depth)
+        content = _read_file(inner, options, may_be_index=False, codecs=depth)
     except TensorkeepError as error:
         raise (damage or error) from None
     # What precedes a cut is sound. Other damage may be anywhere, and only checksums can find it.
-    if damage and not (isinstance(damage, TruncatedError) or document.checksummed):
-        document.close()
+    has_checksums = isinstance(content, Document) and content.checksummed
+    if damage and not (isinstance(damage, TruncatedError) or has_checksums):
+        content.close()
         raise damage
-    document.codec = codec
-    document.checksummed |= checksummed
-    return document
+    if isinstance(content, Document):
+        content.codec = codec
+        content.checksummed |= checksummed
+    else:
+        content.contents.note_compression(checksummed, damage)
+    return content

@@ -48,6 +48,7 @@ class Document:
     trailing_bytes: int = 0  # after this checkpoint in the same stream
     codec: Codec | None = None  # that the whole file is compressed with
     folder: str | None = None  # if the caller named one, and not a file
+    archive: str | None = None  # the name of the archive that it is in
     python: bool = field(init=False)  # whether its classes are Python's, and so may be allowed
 
     def __post_init__(self) -> None:

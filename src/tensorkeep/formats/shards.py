@@ -17,6 +17,7 @@ from tensorkeep.files.places import folder_of
 from tensorkeep.files.sources import Source
 from tensorkeep.formats.document import Document, ReadFile, ReadOptions, keep_both
 from tensorkeep.formats.json_header import read_json
+from tensorkeep.formats.wrong_files import SeveralCheckpointsError
 from tensorkeep.pickling.reader import Reading
 
 _JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
@@ -74,16 +75,23 @@ def _candidates(names: list[str]) -> list[str]:
     return next(filter(None, (list(filter(rank.fullmatch, whole)) for rank in _RANKS)), [])
 
 
+def lack_of_index(names: list[str]) -> CorruptError | None:
+    """The error for a folder of these files, if they are shards that nothing joins."""
+    found = list(filter(_SHARD.fullmatch, names))
+    if not found or _candidates(names):
+        return None
+    return CorruptError(
+        f"it holds the shards {listing(found, 3)}, but not their index",
+        "Fetch the .index.json file too, or pass one shard",
+    )
+
+
 def _choose(folder: Folder) -> str:
     """The one file that stands for the folder."""
     names = folder.names()
+    if error := lack_of_index(names):
+        raise error
     found = _candidates(names)
-    if not found:
-        raise CorruptError(
-            f"it holds the shards {listing(filter(_SHARD.fullmatch, names), 3)}, but not their "
-            "index",
-            "Fetch the .index.json file too, or pass one shard",
-        )
     indexes = list(filter(_INDEX.fullmatch, found))
     if len(found) > 1 and len(indexes) == 1:  # the other files may be its shards
         index = folder.open(indexes[0])
@@ -94,7 +102,7 @@ def _choose(folder: Folder) -> str:
             index.close()
         found = [name for name in found if name in indexes or name not in shards]
     if len(found) > 1:
-        raise FormatError(
+        raise SeveralCheckpointsError(
             f"it holds several checkpoints: {listing(found)}", "Pass the path of the one you mean"
         )
     return found[0]

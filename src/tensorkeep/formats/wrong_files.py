@@ -6,6 +6,8 @@ import re
 import shlex
 
 from tensorkeep.errors import CorruptError, FormatError, TensorkeepError, TruncatedError, listing
+from tensorkeep.files import places
+from tensorkeep.formats.archives.base import Archive
 
 _FETCH = "Fetch the file from its direct link, with any login that it needs"
 _UNPACK = "Unpack it, and open the checkpoint in it"
@@ -40,6 +42,11 @@ _SIGNATURES = [
 _MARKS = (b"PK\x03\x04", b"\x80\x02", b"\x1f\x8b\x08", b"BZh1", b"\xfd7zXZ\0", b"././@PaxHeader\0")
 _TEXT = re.compile(rb"[^\0-\x08\x0e-\x1a\x1c-\x1f]*")
 _CHECKPOINT_NAME = re.compile(r"\.(pt|pth|ptl|bin|ckpt|th|t7|pkl|safetensors|tar)(\.\w+)?$")
+# macOS keeps a file's attributes beside it, under its name with "._" in front.
+_SURE_NAME = re.compile(
+    r"(?!\._)(.+\.(pt|pth|ptl|ckpt|t7|safetensors|nemo|tka|pth\.tar)"
+    r"|(\w*pytorch_model|adapter_model|optimizer|scheduler)[\w.-]*\.bin|.+\.(safetensors|bin)\.index\.json)"
+)
 
 
 def by_signature(head: bytes) -> TensorkeepError | None:
@@ -73,8 +80,8 @@ def unknown_file(head: bytes) -> FormatError:
     )
 
 
-def other_zip(names: list[str]) -> TensorkeepError:
-    """The error for a zip file without a checkpoint's pickle."""
+def other_zip(names: list[str]) -> TensorkeepError | None:
+    """The error for a zip file without a checkpoint's pickle, unless it is a mere archive."""
     below_root = {name.partition("/")[2] for name in names}
     if names and all(name.endswith(".npy") for name in names):
         return _not_a_checkpoint("a NumPy .npz archive", "Read it with numpy.load")
@@ -90,11 +97,31 @@ def other_zip(names: list[str]) -> TensorkeepError:
         )
     if "version" in below_root and below_root & {"data/0", "byteorder"}:
         return CorruptError("the zip lacks its record 'data.pkl'", "Fetch the file again")
-    return _not_a_checkpoint(f"a zip file of {listing(names, 4) or 'nothing'}", _UNPACK)
+    return None
 
 
-def other_tar(names: list[str]) -> FormatError:
-    return _not_a_checkpoint(f"a tar file of {listing(names, 4) or 'nothing'}", _UNPACK)
+class SeveralCheckpointsError(FormatError):
+    """A folder or an archive does not stand for one checkpoint, though it holds some."""
+
+
+def several_checkpoints(archive: str, paths: list[str]) -> FormatError:
+    example = places.child(archive, paths[0].lstrip("/"))
+    return SeveralCheckpointsError(
+        f"it is an archive of {len(paths):,} checkpoints: {listing(paths)}",
+        f"Name one, as in {example!r}, or see them all with `tensorkeep explain`",
+    )
+
+
+def no_checkpoint(archive: Archive) -> FormatError:
+    what = f"an archive of {listing(archive.members, 4) or 'nothing'}"
+    return _not_a_checkpoint(what, "None of the files in it is one")
+
+
+def is_named_as_checkpoint(path: str) -> bool:
+    """Whether people keep nothing else under such a name, so that other content is a fault."""
+    *folders, name = path.split("/")
+    is_python_path_file = folders[-1:] in (["site-packages"], ["dist-packages"])
+    return bool(_SURE_NAME.fullmatch(name)) and not is_python_path_file
 
 
 def other_folder(path: str, names: list[str]) -> FormatError:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import re
-import tarfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, NamedTuple
 
 from tensorkeep.core.tensors.dtypes import BY_STORAGE_CLASS, UINT8
@@ -15,21 +14,15 @@ from tensorkeep.core.tree.nodes import Global, Node
 from tensorkeep.errors import CorruptError, TruncatedError
 from tensorkeep.files.sources import SliceSource, Source
 from tensorkeep.files.stored import StoredRange
-from tensorkeep.formats import catalog
+from tensorkeep.formats import catalog, tar_headers
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.legacy.cursor import Cursor
 from tensorkeep.pickling.strings import text
 from tensorkeep.pickling.torch_reading import expect, storage_dtype
 
-_BLOCK = tarfile.BLOCKSIZE
 _NEEDED = ("storages", "tensors", "pickle")
-_MOST_HEADERS = 64  # torch writes eight
-_PAX_SIZE = re.compile(rb"^\d+ size=(\d{1,19})$", re.MULTILINE)
+_MOST_MEMBERS = 32  # torch writes four
 _CUT = "the file is truncated before its bytes end"
-
-
-def matches(head: bytes, source: Source) -> bool:
-    return head.startswith(b"ustar", 257) or head.startswith(b"././@PaxHeader\0")
 
 
 class TarListing(NamedTuple):
@@ -147,28 +140,15 @@ def _key(key: Node) -> int:
 
 
 def list_tar(source: Source, options: ReadOptions) -> TarListing:
-    """`tarfile` itself would believe any size or chain."""
-    members: dict[str, tuple[int, int]] = {}
-    offset, pax_size = 0, None
-    for _ in range(_MOST_HEADERS):
-        block = source.peek(min(offset, source.size), _BLOCK)
-        if block == bytes(_BLOCK) or members.keys() >= {*_NEEDED}:
-            break
-        if len(block) < _BLOCK and members and not members.keys() & {"sys_info", *_NEEDED}:
-            break
-        source.require(offset, _BLOCK)
-        try:
-            header = tarfile.TarInfo.frombuf(block, "utf-8", "replace")
-        except tarfile.HeaderError as error:
-            raise CorruptError(f"the tar header at byte {offset:,} is damaged: {error}") from None
-        size, pax_size = header.size if pax_size is None else pax_size, None
-        if size < 0:
-            raise CorruptError(f"the tar header at byte {offset:,} has a negative size")
-        offset += _BLOCK
-        if header.type == tarfile.XHDTYPE:  # from 8 GiB on, it has the next member's size
-            found = _PAX_SIZE.search(source.peek(offset, min(size, 8 * _BLOCK)))
-            pax_size = int(found[1]) if found else None
-        elif header.isreg():
-            members[header.name.removeprefix("./")] = (offset, size)
-        offset += size + -size % _BLOCK
-    return TarListing(source, members)
+    """The first members, which are enough to tell a checkpoint from an archive."""
+    listed = TarListing(source, {})
+    try:
+        for header, start in islice(tar_headers.members(source), _MOST_MEMBERS):
+            if header.isreg():
+                listed.members[header.name.removeprefix("./")] = (start, header.size)
+            if listed.members.keys() >= {*_NEEDED}:
+                break
+    except CorruptError:
+        if not listed.members or listed.members.keys() & {"sys_info", *_NEEDED}:
+            raise
+    return listed

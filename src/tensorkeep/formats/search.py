@@ -1,0 +1,268 @@
+"""Finds every checkpoint below a folder by its content. A set of shards is one checkpoint."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from tensorkeep.core import limits
+from tensorkeep.errors import FormatError, TensorkeepError
+from tensorkeep.files import places
+from tensorkeep.files.folders import Entry, Folder
+from tensorkeep.files.sources import Source
+from tensorkeep.files.walk import Listed, walk
+from tensorkeep.formats import detect, shards, wrong_files
+from tensorkeep.formats.archives.folder import ArchiveFolder
+from tensorkeep.formats.document import Document, FolderReader, ReadOptions
+from tensorkeep.formats.recording import RecordingFolder
+
+_DEEPEST_ARCHIVE = 3
+_MOST_MEMBERS = 5_000  # an archive with more is a data set, and is searched only when it is named
+
+Failure = TensorkeepError | OSError
+
+
+@dataclass(eq=False)
+class Found:
+    """A checkpoint, or a file that is not one."""
+
+    path: str  # from the top, with slashes
+    name: str  # for messages
+    files: list[Entry]  # named by their paths from the top
+    reopen: Callable[[], Source | Folder] = field(repr=False)  # until the search goes on
+    document: Document | None = None  # open until the search goes on
+    error: Failure | None = None  # why it cannot be read, if it seems to be a checkpoint
+    reason: str = ""  # why it is passed over otherwise
+    same_as: str | None = None  # the path of the file that this is another link to
+    is_folder: bool = False  # whether `path` names a folder
+    archive: str | None = None  # the path of the archive that it is in, if that is below the top
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return bool(self.document or self.error)
+
+
+def find_checkpoints(top: Folder, options: ReadOptions | None = None) -> Generator[Found]:
+    """One result for each file or set of files, in no useful order. No tensor is read."""
+    return _Search(options or ReadOptions()).below(top)
+
+
+def only_checkpoint(archive: ArchiveFolder, options: ReadOptions) -> Document:
+    """The one checkpoint of an archive. Those without tensors, such as settings, do not count."""
+    if archive.contents.damage and not options.salvage:
+        raise archive.contents.damage
+    with ExitStack() as others:
+        found, paths = _candidates(archive, options, others)
+        if not found:
+            raise archive.contents.damage or wrong_files.no_checkpoint(archive.contents)
+        if len(found) > 1:
+            raise wrong_files.several_checkpoints(archive.name, paths)
+        if not isinstance(found[0], Document):
+            raise found[0]
+        others.pop_all()
+        return found[0]
+
+
+def _candidates(
+    archive: ArchiveFolder, options: ReadOptions, cleanup: ExitStack
+) -> tuple[list[Document | Failure], list[str]]:
+    """Up to two that the archive may stand for, left open, and the paths of all checkpoints."""
+    best: list[Document | Failure] = []
+    best_has_tensors, paths = False, []
+    for found in find_checkpoints(archive, options):
+        if not (result := found.document or found.error) or result is archive.contents.damage:
+            continue
+        paths.append(found.path + "/" * found.is_folder)
+        has_tensors = not found.document or bool(found.document.table.by_storage())
+        if has_tensors and not best_has_tensors:
+            cleanup.close()
+            best, best_has_tensors = [], True
+        if has_tensors == best_has_tensors and len(best) < 2:
+            best.append(result)
+            if found.document:
+                cleanup.callback(found.document.close)
+                found.document = None  # so that the search leaves it open
+    return best, sorted(paths)
+
+
+class _Search:
+    def __init__(self, options: ReadOptions, depth: int = 0, growth: _Growth | None = None) -> None:
+        self._options, self._depth, self._growth = options, depth, growth
+        self._files: dict[str, Entry] = {}  # by path, and named by it
+        self._taken: set[str] = set()  # the paths that belong to a set
+        self._first_path: dict[Hashable, str] = {}  # by identity
+
+    def below(self, top: Folder) -> Generator[Found]:
+        if isinstance(top, ArchiveFolder):
+            self._growth = self._growth or _Growth(top.contents.source)
+            if damage := top.contents.damage:
+                yield Found("", top.name, [], lambda: top, error=damage, is_folder=True)
+        folders = list(walk(top))
+        files = [(at, entry) for at in folders for entry in at.entries if entry.kind != "folder"]
+        for at, entry in files:
+            self._files[_path(at, entry)] = _as_seen_from_top(at, entry)
+        # A run's folder may stand for its newest step, which must be found under its own name.
+        for at in reversed(folders):
+            yield from _each_closed(self._sets(at))
+        # An index comes before its shards, and a file before the symlinks to it.
+        files.sort(key=lambda f: (not f[1].name.endswith(".json"), f[0].is_linked or f[1].is_link))
+        for at, entry in files:
+            if _path(at, entry) not in self._taken:
+                yield from self._file(at, entry)
+
+    def _sets(self, at: Listed) -> Iterator[Found]:
+        whole = partial(Found, at.path, at.folder.name, [], lambda: at.folder, is_folder=True)
+        if at.error:
+            yield whole(error=at.error)
+        for reader in detect.SET_FORMATS:
+            while reader.matches_folder(names := self._free_names(at)):
+                if (found := self._set(at, names, reader)) is None:
+                    break
+                yield found
+                if not found.files or self._free_names(at) == names:
+                    break
+        if error := shards.lack_of_index(self._free_names(at)):
+            error.file = at.folder.name
+            yield whole(error=error)
+
+    def _free_names(self, at: Listed) -> list[str]:
+        return [entry.name for entry in at.entries if _path(at, entry) not in self._taken]
+
+    def _set(self, at: Listed, names: list[str], reader: FolderReader) -> Found | None:
+        """The files that a reader opens are one checkpoint. None if another set has them."""
+        folder = RecordingFolder(at.folder, names)
+        found = Found(at.path, folder.name, [], lambda: folder, is_folder=True)
+        try:
+            found.document = detect.open_document(folder, self._options)
+        except (TensorkeepError, OSError) as error:
+            found.error = error
+            folder.opened += [name for name in names if reader.matches_folder([name])]
+        paths = self._known(at, folder.opened)
+        if self._taken.isdisjoint(paths):
+            return self._take(found, paths)
+        if found.document:
+            found.document.close()
+        return None
+
+    def _file(self, at: Listed, entry: Entry) -> Iterator[Found]:
+        path, folder = _path(at, entry), RecordingFolder(at.folder)
+        file, name = self._files[path], places.child(folder.name, entry.name)
+        found = Found(path, name, [file], partial(folder.open, entry))
+        if entry.identity is not None and entry.identity in self._first_path:
+            found.same_as = self._first_path[entry.identity]
+            yield found
+            return
+        self._first_path[entry.identity] = path
+        if isinstance(content := self._read(found, entry, folder), ArchiveFolder):
+            with content:
+                yield from self._archive(found, content)
+            return
+        found.document = content
+        if len(folder.opened) > 1:  # it is an index
+            self._take(found, self._known(at, folder.opened))
+        yield from _each_closed([found])
+
+    def _read(self, found: Found, entry: Entry, folder: Folder) -> Document | ArchiveFolder | None:
+        """None if it is unreadable or no checkpoint, and then `found` says why."""
+        is_expected = wrong_files.is_named_as_checkpoint(found.path)
+        if entry.kind == "other" and not (entry.is_link and is_expected):
+            found.reason = "it is not a regular file"
+            return None
+        is_marked = False
+        try:
+            source = folder.open(entry)
+            found.files = [found.files[0]._replace(size=entry.size or source.size)]
+            is_marked = detect.is_marked(source)
+            if self._growth:
+                self._growth.check()
+            content = detect.open_content(source, self._options)
+        except OSError as error:
+            found.error = error
+        except TensorkeepError as error:
+            # Raw data can begin as a pickle or a Torch7 file does, so a failed guess is no damage.
+            if is_expected or (is_marked and not isinstance(error, FormatError)):
+                found.error = error
+            else:
+                found.reason = error.cause
+        else:
+            if self._growth:
+                self._growth.add(content)
+            return content
+        return None
+
+    def _archive(self, file: Found, folder: ArchiveFolder) -> Iterator[Found]:
+        """Its checkpoints. One that has none is a file like any other."""
+        if self._depth >= _DEEPEST_ARCHIVE:
+            yield replace(file, reason="it is an archive within too many others")
+            return
+        if (count := len(folder.contents.members)) > _MOST_MEMBERS:
+            yield replace(file, reason=f"it is an archive of {count:,} files; name it to search it")
+            return
+        others: list[Found] | None = []  # which wait until a checkpoint shows
+        with closing(_Search(self._options, self._depth + 1, self._growth).below(folder)) as search:
+            for found in search:
+                if others is not None and not found.is_checkpoint:
+                    others.append(_within(file, found))
+                    continue
+                yield from others or ()
+                others = None
+                yield _within(file, found)
+        if others is not None:
+            yield replace(file, reason="it is an archive without a checkpoint")
+
+    def _known(self, at: Listed, names: Iterable[str]) -> list[str]:
+        paths = (posixpath.normpath(posixpath.join(at.path, name)) for name in names)
+        return [path for path in dict.fromkeys(paths) if path in self._files]
+
+    def _take(self, found: Found, paths: list[str]) -> Found:
+        found.files = [self._files[path] for path in paths]
+        self._taken.update(paths)
+        for file in found.files:
+            self._first_path.setdefault(file.identity, file.name)
+        return found
+
+
+class _Growth:
+    """What the compressed members of an archive have grown to, since each alone may be small."""
+
+    def __init__(self, archive: Source) -> None:
+        self._stored, self._bytes = archive.size, 0
+
+    def add(self, content: Document | ArchiveFolder) -> None:
+        if isinstance(content, ArchiveFolder):
+            self._bytes += sum(member.size for member in content.contents.members.values())
+        elif content.codec:
+            self._bytes += content.file_bytes
+
+    def check(self) -> None:
+        limits.check_expansion(self._stored, self._bytes, "the files within its archive")
+
+
+def _each_closed(results: Iterable[Found]) -> Iterator[Found]:
+    for found in results:
+        try:
+            yield found
+        finally:
+            if found.document:
+                found.document.close()
+
+
+def _path(at: Listed, entry: Entry) -> str:
+    return posixpath.join(at.path, entry.name)
+
+
+def _as_seen_from_top(at: Listed, entry: Entry) -> Entry:
+    return entry._replace(name=_path(at, entry), is_link=entry.is_link or at.is_linked)
+
+
+def _within(archive: Found, found: Found) -> Found:
+    def from_top(path: str) -> str:
+        return posixpath.join(archive.path, path).rstrip("/")
+
+    found.path, found.archive = from_top(found.path), archive.path
+    found.files = [file._replace(name=from_top(file.name)) for file in found.files]
+    found.same_as = found.same_as and from_top(found.same_as)
+    return found
