@@ -223,6 +223,10 @@ def _stock_records():
     return records_of(stock_dumps(weights()))
 
 
+def _packed(dumps):
+    return {"config.yaml": b"size: 3\n", "weights.ckpt": dumps(weights())}
+
+
 FIXTURES = {
     "zip": _file(lambda: stock_dumps(weights())),
     "zip-deflated": _file(lambda: zipped(_stock_records(), method=zipfile.ZIP_DEFLATED)),
@@ -246,8 +250,12 @@ FIXTURES = {
     "zip-shards": _shards("pytorch_model.bin", stock_dumps, by_index=True),
     "t7": _file(lambda: t7(weights())),
     "dcp": _distributed,
+    "zip-in-zip": _file(lambda: zipped(_packed(stock_dumps))),
+    "legacy-in-zip": _file(lambda: zipped(_packed(legacy), method=zipfile.ZIP_DEFLATED)),
+    "safetensors-in-tar": _file(lambda: tarred(_packed(safetensors.torch.save))),
+    "legacy-in-tar-gzip": _file(lambda: gzip.compress(tarred(_packed(legacy)), mtime=0)),
 }
 FOLDERS = {"safetensors-shards", "zip-shards", "dcp"}  # checkpoints of several files
 CHECKSUMMED = {
     name for name in FIXTURES if name.startswith(("zip", "torchscript")) and name != "zip-no-crc"
-} | {"legacy-bzip2", "safetensors-xz", "dcp"}
+} | {"legacy-in-zip", "legacy-in-tar-gzip", "legacy-bzip2", "safetensors-xz", "dcp"}
