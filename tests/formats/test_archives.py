@@ -192,3 +192,12 @@ def test_stable_baselines():
     with zipfile.ZipFile(SB3) as archive:
         want = torch.load(io.BytesIO(archive.read("policy.pth")), "cpu", weights_only=True)
     assert_same(tk.load(SB3 / "policy.pth", "cpu"), want)
+
+
+@pytest.mark.parametrize("name", ["deflated.zip", "pax.tar", "a.tar.gz"])
+def test_shrink_never_replaces_an_archive_by_its_member(name, tmp_path):
+    path = pack(tmp_path, name, {"config.yaml": b"size: 3", "model.pt": STOCK})
+    before = path.read_bytes()
+    with pytest.raises(tk.UsageError):
+        tk.shrink(path, path, force=True)
+    assert path.read_bytes() == before

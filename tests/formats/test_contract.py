@@ -127,7 +127,7 @@ def read_damaged(data):
             return facts({k: v for k, v in checkpoint.tensors.items() if v.nbytes < 1 << 20})
     except tk.TensorkeepError as error:
         refusal = error
-    assert refusal.file == source.name
+    assert refusal.file.partition("/")[0] == source.name  # or a member of it
     return None
 
 

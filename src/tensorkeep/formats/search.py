@@ -63,6 +63,7 @@ def only_checkpoint(archive: ArchiveFolder, options: ReadOptions) -> Document:
         if not isinstance(found[0], Document):
             raise found[0]
         others.pop_all()
+        found[0].folder = archive.name
         return found[0]
 
 
