@@ -252,7 +252,9 @@ FIXTURES = {
     "dcp": _distributed,
     "zip-in-zip": _file(lambda: zipped(_packed(stock_dumps))),
     "legacy-in-zip": _file(lambda: zipped(_packed(legacy), method=zipfile.ZIP_DEFLATED)),
-    "safetensors-in-tar": _file(lambda: tarred(_packed(safetensors.torch.save))[: 9 * tarfile.BLOCKSIZE]),
+    "safetensors-in-tar": _file(
+        lambda: tarred(_packed(safetensors.torch.save))[: 9 * tarfile.BLOCKSIZE]
+    ),
     "legacy-in-tar-gzip": _file(lambda: gzip.compress(tarred(_packed(legacy)), mtime=0)),
 }
 FOLDERS = {"safetensors-shards", "zip-shards", "dcp"}  # checkpoints of several files

@@ -173,7 +173,9 @@ def test_a_compressed_file_is_explained_at_its_size_on_disk(bloated):
 def test_every_format_sums_exactly(name, tmp_path):
     path = FIXTURES[name](tmp_path)
     report = tk.explain(path)
-    assert_exact(report, report.file_bytes if name in FOLDERS or "-in-" in name else path.stat().st_size)
+    assert_exact(
+        report, report.file_bytes if name in FOLDERS or "-in-" in name else path.stat().st_size
+    )
     if not name.endswith(("deflated", "gzip", "bzip2", "xz", "protocol-0")):
         assert report.categories["weights"] == sum(t.nbytes for t in weights().values())
 
