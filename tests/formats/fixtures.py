@@ -251,7 +251,7 @@ FIXTURES = {
     "t7": _file(lambda: t7(weights())),
     "dcp": _distributed,
     "zip-in-zip": _file(lambda: zipped(_packed(stock_dumps))),
-    "legacy-in-zip": _file(lambda: zipped(_packed(legacy), method=zipfile.ZIP_DEFLATED)),
+    "legacy-in-zip-deflated": _file(lambda: zipped(_packed(legacy), method=zipfile.ZIP_DEFLATED)),
     "safetensors-in-tar": _file(
         lambda: tarred(_packed(safetensors.torch.save))[: 9 * tarfile.BLOCKSIZE]
     ),
@@ -260,4 +260,4 @@ FIXTURES = {
 FOLDERS = {"safetensors-shards", "zip-shards", "dcp"}  # checkpoints of several files
 CHECKSUMMED = {
     name for name in FIXTURES if name.startswith(("zip", "torchscript")) and name != "zip-no-crc"
-} | {"legacy-in-zip", "legacy-in-tar-gzip", "legacy-bzip2", "safetensors-xz", "dcp"}
+} | {"legacy-in-zip-deflated", "legacy-in-tar-gzip", "legacy-bzip2", "safetensors-xz", "dcp"}
