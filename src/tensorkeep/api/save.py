@@ -17,8 +17,9 @@ from tensorkeep.core.tree.selection import Patterns, select
 from tensorkeep.errors import UsageError, about
 from tensorkeep.files.places import Place, StorageOptions, name_of, open_sink
 from tensorkeep.formats.zip.writer import ZipFile
-from tensorkeep.frameworks.capture import capture
+from tensorkeep.frameworks.capture import capture, downloading
 from tensorkeep.pickling.libtorch import for_libtorch
+from tensorkeep.pickling.writer import write_pickle
 
 
 def save(
@@ -76,16 +77,17 @@ def save(
         with collector_paused():
             tree = _edited(capture(obj, protocol=protocol), drop, drop_scratch, target)
             tree, table = compact_with_table(tree) if compact else (tree, None)
-            file = ZipFile.of(
-                tree,
-                table,
-                protocol=2 if target == "libtorch" else protocol,
-                alignment=alignment,
-                byteorder_record=not _disable_byteorder_record,
-            )
-            with destination() as sink:
-                file.write(sink, progress)
-            del tree, table, file  # before the collector is back, or it would walk them all
+            pickled = write_pickle(tree, table, protocol=2 if target == "libtorch" else protocol)
+            with downloading(pickled.storages) as storages:
+                file = ZipFile(
+                    pickled._replace(storages=storages),
+                    alignment=alignment,
+                    byteorder_record=not _disable_byteorder_record,
+                )
+                with destination() as sink:
+                    file.write(sink, progress)
+            # Before the collector is back, or it would walk them all.
+            del tree, table, pickled, storages, file
 
 
 def dumps(obj: object, **options: Any) -> bytes:

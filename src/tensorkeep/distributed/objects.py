@@ -1,13 +1,15 @@
 """Sends objects over a process group, with their tensor table moved as tensors.
 
 A message is a header of two sizes, then the table's description and the payload in one piece, then
-each entry of the table. Its sizes are negative if the sender could not split its object.
+each entry of the table. Its sizes are negative if the sender could not split its object. What the
+group cannot send from where it is, such as the CPU's memory under NCCL, is laid end to end and goes
+last, through one buffer of bounded size on a device that it can send from.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -19,6 +21,7 @@ from tensorkeep.errors import UnsavableError, UsageError
 
 Group = dist.ProcessGroup | None
 _Move = Callable[[torch.Tensor], Any]  # starts one transfer, and returns what to wait for
+_STAGED = 64 << 20  # bytes in one piece
 
 
 def send_object(obj: object, dst: int, group: Group = None) -> None:
@@ -81,25 +84,73 @@ class _Wire:
         self._kinds = [kind for kind, backend in pairs if kind == "cpu" or backend != "gloo"]
         self.control = "cpu" if "cpu" in self._kinds or not self._kinds else self._kinds[0]
 
-    def carrier(self, kind: str) -> str:
-        """The kind of device that carries tensors of this kind. With no index, the current one."""
-        return kind if kind in self._kinds else self.control
+    def carries(self, kind: str) -> bool:
+        """Whether it moves tensors of this kind of device as they are."""
+        return kind in self._kinds or kind == self.control
 
     def header(self, sizes: tuple[int, int] = (0, 0)) -> torch.Tensor:
         return torch.tensor(sizes, dtype=torch.int64, device=self.control)
 
 
+class _Staging:
+    """Moves flat byte tensors that the group cannot carry, in pieces that both ends cut alike."""
+
+    def __init__(self, wire: _Wire, move: _Move, size: int) -> None:
+        self._move = move
+        self._buffer = torch.empty(min(size, _STAGED), dtype=torch.uint8, device=wire.control)
+
+    def send(self, tensors: Iterable[torch.Tensor]) -> None:
+        for parts, piece in self._pieces(tensors):
+            if len(parts) > 1 and all(part.is_cpu for part in parts):
+                parts = [torch.cat(parts)]  # one wait for the device, and not one for each
+            for part, place in zip(parts, piece.split([*map(len, parts)]), strict=True):
+                place.copy_(part)
+            self._move(piece).wait()
+
+    def receive(self, tensors: Iterable[torch.Tensor]) -> None:
+        for parts, piece in self._pieces(tensors):
+            self._move(piece).wait()
+            arrived = piece.cpu() if len(parts) > 1 else piece
+            for part, values in zip(parts, arrived.split([*map(len, parts)]), strict=True):
+                part.copy_(values)
+
+    def _pieces(
+        self, tensors: Iterable[torch.Tensor]
+    ) -> Iterator[tuple[list[torch.Tensor], torch.Tensor]]:
+        """The parts of `tensors` that make up each piece, and its place in the buffer."""
+        parts, used = [], 0
+        for rest in tensors:
+            while len(rest):
+                part = rest[: _STAGED - used]
+                parts.append(part)
+                rest, used = rest[len(part) :], used + len(part)
+                if used == _STAGED:
+                    yield parts, self._buffer
+                    parts, used = [], 0
+        if parts:
+            yield parts, self._buffer[:used]
+
+
 def _send(obj: object, wire: _Wire, move: _Move) -> None:
     try:
         payload, tensors = split(obj)
-        entries = [(tensor.nbytes, tensor.device.type) for tensor in tensors]
-        carried = [t.to(wire.carrier(t.device.type)).view(torch.uint8) for t in tensors if len(t)]
+        description = json.dumps([(t.nbytes, t.device.type) for t in tensors]).encode()
+        text = torch.frombuffer(bytearray(description + payload), dtype=torch.uint8)
+        flat = [tensor.view(torch.uint8) for tensor in tensors if len(tensor)]
+        carried = [tensor for tensor in flat if wire.carries(tensor.device.type)]
+        staged = [tensor for tensor in flat if not wire.carries(tensor.device.type)]
+        staging = _Staging(wire, move, max(len(text), sum(map(len, staged))))
     except Exception:
         _move_all(move, [wire.header((-1, -1))])  # or the receivers would wait until they time out
         raise
-    description = json.dumps(entries).encode()
-    text = torch.frombuffer(bytearray(description + payload), dtype=torch.uint8).to(wire.control)
-    _move_all(move, [wire.header((len(description), len(payload))), text, *carried])
+    header = wire.header((len(description), len(payload)))
+    if wire.carries("cpu"):
+        _move_all(move, [header, text, *carried])
+    else:
+        _move_all(move, [header])
+        staging.send([text])
+        _move_all(move, carried)
+    staging.send(staged)
 
 
 def _receive(
@@ -109,12 +160,22 @@ def _receive(
     described, rest = header.tolist()
     if described < 0:
         raise UnsavableError(f"rank {sender} could not send its object", "Its own error says why")
-    text = torch.empty(described + rest, dtype=torch.uint8, device=wire.control)
-    _move_all(move, [text])
-    data = text.cpu().numpy().tobytes()
+    text = torch.empty(described + rest, dtype=torch.uint8, device="cpu")
+    if wire.carries("cpu"):
+        _move_all(move, [text])
+    else:
+        _Staging(wire, move, len(text)).receive([text])
+    data = text.numpy().tobytes()
     entries = json.loads(data[:described])
-    tensors = [torch.empty(n, dtype=torch.uint8, device=wire.carrier(kind)) for n, kind in entries]
-    _move_all(move, filter(len, tensors))
+    tensors = []
+    carried: list[torch.Tensor] = []
+    staged: list[torch.Tensor] = []
+    for size, kind in entries:
+        is_carried = wire.carries(kind)
+        tensors.append(torch.empty(size, dtype=torch.uint8, device=kind if is_carried else "cpu"))
+        (carried if is_carried else staged).append(tensors[-1])
+    _move_all(move, filter(len, carried))
+    _Staging(wire, move, sum(map(len, staged))).receive(staged)
     placed = [t.to(device or kind) for t, (_, kind) in zip(tensors, entries, strict=True)]
     return data[described:], placed
 

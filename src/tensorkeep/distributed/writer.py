@@ -5,7 +5,9 @@ from __future__ import annotations
 import io
 import pickle
 import uuid
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -26,10 +28,14 @@ from tensorkeep.files.places import Path, StorageOptions
 from tensorkeep.files.sinks import Sink
 from tensorkeep.formats.dcp.metadata import sealed
 from tensorkeep.formats.zip.writer import ZipFile
-from tensorkeep.frameworks.capture import capture
+from tensorkeep.frameworks.capture import capture, downloading
+from tensorkeep.frameworks.torch.accelerators import device_of
+from tensorkeep.pickling.writer import Pickled, write_pickle
 
 _VERSION = "1.0.0"  # of stock's layout
 _LEAST_WRITE = 1 << 20
+_MOST_AHEAD = 128 << 20  # a planner may make a new tensor for each item that it is asked for
+_Batch = list[tuple[WriteItem, Pickled | io.BytesIO]]
 
 
 class Writer(FolderStorage, StorageWriter):
@@ -73,7 +79,8 @@ class Writer(FolderStorage, StorageWriter):
             opened = places.open_sink(path, durable=True, storage_options=self._options)
             with about(self.checkpoint_id), opened as sink:
                 file = _DataFile(name, sink)
-                results = [file.add(item, planner.resolve_data(item)) for item in plan.items]
+                for batch in _batches(plan.items, planner):
+                    results += file.add_all(batch)
                 file.flush()
         done: Future[list[WriteResult]] = Future()
         done.set_result(results)
@@ -97,15 +104,22 @@ class _DataFile(Sink):
         self._waiting = bytearray()
         self._size = 0
 
-    def add(self, item: WriteItem, data: torch.Tensor | Tensor | io.BytesIO) -> WriteResult:
+    def add_all(self, batch: _Batch) -> list[WriteResult]:
+        shards = [data for _, data in batch if isinstance(data, Pickled)]
+        with downloading([storage for shard in shards for storage in shard.storages]) as fetched:
+            in_order = iter(fetched)
+            for shard in shards:
+                shard.storages[:] = islice(in_order, len(shard.storages))
+            return [self._add(item, data) for item, data in batch]
+
+    def _add(self, item: WriteItem, data: Pickled | io.BytesIO) -> WriteResult:
         place = _StorageInfo(self._name, self._size, 0)
         if isinstance(data, io.BytesIO):
             with data.getbuffer() as value:
                 self.write(value)
                 vars(place)["crc32"] = crc32(value)  # stock keeps the field, and ignores it
         else:
-            tree = data if isinstance(data, Tensor) else capture_shard(item.index.fqn, data)
-            _shard_file(tree).write(self)
+            ZipFile(data).write(self)
         place.length = self._size - place.offset
         return WriteResult(item.index, place.length, place)
 
@@ -133,8 +147,26 @@ def capture_shard(name: str, shard: torch.Tensor) -> Node:
     return capture(shard)
 
 
-def _shard_file(tree: Node) -> ZipFile:
+def _batches(items: list[WriteItem], planner: SavePlanner) -> Iterator[_Batch]:
+    """One item at a time, or on an accelerator several, so that it is not waited for with each."""
+    batch: _Batch = []
+    size, on_device = 0, False
+    for item in items:
+        data: Any = planner.resolve_data(item)
+        if not isinstance(data, io.BytesIO):
+            data = _pickled(
+                data if isinstance(data, Tensor) else capture_shard(item.index.fqn, data)
+            )
+            size += sum(storage.nbytes for storage in data.storages)
+            on_device = on_device or any(map(device_of, data.storages))
+        batch.append((item, data))
+        if size >= _MOST_AHEAD or not on_device or item is items[-1]:
+            yield batch
+            batch, size, on_device = [], 0, False
+
+
+def _pickled(tree: Node) -> Pickled:
     if type(tree) is Tensor and not tree.quantizer:
         # Row-major whatever it is a view of, so that it can be consolidated in one pass.
         tree = Tensor.contiguous(tree.row_major(), tree.dtype, tree.shape)
-    return ZipFile.of(tree)
+    return write_pickle(tree)

@@ -6,6 +6,7 @@ import copyreg
 import pickle
 import sys
 import types
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import reduce
 from typing import TYPE_CHECKING, Any
@@ -32,6 +33,15 @@ _SINGLETON_TYPES = {type(None): None, type(...): ..., type(NotImplemented): NotI
 def capture(obj: object, *, protocol: int = 2) -> Node:
     """The tree of `obj`. Its storages are `obj`'s own memory, which it keeps alive."""
     return _Capture(protocol).copy(obj)
+
+
+def downloading(storages: list[Storage]) -> AbstractContextManager[list[Storage]]:
+    """The storages to read in the block. Those on accelerators are fetched ahead, in order."""
+    if not sys.modules.get("torch"):
+        return nullcontext(storages)
+    from tensorkeep.frameworks.torch import download
+
+    return download.downloading(storages)
 
 
 class _Capture(Copier):

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from itertools import accumulate
 from math import prod
-from operator import mul
+from operator import add, mul
 
 from zlib_ng.zlib_ng import crc32
 
@@ -29,11 +29,11 @@ from tensorkeep.formats.dcp.metadata import Chunk, Extent, Sharded
 class AssembledStorage(Storage):
     """The elements of `tensor` in row-major order. Its shards must cover it exactly."""
 
-    __slots__ = ("_origin", "_reaches", "_shards", "_starts")
+    __slots__ = ("_origin", "_reaches", "_shards", "_starts", "shape")
 
     def __init__(self, tensor: Sharded, contents: DataFiles) -> None:
         super().__init__(prod(tensor.shape) * tensor.dtype.itemsize, "cpu", tensor.dtype)
-        self._origin = contents.origin
+        self.shape, self._origin = tensor.shape, contents.origin
         shards = (_Shard(tensor, chunk, contents) for chunk in tensor.shards)
         self._shards = sorted(shards, key=lambda shard: shard.place.start)
         self._starts = [shard.place.start for shard in self._shards]
@@ -63,12 +63,34 @@ class AssembledStorage(Storage):
             with self._blaming(shard):
                 shard.verify()
 
+    def shards_within(self, region: Chunk) -> list[tuple[Chunk, Tensor]]:
+        """The shards that overlap `region`, each as a tensor on a storage of its own."""
+        found = []
+        for shard in self._shards:
+            if overlap(shard.chunk, region):
+                with self._blaming(shard):
+                    found.append((shard.chunk, shard.tensor()))
+        return found
+
+    def verify_within(self, region: Chunk) -> None:
+        for shard in self._shards:
+            if overlap(shard.chunk, region):
+                with self._blaming(shard):
+                    shard.verify()
+
     @contextmanager
     def _blaming(self, shard: _Shard) -> Iterator[None]:
         try:
             yield
         except CorruptError as error:
             raise self.damaged(shard_failure(shard.chunk, shard.extent, error)) from None
+
+
+def overlap(first: Chunk, second: Chunk) -> Chunk | None:
+    starts = tuple(map(max, first.offsets, second.offsets))
+    ends = map(min, map(add, *first), map(add, *second))
+    sizes = tuple(end - start for start, end in zip(starts, ends, strict=True))
+    return Chunk(starts, sizes) if all(size > 0 for size in sizes) else None
 
 
 def shard_failure(chunk: Chunk, extent: Extent, error: CorruptError) -> str:
@@ -119,6 +141,9 @@ class _Shard:
             else:
                 self._read(begin, window[start : start + piece.run])
             begin += piece.nbytes
+
+    def tensor(self) -> Tensor:
+        return Tensor.contiguous(self._storage, self._tensor.dtype, self.chunk.sizes)
 
     def verify(self) -> None:
         count, crc = self._summed

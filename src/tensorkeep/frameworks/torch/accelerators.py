@@ -17,7 +17,7 @@ LARGEST_TEMPORARY = 8 << 20
 
 
 class DeviceStorage(Storage):
-    """Each read waits for the device. `transfers.downloading` reads many without that."""
+    """Each read waits for the device. `downloading` reads many without that."""
 
     __slots__ = ("owner",)
 
@@ -78,6 +78,23 @@ def copy_out(
             gather_by_reading(DeviceStorage(live, storage.location).read_into, box, memory)
     if done < out.numel():
         out[done:].zero_()
+
+
+def copy_in(
+    values: torch.Tensor, target: torch.Tensor, first: int, *, non_blocking: bool = False
+) -> None:
+    """Put the flat `values` into `target` in row-major order, from its element `first` on."""
+    dims = zip(target.shape, target.stride(), strict=True)
+    elements = Box.of(int(target.storage_offset()), dims, 1)  # it counts elements, and not bytes
+    done, step = 0, LARGEST_TEMPORARY // max(values.element_size(), target.element_size())
+    while done < len(values):
+        for box in elements.between(first + done, first + min(done + step, len(values))):
+            part, piece = box_view(target, box), values[done : done + box.nbytes]
+            try:
+                part.copy_(piece.view(part.shape), non_blocking=non_blocking)
+            except torch.OutOfMemoryError:
+                part.copy_(piece.view(part.shape))  # a blocking copy converts on the host
+            done += box.nbytes
 
 
 def _boxes(storage: Storage, begin: int, end: int) -> Iterator[tuple[int, Box]]:

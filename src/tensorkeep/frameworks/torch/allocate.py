@@ -15,8 +15,11 @@ from tensorkeep.files.memory import fresh_memory_at
 from tensorkeep.files.sources import FileSource
 from tensorkeep.files.stored import StoredRange
 from tensorkeep.frameworks.storages import mappable, roots
+from tensorkeep.frameworks.torch.accelerators import as_bytes
 from tensorkeep.frameworks.torch.dtypes import to_torch
 from tensorkeep.frameworks.torch.map_location import Placer
+from tensorkeep.frameworks.torch.ring import queues_copies
+from tensorkeep.frameworks.torch.upload import Upload, upload
 
 _CPU = torch.device("cpu")  # spelled out, so that a default device does not apply
 _MOST_IN_TRANSIT = 64 << 20  # held on the CPU on the way to a device, besides one storage
@@ -27,17 +30,24 @@ class TorchMemory:
         self.placer = placer
         self.storages: dict[Storage, torch.UntypedStorage] = {}
         self.whole: dict[Tensor, torch.Tensor] = {}  # tensors that were made with their storage
+        self._devices: dict[str, torch.device | None] = {}
         self._maps: dict[FileSource, torch.UntypedStorage | None] = {}
 
     def read(self, table: Table, *, verify: bool, mapped: bool, progress: Progress) -> None:
         groups, bare = roots(table), set(table.bare)
         targets = {place: self.placer.target(place) for place in {s.location for s in groups}}
         staying: list[tuple[Storage, memoryview]] = []
+        uploads: list[Upload] = []
         moving = []
         for storage, views in groups.items():
             target = targets[storage.location]
             if target == "meta" or type(storage) is MetaStorage:
                 self.storages[storage] = _meta(storage)
+            elif target != "cpu" and (device := self._accelerator(storage.location)):
+                on_device = self.storages[storage] = torch.UntypedStorage(
+                    storage.nbytes, device=device
+                )
+                uploads.append(Upload(storage, torch.uint8, as_bytes(on_device)))
             elif mapped and (piece := self._map(storage, views)) is not None:
                 moves = target != "cpu"
                 self.storages[storage] = (
@@ -54,8 +64,21 @@ class TorchMemory:
             else:
                 staying.append((storage, self._allocate(storage)))
         total = sum(storage.nbytes for storage in moving) + sum(len(out) for _, out in staying)
+        total += sum(each.storage.nbytes for each in uploads)
         meter = Meter(progress, total, "reading")
         fill(staying, verify=verify, meter=meter)
+        upload(uploads, verify=verify, meter=meter)
+        self._move(moving, verify, meter)
+
+    def _accelerator(self, location: str) -> torch.device | None:
+        """The device to upload straight to, if such storages go to one that allows it."""
+        if location not in self._devices:
+            device = self.placer.device(location)
+            self._devices[location] = device if device and queues_copies(device) else None
+        return self._devices[location]
+
+    def _move(self, moving: list[Storage], verify: bool, meter: Meter) -> None:
+        """Read them into the CPU's memory, and have `map_location` or torch place each."""
         batch, size = [], 0
         for storage in moving:
             batch.append(storage)

@@ -37,6 +37,12 @@ class Placer:
         """Where a storage saved from `location` goes, or None if only `place` can tell."""
         return None if self._needs_storages else self._mapped(location)
 
+    def device(self, location: str) -> torch.device | None:
+        """As `target`, with its index filled in. It raises if this machine lacks the device."""
+        if self._needs_storages:
+            return None
+        return self.place(torch.UntypedStorage(0, device="cpu"), location).device
+
     def place(self, storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
         placed = self._given(storage, location) if callable(self._given) else None
         if placed is None:

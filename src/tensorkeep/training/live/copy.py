@@ -12,16 +12,19 @@ import torch
 from tensorkeep.api.realize import realize
 from tensorkeep.api.trust import Trust
 from tensorkeep.core.compaction.apply import compact
-from tensorkeep.core.tensors.boxes import Box
 from tensorkeep.core.tensors.storage import Storage, UncheckedStorage
 from tensorkeep.core.tensors.views import AnyTensor, Tensor
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.files.filling import fill
 from tensorkeep.files.memory import fresh_memory_at
 from tensorkeep.formats.document import Document
-from tensorkeep.frameworks.torch.accelerators import box_view
+from tensorkeep.frameworks.capture import capture
+from tensorkeep.frameworks.torch.accelerators import copy_in
 from tensorkeep.frameworks.torch.dtypes import to_torch
+from tensorkeep.frameworks.torch.ring import queues_copies
+from tensorkeep.frameworks.torch.upload import Upload, upload
 from tensorkeep.training.live.meta import is_strided
+from tensorkeep.training.live.shards import local_parts
 
 Saved = AnyTensor | torch.Tensor  # still in its file, or in memory
 _PIECE = 1 << 19  # elements
@@ -32,7 +35,7 @@ def read(
     document: Document,
     allow: Any = (),
     *,
-    device: str | None = "cpu",
+    device: str | dict[str, str] | None = "cpu",
     weights_only: Literal[True] | None = None,
 ) -> Any:
     """The live value of a part of `document`, verified."""
@@ -57,10 +60,15 @@ def memory_order(strides: Sequence[int]) -> list[int]:
 
 @torch.no_grad()
 def copy_all(pairs: Iterable[tuple[torch.Tensor, Saved]]) -> None:
-    """`target.copy_(saved)` for each pair, checked against the file's checksums."""
+    """`target.copy_(saved)` for each pair, checked against the file's checksums.
+
+    Of a tensor that is still in its file, a DTensor gets only this rank's part. Pass all pairs at
+    once, so that copies to an accelerator are batched.
+    """
+    uploads: list[Upload] = []
     direct: list[tuple[Storage, memoryview]] = []
     in_parts: dict[Storage, None] = {}
-    for target, saved in pairs:
+    for target, saved in _batchable(pairs):
         if not (isinstance(saved, Tensor) and _streams(saved) and is_strided(target)):
             target.copy_(sharded_like(target, read_tensor(saved)))
             continue
@@ -72,11 +80,39 @@ def copy_all(pairs: Iterable[tuple[torch.Tensor, Saved]]) -> None:
         if view.is_cpu and view.is_contiguous() and view.dtype == dtype_of(saved):
             direct.append((storage, fresh_memory_at(view.data_ptr(), storage.nbytes)))
             torch.autograd.graph.increment_version(target)
+        elif queues_copies(view.device):
+            uploads.append(Upload(storage, dtype_of(saved), view))
         else:
-            _scatter(_pieces(storage, dtype_of(saved)), view)
+            for number, piece in enumerate(_pieces(storage, dtype_of(saved))):
+                copy_in(piece, view, number * _PIECE)
     fill(direct)
+    upload(uploads)
     for storage in in_parts:
         storage.verify()
+
+
+def _batchable(pairs: Iterable[tuple[torch.Tensor, Saved]]) -> Iterator[tuple[torch.Tensor, Saved]]:
+    """Pairs with the same effect, of plain tensors and nodes wherever that can be."""
+    for target, saved in pairs:
+        if isinstance(saved, Tensor) and (parts := local_parts(target, saved)) is not None:
+            yield from parts
+            torch.autograd.graph.increment_version(target)
+        elif isinstance(saved, torch.Tensor) and _is_small_upload(target, saved):
+            yield target, capture(saved.detach())
+        else:
+            yield target, saved
+
+
+def _is_small_upload(target: torch.Tensor, saved: torch.Tensor) -> bool:
+    """Whether waiting for the device would cost more than the copy."""
+    return (
+        queues_copies(target.device)
+        and type(saved) in (torch.Tensor, torch.nn.Parameter)
+        and saved.is_cpu
+        and is_strided(saved)
+        and saved.shape == target.shape
+        and saved.numel() <= _PIECE
+    )
 
 
 def sharded_like(target: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
@@ -139,15 +175,3 @@ def _in_order(saved: Tensor, order: Sequence[int]) -> Storage:
 def _pieces(storage: Storage, dtype: torch.dtype) -> Iterator[torch.Tensor]:
     for chunk in storage.chunks(_PIECE * dtype.itemsize):
         yield torch.frombuffer(chunk, dtype=dtype)
-
-
-def _scatter(pieces: Iterable[torch.Tensor], target: torch.Tensor) -> None:
-    """Fill `target` in row-major order. The boxes count elements here, and not bytes."""
-    dims = zip(target.shape, target.stride(), strict=True)
-    elements, done = Box.of(int(target.storage_offset()), dims, 1), 0
-    for piece in pieces:
-        boxes = list(elements.between(done, done + len(piece)))
-        for box, values in zip(boxes, piece.split([box.nbytes for box in boxes]), strict=True):
-            part = box_view(target, box)
-            part.copy_(values.view(part.shape))
-        done += len(piece)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -13,10 +13,12 @@ from tensorkeep.core.tensors.storage import MemoryStorage, MetaStorage, Storage
 from tensorkeep.core.tree.copier import substitute
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.files.memory import fresh_memory_at, memory_at
-from tensorkeep.frameworks.torch.accelerators import DeviceStorage, as_bytes
+from tensorkeep.frameworks.torch.accelerators import copy_out, device_of, live_source
+from tensorkeep.frameworks.torch.pinned import PinnedBuffer
 
 _ALIGNMENT = 64
 _WORTH_THREADS = 256 << 10  # below this, a call into torch costs more than it gains
+_Places = dict[Storage, tuple[torch.Tensor, int]]  # the buffer and the offset of each copy
 
 
 class Snapshots:
@@ -24,7 +26,7 @@ class Snapshots:
 
     def __init__(self) -> None:
         self._buffer: torch.Tensor | None = None
-        self._pinned = False
+        self._pinned: PinnedBuffer | None = None  # for what comes from CUDA
 
     def take(self, tree: Node) -> Node:
         """`tree`, compacted, on the buffer."""
@@ -33,53 +35,80 @@ class Snapshots:
     def begin(self, tree: Node) -> Callable[[], Node]:
         """As `take`. The bytes are copied now; what is returned does the rest, on any thread."""
         tree, table = compact_with_table(tree)
-        starts, size = {}, 0
-        for storage in table.by_storage():
-            if type(storage) is not MetaStorage:
-                starts[storage] = size
-                size += storage.nbytes + -storage.nbytes % _ALIGNMENT
-        devices = {storage.owner.device for storage in starts if type(storage) is DeviceStorage}
-        on_cuda = [device for device in devices if device.type == "cuda"]
-        buffer = self._reserve(size, pinned=bool(on_cuda))
-        memory = memory_at(buffer.data_ptr(), size)
-        for storage, start in starts.items():
-            end = start + storage.nbytes
-            if (source := _as_tensor(storage)) is not None:
-                buffer[start:end].copy_(source, non_blocking=source.is_cuda)
-            else:
-                storage.verify()  # in case it is a lazy tensor's, and so in a file
-                storage.read_into(0, memory[start:end])
-        for device in on_cuda:
-            torch.cuda.current_stream(device).synchronize()
-        return partial(_moved, tree, table, starts, buffer)
+        storages = [storage for storage in table.by_storage() if type(storage) is not MetaStorage]
+        on_cuda = {
+            storage: device
+            for storage in storages
+            if (device := device_of(storage)) and device.type == "cuda" and storage.nbytes
+        }
+        others = [storage for storage in storages if storage not in on_cuda]
+        places = _lay_out(others, self._reserve)
+        if on_cuda:
+            places |= _lay_out(on_cuda, partial(self._reserve_pinned, next(iter(on_cuda.values()))))
+        try:
+            for storage in on_cuda:
+                buffer, start = places[storage]
+                copy_out(storage, 0, buffer[start : start + storage.nbytes], non_blocking=True)
+            for storage in others:  # while the devices copy
+                _copy(storage, *places[storage])
+        finally:
+            for device in set(on_cuda.values()):
+                torch.cuda.current_stream(device).synchronize()
+        return partial(_moved, tree, table, places)
 
     def release(self) -> None:
         self._buffer = None
+        self._release_pinned()
 
-    def _reserve(self, size: int, *, pinned: bool) -> torch.Tensor:
-        if self._buffer is None or len(self._buffer) < size or pinned > self._pinned:
-            # Room for a history that grows. Pages that are never touched cost nothing.
-            room = size + size // 64 + 1
-            self.release()
+    def _reserve(self, size: int) -> torch.Tensor:
+        if self._buffer is None or len(self._buffer) < size:
+            self._buffer = None
+            room = _with_room(size)  # pages that are never touched cost nothing
             with torch.inference_mode(False):
-                self._buffer = torch.empty(room, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-            self._pinned = pinned
+                self._buffer = torch.empty(room, dtype=torch.uint8, device="cpu")
             fresh_memory_at(self._buffer.data_ptr(), room)
         return self._buffer
 
+    def _reserve_pinned(self, device: torch.device, size: int) -> torch.Tensor:
+        if self._pinned is None or len(self._pinned.tensor) < size:
+            # Every pinned page costs memory, so there is room only once the state has grown.
+            room = size if self._pinned is None else _with_room(size)
+            self._release_pinned()
+            self._pinned = PinnedBuffer(room, device)
+        return self._pinned.tensor
 
-def _as_tensor(storage: Storage) -> torch.Tensor | None:
-    """Its bytes, where torch copies them faster than we would."""
-    if type(storage) is DeviceStorage:
-        return as_bytes(storage.owner)
-    if type(storage) is MemoryStorage and storage.nbytes >= _WORTH_THREADS:
-        return as_bytes(storage.owner) if isinstance(storage.owner, torch.UntypedStorage) else None
-    return None
+    def _release_pinned(self) -> None:
+        pinned, self._pinned = self._pinned, None
+        if pinned:
+            pinned.release()
 
 
-def _moved(tree: Node, table: Table, starts: dict[Storage, int], buffer: torch.Tensor) -> Node:
+def _with_room(size: int) -> int:
+    """For a history that grows with each save."""
+    return size + size // 64 + 1
+
+
+def _lay_out(storages: Iterable[Storage], reserve: Callable[[int], torch.Tensor]) -> _Places:
+    starts, size = {}, 0
+    for storage in storages:
+        starts[storage] = size
+        size += storage.nbytes + -storage.nbytes % _ALIGNMENT
+    buffer = reserve(size)
+    return {storage: (buffer, start) for storage, start in starts.items()}
+
+
+def _copy(storage: Storage, buffer: torch.Tensor, start: int) -> None:
+    is_large = type(storage) is MemoryStorage and storage.nbytes >= _WORTH_THREADS
+    if is_large and live_source(storage) is not None:  # torch copies these faster than we would
+        copy_out(storage, 0, buffer[start : start + storage.nbytes])
+    else:
+        storage.verify()  # in case it is a lazy tensor's, and so in a file
+        storage.read_into(0, memory_at(buffer.data_ptr() + start, storage.nbytes))
+
+
+def _moved(tree: Node, table: Table, places: _Places) -> Node:
     versions: dict[int, Node] = {}
-    for storage, start in starts.items():
+    for storage, (buffer, start) in places.items():
         memory = memory_at(buffer.data_ptr() + start, storage.nbytes)
         copy = versions[id(storage)] = MemoryStorage(
             memory, storage.location, storage.dtype, buffer

@@ -1,0 +1,166 @@
+"""Moves storages between the host and accelerators in batches, through two pinned buffers.
+
+The storages are laid end to end and cut into batches. While the host works on one batch, the
+device copies the other. So there is one wait for each batch, however many tensors it holds.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+
+from tensorkeep.files.memory import memory_at
+
+BATCH = 64 << 20  # a power of two, to which torch would round a pinned buffer up
+_BUFFERS = 2
+_ALIGNMENT = 64
+
+
+def queues_copies(device: torch.device) -> bool:
+    """Whether torch itself makes non-blocking copies between pinned memory and such a device."""
+    return device.type in ("cuda", "xpu", "mtia", torch._C._get_privateuse1_backend_name())
+
+
+class Part(NamedTuple):
+    """The bytes of one storage that are in one batch."""
+
+    number: int  # of the storage
+    offset: int  # in the storage
+    buffer: torch.Tensor
+
+    @property
+    def memory(self) -> memoryview:
+        return memory_at(self.buffer.data_ptr(), self.buffer.numel())
+
+
+class Ring:
+    """Its copies run after all that the caller had queued when it was made.
+
+    None is left running after the `with` block, however that ends. The caller keeps the device's
+    memory alive until then, so torch's allocator needs no `record_stream`.
+
+    Args:
+        sizes: Of each storage.
+        devices: The device that each is copied from or to, for which `queues_copies` holds.
+    """
+
+    def __init__(self, sizes: Sequence[int], devices: Sequence[torch.device]) -> None:
+        self._sizes, self._devices = sizes, devices
+        self.starts = [0, *accumulate(size + -size % _ALIGNMENT for size in sizes)]
+        total = self.starts.pop()
+        self.batch_size = BATCH
+        self.batches = range(-(-total // BATCH))
+        self._buffers = [_pinned(min(total, BATCH), devices[0]) for _ in self.batches[:_BUFFERS]]
+        self._streams = {device: _Stream(device) for device in set(devices)}
+
+    def __enter__(self) -> Ring:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for stream in self._streams.values():
+            stream.finish()
+        self._buffers.clear()
+
+    def slot(self, batch: int) -> int:
+        """Batches with the same slot share a buffer."""
+        return batch % _BUFFERS
+
+    def wait(self, batch: int) -> memoryview:
+        """The buffer of `batch`, once no copy uses it."""
+        for stream in self._streams.values():
+            stream.wait(self.slot(batch))
+        buffer = self._buffers[self.slot(batch)]
+        return memory_at(buffer.data_ptr(), buffer.numel())
+
+    def parts(self, batch: int) -> list[Part]:
+        """What `batch` is made of, in its buffer, once no copy uses that."""
+        self.wait(batch)
+        buffer, low = self._buffers[self.slot(batch)], batch * self.batch_size
+        high, parts = low + self.batch_size, []
+        for number in range(bisect_right(self.starts, low) - 1, bisect_left(self.starts, high)):
+            start = self.starts[number]
+            begin, end = max(start, low), min(start + self._sizes[number], high)
+            if begin < end:
+                parts.append(Part(number, begin - start, buffer[begin - low : end - low]))
+        return parts
+
+    def start(self, batch: int, parts: Iterable[Part], copy: Callable[[Part], None]) -> None:
+        """Call `copy` for each part, which queues non-blocking copies on the current stream."""
+        by_device = defaultdict(list)
+        for part in parts:
+            by_device[self._devices[part.number]].append(part)
+        for device, its_parts in by_device.items():
+            with self._streams[device].copying(self.slot(batch)):
+                for part in its_parts:
+                    copy(part)
+
+
+class _Stream:
+    """The stream for one device's copies: a side stream on CUDA, and elsewhere the caller's.
+
+    Every call is made with its device current. Otherwise torch would switch back to device 0
+    afterwards, which makes a context there even if the process never uses it.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._module = getattr(torch, device.type)
+        self._device = device
+        self._ends: dict[int, Any] = {}  # for each slot in use, an event or stream to wait for
+        with self._module.device(device):
+            self._stream = callers = self._module.current_stream(device)
+            # Where another package adds a backend, torch's generic calls serve only that one.
+            served = getattr(torch.accelerator.current_accelerator(), "type", None)
+            self._is_side = device.type == "cuda" and callers.device.type == served
+            if self._is_side:
+                self._stream = _side_stream(callers.device)
+                self._stream.wait_stream(callers)
+
+    @contextmanager
+    def copying(self, slot: int) -> Iterator[None]:
+        """Make it the current stream, on whichever thread, for copies that use `slot`."""
+        with self._module.device(self._device):
+            before = self._module.current_stream(self._device)
+            try:
+                self._make_current(self._stream)
+                yield
+            finally:
+                self._make_current(before)
+            self._ends[slot] = self._stream.record_event() if self._is_side else self._stream
+
+    def wait(self, slot: int) -> None:
+        if slot in self._ends:
+            with self._module.device(self._device):
+                self._ends[slot].synchronize()
+                del self._ends[slot]
+
+    def finish(self) -> None:
+        with self._module.device(self._device):
+            self._stream.synchronize()
+            self._ends.clear()
+
+    def _make_current(self, stream: torch.Stream) -> None:
+        if self._is_side:
+            torch.accelerator.set_stream(stream)
+        elif stream != self._module.current_stream(self._device):
+            self._module.set_stream(stream)
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.Stream:
+    """Always the same one, since torch caches the memory of temporaries for each stream apart."""
+    return torch.Stream(device)
+
+
+def _pinned(size: int, device: torch.device) -> torch.Tensor:
+    """From torch's cache, so that only the first transfer pays for pinning."""
+    with torch.inference_mode(False), getattr(torch, device.type).device(device):
+        with suppress(RuntimeError):
+            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        return torch.empty(size, dtype=torch.uint8, device="cpu")  # slower, but just as right
