@@ -71,6 +71,9 @@ class DryRun(TorchFunctionMode):
     def run(self, state: Mapping[str, Any], metadata: dict[str, Any] | None) -> None:
         given: Any = OrderedDict((name, self._stand_in(value)) for name, value in state.items())
         given._metadata = metadata
+        for _, tensor in parameters_and_buffers(self._model):
+            if is_lazy(tensor):  # which the load gives a shape
+                self._earlier_states.append(partial(_make_lazy, tensor, type(tensor), tensor.data))
         try:
             with self._holding_back(), self:
                 self.keys = (
@@ -92,7 +95,8 @@ class DryRun(TorchFunctionMode):
             if type(kept := reference()) is _Placeholder:
                 self._realize(kept)
 
-    def undo_extra_states(self) -> None:
+    def undo(self) -> None:
+        """Put back the extra state, and the lazy parameters."""
         while self._earlier_states:
             self._earlier_states.pop()()
 
@@ -140,7 +144,11 @@ class DryRun(TorchFunctionMode):
                 self._names.setdefault(id(tensor), []).append(name)
                 self._targets.append(tensor)
         names = self._names.get(id(target))
-        if not names or not isinstance(source, torch.Tensor) or source.shape != target.shape:
+        if not names or not isinstance(source, torch.Tensor):
+            return False
+        if is_lazy(source) or is_lazy(target):
+            return is_lazy(source) and is_lazy(target)  # then there is nothing to copy
+        if source.shape != target.shape:
             return False
         name = names.pop(0) if len(names) > 1 else names[0]
         write = Write(name, target, self._saved.get(_storage_key(source), source))
@@ -186,6 +194,11 @@ def call_leniently(method: Callable[..., Any], *args: Any, **options: Any) -> An
     except TypeError:
         return method(*args)
     return method(*args, **options)
+
+
+def _make_lazy(tensor: torch.Tensor, cls: type[torch.Tensor], empty: torch.Tensor) -> None:
+    tensor.data = empty
+    tensor.__class__ = cls
 
 
 def _storage_key(value: object) -> object:

@@ -17,6 +17,7 @@ from tensorkeep.frameworks.stand_ins import StandIn
 
 State = Mapping[str, Any]
 _USUAL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net", "weights")
+_LAZY_CLASSES = [f"torch.nn.parameter.Uninitialized{kind}" for kind in ("Parameter", "Buffer")]
 _DEEPEST = 3
 
 
@@ -55,9 +56,10 @@ def unwrapped(value: Any) -> Any:
     """The data of a lazy tensor, a subclass, or one saved from a device without storages."""
     if isinstance(value, StandIn):
         return value._saved_as_()
-    while type(value) is Call and (inside := children(value)) and inside[0].name is None:
-        value = inside[0].value
-    return value
+    data = value
+    while type(data) is Call and (inside := children(data)) and inside[0].name is None:
+        data = inside[0].value
+    return data if is_tensor(data) else value  # a wrapper subclass has no data of its own
 
 
 def _candidates(root: Any) -> Iterator[tuple[str, State]]:
@@ -76,7 +78,8 @@ def _candidates(root: Any) -> Iterator[tuple[str, State]]:
 
 
 def _is_tensor(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) or is_tensor(unwrapped(value))
+    is_subclass = type(value) is Call and (value.how == "subclass" or value.name in _LAZY_CLASSES)
+    return isinstance(value, torch.Tensor) or is_subclass or is_tensor(unwrapped(value))
 
 
 def _entries(node: Any) -> State:

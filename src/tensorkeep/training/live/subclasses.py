@@ -1,0 +1,76 @@
+"""Tensor subclasses, such as quantized weights, whose values only their own code can copy."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import is_dataclass
+from enum import Enum
+from typing import Any
+
+import torch
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
+
+_COPYING = ("__torch_dispatch__", "__torch_function__", "copy_")
+_PLAIN = (torch.Tensor, torch.nn.Parameter, UninitializedParameter, UninitializedBuffer)
+
+
+def has_own_copy(cls: type) -> bool:
+    """Whether the class may do more in `copy_` than move bytes."""
+    if cls in _PLAIN or not issubclass(cls, torch.Tensor):
+        return False
+    own = (vars(base) for base in cls.__mro__ if base not in (*_PLAIN, torch._C.TensorBase))
+    disabled = torch._C._disabled_torch_function_impl
+    return any(fields.get(name, disabled) is not disabled for fields in own for name in _COPYING)
+
+
+def is_sharded(tensor: object) -> bool:
+    """Whether it is a DTensor, without importing torch.distributed."""
+    return hasattr(tensor, "device_mesh")
+
+
+def is_custom(value: Any) -> bool:
+    """Whether it is a tensor that we know nothing about."""
+    return has_own_copy(type(value)) and not (is_sharded(value) or is_lazy(value))
+
+
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The ordinary tensors that hold its values, which for most is just itself."""
+    if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        return [tensor]
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    parts = (getattr(tensor, name) for name in (flatten()[0] if flatten else sorted(vars(tensor))))
+    return [
+        leaf for each in parts if isinstance(each, torch.Tensor) for leaf in inner_tensors(each)
+    ]
+
+
+def duplicate(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy of the same class, with its attributes."""
+    made = copy.deepcopy(tensor if tensor.is_leaf else tensor.detach())
+    return made if made.device == device else made.to(device)
+
+
+def allowed_for(tensors: Iterable[Any], allow: Any) -> list[Any]:
+    """`allow`, and the classes that these live tensors are made of, which the program trusts."""
+    custom = (tensor for tensor in tensors if is_custom(tensor))
+    classes = {cls for tensor in custom for cls in _classes_in(tensor, set())}
+    given = [allow] if isinstance(allow, str) or callable(allow) else allow
+    return [*given, *classes, UninitializedParameter, UninitializedBuffer]
+
+
+def _classes_in(value: Any, seen: set[int]) -> Iterator[type]:
+    """Only those that describe data. An attribute of any other class needs `allow`."""
+    if id(value) in seen or type(value) in _PLAIN or isinstance(value, type):
+        return
+    seen.add(id(value))
+    parts: Iterable[Any] = ()
+    if isinstance(value, torch.Tensor) or is_dataclass(value):
+        yield type(value)
+        parts = getattr(value, "__dict__", {}).values()
+    elif isinstance(value, Enum) or hasattr(value, "_fields"):
+        yield type(value)
+    if isinstance(value, Mapping | list | tuple):
+        parts = value.values() if isinstance(value, Mapping) else value
+    for part in parts:
+        yield from _classes_in(part, seen)
