@@ -1,6 +1,5 @@
 import ctypes
 import errno
-import fcntl
 import os
 import stat
 import tempfile
@@ -18,11 +17,13 @@ from tests.support import run_python
 AS_A_USER = """
     import os, sys, tensorkeep as tk
     os.chdir(sys.argv[1])
+    import shutil, tempfile
     tk.loads(tk.dumps(0), framework="numpy")
     if os.geteuid() == 0:
         os.seteuid(65534)
     try:
         tk.save(2, "file.pt")
+        print("saved")
     except OSError as error:
         print(type(error).__name__, error)
 """
@@ -85,28 +86,21 @@ def test_durability(path, syncs, exists, durable, synced):
 
 
 @pytest.mark.parametrize(
-    ("file_mode", "folder_mode", "cause"),
-    [(0o444, 0o777, "write-protected"), (0o666, 0o555, "folder is not writable")],
+    ("file_mode", "folder_mode", "said", "value"),
+    [
+        (0o444, 0o777, "PermissionError [Errno 13] The file is write-protected", 1),
+        (0o666, 0o555, "saved", 2),
+        (0o666, 0o1777, "saved", 2),
+    ],
+    ids=["read-only file", "read-only folder", "sticky folder"],
 )
-def test_protected_targets(file_mode, folder_mode, cause):
+def test_protected_targets(file_mode, folder_mode, said, value):
     with tempfile.TemporaryDirectory() as folder:  # one that any user can reach
         tk.save(1, path := os.path.join(folder, "file.pt"))
         os.chmod(path, file_mode)
         os.chmod(folder, folder_mode)
-        said = run_python(AS_A_USER, folder)
-        assert said.startswith("PermissionError")
-        assert cause in said
-        assert (tk.load(path), os.listdir(folder)) == (1, ["file.pt"])
-
-
-def test_a_file_that_cannot_be_renamed_over(path, monkeypatch):
-    def busy(source, _):
-        raise OSError(errno.EBUSY, "busy", source)
-
-    monkeypatch.setattr(system, "replace", busy)
-    with pytest.raises(OSError, match=r"bind mount.*open\(path, 'wb'\).*file.pt"):
-        tk.save(2, path)
-    assert (tk.load(path), os.listdir(path.parent)) == (1, ["file.pt"])
+        assert run_python(AS_A_USER, folder).startswith(said)
+        assert (tk.load(path), os.listdir(folder)) == (value, ["file.pt"])
 
 
 def test_wrong_paths(tmp_path):
@@ -200,6 +194,8 @@ def test_after_fork_and_at_exit(tmp_path):
 
 @pytest.mark.parametrize("mishap", [None, "refused", "short"])
 def test_direct_writes_and_their_fallbacks(path, monkeypatch, mishap):
+    fcntl = pytest.importorskip("fcntl")
+
     def write(fd, data, real=system.write):
         is_direct = fcntl.fcntl(fd, fcntl.F_GETFL) & getattr(os, "O_DIRECT", 0)
         if is_direct and os.lseek(fd, 0, os.SEEK_CUR):

@@ -21,6 +21,15 @@ FAULTS = {
 }
 
 
+def refusal(code):
+    """A stand-in for an operation that the file system lacks."""
+
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    return refuse
+
+
 class Saboteur:
     """From operation `at` on if `persistent`, else at that one alone."""
 

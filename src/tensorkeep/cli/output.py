@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import sys
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 DONE, DIFFERENT_OR_DAMAGED, WRONG_USAGE = 0, 1, 2
 _PATIENCE = 0.3  # seconds of work before a bar appears
+_READER_IS_GONE = (errno.EPIPE, errno.EINVAL) if sys.platform == "win32" else (errno.EPIPE,)
 _ANSI: dict[Style, int] = {"heading": 1, "faint": 2, "bad": 31, "good": 32}
 
 
@@ -109,7 +111,9 @@ def _write(stream: TextIO, lines: list[Line]) -> None:
     try:
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()
-    except BrokenPipeError:
+    except OSError as error:
+        if error.errno not in _READER_IS_GONE:
+            raise
         # The reader has what it wanted, as `head` does. Python flushes again at exit.
         nowhere = os.open(os.devnull, os.O_WRONLY)
         os.dup2(nowhere, stream.fileno())

@@ -2,6 +2,7 @@
 
 Each save writes files under new names, so the old checkpoint stays whole until one atomic
 replacement of `.metadata` switches to the new one. Only then are the old files removed.
+Without rename, that replacement is a copy, and a failure in it leaves the files of both.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from contextlib import contextmanager, suppress
 
 from tensorkeep.files import places, system
 from tensorkeep.files.places import StorageOptions
+from tensorkeep.files.temporary import Temporary
 from tensorkeep.formats.dcp.metadata import METADATA, RANK_METADATA
 
 _DATA_FILE = re.compile(r"__\d+_[0-9a-f]+\.distcp")  # ours and stock's
@@ -59,8 +61,15 @@ def _turn(folder: str | None) -> Iterator[None]:
     fd = system.open(folder, os.O_RDONLY)
     try:
         deadline = time.monotonic() + _PATIENCE
-        while system.try_lock(fd) is False and time.monotonic() < deadline:
-            time.sleep(0.01)
+        if system.try_lock(fd) is False and _grants_locks(folder):
+            while system.try_lock(fd) is False and time.monotonic() < deadline:
+                time.sleep(0.01)
         yield
     finally:
         system.close(fd)
+
+
+def _grants_locks(folder: str) -> bool:
+    """Some file systems answer that every lock is taken, even that of a new file."""
+    with Temporary(folder, 0o600) as probe:
+        return probe.is_locked

@@ -1,4 +1,7 @@
-"""Replaces a file by rename, so that its path always shows all of the old or all of the new."""
+"""Replaces a file by rename, so that its path always shows all of the old or all of the new.
+
+Where the system refuses that, `without_rename.py` has the next best ways.
+"""
 
 from __future__ import annotations
 
@@ -6,47 +9,87 @@ import errno
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 
-from tensorkeep.files import system
+from tensorkeep.files import system, without_rename
 from tensorkeep.files.sinks import DescriptorSink, FileSink, Sink
 from tensorkeep.files.temporary import Temporary
 
-_IN_PLACE = "To overwrite it in place, which is not atomic, pass open(path, 'wb') instead"
+_READABLE_BY_ALL = stat.S_IRGRP | stat.S_IROTH
 
 
 @contextmanager
 def write_path(path: str, *, durable: bool | None = None) -> Iterator[Sink]:
     """`durable=None` syncs when a file is replaced: it must not be traded for one not on disk."""
-    with _blaming(path):
-        old = _stat(path)
-        target = os.path.realpath(path)
-        is_awaited = old is not None and _is_awaited(old)
-        if is_awaited or (old and not _is_replaceable(path, target, old)):
-            fd = system.open(path, os.O_WRONLY | os.O_TRUNC)
-            try:
-                yield DescriptorSink(fd)
-                if is_awaited and durable:
-                    system.sync(fd)
-            except BaseException:
-                if is_awaited:
-                    system.truncate(fd)
-                raise
-            finally:
-                system.close(fd)
-            return
-        if not os.path.basename(path):
-            raise IsADirectoryError(errno.EISDIR, "The path names a folder, not a file")
-        durable = old is not None if durable is None else durable
-        with _staging(target, old) as temporary:
-            yield FileSink(temporary.fd, temporary.path, durable=durable)
-            if old:
-                _inherit(temporary, old)
-            if durable:
-                system.sync(temporary.fd)
-            _commit(temporary, target)
+    with _blaming(path), _writer(path, durable) as sink:
+        yield sink
+
+
+def _writer(path: str, durable: bool | None) -> AbstractContextManager[Sink]:
+    old = _stat(path)
+    target = os.path.realpath(path)
+    if old and _is_awaited(old):
+        return _filling(path, durable=bool(durable))
+    if old and not _is_replaceable(path, target, old):
+        return _streaming(path)
+    if not os.path.basename(path):
+        raise IsADirectoryError(errno.EISDIR, "The path names a folder, not a file")
+    effective = os.access in os.supports_effective_ids
+    if old and not os.access(target, os.W_OK, effective_ids=effective):
+        raise PermissionError(errno.EACCES, "The file is write-protected")
+    durable = old is not None if durable is None else durable
+    folder = os.path.dirname(target)
+    if not old and without_rename.is_known_of(folder):
+        return without_rename.creating(target, durable=durable)
+    try:
+        temporary = Temporary(folder, _first_mode(old))
+    except OSError as error:
+        if error.errno not in without_rename.REFUSALS:
+            raise
+        if old:
+            return without_rename.staging_elsewhere(target, old, durable=durable)
+        return without_rename.creating(target, durable=durable)
+    return _replacing(target, old, temporary, durable=durable)
+
+
+@contextmanager
+def _replacing(
+    target: str, old: os.stat_result | None, temporary: Temporary, *, durable: bool
+) -> Iterator[Sink]:
+    with temporary:
+        sink = FileSink(temporary.fd, temporary.path, durable=durable)
+        yield sink
+        if old:
+            _inherit(temporary, old)
         if durable:
-            system.sync_folder(os.path.dirname(target))
+            system.sync(temporary.fd)
+        if not without_rename.try_rename(temporary, target):
+            without_rename.commit(temporary, sink, target, durable=durable)
+    if durable:
+        system.sync_folder(os.path.dirname(target))
+    temporary.clear_kept_for(target)
+
+
+@contextmanager
+def _streaming(path: str) -> Iterator[DescriptorSink]:
+    fd = system.open(path, os.O_WRONLY | os.O_TRUNC)
+    try:
+        yield DescriptorSink(fd)
+    finally:
+        system.close(fd)
+
+
+@contextmanager
+def _filling(path: str, *, durable: bool) -> Iterator[Sink]:
+    """Write into an empty file, which is empty again after a failure."""
+    with _streaming(path) as sink:
+        try:
+            yield sink
+            if durable:
+                system.sync(sink.fd)
+        except BaseException:
+            system.truncate(sink.fd)
+            raise
 
 
 def _stat(path: str) -> os.stat_result | None:
@@ -59,51 +102,36 @@ def _stat(path: str) -> os.stat_result | None:
 def _is_replaceable(path: str, target: str, old: os.stat_result) -> bool:
     """Devices and pipes are not, nor is a name for a descriptor that someone holds open."""
     names_descriptor = os.path.abspath(path).startswith(("/dev/fd/", "/dev/stdout", "/proc/"))
-    return stat.S_ISREG(old.st_mode) and not names_descriptor and os.path.exists(target)
+    if not stat.S_ISREG(old.st_mode) or names_descriptor:
+        return False
+    # A link to a descriptor can lead to a file that has no name any more.
+    return os.path.exists(target) or not os.path.islink(path)
 
 
 def _is_awaited(old: os.stat_result) -> bool:
     """Empty and open in this process, as a NamedTemporaryFile is, which a rename would bypass."""
-    if not stat.S_ISREG(old.st_mode) or old.st_size or not os.path.isdir("/dev/fd"):
-        return False
-    for fd in os.listdir("/dev/fd"):
-        with suppress(OSError):  # such as that of the listing itself
-            if os.path.samestat(os.fstat(int(fd)), old):
-                return True
-    return False
+    return stat.S_ISREG(old.st_mode) and not old.st_size and system.is_open_here(old)
 
 
-def _staging(target: str, old: os.stat_result | None) -> Temporary:
-    effective = os.access in os.supports_effective_ids
-    if old and not os.access(target, os.W_OK, effective_ids=effective):
-        raise PermissionError(errno.EACCES, "The file is write-protected")
-    try:
-        # Private until it has the old file's mode, which may be stricter than the umask.
-        return Temporary(os.path.dirname(target), 0o600 if old else 0o666)
-    except OSError as error:
-        if old and error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
-            cause = f"The file's folder is not writable, so it cannot be replaced. {_IN_PLACE}"
-            raise OSError(error.errno, cause) from error
-        raise
+def _first_mode(old: os.stat_result | None) -> int:
+    """No more open than the old file, and near it in case the mode cannot be changed later."""
+    if not old:
+        return 0o666
+    return 0o644 if old.st_mode & _READABLE_BY_ALL == _READABLE_BY_ALL else 0o600
 
 
 def _inherit(temporary: Temporary, old: os.stat_result) -> None:
     for owner in (old.st_uid, -1):  # only root may give a file away; others keep the group
-        with suppress(OSError):
+        try:
             system.change_owner(temporary.fd, owner, old.st_gid)
             break
-    with suppress(PermissionError, NotImplementedError):  # file systems without modes
-        system.change_mode(temporary.path, stat.S_IMODE(old.st_mode))
-
-
-def _commit(temporary: Temporary, target: str) -> None:
+        except OSError:
+            continue
     try:
-        temporary.rename(target)
+        system.change_mode(temporary.path, stat.S_IMODE(old.st_mode))
     except OSError as error:
-        if error.errno in (errno.EBUSY, errno.EXDEV, errno.EPERM):
-            cause = f"The file cannot be renamed over (is it a bind mount?). {_IN_PLACE}"
-            raise OSError(error.errno, cause) from error
-        raise
+        if error.errno not in without_rename.REFUSALS:  # as on a file system without modes
+            raise
 
 
 @contextmanager

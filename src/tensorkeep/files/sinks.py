@@ -8,6 +8,7 @@ import os
 from typing import IO
 
 from tensorkeep.files import system
+from tensorkeep.files.sources import FileSource
 
 _WORTH_PREALLOCATING = 1 << 20
 _DIRECT_BLOCK = 16 << 20
@@ -45,18 +46,18 @@ class DescriptorSink(Sink):
 
 
 class FileSink(DescriptorSink):
-    """A new regular file. It can be read at `path` before it is committed."""
+    """A new regular file. It can be read back before it is committed."""
 
     threadsafe = True
 
-    def __init__(self, fd: int, path: str, *, durable: bool) -> None:
+    def __init__(self, fd: int, path: str, *, durable: bool, preallocate: bool = True) -> None:
         super().__init__(fd)
-        self.path = path
-        self._durable = durable
+        self._path = path
+        self._durable, self._preallocate = durable, preallocate
         self._written = 0
 
     def expect(self, size: int) -> None:
-        if size >= _WORTH_PREALLOCATING:
+        if self._preallocate and size >= _WORTH_PREALLOCATING:
             system.preallocate(self.fd, size)
         # Bytes that must reach the disk anyway get there sooner if they skip the page cache.
         if self._durable and size >= 8 * _DIRECT_BLOCK and system.bypass_cache(self.fd, True):
@@ -70,6 +71,15 @@ class FileSink(DescriptorSink):
         if self._durable and not self.block:
             system.start_writeback(self.fd, start, end - start)
         self._written = end
+
+    def read_back(self) -> FileSource:
+        """Open what was written. Nothing more may be written after this."""
+        system.flush(self.fd)  # an object store shows a file only then
+        try:
+            return FileSource(self._path)
+        except PermissionError:  # SMB lets only the descriptor that holds a lock read the file
+            system.bypass_cache(self.fd, False)
+            return FileSource(self._path, os.dup(self.fd))
 
     def _write_directly(self, data: memoryview) -> int:
         """As much as direct I/O takes. The file's odd end, or any refusal, turns it off."""

@@ -22,6 +22,7 @@ from tensorkeep.errors import (
     UsageError,
 )
 from tensorkeep.files import system
+from tensorkeep.files.changes import Fingerprint, changed
 from tensorkeep.files.threads import cores
 
 if TYPE_CHECKING:
@@ -82,6 +83,9 @@ class Source:
     def consumed(self, size: int) -> None:
         """Hear that a checkpoint took `size` bytes, so that a stream can be left after it."""
 
+    def found_checksums(self, offset: int, data: bytes) -> None:
+        """Hear that `data`, read at `offset`, would change with any other part of the file."""
+
     def close(self) -> None:
         self.closed = True
 
@@ -108,20 +112,33 @@ class FileSource(Source):
 
     path: str
 
-    def __init__(self, path: str) -> None:
+    def __init__(
+        self, path: str, fd: int | None = None, fingerprint: Fingerprint | None = None
+    ) -> None:
+        """It takes over `fd`, if given. `fingerprint` is from an earlier opening."""
         self.path = os.path.abspath(path)
-        self.fd = system.open(path, os.O_RDONLY)
+        self.fd = system.open(path, os.O_RDONLY) if fd is None else fd
         self._release = weakref.finalize(self, system.close, self.fd)
         self._opened = os.fstat(self.fd)
         super().__init__(path, self._opened.st_size)
         self.workers = min(cores(), 8)
+        try:
+            self.fingerprint = fingerprint or Fingerprint(self.fd, self._opened, path)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError):
+                error.filename = path
+            raise
 
     @property
-    def version(self) -> tuple[int, int, int]:
-        return self._opened.st_ino, self._opened.st_size, self._opened.st_mtime_ns
+    def inode(self) -> int:
+        return self._opened.st_ino
 
     def is_at_its_path(self) -> bool:
-        return os.path.samestat(self._opened, os.stat(self.path))
+        return system.is_same_file(self._opened, os.stat(self.path))
+
+    def found_checksums(self, offset: int, data: bytes) -> None:
+        self.fingerprint.rely_on(offset, data)
 
     def close(self) -> None:
         super().close()
@@ -130,14 +147,14 @@ class FileSource(Source):
     def _read_some(self, offset: int, out: memoryview) -> int:
         try:
             count = system.read_at(self.fd, out, offset)
-            now = os.fstat(self.fd)
+            self.fingerprint.require_unchanged(self.fd)
         except OSError as error:
             self.check_usable()
             error.filename = self.name
             raise
-        if (now.st_size, now.st_mtime_ns) != (self.size, self._opened.st_mtime_ns):
-            self.check_usable()
-            raise CorruptError("the file has changed since it was opened", "Open it again")
+        except CorruptError:
+            self.check_usable()  # once it is closed, its descriptor may be another file's
+            raise
         return count
 
 
@@ -244,12 +261,16 @@ class ReopenedSource(Source):
 
     def __init__(self, file: FileSource) -> None:
         super().__init__(file.name, file.size)
-        self.path, self.workers, self._version = file.path, file.workers, file.version
+        self.path, self.workers = file.path, file.workers
+        self._inode, self._fingerprint = file.inode, file.fingerprint
+
+    def found_checksums(self, offset: int, data: bytes) -> None:
+        self._fingerprint.rely_on(offset, data)
 
     def _read_some(self, offset: int, out: memoryview) -> int:
-        with closing(FileSource(self.path)) as file:
-            if file.version != self._version:
-                raise CorruptError("the file has changed since it was opened", "Open it again")
+        with closing(FileSource(self.path, fingerprint=self._fingerprint)) as file:
+            if (file.inode, file.size) != (self._inode, self.size):
+                raise changed()
             file.read_into(offset, out)
         return len(out)
 

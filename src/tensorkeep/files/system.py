@@ -9,23 +9,36 @@ import errno
 import os
 import sys
 import threading
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
-if sys.platform != "win32":
+if sys.platform == "win32":
+    from tensorkeep.files import windows as windows
+else:
     import fcntl
     import resource
 
-_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 _seeking = threading.Lock()
 
 
 def open(path: str, flags: int, mode: int = 0o666) -> int:
-    return os.open(path, flags | getattr(os, "O_BINARY", 0), mode)
+    if sys.platform == "win32":
+        return windows.open_shared(path, flags)
+    return os.open(path, flags, mode)
 
 
 def close(fd: int) -> None:
     os.close(fd)
+
+
+def flush(fd: int) -> None:
+    """Close a duplicate: network file systems send the last bytes then, and report failed writes.
+
+    The descriptor itself stays open and keeps its lock.
+    """
+    close(os.dup(fd))
 
 
 def read_at(fd: int, out: memoryview, offset: int) -> int:
@@ -54,7 +67,7 @@ def preallocate(fd: int, size: int) -> None:
 
     if allocate(fd, 0, ctypes.c_int64(0), ctypes.c_int64(size)) != 0:
         code = ctypes.get_errno()
-        if code not in _UNSUPPORTED and code != errno.EINTR:
+        if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise OSError(code, os.strerror(code))
 
 
@@ -88,7 +101,7 @@ def sync(fd: int) -> None:
                 pass
         os.fsync(fd)
     except OSError as error:
-        if error.errno not in _UNSUPPORTED:
+        if error.errno not in UNSUPPORTED:
             raise
 
 
@@ -101,7 +114,7 @@ def sync_folder(path: str) -> None:
     try:
         os.fsync(fd)
     except OSError as error:
-        if error.errno not in _UNSUPPORTED:
+        if error.errno not in {*UNSUPPORTED, errno.EBADF, errno.EACCES, errno.EPERM}:
             raise
     finally:
         os.close(fd)
@@ -145,6 +158,29 @@ def most_open_files() -> int:
         return 8192  # its C runtime's limit on descriptors
     soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return sys.maxsize if soft == resource.RLIM_INFINITY else soft
+
+
+def is_same_file(a: os.stat_result, b: os.stat_result) -> bool:
+    # On Windows, a path and a descriptor do not always report the same device.
+    return a.st_ino == b.st_ino and (a.st_dev == b.st_dev or sys.platform == "win32")
+
+
+def is_at(fd: int, path: str) -> bool:
+    """Whether `path` still names the open file."""
+    try:
+        return is_same_file(os.fstat(fd), os.lstat(path))
+    except FileNotFoundError:
+        return False
+
+
+def is_open_here(file: os.stat_result) -> bool:
+    """Whether this process has a descriptor of the file."""
+    is_listed = sys.platform != "win32" and os.path.isdir("/dev/fd")
+    for fd in map(int, os.listdir("/dev/fd")) if is_listed else range(1024):
+        with suppress(OSError):  # such as that of the listing itself
+            if is_same_file(os.fstat(fd), file):
+                return True
+    return False
 
 
 def try_lock(fd: int) -> bool | None:

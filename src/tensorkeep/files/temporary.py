@@ -1,8 +1,12 @@
 """Temporary files that the next writer in their folder clears away if their owner has died.
 
 Names are numbered from 0, so finding the dead takes no listing of a folder that may be huge.
-An owner holds a lock, which the system releases when it dies. Names include the machine's,
-because the locks of a network file system may not reach other machines.
+An owner holds a lock, which the system releases when it dies. On Windows it just holds the file
+open. Names include the machine's, because the locks of a network file system may not reach other
+machines.
+
+While a temporary file is copied over its target, it is the only whole copy. A note beside it then
+names the target, and it is not cleared until that target has been saved again.
 """
 
 from __future__ import annotations
@@ -12,65 +16,111 @@ import os
 import re
 import socket
 import sys
+import time
 from contextlib import suppress
 
 from zlib_ng.zlib_ng import crc32
 
 from tensorkeep.files import system
+from tensorkeep.files.sinks import DescriptorSink
 
-_NAME = re.compile(r"\.tensorkeep-[0-9a-f]{8}-\d+\.tmp")
+_NAME = re.compile(r"\.tensorkeep-[0-9a-f]{8}-\d+\.tmp(\.\w+)?")
+_NOTE = ".whole"
 _FREE_IN_A_ROW = 8  # where the search for the dead ends
+_LOCK_PAUSES = (0.001, 0.004, 0.016, 0.064)  # seconds; a writer that clears needs far less
+_NEW = os.O_RDWR | os.O_CREAT | os.O_EXCL
 
 
 class Temporary:
-    """A new file that is removed at the end of its `with` block, unless it was renamed."""
+    """A new file that is removed at the end of its `with` block, unless it was renamed or kept."""
 
     def __init__(self, folder: str, mode: int) -> None:
-        stem = os.path.join(folder, f".tensorkeep-{crc32(socket.gethostname().encode()):08x}")
-        _clear_dead(stem)
+        host = crc32(socket.gethostname().encode())
+        self._stem = os.path.join(folder, f".tensorkeep-{host:08x}")
+        self._saw_kept = _clear_dead(self._stem)
+        self._is_kept = self.is_locked = False
         for number in itertools.count():
-            self.path = f"{stem}-{number}.tmp"
-            with suppress(FileExistsError):
-                self.fd = system.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
-                self._open = True
-                try:
-                    # Until it is locked, another writer may take it for dead.
-                    if system.try_lock(self.fd) is not False and _is_at(self.fd, self.path):
-                        return
-                except BaseException:
-                    self.__exit__()
-                    raise
-                self._close()
+            self.path = f"{self._stem}-{number}.tmp"
+            try:
+                self.fd = system.open(self.path, _NEW, mode)
+            except FileExistsError:
+                continue
+            except PermissionError:
+                # Windows also answers so for a name whose file is still being deleted.
+                if sys.platform == "win32" and number < 8 * _FREE_IN_A_ROW:
+                    continue
+                raise
+            self._open = True
+            try:
+                if self._claim():
+                    return
+            except BaseException:
+                self.__exit__()
+                raise
+            self._close()
 
     @staticmethod
     def is_named_like(path: object) -> bool:
         return isinstance(path, str) and bool(_NAME.fullmatch(os.path.basename(path)))
 
     def rename(self, target: str) -> None:
-        if sys.platform == "win32":
-            self._close()  # an open file cannot be renamed there
-        else:
-            # Network file systems report failed writes on close; the duplicate keeps the lock.
-            system.close(os.dup(self.fd))
+        """If the system refuses, the file is still open and can be used."""
+        system.flush(self.fd)
         system.replace(self.path, target)
         self._close()
+
+    def keep_for(self, target: str) -> None:
+        """From now on the file outlives a failure and its owner, as the whole copy of `target`."""
+        with suppress(FileNotFoundError):
+            system.unlink(self.path + _NOTE)
+        fd = system.open(self.path + _NOTE, _NEW)
+        try:
+            DescriptorSink(fd).write(memoryview(os.fsencode(target)))
+            system.sync(fd)
+        finally:
+            system.close(fd)
+        system.sync_folder(os.path.dirname(self.path))
+        self._is_kept = True
+
+    def stop_keeping(self) -> None:
+        self._is_kept = False
+        with suppress(OSError):
+            system.unlink(self.path + _NOTE)
+
+    def clear_kept_for(self, target: str) -> None:
+        """Remove what earlier failures have left for `target`, which is whole again."""
+        if self._saw_kept:
+            _clear_dead(self._stem, saved=target)
 
     def __enter__(self) -> Temporary:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if sys.platform == "win32":
-            self._close()
-            with suppress(OSError):
-                system.unlink(self.path)
-            return
+        is_unwanted = self._open and not self._is_kept
         try:
-            if self._open and _is_at(self.fd, self.path):
-                with suppress(OSError):  # the next writer will clear it
+            with suppress(OSError):
+                if is_unwanted and system.is_at(self.fd, self.path):
                     system.unlink(self.path)
         finally:
             with suppress(OSError):
                 self._close()
+        # An object store refuses to remove a file that is being written, or uploads it on close.
+        if is_unwanted and os.path.lexists(self.path):
+            with suppress(OSError):  # the next writer will try again
+                _remove_if_dead(self.path)
+
+    def _claim(self) -> bool:
+        """Lock the new file, and say whether it is still ours: another writer may take it for dead.
+
+        That writer holds the lock for a moment only. A lock that stays busy means that the file
+        system grants none, and then nobody can clear the file either.
+        """
+        for pause in _LOCK_PAUSES:
+            if (locked := system.try_lock(self.fd)) is not False:
+                break
+            time.sleep(pause)
+        self.is_locked = bool(locked)
+        return system.is_at(self.fd, self.path)
 
     def _close(self) -> None:
         if self._open:
@@ -78,32 +128,42 @@ class Temporary:
             system.close(self.fd)
 
 
-def _clear_dead(stem: str) -> None:
-    free = 0
-    for number in itertools.count():
-        path = f"{stem}-{number}.tmp"
+def _clear_dead(stem: str, saved: str | None = None) -> bool:
+    """Say whether any file was spared as the whole copy of a target other than `saved`."""
+    free, spared = 0, False
+    numbers = itertools.count()
+    while free < _FREE_IN_A_ROW:
+        path = f"{stem}-{next(numbers)}.tmp"
         free = 0 if os.path.lexists(path) else free + 1
-        if free == _FREE_IN_A_ROW:
-            return
         if not free:
             with suppress(OSError):
-                _remove_if_dead(path)
+                if (target := _kept_for(path)) not in (None, saved):
+                    spared = True
+                elif _remove_if_dead(path) and target:
+                    system.unlink(path + _NOTE)
+    return spared
 
 
-def _remove_if_dead(path: str) -> None:
+def _kept_for(path: str) -> str | None:
+    if not os.path.isfile(path + _NOTE):
+        return None
+    with open(path + _NOTE, "rb") as note:
+        return os.fsdecode(note.read(1 << 16))
+
+
+def _remove_if_dead(path: str) -> bool:
     if sys.platform == "win32":
-        system.unlink(path)  # fails while the owner has it open
-        return
-    fd = system.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        system.windows.remove_unless_open(path)
+        return True
+    flags = os.O_NOFOLLOW | os.O_NONBLOCK
     try:
-        if system.try_lock(fd) and _is_at(fd, path):
+        fd = system.open(path, os.O_WRONLY | flags)  # NFS locks only what is open for writing
+    except PermissionError:
+        fd = system.open(path, os.O_RDONLY | flags)
+    try:
+        is_dead = bool(system.try_lock(fd)) and system.is_at(fd, path)
+        if is_dead:
             system.unlink(path)
+        return is_dead
     finally:
         system.close(fd)
-
-
-def _is_at(fd: int, path: str) -> bool:
-    try:
-        return os.path.samestat(os.fstat(fd), os.lstat(path))
-    except FileNotFoundError:
-        return False

@@ -63,6 +63,8 @@ def read_zip(source: Source) -> tuple[list[Record], int]:
     if len(found) != count and (len(found) & 0xFFFF != count or at != size):
         raise _damaged(f"should list {count:,} records, but lists {len(found):,}")
     limits.check("records", len(found), "zip records")
+    if any(entry[3] for entry in found):  # stock can be told to write no checksums
+        source.found_checksums(offset, data)
     found.sort()
     ends = [entry[0] for entry in found[1:]] + [offset] * bool(found)
     return [Record(*entry, end) for entry, end in zip(found, ends, strict=True)], zip_end

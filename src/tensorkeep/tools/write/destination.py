@@ -65,7 +65,7 @@ class Destination:
             if isinstance(sink, FileSink) and not self.codec:
                 size = draft.file.size
                 draft.file.write(sink, _share(meter, size))
-                draft.check(sink.path, _share(meter, size))
+                draft.check(sink.read_back(), _share(meter, size))
             else:
                 size = _write_through_a_file(draft, sink, meter, self.codec)
             if last_use:

@@ -11,6 +11,7 @@ from tensorkeep.core.tensors.dtypes import UINT8
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import CorruptError, TensorkeepError, UnsavableError
+from tensorkeep.files.sources import Source
 from tensorkeep.formats.catalog import Annex, Format
 from tensorkeep.formats.detect import open_document
 from tensorkeep.tools.compare.trees import compare_trees
@@ -27,18 +28,18 @@ class Draft:
         self.expected = tree if untied is None else untied  # so the check covers compaction too
         self._same_sharing = format.holds_ties and untied is None
 
-    def check(self, path: str, progress: Progress) -> None:
+    def check(self, file: str | Source, progress: Progress) -> None:
         """Read the written file back, and raise unless it holds what it should."""
-        if fault := self._fault(path, progress):
+        if fault := self._fault(file, progress):
             raise UnsavableError(
                 f"the new file does not read back as it should ({fault}), so it was discarded "
                 "and nothing has changed",
                 "Please report this",
             )
 
-    def _fault(self, path: str, progress: Progress) -> str | None:
+    def _fault(self, file: str | Source, progress: Progress) -> str | None:
         try:
-            written = open_document(path)
+            written = open_document(file)
         except TensorkeepError as error:
             return error.cause
         with closing(written):

@@ -3,6 +3,7 @@
 No system renames several files at once, so the index is the one thing that is replaced. New shards
 are written under names that are free, the index is switched to them, and the old ones are removed.
 Nothing has to be undone after a failure, so it does not matter if the next operation fails as well.
+Without rename, the index is copied over the old one, and a failure in that leaves both sets.
 """
 
 from __future__ import annotations
@@ -89,7 +90,7 @@ class ShardSet:
             # The usual names are free now. Should this fail, the checkpoint is whole all the same.
             with suppress(OSError):
                 self._switch(shards, plain, link, names)
-            names = plain if self._holds(_index(shards, plain)) else names
+            names = plain if self._stored_index() == _index(shards, plain) else names
         return [*names, self._index]
 
     def _replace_by_one(self, shard: Shard, old: list[str]) -> None:
@@ -108,7 +109,7 @@ class ShardSet:
         create: Callable[[int], None],
         stale: list[str],
     ) -> None:
-        index = _index(shards, names)
+        index, before = _index(shards, names), self._stored_index()
         may_have_switched = False
         try:
             for number in range(len(shards)):
@@ -121,21 +122,21 @@ class ShardSet:
                 places.remove(self._at(self._single), self._options)
         except BaseException:
             with suppress(OSError):  # if there is no telling which set is in use, both stay
-                if not (may_have_switched and self._holds(index)):
+                now = self._stored_index() if may_have_switched else before
+                if may_have_switched and now == index:
+                    is_hidden = self._single in stale and self._single in self.existing()
+                    self._discard([self._index, *names] if is_hidden else stale)
+                elif now == before:
                     self._discard(names)
-                elif self._single in stale and self._single in self.existing():
-                    self._discard([self._index, *names])
-                else:
-                    self._discard(stale)
             raise
         self._discard(stale)
 
-    def _holds(self, index: bytes) -> bool:
+    def _stored_index(self) -> bytes | None:
         try:
             with closing(places.open_source(self._at(self._index), self._options)) as source:
-                return source.peek(0, len(index) + 1) == index
+                return source.read(0, source.size)
         except FileNotFoundError:
-            return False
+            return None
 
     def _discard(self, names: Iterable[str]) -> None:
         for name in names:
