@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from tensorkeep.core.tree.opaque import Opaque
     from tensorkeep.tools.convert import ConvertReport, convert
     from tensorkeep.tools.diff import DiffReport, diff
+    from tensorkeep.tools.edit import EditReport, edit
     from tensorkeep.tools.explain.file import ExplainReport, explain
     from tensorkeep.tools.inspect.listing import InspectReport, inspect
     from tensorkeep.tools.recover import RecoverReport, recover
@@ -57,6 +58,7 @@ _HOMES = {
     "core.tree.opaque": ["Opaque"],
     "tools.convert": ["ConvertReport", "convert"],
     "tools.diff": ["DiffReport", "diff"],
+    "tools.edit": ["EditReport", "edit"],
     "tools.explain.file": ["ExplainReport", "explain"],
     "tools.inspect.listing": ["InspectReport", "inspect"],
     "tools.recover": ["RecoverReport", "recover"],
@@ -70,14 +72,55 @@ _HOMES = {
 }
 
 __all__ = [
-    "Checkpoint", "Checkpointer", "ConvertReport", "CorruptError", "DiffReport", "ExplainReport",
-    "FormatError", "InspectReport", "LazyTensor", "LimitError", "Limits", "LoadReport",
-    "MismatchError", "Opaque", "OpaqueWarning", "OptimizerReport", "Packed", "RecoverReport",
-    "Restored", "ShrinkReport", "TensorkeepError", "TensorkeepWarning", "UnsafeError",
-    "UnsavableError", "UsageError", "VerifyReport", "convert", "diff", "dumps", "explain",
-    "inspect", "join", "limits", "load", "load_into", "loads", "meta_parameters", "open",
-    "optimizer_state", "patch", "recover", "restore_optimizer", "save", "shrink", "split", "verify",
-]  # fmt: skip
+    "Checkpoint",
+    "Checkpointer",
+    "ConvertReport",
+    "CorruptError",
+    "DiffReport",
+    "EditReport",
+    "ExplainReport",
+    "FormatError",
+    "InspectReport",
+    "LazyTensor",
+    "LimitError",
+    "Limits",
+    "LoadReport",
+    "MismatchError",
+    "Opaque",
+    "OpaqueWarning",
+    "OptimizerReport",
+    "Packed",
+    "RecoverReport",
+    "Restored",
+    "ShrinkReport",
+    "TensorkeepError",
+    "TensorkeepWarning",
+    "UnsafeError",
+    "UnsavableError",
+    "UsageError",
+    "VerifyReport",
+    "convert",
+    "diff",
+    "dumps",
+    "edit",
+    "explain",
+    "inspect",
+    "join",
+    "limits",
+    "load",
+    "load_into",
+    "loads",
+    "meta_parameters",
+    "open",
+    "optimizer_state",
+    "patch",
+    "recover",
+    "restore_optimizer",
+    "save",
+    "shrink",
+    "split",
+    "verify",
+]
 
 
 def __dir__() -> list[str]:

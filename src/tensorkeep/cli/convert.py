@@ -6,7 +6,18 @@ from typing import Annotated
 
 import typer
 
-from tensorkeep.cli.options import Dtypes, Force, Json, StorageOption, storage_options
+from tensorkeep.cli.options import (
+    Drop,
+    Dtypes,
+    Force,
+    Json,
+    Rename,
+    RenameRegex,
+    Src,
+    StorageOption,
+    renames,
+    storage_options,
+)
 from tensorkeep.cli.output import finish, progress_bar
 
 EXAMPLES = (
@@ -17,9 +28,7 @@ EXAMPLES = (
 
 
 def command(
-    src: Annotated[
-        str, typer.Argument(metavar="SRC", help="A checkpoint of any format: a path or URL.")
-    ],
+    src: Src,
     dst: Annotated[
         str,
         typer.Argument(
@@ -33,6 +42,9 @@ def command(
         list[str] | None,
         typer.Option(metavar="PREFIX", help="Take this off the names. May be repeated."),
     ] = None,
+    drop: Drop = None,
+    rename: Rename = None,
+    rename_regex: RenameRegex = None,
     dtype: Dtypes = None,
     max_shard_size: Annotated[
         str | None,
@@ -55,6 +67,8 @@ def command(
             dst,
             key=key,
             strip_prefix=strip_prefix or (),
+            drop=drop or (),
+            rename=renames(rename, rename_regex),
             dtype=dtype,
             max_shard_size=max_shard_size,
             to=to,  # type: ignore[arg-type]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Annotated, Any
 
 import typer
@@ -21,6 +22,23 @@ Dtypes = Annotated[
         show_default=False,
     ),
 ]
+Src = Annotated[
+    str, typer.Argument(metavar="SRC", help="A checkpoint of any format: a path or URL.")
+]
+Drop = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATTERN", help="Leave out the paths that match. May be repeated."),
+]
+Rename = Annotated[
+    list[str] | None,
+    typer.Option(metavar="OLD=NEW", help="Give a branch or a name a new path. May be repeated."),
+]
+RenameRegex = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="REGEX=NEW", help=r"Replace REGEX in every path; NEW may use \1. May be repeated."
+    ),
+]
 StorageOption = Annotated[
     list[str] | None,
     typer.Option(
@@ -32,10 +50,32 @@ StorageOption = Annotated[
 ]
 
 
-def storage_options(pairs: list[str] | None) -> dict[str, Any] | None:
+def pairs(option: str, given: list[str] | None, *, at_last: bool = False) -> dict[str, str]:
+    """Each `LEFT=RIGHT`, split at its first `=`, or at its last."""
+    found: dict[str, str] = {}
+    for pair in given or ():
+        left, equals, right = pair.rpartition("=") if at_last else pair.partition("=")
+        if not equals:
+            raise UsageError(f"{option} takes two parts with = between them, not {pair!r}")
+        if found.setdefault(left, right) != right:
+            raise UsageError(f"{option} names {left!r} twice")
+    return found
+
+
+def renames(plain: list[str] | None, expressions: list[str] | None) -> dict[Any, str]:
+    found: dict[Any, str] = {**pairs("--rename", plain)}
+    for expression, new in pairs("--rename-regex", expressions, at_last=True).items():
+        try:
+            found[re.compile(expression)] = new
+        except re.error as error:
+            raise UsageError(f"{expression!r} is not a regular expression: {error}") from None
+    return found
+
+
+def storage_options(given: list[str] | None) -> dict[str, Any] | None:
     """Values are text, except true, false, numbers and JSON. Credentials stay text."""
     options: dict[str, Any] = {}
-    for pair in pairs or ():
+    for pair in given or ():
         key, equals, text = pair.partition("=")
         if not key or not equals:
             raise UsageError("--storage-option takes KEY=VALUE")  # which may be secret: no echo

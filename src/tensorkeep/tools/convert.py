@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
+from math import prod
 from typing import Literal
 
-from tensorkeep.core import limits
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
-from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor, emptied
 from tensorkeep.core.tree import keys
-from tensorkeep.core.tree.nodes import Node, Table
-from tensorkeep.core.tree.paths import is_module, tensors_by_path
+from tensorkeep.core.tree.nodes import Node, is_tensor, nodes
+from tensorkeep.core.tree.paths import tensors_by_path
+from tensorkeep.core.tree.selection import Patterns, select
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.files.places import Place, StorageOptions
-from tensorkeep.formats.catalog import Annex, Format
-from tensorkeep.formats.document import Document
-from tensorkeep.formats.safetensors.writer import why_not
-from tensorkeep.tools.compare.ties import lost_ties
 from tensorkeep.tools.rewrite import Rewrite
 from tensorkeep.tools.transforms import state_dicts
 from tensorkeep.tools.transforms.dtypes import Cast, Rules, cast_lines
+from tensorkeep.tools.transforms.removal import Dropped, dropped_lines
+from tensorkeep.tools.transforms.renaming import Renamed, Renames, renamed_lines
 from tensorkeep.tools.transforms.state_dicts import LeftOut
-from tensorkeep.tools.write.draft import Draft
-from tensorkeep.tools.write.shards import group, parse_size
+from tensorkeep.tools.write.conversion import Conversion, left_out_lines
+from tensorkeep.tools.write.shards import parse_size
 from tensorkeep.tools.write.target import Target
-from tensorkeep.values.densify import Densifier
+
+_WRAPPED = re.compile(r"((_orig_mod|module)\.)+")
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,6 +46,10 @@ class ConvertReport(Report):
     """What the new format cannot carry."""
     cast: list[Cast]
     notes: list[str]
+    dropped: list[Dropped]
+    renamed: list[Renamed]
+    copied: list[str]
+    """The config and tokenizer files of a Hugging Face folder."""
 
     def _lines(self) -> Iterator[str | Line]:
         what = f"{count_text(self.tensors, 'tensor')}, {size_text(self.after_bytes)}"
@@ -52,10 +58,11 @@ class ConvertReport(Report):
         )
         yield from table([(file,) for file in self.files], "<")
         yield from cast_lines(self.cast)
-        if self.left_out:
-            loses_tensors = any(each.is_tensor for each in self.left_out)
-            yield Line("Not carried over:", "bad" if loses_tensors else "plain")
-            yield from table([(each.path, each.reason) for each in self.left_out], "<<")
+        if self.copied:
+            yield f"Copied beside it: {listing(self.copied, 20)}"
+        yield from dropped_lines(self.dropped)
+        yield from renamed_lines(self.renamed)
+        yield from left_out_lines(self.left_out)
         yield from note_lines(self.notes)
 
 
@@ -71,11 +78,14 @@ def convert(
     force: bool = False,
     progress: Progress = False,
     storage_options: StorageOptions = None,
+    drop: Patterns = (),
+    rename: Renames | None = None,
 ) -> ConvertReport:
     """Write `src` in the format that the name of `dst` asks for. Modules become state dicts.
 
     Args:
-        dst: A file, or a folder to put `model.safetensors` in.
+        dst: A file, or a folder to put `model.safetensors` in. A folder also gets the config
+            and tokenizer files of a Hugging Face folder.
         key: The path of the one branch to convert, such as "state_dict".
         strip_prefix: To take off the names that have it, such as "module.".
         dtype: As for `shrink`. Its patterns see the names below `key`, with their prefixes.
@@ -83,15 +93,19 @@ def convert(
             as transformers names them.
         to: The format, where `dst` does not tell.
         force: Replace `dst`, or its index and shards, if they exist.
+        drop, rename: As for `edit`. They too see the names below `key`, with their prefixes.
     """
     rules = Rules(dtype)
     most = None if max_shard_size is None else parse_size(max_shard_size)
     target = Target(dst, to, most is not None, storage_options)
     with Rewrite(src, progress, storage_options) as job:
         target.require_free(src, force)
-        document, conversion = job.source, _Conversion(job.source, target.format)
+        document, conversion = job.source, Conversion(job.source, target.format)
         job.tree = conversion.without_modules(keys.branch(job.tree, key or ""))
+        if drop:
+            job.remove("pattern", partial(select, drop=drop))
         job.cast(rules)
+        job.rename(rename or {})
         tree = conversion.flattened(job.tree, sharded=most is not None)
         if not tensors_by_path(tree):
             if key:
@@ -99,12 +113,8 @@ def convert(
             conversion.notes.append("It holds no tensors")
         prefixes = [strip_prefix] if isinstance(strip_prefix, str) else strip_prefix
         tree = state_dicts.without_prefixes(tree, prefixes)
-        if not target.format.holds_trees:
-            tree = conversion.for_safetensors(tree)
-        parts = [tree] if most is None else _split(tree, most)
-        drafts = [conversion.draft(part) for part in parts]
-        size = sum(draft.file.size for draft in drafts)
-        limits.check_expansion(document.file_bytes, size, "converted, it")
+        drafts = conversion.drafts(tree, most)
+        copied = target.carry_companions(src, _main_dtype(tree) if job.casts else None, force)
         files, size = job.write(drafts, target)
         return ConvertReport(
             source=document.name,
@@ -113,100 +123,34 @@ def convert(
             files=files,
             before_bytes=document.stored_bytes,
             after_bytes=size,
-            tensors=len(tensors_by_path(tree)),
+            tensors=conversion.tensors,
             left_out=sorted(conversion.left_out, key=lambda each: not each.is_tensor),
             cast=job.casts,
-            notes=[*job.notes, *conversion.notes, *target.notes()],
+            notes=[*job.notes, *conversion.notes, *_leftover_prefix(tree), *target.notes()],
+            dropped=job.dropped,
+            renamed=job.renamed,
+            copied=copied,
         )
 
 
-class _Conversion:
-    """Keeps the account of what does not reach the new file as it was."""
+def _main_dtype(tree: Node) -> str | None:
+    """That of most of the weights, among those that a model can be built in."""
+    counts: Counter[str] = Counter()
+    for tensor in tensors_by_path(tree).values():
+        if tensor.dtype.kind == "float" and tensor.dtype.itemsize > 1:
+            counts[tensor.dtype.name] += prod(tensor.shape)
+    return max(counts, key=counts.__getitem__, default=None)
 
-    def __init__(self, document: Document, format: Format) -> None:
-        self._document = document
-        self._format = format
-        self.left_out = list(_beside_the_tree(document, format))
-        self.notes: list[str] = []
 
-    def without_modules(self, source: Node) -> Node:
-        tree, unregistered, packed = state_dicts.without_modules(source)
-        if unregistered and self._document.format.holds_code and not tensors_by_path(tree):
-            return source  # it was frozen, so its weights are constants of its code
-        reason = "it is neither a parameter nor a persistent buffer of its module"
-        self.left_out += [LeftOut(path, reason, True) for path in unregistered]
-        if tree is not source:
-            self.notes.append(
-                f"{'The' if is_module(source) else 'Each'} module became its state dict"
+def _leftover_prefix(tree: Node) -> Iterator[str]:
+    """A plain model finds none of its keys behind what a wrapper put in front of them."""
+    for mapping in (node for node in nodes(tree) if isinstance(node, dict)):
+        names = [name for name, value in mapping.items() if type(name) is str and is_tensor(value)]
+        found = [_WRAPPED.match(name) for name in names]
+        if found and all(found):
+            prefix = min((match[0] for match in found if match), key=len)
+            yield (
+                f"The names begin with {prefix!r}, which a wrapper such as torch.compile or DDP "
+                f"puts there. For a model that is not wrapped, add --strip-prefix {prefix}"
             )
-        if packed:
-            self.notes.append(
-                f"load_state_dict will not take it: layers pack {listing(packed, 3)} in a form of "
-                "their own, and their plain values, such as scale and zero_point, are left out. "
-                "Load the real module and save its state_dict()"
-            )
-        return tree
-
-    def flattened(self, tree: Node, sharded: bool) -> Node:
-        """Just the tensors by name, unless the new file can hold the tree."""
-        # The names of Lua's or TorchScript's classes would mean something else to Python.
-        foreign = not self._document.python and Table.of(tree).others
-        if sharded or foreign or not self._format.holds_trees:
-            return state_dicts.flat_tensors(tree, self.left_out)
-        return tree
-
-    def for_safetensors(self, tensors: dict[str, AnyTensor]) -> dict[str, Tensor]:
-        carried: dict[str, Tensor] = {}
-        densifier, dense = Densifier(), []
-        for name, tensor in tensors.items():
-            if isinstance(tensor, Composite) and tensor.layout != "nested":
-                reason = why_not(name, tensor.parts["values"])
-                if not reason:
-                    tensor = densifier.dense(name, tensor)
-                    dense.append(name)
-            else:
-                reason = why_not(name, tensor)
-            if reason:
-                self.left_out.append(LeftOut(name, f"{reason}; a .pt file can hold it", True))
-            elif isinstance(tensor, Tensor):
-                carried[name] = replace(tensor, attributes=None)  # which are listed by now
-        if tensors and not carried:
-            first = self.left_out[-1]
-            raise UsageError(
-                "none of its tensors can be carried", f"{first.path!r}: {first.reason}"
-            )
-        if dense:
-            self.notes.append(
-                f"safetensors has no sparse tensors, so these are dense: {listing(dense)}"
-            )
-        apart = {name: emptied(tensor) for name, tensor in carried.items()}
-        if untied := [name for name, _ in lost_ties(carried, apart)]:
-            self.notes.append(
-                f"safetensors has no ties, so these are copies now: {listing(untied)}"
-            )
-        return carried
-
-    def draft(self, tree: Node) -> Draft:
-        # transformers refuses safetensors that do not name their framework.
-        metadata = {} if self._format.holds_trees else {"format": "pt", **self._document.metadata}
-        return Draft(self._format, tree, Annex(metadata=metadata))
-
-
-def _beside_the_tree(document: Document, format: Format) -> Iterator[LeftOut]:
-    if document.format.holds_code:
-        yield LeftOut("<code>", "only a TorchScript archive can hold a model's code")
-    for name in document.extras:
-        if not (document.format.holds_code and name.startswith("code/")):
-            yield LeftOut(f"<record {name}>", "it is an extra record of the zip")
-    for name in document.metadata if format.holds_trees else ():
-        if name != "format":
-            yield LeftOut(f"<metadata {name}>", "a .pt file has no place for metadata")
-    if document.trailing_bytes:
-        yield LeftOut("<rest>", f"{document.trailing_bytes:,} bytes follow the first checkpoint")
-    for call in document.reading.side_effects:
-        yield LeftOut(f"<call {call.name}>", "the pickle makes it for its effect alone")
-
-
-def _split(tensors: dict[str, AnyTensor], most: int) -> list[dict[str, AnyTensor]]:
-    groups = group({name: tensor.nbytes for name, tensor in tensors.items()}, most)
-    return [{name: tensors[name] for name in names} for names in groups]
+            return

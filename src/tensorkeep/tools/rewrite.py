@@ -11,7 +11,7 @@ from tensorkeep.core.tree.nodes import Node
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
-from tensorkeep.tools.transforms import dtypes, removal
+from tensorkeep.tools.transforms import dtypes, records, removal, renaming
 from tensorkeep.tools.write.destination import Written
 from tensorkeep.tools.write.draft import Draft
 
@@ -41,6 +41,7 @@ class Rewrite(ExitStack):
         self.tree: Node = self.source.tree
         self.dropped: list[removal.Dropped] = []
         self.casts: list[dtypes.Cast] = []
+        self.renamed: list[renaming.Renamed] = []
         self.notes: list[str] = []
 
     def read(self, src: Place) -> Document:
@@ -57,6 +58,12 @@ class Rewrite(ExitStack):
         lua = self.source.format.language == "lua"
         self.tree, casts, notes = dtypes.cast(self.tree, rules, lua=lua, progress=self._progress)
         self.casts += casts
+        self.notes += notes
+
+    def rename(self, renames: renaming.Renames) -> None:
+        tree, renamed, new_paths = renaming.rename_paths(self.tree, renames)
+        self.tree, notes = records.follow_edits(self.tree, tree, new_paths)
+        self.renamed += renamed
         self.notes += notes
 
     def write(self, drafts: Sequence[Draft], destination: Writable) -> Written:

@@ -25,15 +25,19 @@ from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.core.tree.paths import paths_by_storage
 from tensorkeep.core.tree.selection import Patterns, select
 from tensorkeep.errors import UsageError
-from tensorkeep.files.places import Place, StorageOptions, path_of
-from tensorkeep.formats.catalog import SAFETENSORS, Format
+from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.compression import Codec
 from tensorkeep.formats.document import Document
 from tensorkeep.tools.rewrite import Rewrite
 from tensorkeep.tools.transforms.dtypes import Cast, Rules, cast_lines
-from tensorkeep.tools.transforms.removal import Dropped
+from tensorkeep.tools.transforms.removal import Dropped, dropped_lines
 from tensorkeep.tools.write.destination import Destination
 from tensorkeep.tools.write.draft import Draft
+from tensorkeep.tools.write.like_source import (
+    is_several_files,
+    lossless_format,
+    prepare_destination,
+)
 
 
 @dataclass(frozen=True)
@@ -72,13 +76,7 @@ class ShrinkReport(Report):
         yield f"  after   {self.after_bytes:>15,} bytes  {after}"
         if self.unreachable_bytes:
             yield f"Removed {size_text(self.unreachable_bytes)} that no tensor reaches"
-        if self.dropped:
-            count = sum(each.tensors for each in self.dropped)
-            yield f"Dropped, with {count_text(count, 'tensor')}:"
-            rows = [
-                (d.path, size_text(d.bytes) if d.tensors else "", d.reason) for d in self.dropped
-            ]
-            yield from table(rows, "<><")
+        yield from dropped_lines(self.dropped)
         if self.tied:
             yield "Tied equal tensors. They now share memory, so changing one changes the others:"
             yield from table([(size_text(t.bytes), " = ".join(t.paths)) for t in self.tied], "><")
@@ -129,9 +127,14 @@ def shrink(
     lossy = bool(drop or only or drop_scratch or drop_optimizer or dedupe or rules)
     destination = None if dst is None else Destination(dst, storage_options)
     with Rewrite(src, progress, storage_options) as job:
-        document, format = job.source, _new_format(job.source, dedupe)
+        document, format = job.source, lossless_format(job.source, "shrink")
+        if dedupe and not format.holds_ties:
+            raise UsageError(
+                f"{format.title} cannot tie tensors",
+                "Drop one of the copies, or convert the file to .pt and dedupe that",
+            )
         if destination:
-            _prepare(destination, src, document, force=force or dry_run, lossy=lossy)
+            prepare_destination(destination, src, document, force=force or dry_run, lossy=lossy)
         if drop or only:
             job.remove("pattern", partial(select, drop=drop, only=only))
         if drop_scratch:
@@ -162,67 +165,6 @@ def shrink(
         )
 
 
-def _new_format(document: Document, dedupe: bool) -> Format:
-    """The one that keeps all of `document`. If there is none, it cannot be shrunk."""
-    if (format := document.format.rewritten_as) is None:
-        raise UsageError(
-            f"it is {document.format.title}, which shrink cannot write",
-            "`tensorkeep convert` writes its tensors to a .pt or .safetensors file",
-        )
-    if document.trailing_bytes:
-        raise UsageError(
-            f"{document.trailing_bytes:,} more bytes follow the checkpoint, perhaps further "
-            "objects, and would be lost",
-            "`tensorkeep convert` writes the first object alone",
-        )
-    if calls := document.reading.side_effects:
-        raise UsageError(
-            f"its pickle calls {calls[0].name} for the effect alone, which a rewritten file would "
-            "not do",
-            "Distrust the file; `tensorkeep convert` writes it without such calls",
-        )
-    if dedupe and not format.holds_ties:
-        raise UsageError(
-            f"{format.title} cannot tie tensors",
-            "Drop one of the copies, or convert the file to .pt and dedupe that",
-        )
-    return format
-
-
-def _prepare(
-    destination: Destination, src: Place, document: Document, *, force: bool, lossy: bool
-) -> None:
-    """Raise unless the new file may go there. In place, it stays compressed as it was."""
-    in_place = destination.is_part_of(src, document)
-    if in_place and path_of(destination.place) is None:
-        raise UsageError(
-            "a file object cannot be replaced safely", "To shrink in place, give a path"
-        )
-    if in_place and (_is_several_files(document) or not document.format.same_loader):
-        raise UsageError(
-            "the new file would be of another kind, which what reads this one may not expect",
-            "Choose another name",
-        )
-    if in_place and lossy and not force:
-        raise UsageError(
-            "these options lose data, and this would replace the source",
-            "Choose another name, or insist with --force",
-        )
-    destination.require_free(force or in_place)
-    if in_place:
-        destination.codec = document.codec
-    elif destination.format is SAFETENSORS and document.format.holds_trees:
-        raise UsageError(
-            "shrink does not change a checkpoint to safetensors",
-            "Use `tensorkeep convert`",
-            file=destination.name,
-        )
-
-
-def _is_several_files(document: Document) -> bool:
-    return bool(document.folder) or len({source.name for source in document.sources}) > 1
-
-
 def _deduplicated(tree: Node, progress: Progress) -> tuple[Node, list[Tied]]:
     tree = compact(tree)
     groups = identical_storages(tree, progress)
@@ -247,7 +189,7 @@ def _notes(
         yield ("The size is before " if dry_run else "It is compressed with ") + codec.name
     elif document.codec:
         yield f"The source is compressed with {document.codec.name}, and the new file is not"
-    if _is_several_files(document):
+    if is_several_files(document):
         yield "Its files became one. `tensorkeep convert --max-shard-size` writes shards"
     if document.extras:
         yield f"{count_text(len(document.extras), 'extra zip record')} carried over"

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from tensorkeep.core.report import Line, count_text, size_text, table
 from tensorkeep.core.tensors.views import AnyTensor, Tensor
 from tensorkeep.core.tree.nodes import Node, is_tensor
 from tensorkeep.core.tree.paths import tensors_by_path, walk
@@ -46,6 +47,13 @@ def remove(root: Node, reason: str, selector: Selector) -> tuple[Node, list[Drop
     if same := [path for path, each in tensors_by_path(tree).items() if _elements(each) in gone]:
         notes.append(f"Some dropped bytes stay, as they are also {listing(same, 3)}")
     return tree, dropped, notes
+
+
+def dropped_lines(dropped: list[Dropped]) -> Iterator[str | Line]:
+    if dropped:
+        yield f"Dropped, with {count_text(sum(each.tensors for each in dropped), 'tensor')}:"
+        rows = [(d.path, size_text(d.bytes) if d.tensors else "", d.reason) for d in dropped]
+        yield from table(rows, "<><")
 
 
 def _elements(tensor: AnyTensor) -> object:

@@ -12,6 +12,7 @@ from tensorkeep.errors import UsageError, listing
 from tensorkeep.files import places, system
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.catalog import SAFETENSORS, ZIP, Format
+from tensorkeep.tools.write import companions
 from tensorkeep.tools.write.destination import Destination, Written
 from tensorkeep.tools.write.draft import Draft
 from tensorkeep.tools.write.shards import Shard, ShardSet
@@ -32,6 +33,7 @@ class Target:
         )
         self.format = self._chosen_format(to, is_folder)
         self._folder: str | None = None
+        self._companions: dict[str, bytes] = {}
         if path is not None and is_folder:
             self._folder, self._name = path, _NAMES_IN_A_FOLDER[self.format]
         elif sharded and path is not None and not self._file.codec:
@@ -70,6 +72,16 @@ class Target:
                 file=places.name_of(self._folder),
             )
 
+    def carry_companions(self, src: Place, dtype: str | None, force: bool) -> list[str]:
+        """If both are folders, have `write` copy what a model needs beside its weights."""
+        source = places.open_folder(src, self._options)
+        if source is None or self._folder is None:
+            return []
+        found = companions.read_companions(source, dtype)
+        names = companions.changed_by(found, places.open_folder(self._folder, self._options), force)
+        self._companions = {name: found[name] for name in names}
+        return names
+
     def notes(self) -> Iterator[str]:
         if self._folder is not None and self._name == _NAMES_IN_A_FOLDER[ZIP]:
             rival = ShardSet(self._folder, _NAMES_IN_A_FOLDER[SAFETENSORS], self._options)
@@ -89,6 +101,8 @@ class Target:
         shards = [Shard(_sizes(draft, len(drafts)), partial(write, draft)) for draft in drafts]
         with _made(self._folder, self._options):
             names = ShardSet(self._folder, self._name, self._options).replace(shards)
+            for name, content in self._companions.items():
+                companions.write_companion(self._folder, name, content, self._options)
         files = [places.name_of(places.child(self._folder, name)) for name in names]
         return Written(files, sum(draft.file.size for draft in drafts))
 

@@ -1,0 +1,174 @@
+"""`edit`: the same checkpoint with other names, other plain values, fewer parts or more."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from tensorkeep.core.progress import Progress
+from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
+from tensorkeep.core.tree import keys
+from tensorkeep.core.tree.nodes import Table
+from tensorkeep.core.tree.paths import tensors_by_path
+from tensorkeep.core.tree.selection import Patterns, select
+from tensorkeep.errors import UsageError, about, listing
+from tensorkeep.files import places
+from tensorkeep.files.places import Place, StorageOptions
+from tensorkeep.formats.catalog import Annex, Format
+from tensorkeep.tools.rewrite import Rewrite
+from tensorkeep.tools.transforms.grafting import graft
+from tensorkeep.tools.transforms.removal import Dropped, dropped_lines
+from tensorkeep.tools.transforms.renaming import Renamed, Renames, renamed_lines
+from tensorkeep.tools.transforms.setting import Changed, set_values
+from tensorkeep.tools.write.destination import Destination
+from tensorkeep.tools.write.draft import Draft
+from tensorkeep.tools.write.like_source import (
+    lossless_format,
+    prepare_destination,
+)
+
+Addition = Place | tuple[Place, str]  # a checkpoint, or one with the key of a branch in it
+
+
+@dataclass(frozen=True)
+class Added:
+    path: str
+    source: str
+    key: str
+    tensors: int
+
+
+@dataclass(frozen=True, repr=False)
+class EditReport(Report):
+    source: str
+    destination: str | None
+    format: str
+    file_bytes: int
+    dry_run: bool
+    dropped: list[Dropped]
+    changed: list[Changed]
+    renamed: list[Renamed]
+    added: list[Added]
+    notes: list[str]
+
+    def _lines(self) -> Iterator[str | Line]:
+        into = f" into {self.destination}" if self.destination else ""
+        facts = f"{self.format}, {size_text(self.file_bytes)}"
+        yield Line(
+            f"{'Would edit' if self.dry_run else 'Edited'} {self.source}{into} ({facts})", "heading"
+        )
+        yield from dropped_lines(self.dropped)
+        if self.changed:
+            yield "Set:"
+            yield from table([(c.path, f"{c.old} -> {c.new}") for c in self.changed], "<<")
+        yield from renamed_lines(self.renamed)
+        for each in self.added:
+            branch = f"{each.key!r} of " if each.key else ""
+            where = repr(each.path) if each.path else "the top"
+            yield f"Added {branch}{each.source} at {where}: {count_text(each.tensors, 'tensor')}"
+        yield from note_lines(self.notes)
+        yield "Dry run: nothing was written" if self.dry_run else "Read back and checked"
+
+
+def edit(
+    src: Place,
+    dst: Place | None = None,
+    *,
+    rename: Renames | None = None,
+    set: Mapping[str, object] | None = None,
+    drop: Patterns = (),
+    add: Mapping[str, Addition] | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+    progress: Progress = False,
+    storage_options: StorageOptions = None,
+) -> EditReport:
+    """Write `src` to `dst` with these edits, without loading it. Classes and ties are kept.
+
+    `drop`, `set` and `rename` use the paths of `src`, and `add` those of the result.
+
+    Args:
+        dst: Only a dry run can do without it.
+        rename: New paths for branches or names. A key may also be a compiled regular expression
+            over whole paths, with its replacement.
+        set: New plain values, by path or by a shell pattern for several.
+        drop: Shell patterns over the paths to leave out.
+        add: Checkpoints to put at these paths. `(file, key)` or "file#key" is one branch of one.
+        force: Replace `dst` if it exists, even if it is `src`.
+    """
+    if dst is None and not dry_run:
+        raise UsageError("name the file to write", "Or ask for a dry run")
+    drop = [drop] if isinstance(drop, str) else list(drop)
+    if not (rename or set or drop or add):
+        raise UsageError("there is nothing to do", "Give --rename, --set, --drop or --add")
+    destination = None if dst is None else Destination(dst, storage_options)
+    with Rewrite(src, progress, storage_options) as job:
+        format = _new_format(lossless_format(job.source, "edit"), destination)
+        if destination:
+            prepare_destination(destination, src, job.source, force=force or dry_run, lossy=True)
+        if drop:
+            job.remove("pattern", partial(select, drop=drop))
+        job.tree, changed = set_values(job.tree, set or {})
+        job.rename(rename or {})
+        added = [_add(job, format, *entry, storage_options) for entry in (add or {}).items()]
+        draft = Draft(format, job.tree, _annex(job, format))
+        size = job.write([draft], destination).nbytes if destination and not dry_run else None
+        return EditReport(
+            source=job.source.name,
+            destination=destination.name if destination else None,
+            format=format.name,
+            file_bytes=size or draft.file.size,
+            dry_run=dry_run,
+            dropped=job.dropped,
+            changed=changed,
+            renamed=job.renamed,
+            added=added,
+            notes=job.notes,
+        )
+
+
+def _new_format(own: Format, destination: Destination | None) -> Format:
+    """That of the source, unless it holds only tensors and the name asks for another."""
+    named = destination.format if destination else None
+    return named if named and not own.holds_trees else own
+
+
+def _annex(job: Rewrite, format: Format) -> Annex:
+    if format is job.source.format or not job.source.metadata:
+        return job.source.annex
+    if lost := job.source.metadata.keys() - {"format"}:
+        job.notes.append(
+            f"{format.title.capitalize()} has no place for the metadata {listing(lost)}"
+        )
+    return Annex()
+
+
+def _add(
+    job: Rewrite, format: Format, path: str, addition: Addition, options: StorageOptions
+) -> Added:
+    place, key = _place_and_key(addition, options)
+    document = job.read(place)
+    with about(document.name):
+        part = keys.branch(document.tree, key)
+    job.tree, unregistered = graft(job.tree, path, part, flat=not format.holds_trees)
+    if unregistered:
+        job.notes.append(f"Not added, as no state dict has them: {listing(unregistered)}")
+    foreign = Table.of(part).others if document.format.language != format.language else ()
+    if foreign and not {*map(id, foreign)}.isdisjoint(map(id, Table.of(job.tree).others)):
+        raise UsageError(
+            f"its classes would mean something else in {format.title}",
+            "Add what `tensorkeep convert` makes of it",
+            file=document.name,
+        )
+    return Added(path, document.name, key, len(tensors_by_path(part)))
+
+
+def _place_and_key(addition: Addition, options: StorageOptions) -> tuple[Place, str]:
+    if isinstance(addition, tuple):
+        return addition
+    if isinstance(addition, str) and "#" in addition:
+        place, _, key = addition.rpartition("#")
+        if places.is_remote(addition) or not places.exists(addition, options):
+            return place, key
+    return addition, ""

@@ -1,0 +1,230 @@
+"""`--rename`: gives paths new names, whether the tree spells them nested, flat or both."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from tensorkeep.core.report import Line, count_text, table
+from tensorkeep.core.tree import keys
+from tensorkeep.core.tree.copier import substitute
+from tensorkeep.core.tree.nodes import Call, Node, is_tensor
+from tensorkeep.core.tree.paths import Child, Visit, children, walk
+from tensorkeep.errors import UsageError, listing
+
+Renames = Mapping[Any, str]  # from a path, or from a compiled regular expression over paths
+
+
+@dataclass(frozen=True)
+class Renamed:
+    old: str
+    new: str
+
+
+class Renaming(NamedTuple):
+    tree: Node
+    renamed: list[Renamed]  # outermost only
+    new_paths: dict[str, str]  # of every path of the old tree
+
+
+def rename_paths(root: Node, renames: Renames) -> Renaming:
+    """All renames apply at once, so two names can swap. The records under `OWN_KEY` stay."""
+    if not renames:
+        return Renaming(root, [], {})
+    rules = _Rules(renames)
+    steps = _plan(root, rules)
+    rules.require_all_used(root)
+    _refuse_clashes(steps)
+    _refuse_disagreement(steps)
+    moved = [step for step in steps if step.is_renamed]
+    return Renaming(
+        substitute(root, _versions(steps, rules)),
+        [Renamed(step.visit.path, step.path) for step in moved],
+        {step.visit.path: step.path for step in steps},
+    )
+
+
+class _Rules:
+    def __init__(self, renames: Renames) -> None:
+        self._expressions = {k: v for k, v in renames.items() if isinstance(k, re.Pattern)}
+        plain = {old: new for old, new in renames.items() if old not in self._expressions}
+        self._by_prefix = keys.Renamer(plain)
+        self._unused = dict.fromkeys(self._expressions)
+
+    def __call__(self, path: str) -> str | None:
+        """Its new path, or None if no rule speaks of it."""
+        new = self._by_prefix.find(path)
+        for expression, replacement in self._expressions.items():
+            try:
+                result, count = expression.subn(replacement, path if new is None else new)
+            except (re.error, IndexError) as error:
+                raise UsageError(f"the replacement {replacement!r} is wrong: {error}") from None
+            if count:
+                self._unused.pop(expression, None)
+                new = result
+        return new
+
+    def of_branch(self, path: str) -> str | None:
+        """An expression for the names below a branch may end in the dot that follows it."""
+        new = self(f"{path}.")
+        if new is not None and (not new or new.endswith(".")):
+            return new.removesuffix(".")
+        return self(path)
+
+    def require_all_used(self, root: Node) -> None:
+        self._by_prefix.require_all_used(visit.path for visit in walk(root))
+        for expression in self._unused:
+            cause = f"the expression {expression.pattern!r} matches no path"
+            raise UsageError(cause, keys.suggest(expression.pattern, root))
+
+
+@dataclass(eq=False)
+class _Step:
+    """A visit, and where it ends up."""
+
+    visit: Visit
+    parent: _Step | None
+    path: str
+    is_renamed: bool  # or else it only follows its parent
+
+
+def _plan(root: Node, rules: _Rules) -> list[_Step]:
+    steps: list[_Step] = []
+    ancestors: list[_Step] = []
+    own_record: int | None = None  # the depth at which we entered one
+    for visit in walk(root):
+        del ancestors[visit.depth :]
+        parent, name = ancestors[-1] if ancestors else None, visit.child.name
+        if own_record is None or visit.depth <= own_record:
+            own_record = visit.depth if name == keys.OWN_KEY else None
+        is_leaf = is_tensor(visit.value) or not (visit.entered and children(visit.value))
+        path = following = keys.joined(parent.path if parent else "", name or "")
+        if parent and name is not None and own_record is None:
+            old = keys.joined(parent.visit.path, name)
+            new = rules(old) if is_leaf else rules.of_branch(old)
+            path = following if new is None else new
+        if path != following and not path:
+            advice = "`tensorkeep convert --key` writes one branch by itself"
+            raise UsageError(f"{visit.path!r} would have no name", advice, paths=[visit.path])
+        steps.append(_Step(visit, parent, path, path != following))
+        ancestors.append(steps[-1])
+    return steps
+
+
+def _refuse_clashes(steps: list[_Step]) -> None:
+    """Two values may have one new path only if they had one old path."""
+    named = [step for step in steps if step.visit.child.name is not None and step.path]
+    sources: dict[str, dict[str, None]] = defaultdict(dict)
+    for step in named:
+        sources[step.path][step.visit.path.partition("#")[0]] = None
+    for path, old in sources.items():
+        if len(old) > 1:
+            cause = f"{listing(old)} would both be named {path!r}"
+            raise UsageError(cause, "Choose another name, or drop one of them", paths=old)
+
+
+def _refuse_disagreement(steps: list[_Step]) -> None:
+    """A mapping that is saved under two paths is still one, and has one name for each entry."""
+    first: dict[object, tuple[str, str]] = {}
+    for step in steps:
+        if step.parent and step.visit.child.name is not None:
+            name = _relative(step.path, step.parent) or step.path
+            other_name, other = first.setdefault(step.visit.child.slot, (name, step.visit.path))
+            if name != other_name:
+                cause = f"{other!r} and {step.visit.path!r} are one place in a shared object"
+                raise UsageError(cause, "Rename both alike", paths=[other, step.visit.path])
+
+
+@dataclass
+class _Change:
+    """What becomes of one mapping."""
+
+    holder: Node
+    owner: _Step  # whose entries or attributes it holds
+    names: dict[str, str | None] = field(default_factory=dict)  # None for an entry that leaves
+    arrivals: dict[str, Node] = field(default_factory=dict)
+
+
+def _versions(steps: list[_Step], rules: _Rules) -> dict[int, Node]:
+    mappings = {step.path: step for step in reversed(steps) if isinstance(step.visit.value, dict)}
+    changes: dict[int, _Change] = {}
+    for step in steps:
+        if not (step.is_renamed and step.parent):
+            continue
+        child, home = step.visit.child, _home(step, step.parent, mappings)
+        name = _relative(step.path, home) or ""
+        _require_renamable(step, name if home is step.parent else None)
+        change = changes.setdefault(id(child.holder), _Change(child.holder, step.parent))
+        change.names[child.name or ""] = name if home is step.parent else None
+        if home is not step.parent:
+            into = home.visit.value
+            changes.setdefault(id(into), _Change(into, home)).arrivals[name] = child.value
+    return {key: _changed(change, rules) for key, change in changes.items()}
+
+
+def _home(step: _Step, parent: _Step, mappings: dict[str, _Step]) -> _Step:
+    """The innermost mapping that its new path leads through. The rest becomes a dotted name."""
+    above = step.path
+    while above:
+        above = above.rpartition(".")[0]
+        if above == parent.path:
+            return parent
+        if home := mappings.get(above):
+            was_beside = step.visit.path.startswith(f"{home.visit.path}.") and home.parent is parent
+            if not was_beside:
+                return home
+    raise UsageError(f"there is no mapping that could hold {step.path!r}", paths=[step.visit.path])
+
+
+def _require_renamable(step: _Step, name: str | None) -> None:
+    """`name` is its new one in the same holder, or None if it leaves that."""
+    child, path = step.visit.child, step.visit.path
+    key = child.holder.entries[child.key[1]][0] if _is_entry_of_call(child) else child.key
+    if type(key) is not str or child.role == "key" or not _is_in_mapping(child):
+        raise UsageError(f"{path!r} cannot be renamed, as its key is not text", paths=[path])
+    if child.role != "entry" and (name is None or "." in name):
+        raise UsageError(
+            f"{path!r} is an attribute of an object, so it can only get another name there",
+            "`tensorkeep convert --rename` turns modules into state dicts first",
+            paths=[path],
+        )
+
+
+def _is_entry_of_call(child: Child) -> bool:
+    return type(child.holder) is Call and child.role == "entry"
+
+
+def _is_in_mapping(child: Child) -> bool:
+    return isinstance(child.holder, dict) or _is_entry_of_call(child)
+
+
+def _changed(change: _Change, rules: _Rules) -> Node:
+    holder, owner = change.holder, change.owner
+
+    def new_name(name: str) -> str | None:
+        if name in change.names or not name.endswith("."):
+            return change.names.get(name, name)
+        path = rules.of_branch(keys.joined(owner.visit.path, name[:-1]))  # a module in `_metadata`
+        if path is None or path == owner.path:
+            return name if path is None else ""
+        return (relative := _relative(path, owner)) and f"{relative}."
+
+    if type(holder) is Call:
+        return replace(holder, entries=list(keys.rename(dict(holder.entries), new_name).items()))
+    renamed = keys.rename(holder, new_name)
+    renamed.update(change.arrivals)
+    return renamed
+
+
+def _relative(path: str, holder: _Step) -> str | None:
+    prefix = f"{holder.path}." if holder.path else ""
+    return path[len(prefix) :] if path.startswith(prefix) else None
+
+
+def renamed_lines(renamed: list[Renamed]) -> Iterator[str | Line]:
+    if renamed:
+        yield f"Renamed {count_text(len(renamed), 'path')}:"
+        yield from table([(each.old, f"-> {each.new}") for each in renamed], "<<", 20)

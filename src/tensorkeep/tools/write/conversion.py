@@ -1,0 +1,133 @@
+"""Fits a tree to the format that it is converted to, and lists what that leaves out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tensorkeep.core import limits
+from tensorkeep.core.report import Line, table
+from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor, emptied
+from tensorkeep.core.tree.nodes import Node, Table
+from tensorkeep.core.tree.paths import is_module, tensors_by_path
+from tensorkeep.errors import UsageError, listing
+from tensorkeep.formats.catalog import Annex, Format
+from tensorkeep.formats.document import Document
+from tensorkeep.formats.safetensors.writer import why_not
+from tensorkeep.tools.compare.ties import lost_ties
+from tensorkeep.tools.transforms import state_dicts
+from tensorkeep.tools.transforms.state_dicts import LeftOut
+from tensorkeep.tools.write.draft import Draft
+from tensorkeep.tools.write.shards import group
+from tensorkeep.values.densify import Densifier
+
+
+class Conversion:
+    """Keeps the account of what does not reach the new file as it was."""
+
+    def __init__(self, document: Document, format: Format) -> None:
+        self._document = document
+        self._format = format
+        self.left_out = list(_beside_the_tree(document, format))
+        self.notes: list[str] = []
+        self.tensors = 0  # in the drafts
+
+    def without_modules(self, source: Node) -> Node:
+        tree, unregistered, packed = state_dicts.without_modules(source)
+        if unregistered and self._document.format.holds_code and not tensors_by_path(tree):
+            return source  # it was frozen, so its weights are constants of its code
+        reason = "it is neither a parameter nor a persistent buffer of its module"
+        self.left_out += [LeftOut(path, reason, True) for path in unregistered]
+        if tree is not source:
+            self.notes.append(
+                f"{'The' if is_module(source) else 'Each'} module became its state dict"
+            )
+        if packed:
+            self.notes.append(
+                f"load_state_dict will not take it: layers pack {listing(packed, 3)} in a form of "
+                "their own, and their plain values, such as scale and zero_point, are left out. "
+                "Load the real module and save its state_dict()"
+            )
+        return tree
+
+    def flattened(self, tree: Node, sharded: bool) -> Node:
+        """Just the tensors by name, unless the new file can hold the tree."""
+        # The names of Lua's or TorchScript's classes would mean something else to Python.
+        foreign = not self._document.python and Table.of(tree).others
+        if sharded or foreign or not self._format.holds_trees:
+            return state_dicts.flat_tensors(tree, self.left_out)
+        return tree
+
+    def _for_safetensors(self, tensors: dict[str, AnyTensor]) -> dict[str, Tensor]:
+        carried: dict[str, Tensor] = {}
+        densifier, dense = Densifier(), []
+        for name, tensor in tensors.items():
+            if isinstance(tensor, Composite) and tensor.layout != "nested":
+                reason = why_not(name, tensor.parts["values"])
+                if not reason:
+                    tensor = densifier.dense(name, tensor)
+                    dense.append(name)
+            else:
+                reason = why_not(name, tensor)
+            if reason:
+                self.left_out.append(LeftOut(name, f"{reason}; a .pt file can hold it", True))
+            elif isinstance(tensor, Tensor):
+                carried[name] = replace(tensor, attributes=None)  # which are listed by now
+        if tensors and not carried:
+            first = self.left_out[-1]
+            raise UsageError(
+                "none of its tensors can be carried", f"{first.path!r}: {first.reason}"
+            )
+        if dense:
+            self.notes.append(
+                f"safetensors has no sparse tensors, so these are dense: {listing(dense)}"
+            )
+        apart = {name: emptied(tensor) for name, tensor in carried.items()}
+        if untied := [name for name, _ in lost_ties(carried, apart)]:
+            self.notes.append(
+                f"safetensors has no ties, so these are copies now: {listing(untied)}"
+            )
+        return carried
+
+    def drafts(self, tree: Node, most: int | None) -> list[Draft]:
+        """One for each file, of a tree that is `flattened`. A shard has at most `most` bytes."""
+        if not self._format.holds_trees:
+            tree = self._for_safetensors(tree)
+        self.tensors = len(tensors_by_path(tree))
+        drafts = [self._draft(part) for part in ([tree] if most is None else _split(tree, most))]
+        size = sum(draft.file.size for draft in drafts)
+        limits.check_expansion(self._document.file_bytes, size, "converted, it")
+        return drafts
+
+    def _draft(self, tree: Node) -> Draft:
+        # transformers refuses safetensors that do not name their framework.
+        metadata = {} if self._format.holds_trees else {"format": "pt", **self._document.metadata}
+        return Draft(self._format, tree, Annex(metadata=metadata))
+
+
+def left_out_lines(left_out: list[LeftOut]) -> Iterator[str | Line]:
+    if left_out:
+        yield Line(
+            "Not carried over:", "bad" if any(each.is_tensor for each in left_out) else "plain"
+        )
+        yield from table([(each.path, each.reason) for each in left_out], "<<")
+
+
+def _beside_the_tree(document: Document, format: Format) -> Iterator[LeftOut]:
+    if document.format.holds_code:
+        yield LeftOut("<code>", "only a TorchScript archive can hold a model's code")
+    for name in document.extras:
+        if not (document.format.holds_code and name.startswith("code/")):
+            yield LeftOut(f"<record {name}>", "it is an extra record of the zip")
+    for name in document.metadata if format.holds_trees else ():
+        if name != "format":
+            yield LeftOut(f"<metadata {name}>", "a .pt file has no place for metadata")
+    if document.trailing_bytes:
+        yield LeftOut("<rest>", f"{document.trailing_bytes:,} bytes follow the first checkpoint")
+    for call in document.reading.side_effects:
+        yield LeftOut(f"<call {call.name}>", "the pickle makes it for its effect alone")
+
+
+def _split(tensors: dict[str, AnyTensor], most: int) -> list[dict[str, AnyTensor]]:
+    groups = group({name: tensor.nbytes for name, tensor in tensors.items()}, most)
+    return [{name: tensors[name] for name in names} for names in groups]
