@@ -17,6 +17,7 @@ from tensorkeep.errors import UsageError, about, listing
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.tools.compare.child_order import state_dict_order_notes
 from tensorkeep.tools.compare.distance import TensorDistance
 from tensorkeep.tools.compare.items import list_contents
 from tensorkeep.tools.compare.trees import Difference, ItemsByPath, compare_contents
@@ -29,6 +30,7 @@ _HEADINGS = {
     "dtype": "Other dtypes",
     "layout": "Other layouts",
     "sharing": "Other sharing",
+    "order": "Modules whose children are in another order",
     "removed": "Only in A",
     "added": "Only in B",
     "value": "Other plain values",
@@ -121,6 +123,7 @@ def diff(
         left, right = _selected(sides, Matcher(only), Matcher(ignore), tensors_only)
         found = compare_contents(left, right, rtol=rtol, atol=atol, progress=progress)
         notes = [*_tensor_notes(left, right), *_file_notes(first, second)]
+        notes += state_dict_order_notes(*trees)
         if spare:
             notes.append(
                 f"not compared, as no state dict would have them: {listing(sorted(spare))}"

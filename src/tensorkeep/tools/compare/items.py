@@ -8,6 +8,7 @@ import fractions
 import pathlib
 import reprlib
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -20,7 +21,7 @@ from tensorkeep.core.tensors.dtypes import DTYPES
 from tensorkeep.core.tensors.storage import MemoryStorage, Storage
 from tensorkeep.core.tensors.views import Tensor, flat_view
 from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Node, is_tensor, nodes, parts
-from tensorkeep.core.tree.paths import walk
+from tensorkeep.core.tree.paths import module_fields, walk
 from tensorkeep.frameworks.materialize import Materializer
 from tensorkeep.frameworks.stand_ins import TorchName, TorchSize
 from tensorkeep.tools.compare.set_order import with_ordered_sets
@@ -49,6 +50,7 @@ class Item:
     content: Content
     parent: Item | None
     key_type: type | None  # if it is an entry of a mapping, since a path spells 1 and "1" alike
+    layers: Sequence[str] = ()  # the names of a module's children, in order
 
 
 @collector_paused()
@@ -78,6 +80,8 @@ def list_contents(root: Node) -> dict[tuple[str, int], Item]:
         is_entry = visit.child.role == "entry" and isinstance(visit.child.holder, dict)
         items.append(Item(visit.path, content, parent, type(visit.child.key) if is_entry else None))
         ancestors.append(items[-1])
+        if content.kind == "branch":
+            items[-1].layers = list(module_fields(visit.value).get("_modules", ()))
     taken: Counter[str] = Counter()
     by_path = {}
     for item in items:

@@ -9,13 +9,14 @@ from typing import Any, Literal
 from tensorkeep.core.progress import Meter, Progress
 from tensorkeep.core.tensors.views import AnyTensor
 from tensorkeep.core.tree.nodes import Node
+from tensorkeep.tools.compare.child_order import other_order
 from tensorkeep.tools.compare.distance import Comparer, TensorDistance
 from tensorkeep.tools.compare.items import Content, Item, describe, list_contents, same_value
 from tensorkeep.tools.compare.ties import lost_ties
 from tensorkeep.values.stream import Workload, bytes_behind
 
 DifferenceKind = Literal[
-    "removed", "added", "type", "value", "dtype", "shape", "layout", "values", "sharing"
+    "removed", "added", "type", "value", "dtype", "shape", "layout", "values", "sharing", "order"
 ]
 ItemsByPath = Mapping[tuple[str, int], Item]
 
@@ -39,7 +40,10 @@ class Comparison:
 
 
 def compare_trees(a: Node, b: Node, progress: Progress = False) -> Comparison:
-    """Strides, devices, `requires_grad`, the order of keys and the kind of dict do not count."""
+    """Strides, devices, `requires_grad`, the order of keys and the kind of dict do not count.
+
+    The order of a module's children does.
+    """
     return compare_contents(list_contents(a), list_contents(b), rtol=0, atol=0, progress=progress)
 
 
@@ -122,6 +126,8 @@ def _differences(a: Item, b: Item, values: dict[tuple[int, int], bool]) -> Itera
         kinds = ["sharing" if "link" in (left.kind, right.kind) else "value"]
     for kind in kinds:
         yield Difference(kind, a.path, describe(left), describe(right))
+    if words := other_order(a.layers, b.layers):
+        yield Difference("order", a.path, *words)
     siblings = a.parent and b.parent and a.parent.path == b.parent.path
     if siblings and a.key_type and b.key_type and a.key_type is not b.key_type:
         yield Difference(
