@@ -95,3 +95,8 @@ def test_safetensors_carry_the_mark_in_their_metadata(src, tmp_path):
     src.write_bytes(safetensors.torch.save(STATE)[:-1])
     tk.recover(src, tmp_path / "out.safetensors")
     assert "it lost 'w5'" in tk.verify(tmp_path / "out.safetensors").notes[0]
+
+
+def test_a_conversion_repeats_the_doubt(src, dst):
+    src.write_bytes(half_downloaded(safetensors.torch.save(STATE)))
+    assert "unfinished download" in str(tk.convert(src, dst))

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Collection, Iterable
 from typing import Any, Literal, NamedTuple
 
+from tensorkeep.core.tree.foreign import allow_advice
 from tensorkeep.core.tree.nodes import Call, Global, Table
 from tensorkeep.errors import OpaqueWarning, UnsafeError, UsageError, listing, printable
 from tensorkeep.frameworks.materialize import Materializer
@@ -69,7 +70,8 @@ class Trust:
         if self.mode == "refuse":
             self._refuse(names)
         elif names:
-            advice = "To get the real objects, pass their classes in allow=[...]" if python else ""
+            how = "To get the real objects, pass {} in allow=[...]"
+            advice = allow_advice(names, how) if python else ""
             warnings.warn(
                 f"{printable(file)}: objects of {listing(names, 100)} were loaded as "
                 f"inert tensorkeep.Opaque, and none of their code ran. {advice}".strip(),
@@ -80,11 +82,10 @@ class Trust:
     @staticmethod
     def _refuse(names: Iterable[str]) -> None:
         if names := list(names):
+            how = "If you trust {}, use allow=[...] or torch.serialization.add_safe_globals"
             raise UnsafeError(
                 f"with weights_only=True, it cannot use {listing(names, 1000)}",
-                "Pass those that you trust in allow=[...] or to "
-                "torch.serialization.add_safe_globals, or get them as inert objects from "
-                "tensorkeep.load(f)",
+                f"{allow_advice(names, how)}. tensorkeep.load(f) gives inert objects instead",
             )
 
 

@@ -198,7 +198,9 @@ class Materializer(Copier):
         setter = live.setter
         if not self._permissions.everything and not self._permissions.has(setter):
             raise UnsafeError(
-                f"{live.name} gets its state from {setter!r:.100}", "Add that to allow=[...] too"
+                f"{live.name} gets its state from {setter!r:.100}",
+                "That is a function, which the file would call with arguments of its choice. "
+                f"Leave {live.name} inert, unless you trust both",
             )
         setter(made, live.state)
 

@@ -1,18 +1,21 @@
-"""Reasons to doubt values that no checksum can show: an unfinished download, or a recovery."""
+"""Reasons to doubt a file that no checksum shows: it is unfinished, recovered, or names code."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from tensorkeep.core.report import size_text
 from tensorkeep.core.tensors.storage import LostStorage, MemoryStorage, Storage
+from tensorkeep.core.tree.foreign import reaches_the_system
+from tensorkeep.core.tree.nodes import Global, Node, Table
 from tensorkeep.core.tree.paths import paths_by_storage
 from tensorkeep.errors import CorruptError, listing
 from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import StoredRange
 from tensorkeep.formats.catalog import Annex, Format
 from tensorkeep.formats.document import Document
+from tensorkeep.frameworks.materialize import Materializer
 
 # The zip record, or the entry of safetensors metadata, in which `recover` says what it doubted.
 RECOVERY_MARK = "tensorkeep.recovered"
@@ -99,6 +102,18 @@ def doubt_notes(document: Document) -> Iterator[str]:
     yield from TrailingZeros(document).notes()
     for mark in recovery_marks(document):
         yield f"{document.name} was written by `tensorkeep recover`: {mark}"
+
+
+def foreign_code_notes(trees: Iterable[Node]) -> Iterator[str]:
+    """A file that went through us is no safer to unpickle than its source was."""
+    names = {name for tree in trees for name in Table.of(tree).others if type(name) is Global}
+    foreign = sorted(map(str, filter(Materializer().is_foreign, names))) if names else []
+    if foreign:
+        foreign.sort(key=reaches_the_system, reverse=True)
+        yield (
+            "The new file still names foreign code, which a full unpickle would import and run: "
+            + listing(foreign)
+        )
 
 
 def _zeros_at_end(source: Source) -> int:

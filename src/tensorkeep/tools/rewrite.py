@@ -11,6 +11,7 @@ from tensorkeep.core.tree.nodes import Node
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.tools.doubts import doubt_notes, foreign_code_notes
 from tensorkeep.tools.transforms import dtypes, records, removal, renaming
 from tensorkeep.tools.write.destination import Written
 from tensorkeep.tools.write.draft import Draft
@@ -66,8 +67,16 @@ class Rewrite(ExitStack):
         self.renamed += renamed
         self.notes += notes
 
+    def note_doubts(self, drafts: Sequence[Draft]) -> None:
+        """What a new file with new checksums would otherwise hide. `recover` tells it itself."""
+        for document in () if self._options.salvage else self._documents:
+            self.notes += doubt_notes(document)
+        pickled = (draft.expected for draft in drafts if draft.format.language == "python")
+        self.notes += foreign_code_notes(pickled)
+
     def write(self, drafts: Sequence[Draft], destination: Writable) -> Written:
         """Each file is read back and compared with its draft before it takes its name."""
+        self.note_doubts(drafts)
         written_and_read = 2 * sum(draft.file.size for draft in drafts)
         meter = Meter(self._progress, written_and_read, "writing and checking")
         return destination.write(drafts, meter, self._close_sources)

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+from tensorkeep.core.tree.foreign import allow_advice
 from tensorkeep.core.tree.nn_modules import flatten_module
 from tensorkeep.core.tree.nodes import Call
 from tensorkeep.core.tree.paths import MODULE_REGISTRIES, is_module, module_fields
@@ -146,7 +147,5 @@ class Opaque:
         return call.args if call.args and not call.entries and not self._holders() else None
 
     def _how_to_allow(self) -> str:
-        return (
-            f"To get the real object, import {printable(self.pickled.name[:200])} and pass it to "
-            "load() in allow=[...]"
-        )
+        advice = "To get the real object, import {} and pass it to load() in allow=[...]"
+        return allow_advice([self.pickled.name], advice, are_classes=self.pickled.how == "new")
