@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from tensorkeep.core.compaction.apply import compact
@@ -17,7 +17,6 @@ from tensorkeep.core.report import (
     size_text,
     table,
 )
-from tensorkeep.core.roles.classify import without_optimizer
 from tensorkeep.core.roles.duplicates import identical_storages, tie
 from tensorkeep.core.roles.scratch import without_scratch
 from tensorkeep.core.tensors.storage import MetaStorage
@@ -30,6 +29,7 @@ from tensorkeep.formats.compression import Codec
 from tensorkeep.formats.document import Document
 from tensorkeep.tools.rewrite import Rewrite
 from tensorkeep.tools.transforms.dtypes import Cast, Rules, cast_lines
+from tensorkeep.tools.transforms.optimizers import Kept, OptimizerState, kept_lines
 from tensorkeep.tools.transforms.removal import Dropped, dropped_lines
 from tensorkeep.tools.write.destination import Destination
 from tensorkeep.tools.write.draft import Draft
@@ -64,6 +64,8 @@ class ShrinkReport(Report):
     tied: list[Tied]
     cast: list[Cast]
     notes: list[str]
+    kept: list[Kept] = field(default_factory=list)
+    """What `drop_optimizer` left, since it may be the only copy of some weights."""
 
     def _lines(self) -> Iterator[str | Line]:
         saved = self.before_bytes - self.after_bytes
@@ -77,6 +79,7 @@ class ShrinkReport(Report):
         if self.unreachable_bytes:
             yield f"Removed {size_text(self.unreachable_bytes)} that no tensor reaches"
         yield from dropped_lines(self.dropped)
+        yield from kept_lines(self.kept)
         if self.tied:
             yield "Tied equal tensors. They now share memory, so changing one changes the others:"
             yield from table([(size_text(t.bytes), " = ".join(t.paths)) for t in self.tied], "><")
@@ -114,7 +117,8 @@ def shrink(
         dst: May be `src` itself. Only a dry run can do without it.
         drop, only: Shell patterns over the paths to leave out, or to keep.
         drop_scratch: Empty the work buffers that modules keep between calls.
-        drop_optimizer: Leave out optimizer state, so that training cannot resume.
+        drop_optimizer: Leave out optimizer state, so that training cannot resume. Master weights
+            stay, and are listed in `kept`, unless the file has the same weights elsewhere.
         dedupe: Tie large weights that are equal.
         dtype: A floating-point type for the weights. Also "PATTERN=DTYPE" for whatever the
             pattern names, a list of both kinds, or a mapping from patterns to dtypes.
@@ -139,14 +143,17 @@ def shrink(
             job.remove("pattern", partial(select, drop=drop, only=only))
         if drop_scratch:
             job.remove("scratch", without_scratch)
-        if drop_optimizer:
-            job.remove("optimizer", without_optimizer)
+        optimizers = OptimizerState(job.tree) if drop_optimizer else None
+        if optimizers:
+            job.remove("optimizer", lambda _: optimizers.removed())
         job.cast(rules)
         tree, tied = _deduplicated(job.tree, progress) if dedupe else (job.tree, [])
         draft = Draft(format, tree, document.annex, untied=job.tree if tied else None)
         size = draft.file.size
         if destination and not dry_run:
             size = job.write([draft], destination).nbytes
+        else:
+            job.note_doubts([draft])
         codec = destination.codec if destination else None
         return ShrinkReport(
             source=document.name,
@@ -162,6 +169,7 @@ def shrink(
             tied=tied,
             cast=job.casts,
             notes=[*job.notes, *_notes(document, job.casts, codec, dry_run)],
+            kept=optimizers.kept() if optimizers else [],
         )
 
 

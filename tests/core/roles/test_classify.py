@@ -3,9 +3,9 @@ import torch
 from torch import nn
 
 from tensorkeep.core.compaction.apply import compact
-from tensorkeep.core.roles.classify import classify, without_optimizer
+from tensorkeep.core.roles.classify import classify
 from tensorkeep.core.roles.duplicates import identical_storages, tie
-from tensorkeep.core.tree.paths import paths_by_storage, tensors_by_path
+from tensorkeep.core.tree.paths import paths_by_storage
 from tensorkeep.frameworks.capture import capture
 
 
@@ -27,39 +27,18 @@ def copies(obj):
     return [[paths[storage][0] for storage in group] for group in identical_storages(tree)]
 
 
-def test_an_optimizer_is_known_by_its_structure_under_any_name():
-    model, optimizer = trained()
-    tree = capture({"net": model.state_dict(), "foo": optimizer.state_dict(), "optimizer": "adam"})
-    assert list(without_optimizer(tree).tree) == ["net", "optimizer"]
-
-
-def test_a_whole_optimizer_loses_its_state_and_the_model_keeps_the_parameters():
-    model, optimizer = trained()
-    tree = capture({"trainer": [optimizer], "model": model})
-    distinct = {(used.visit.value, used.use) for used in classify(tree)}
-    assert sorted(use for _, use in distinct) == ["optimizer"] * 6 + ["weight"] * 2
-    left = tensors_by_path(without_optimizer(tree).tree)
-    assert {id(t) for t in left.values() if t.nbytes} == {
-        id(left["model.weight"]),
-        id(left["model.bias"]),
-    }
-
-
-def test_a_file_that_is_all_optimizer_loses_its_state():
-    assert list(without_optimizer(capture(trained()[1].state_dict())).tree) == ["param_groups"]
-
-
 @pytest.mark.parametrize(
     ("obj", "use"),
     [
-        ({"optimizer_states": [{"m": torch.ones(2)}]}, "optimizer"),
+        ({"optimizer_states": [{"m": torch.ones(2)}]}, "uncertain"),
         ({"optimState": {"dfdx": torch.ones(2)}}, "optimizer"),
         ({"optimizer.state.fc.weight.exp_avg": torch.ones(2)}, "optimizer"),
         ({"optimizer.weight": torch.ones(2)}, "weight"),
         ({"optimizer": {"lstm.weight": torch.ones(2), "head.bias": torch.ones(2)}}, "weight"),
         ({"optimizer": nn.Linear(2, 2).state_dict()}, "weight"),
         (nn.ModuleDict({"optimizer": nn.BatchNorm1d(2)}), "weight"),
-        ({"optimal": {"w": torch.ones(2)}, "norm.exp_avg": torch.ones(2)}, "weight"),
+        ({"optimal": {"w": torch.ones(2)}}, "weight"),
+        ({"norm.exp_avg": torch.ones(2)}, "uncertain"),
         ({"model_without_optimizer": {"w": torch.ones(2)}}, "weight"),
         ({"rng": {"torch": torch.get_rng_state()}}, "other"),
     ],

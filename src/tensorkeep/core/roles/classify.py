@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import re
-from collections import OrderedDict
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
+from tensorkeep.core.roles.moments import judge_by_paths, judge_slots, slot_in_state
+from tensorkeep.core.roles.optimizer_state import (
+    is_optimizer_state,
+    suggests_master_weights,
+    suggests_optimizer,
+)
 from tensorkeep.core.roles.scratch import Scratch, is_lua_module
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tree.nn_modules import is_packed
 from tensorkeep.core.tree.nodes import ATOMS, Call, Node, is_tensor
 from tensorkeep.core.tree.paths import Visit, is_module, walk
-from tensorkeep.core.tree.selection import Selection, select
 
 # In order of precedence, for what is used in several ways.
 Use = Literal[
     "weight",  # a parameter or buffer, and any tensor that is not known to be something else
+    "uncertain",  # in or beside an optimizer, but perhaps weights, such as master weights
     "optimizer",
     "other",  # the state of a random number generator or a scheduler
     "attribute",  # in a module, but neither registered nor known to be scratch
@@ -24,16 +29,7 @@ Use = Literal[
 ]
 USES: tuple[Use, ...] = get_args(Use)
 
-_OPTIMIZER = (
-    r"(?!(\w*_)?(no|without)_optim)"
-    r"(\w*_)?(optim|optimi[sz]ers?|optim(izer)?_?states?|opt_state)(_\w*|\d+|[gd])?"
-)
-_MOMENTS = "state|exp_avg|exp_avg_sq|momentum_buffer|square_avg"
-_OPTIMIZER_KEY = re.compile(_OPTIMIZER, re.IGNORECASE)
-_FLAT_OPTIMIZER_KEY = re.compile(
-    rf"(^|\.){_OPTIMIZER}\.(.*\.)?({_MOMENTS})(\.|$)|(^|\.)state\..*\.(exp_avg|exp_avg_sq)$",
-    re.IGNORECASE,
-)
+_NEAR_OPTIMIZER = ("optimizer", "uncertain")
 _RANDOM_KEY = re.compile(r"(^|[._])(rng|random|random_states?)([._]|$)", re.IGNORECASE)
 _SCHEDULES = (("base_lrs", "last_epoch"), ("scale", "_growth_tracker"))
 _LONGEST_KEY = 300  # that is worth a regular expression's time
@@ -52,8 +48,11 @@ def classify(root: Node) -> list[Used]:
     """Every tensor and bare storage under each of its paths, in the order of `walk`."""
     scratch = Scratch(root)
     found: list[Used] = []
+    flat_states: dict[str, None] = {}
     inherited: list[tuple[Use, Visit] | None] = []
     for visit in walk(root):
+        if "param_groups." in (visit.child.name or ""):
+            flat_states[visit.path.rpartition("param_groups.")[0] + "state."] = None
         if type(visit.value) in ATOMS:
             continue
         del inherited[visit.depth :]
@@ -63,20 +62,40 @@ def classify(root: Node) -> list[Used]:
             use, place = branch or ("weight", visit)
             if holder := scratch.place_of(visit):
                 use, place = "scratch", holder
-            elif is_tensor(visit.value) and visit.value.parameter:
+            elif use not in _NEAR_OPTIMIZER and is_tensor(visit.value) and visit.value.parameter:
                 use, place = "weight", visit
-            elif use == "weight" and _is_random_state(visit):
-                use = "other"
+            elif use in ("weight", "uncertain") and _is_random_state(visit):
+                use, place = "other", visit
             found.append(Used(visit, use, place))
-    return found
+    return _with_verdicts(found, list(flat_states))
 
 
-def without_optimizer(root: Node) -> Selection:
-    """The tree without its optimizers, by the rules of `select`."""
-    places = [used.place for used in classify(root) if used.use == "optimizer"]
-    # The root cannot go, so a file that is all optimizer loses its state.
-    paths = {place.path if place.parent else "state" for place in places}
-    return select(root, also_drop=lambda visit: visit.path in paths)
+def optimizer_fields(node: Node) -> dict[Any, Node]:
+    """The dict with `state` and `param_groups`, of a state dict or of a whole optimizer."""
+    fields = node.state if type(node) is Call else node
+    return fields if isinstance(fields, dict) and is_optimizer_state(fields) else {}
+
+
+def _with_verdicts(found: list[Used], flat_states: list[str]) -> list[Used]:
+    """Settles which of the tensors in and around optimizers are their state."""
+    slots, others = [], []
+    for visit, use, place in found:
+        if not is_tensor(visit.value) or visit.value.parameter or visit.child.role == "buffer":
+            continue
+        if use == "optimizer":
+            slots.append(slot_in_state(visit, place))
+        elif use in ("weight", "uncertain"):
+            others.append(visit)
+    judged = [*judge_slots(slots), *judge_by_paths(others, flat_states)]
+    verdicts: dict[int, Use] = {id(visit): verdict for visit, verdict in judged}
+    settled = []
+    for visit, use, place in found:
+        if use == "weight" and id(visit) in verdicts:
+            place = _outermost(visit)
+        elif use in _NEAR_OPTIMIZER:
+            use = "optimizer" if _is_hyperparameter(visit, place) else "uncertain"
+        settled.append(Used(visit, verdicts.get(id(visit), use), place))
+    return settled
 
 
 def _branch(visit: Visit, outer: tuple[Use, Visit] | None) -> tuple[Use, Visit] | None:
@@ -88,8 +107,10 @@ def _branch(visit: Visit, outer: tuple[Use, Visit] | None) -> tuple[Use, Visit] 
         return outer
     if child.role in ("parameter", "buffer") or _are_constants(visit) or is_packed(child):
         return None
-    if _is_optimizer(visit):
-        return "optimizer", visit
+    if visit.parent and child.name == "state" and optimizer_fields(holder):
+        return "optimizer", visit.parent
+    if optimizer_fields(visit.value):
+        return "uncertain", visit
     if _is_schedule(visit):
         return "other", visit
     if child.name in _LUA_GRADIENTS and is_lua_module(holder):
@@ -98,7 +119,41 @@ def _branch(visit: Visit, outer: tuple[Use, Visit] | None) -> tuple[Use, Visit] 
         return "gradient", visit
     if child.role == "attribute" and is_module(holder):
         return "attribute", visit
+    return _by_name(visit, outer)
+
+
+def _by_name(visit: Visit, outer: tuple[Use, Visit] | None) -> tuple[Use, Visit] | None:
+    """A name can make tensors uncertain, which only spares them. A model is one under any name."""
+    name, is_uncertain = visit.child.name or "", outer is not None and outer[0] == "uncertain"
+    if suggests_master_weights(name) and not is_tensor(visit.value):
+        return outer or ("uncertain", visit)
+    if is_uncertain or (outer is None and suggests_optimizer(name)):
+        return None if _is_model(visit.value) else outer or ("uncertain", visit)
     return outer
+
+
+def _is_model(node: Node) -> bool:
+    entries = node.items() if isinstance(node, dict) else ()
+    return hasattr(node, "_metadata") or any(
+        type(key) is str and key.endswith(("weight", "bias")) and is_tensor(value)
+        for key, value in entries
+    )
+
+
+def _is_hyperparameter(visit: Visit, optimizer: Visit) -> bool:
+    """A single number in one of its groups, as a learning rate can be."""
+    is_number = is_tensor(visit.value) and not (visit.value.shape or visit.value.parameter)
+    group = visit.parent
+    groups = group.parent if group else None
+    return bool(
+        is_number and groups and groups.parent is optimizer and groups.child.name == "param_groups"
+    )
+
+
+def _outermost(visit: Visit) -> Visit:
+    while visit.parent and visit.depth > 1:
+        visit = visit.parent
+    return visit
 
 
 def _are_constants(visit: Visit) -> bool:
@@ -106,21 +161,6 @@ def _are_constants(visit: Visit) -> bool:
     holder = visit.parent.value if visit.parent else None
     is_scripted = type(holder) is Call and holder.name.startswith("__torch__")
     return is_scripted and visit.child.name == "CONSTANTS"
-
-
-def _is_optimizer(visit: Visit) -> bool:
-    value = visit.value
-    if is_tensor(value):
-        return _FLAT_OPTIMIZER_KEY.search(visit.path[-_LONGEST_KEY:]) is not None
-    fields = value.state if type(value) is Call else value
-    if isinstance(fields, dict) and "param_groups" in fields and "state" in fields:
-        return True
-    if type(value) is OrderedDict and "_metadata" in vars(value):
-        return False  # the state dict of a module, whatever its key
-    if not _OPTIMIZER_KEY.fullmatch((visit.child.name or "")[:_LONGEST_KEY]):
-        return False
-    keys = value if isinstance(value, dict) else ()
-    return not any(type(key) is str and key.endswith(("weight", "bias")) for key in keys)
 
 
 def _is_schedule(visit: Visit) -> bool:

@@ -14,7 +14,8 @@ _OPTIMIZER = re.compile(
     re.IGNORECASE,
 )
 _MASTER = re.compile(
-    r"(\w*_)?(master|main|fp32)_(\w*_)?(params?|parameters|weights?|groups|copy)(_\w*)?|master"
+    r"(\w*_)?(master|main|fp32)_(\w*_)?(params?|parameters|weights?|groups|copy)(_\w*)?"
+    r"|master|fp32_from_\w+"
 )
 # Names that only optimizers give to the statistics of a gradient.
 _MOMENT = re.compile(
@@ -27,7 +28,7 @@ _STATISTIC = re.compile(
     r"|precond\w*|projector|projection|steps?|quant_state)\d*(_|$)"
     r"|^([mv][12]?|[mn]u|[mv]_(avg|max|hat|row|col)\w*|(state|qmap|absmax|max)[12]|unorm_vec|denom"
     r"|sum|acc_delta|accumulator(_\d+)?|prev|mu_product|eta|RMS|GG|Q"
-    r"|old_dirs|old_stps|ro|al|H_diag)$"
+    r"|old_dirs|old_stps|ro|al|d|H_diag)$"
 )
 _WEIGHTS = re.compile(r"master|param|weight|fp32|float32|copy", re.IGNORECASE)
 

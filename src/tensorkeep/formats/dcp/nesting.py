@@ -6,6 +6,7 @@ from typing import Any
 
 from tensorkeep.core import limits
 from tensorkeep.core.limits import Budget
+from tensorkeep.core.roles.optimizer_state import is_optimizer_state
 from tensorkeep.core.tree.nodes import Node
 
 _Path = tuple[str | int, ...]
@@ -69,9 +70,8 @@ def _containers(root: _Branch, budget: Budget) -> dict[str, Node]:
 
 def _number_parameters(optimizer: dict[Any, Node]) -> None:
     """The planner makes text of all keys, and an optimizer silently ignores state under "0"."""
-    state, groups = optimizer.get("state"), optimizer.get("param_groups")
-    if type(state) is dict and type(groups) is list:
-        listed = (group.get("params") for group in groups if type(group) is dict)
+    if is_optimizer_state(optimizer) and type(state := optimizer["state"]) is dict:
+        listed = (group["params"] for group in optimizer["param_groups"])
         keys = (key for params in listed if type(params) is list for key in params)
         numbers = {str(key): key for key in keys if type(key) is int and 0 <= key < 1 << 32}
         optimizer["state"] = {numbers.get(key, key): value for key, value in state.items()}

@@ -32,6 +32,7 @@ EntryKind = (
 )
 _CATEGORY_OF: dict[EntryKind, str] = {
     "weight": "weights",
+    "uncertain": "weights",
     "optimizer": "optimizer",
     "scratch": "scratch",
     "gradient": "scratch",

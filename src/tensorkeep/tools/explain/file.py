@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, Report, columns, share_text, size_text
-from tensorkeep.core.roles.classify import Used, classify
+from tensorkeep.core.roles.classify import Used
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.core.tree.paths import is_module
 from tensorkeep.files.places import Place, StorageOptions, path_of
@@ -26,6 +26,7 @@ from tensorkeep.tools.explain.accounting import CATEGORIES, Entry
 from tensorkeep.tools.explain.findings import WASTES, Finding, Findings
 from tensorkeep.tools.explain.fixes import FileFixes, Fixes, LiveFixes
 from tensorkeep.tools.explain.treemap import Advice, Tile, page
+from tensorkeep.tools.transforms.optimizers import OptimizerState
 
 _BAR = 30
 _MOST_TOLD = 8
@@ -109,7 +110,7 @@ def _explain_live(obj: object, progress: Progress) -> ExplainReport:
     tree = capture(obj)
     pickled = write_pickle(tree)
     subject = _Subject(f"<{type(obj).__name__}>", "live", ZipFile(pickled).size)
-    used = classify(tree)
+    used = OptimizerState(tree).used
     entries = accounting.tensor_entries(tree, used, progress)
     entries += accounting.pickle_entries(tree, len(pickled.data))
     return _report(subject, _with_container(entries, subject.nbytes), used, LiveFixes(), [])
@@ -117,7 +118,7 @@ def _explain_live(obj: object, progress: Progress) -> ExplainReport:
 
 def _explain_document(document: Document, progress: Progress) -> ExplainReport:
     tree: Node = document.tree
-    used = classify(tree)
+    used = OptimizerState(tree).used
     entries = accounting.tensor_entries(tree, used, progress)
     if document.format.may_be_text:
         entries = accounting.rescaled(entries, document.file_bytes - document.structure_bytes)
@@ -167,6 +168,8 @@ def _report(
     for entry in entries:
         categories[entry.category] += entry.nbytes
     findings = Findings(entries, used, fixes)
+    if doubt := findings.doubt_note():
+        notes = [*notes, doubt]
     if subject.holds_bfloat16 and (note := findings.precision_note()):
         notes = [*notes, note]
     tiles = [_tile(entry) for entry in entries if entry.nbytes]

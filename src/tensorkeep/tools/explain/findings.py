@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 from tensorkeep.core.report import count_text, size_text
 from tensorkeep.core.roles.classify import Used
+from tensorkeep.core.roles.quantized import QuantizedLayers
 from tensorkeep.core.roles.scratch import DECLARATION
 from tensorkeep.core.tree.nodes import is_tensor
+from tensorkeep.errors import listing
 from tensorkeep.tools.explain.accounting import Entry
 from tensorkeep.tools.explain.fixes import Fixes, exactly
 
@@ -28,7 +30,7 @@ WASTES = {
     "optimizer": _Waste(
         "{} of optimizer state",
         "Only training needs it. Adam, for one, keeps two more numbers for every weight.",
-        "The ability to resume training exactly. Inference and fine-tuning do not use it.",
+        "The ability to resume training exactly.",
         "--drop-optimizer",
     ),
     "scratch": _Waste(
@@ -114,10 +116,12 @@ class Findings:
     def precision_note(self) -> str | None:
         """Casting is a trade and not a fault, so it is no finding."""
         weights = [e for e in self._entries if e.kind == "weight"]
+        quantized = QuantizedLayers([used.visit for used in self._used])
         sizes: Counter[str] = Counter()
         for entry in weights:
-            if is_tensor(tensor := entry.users[0].visit.value):
-                sizes[tensor.dtype.name] += entry.nbytes
+            visit = entry.users[0].visit
+            if is_tensor(visit.value) and quantized.layer_of(visit) is None:
+                sizes[visit.value.dtype.name] += entry.nbytes
         saving = sizes["float32"] // 2 + sizes["float64"] * 3 // 4
         if saving < max(self._total // 10, _LEAST_WORTH_TELLING):
             return None
@@ -126,11 +130,33 @@ class Findings:
             + self._fixes.shrink("--dtype bfloat16")
         )
 
+    def doubt_note(self) -> str | None:
+        """What may be someone's only weights is never offered for removal."""
+        if not (entries := [entry for entry in self._entries if entry.kind == "uncertain"]):
+            return None
+        return (
+            f"{size_text(_size(entries))} in or beside an optimizer may be weights that the file "
+            f"holds nowhere else, so they count as weights and --drop-optimizer keeps them: "
+            f"{listing((entry.path for entry in entries), 3)}."
+        )
+
+    @cached_property
+    def _has_whole_weights(self) -> bool:
+        """Under ZeRO-3 or FSDP they are missing, empty or inside the optimizer."""
+        weights = [u.visit.value for u in self._used if u.use == "weight"]
+        tensors = [weight for weight in weights if is_tensor(weight)]
+        has_values = any(tensor.nbytes for tensor in tensors)
+        is_in_doubt = any(entry.kind == "uncertain" for entry in self._entries)
+        return has_values and not is_in_doubt and not any(tensor.is_meta for tensor in tensors)
+
     def _finding(self, kind: str, path: str, entries: list[Entry]) -> Finding | None:
         """None where it is too small to tell."""
         waste, size, shrink = WASTES[kind], _size(entries), self._fixes.shrink
         detail, fix = entries[0].original, shrink(waste.flag)
+        loses = waste.loses
         match kind:
+            case "optimizer" if self._has_whole_weights:
+                loses += " Inference and fine-tuning do not use it."
             case "gradient":
                 fix = shrink(drop=self._gradient_patterns)
             case "candidate":
@@ -145,7 +171,7 @@ class Findings:
                 fix = "Before saving, join the small tensors with torch.stack or torch.cat."
             case "pickled" | "extra" | "container":
                 return None
-        return Finding(kind, path, size, waste.cause.format(detail), fix, waste.loses)
+        return Finding(kind, path, size, waste.cause.format(detail), fix, loses)
 
     @cached_property
     def _gradient_patterns(self) -> list[str]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from math import prod
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ import numpy as np
 from tensorkeep.core.progress import Meter, Progress
 from tensorkeep.core.report import Line, count_text, table
 from tensorkeep.core.roles.classify import Use, classify
+from tensorkeep.core.roles.quantized import QuantizedLayers
 from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.core.tensors.storage import MetaStorage, Storage
 from tensorkeep.core.tensors.views import Composite, Tensor
@@ -28,7 +30,6 @@ from tensorkeep.values.stream import Workload, in_reading_order, pieces, unrepea
 _COUNTER = re.compile(
     r"(^|_)(steps?|epochs?|iters?|iterations?|counts?|counter|updates|seen|tracked)$|^(n|num)_"
 )
-_QUANTIZED_PART = re.compile(r"scale|bias|\d+")  # which torch's kernels take only in float32
 
 
 @dataclass(frozen=True)
@@ -61,10 +62,15 @@ class Rules:
     def __bool__(self) -> bool:
         return bool(self.default or self.named)
 
-    def by_pattern(self, path: str, is_counter: bool) -> DType | None:
-        """A branch does not cover its counters: in float16, step 2049 is step 2048."""
+    def by_pattern(self, path: str, is_counter: bool, layer: str | None = None) -> DType | None:
+        """A branch does not cover its counters: in float16, step 2049 is step 2048.
+
+        Nor does a branch above it cover the parts of a quantized `layer`.
+        """
         name = path.rpartition(".")[2]
         matching = [(pattern, dtype) for pattern, matches, dtype in self.named if matches(path)]
+        if layer is not None:
+            matching = [each for each in matching if _names_within(each[0], path, layer)]
         dtypes = [dtype for pattern, dtype in matching if not is_counter or pattern.endswith(name)]
         return dtypes[-1] if dtypes else None
 
@@ -83,27 +89,26 @@ def cast(root: Node, rules: Rules, *, lua: bool = False, progress: Progress = Fa
     """
     if not rules:
         return Casting(root, [], [])
-    requests, paths = _requests(
-        root, rules, ("weight", "gradient", "scratch") if lua else ("weight",)
-    )
+    requests = _Requests(root, rules, ("weight", "gradient", "scratch") if lua else ("weight",))
+    paths = requests.paths
     contents = Table.of(root)
     bare = set(contents.bare)
     targets: dict[Tensor, DType] = {}
     stuck: list[str] = []
     for storage, views in contents.by_storage().items():
         for group in _overlapping(views):
-            dtype = _agreed([request for view in group for request in requests.get(view, ())])
+            dtype = requests.dtype_for(group)
             if dtype is None or all(view.dtype is dtype for view in group):
                 continue
             if storage in bare or len({view.dtype for view in group}) > 1:
-                stuck += [paths[view] for view in group if view in requests]
+                stuck += [paths[view] for view in group if view in requests.by_view]
             else:
                 targets.update(dict.fromkeys(group, dtype))
     casts = _survey(targets, paths, progress)
-    notes = []
+    notes = list(requests.notes(targets, rules.default))
     if stuck:
         notes.append(f"Not cast, as their memory is also saved as another type: {listing(stuck)}")
-    elif not casts:
+    elif not casts and not notes:
         notes.append("No tensor needed casting")
     return Casting(substitute(root, _versions(targets)), casts, notes)
 
@@ -125,38 +130,61 @@ def _pairs(dtype: object) -> list[tuple[str, object]]:
     return [each.rpartition("=")[::2] if isinstance(each, str) else ("", each) for each in given]
 
 
-def _requests(
-    root: Node, rules: Rules, uses: tuple[Use, ...]
-) -> tuple[dict[Tensor, list[_Request]], dict[Tensor, str]]:
-    requests: dict[Tensor, list[_Request]] = {}
-    paths: dict[Tensor, str] = {}
-    state_dicts: dict[int, bool] = {}
-    used = classify(root)
-    quantized = set(_quantized_layers(each.visit for each in used))
-    for visit, use, _ in used:
-        tensor = visit.value
-        if not is_tensor(tensor) or tensor.dtype.kind != "float":
-            continue
-        view = tensor.parts["values"] if isinstance(tensor, Composite) else tensor
-        paths.setdefault(view, visit.path)
-        is_counter = prod(view.shape) == 1 and _is_counter(visit, state_dicts)
-        named = rules.by_pattern(visit.path, is_counter)
-        layer, _, name = visit.path.rpartition(".")
-        is_needed_as_it_is = is_counter or (layer in quantized and _QUANTIZED_PART.fullmatch(name))
-        if dtype := named or (rules.default if use in uses and not is_needed_as_it_is else None):
-            requests.setdefault(view, []).append(_Request(visit.path, dtype, named is not None))
-    for _, matcher, _ in rules.named:
-        matcher.require_all_used("dtype", paths.values())
-    return requests, paths
+class _Requests:
+    """What the rules ask of each view, and which views they pass over."""
+
+    def __init__(self, root: Node, rules: Rules, uses: tuple[Use, ...]) -> None:
+        self.by_view: dict[Tensor, list[_Request]] = {}
+        self.paths: dict[Tensor, str] = {}
+        self.quantized: dict[Tensor, str] = {}
+        self.uncertain: dict[Tensor, str] = {}
+        state_dicts: dict[int, bool] = {}
+        used = classify(root)
+        layers = QuantizedLayers([each.visit for each in used])
+        for visit, use, _ in used:
+            tensor, path = visit.value, visit.path
+            if not is_tensor(tensor) or tensor.dtype.kind != "float":
+                continue
+            view = tensor.parts["values"] if isinstance(tensor, Composite) else tensor
+            self.paths.setdefault(view, path)
+            is_counter = prod(view.shape) == 1 and _is_counter(visit, state_dicts)
+            layer = layers.layer_of(visit)
+            if named := rules.by_pattern(path, is_counter, layer):
+                self.by_view.setdefault(view, []).append(_Request(path, named, named=True))
+            elif not rules.default:
+                continue
+            elif layer is not None and use in uses:
+                self.quantized.setdefault(view, path)
+            elif use == "uncertain" and not is_counter:
+                self.uncertain.setdefault(view, path)
+            elif use in uses and not is_counter:
+                self.by_view.setdefault(view, []).append(_Request(path, rules.default, named=False))
+        for _, matcher, _ in rules.named:
+            matcher.require_all_used("dtype", self.paths.values())
+
+    def dtype_for(self, group: list[Tensor]) -> DType | None:
+        """A quantized layer keeps what it shares with another tensor, unless that is named."""
+        requests = [request for view in group for request in self.by_view.get(view, ())]
+        if any(view in self.quantized for view in group):
+            requests = [request for request in requests if request.named]
+        return _agreed(requests)
+
+    def notes(self, targets: dict[Tensor, DType], default: DType | None) -> Iterator[str]:
+        for views, reason in (
+            (self.quantized, "they are quantized weights or belong to them"),
+            (self.uncertain, "they may be an optimizer's state or master weights"),
+        ):
+            left = [view for view in views if view not in targets and view.dtype is not default]
+            if left:
+                names = listing((views[view] for view in left), 4)
+                yield f"Not cast without a pattern that names them, as {reason}: {names}"
 
 
-def _quantized_layers(visits: Iterable[Visit]) -> Iterator[str]:
-    """Their paths, and those of their packed pairs of weight and bias."""
-    for visit in visits:
-        layer, _, name = visit.path.rpartition(".")
-        is_quantized = is_tensor(visit.value) and visit.value.dtype.kind == "quantized"
-        if name == "zero_point" or (is_quantized and name.isdigit()):
-            yield layer
+def _names_within(pattern: str, path: str, layer: str) -> bool:
+    """Whether the pattern names the layer itself, or a branch of it on the way to `path`."""
+    ends = [at for at in range(len(layer), len(path)) if path[at] == "."]
+    branches = [path[:end] for end in (*ends, len(path))]
+    return any(branch == pattern or fnmatchcase(branch, pattern) for branch in branches)
 
 
 def _is_counter(visit: Visit, state_dicts: dict[int, bool]) -> bool:

@@ -1,0 +1,195 @@
+"""`--drop-optimizer`: removes what is known to be optimizer state, and lists what is in doubt."""
+
+from __future__ import annotations
+
+import glob
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensorkeep.core.report import Line, size_text, table
+from tensorkeep.core.roles.classify import Used, classify, optimizer_fields
+from tensorkeep.core.roles.optimizer_state import suggests_optimizer
+from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tree.nodes import Call, Node, is_tensor
+from tensorkeep.core.tree.paths import Visit, is_module, walk
+from tensorkeep.core.tree.selection import Matcher, Selection, select
+from tensorkeep.tools.transforms.master_weights import StoredWeights
+from tensorkeep.values.stream import bytes_behind
+
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+_MOST_OPTIONS = 4
+_MOST_FLOATS = 4  # in a list that is a setting, such as `betas`, and not data
+
+
+@dataclass(frozen=True)
+class Kept:
+    path: str
+    """A `*` stands for each parameter."""
+    tensors: int
+    bytes: int
+    drop: list[str]
+    """The patterns that would remove it, and nothing else."""
+
+
+class OptimizerState:
+    """Sorts the tensors in and around a tree's optimizers. Reads only what may be a copy."""
+
+    def __init__(self, root: Node) -> None:
+        self._root = root
+        used = classify(root)
+        weights = StoredWeights(each.visit.value for each in used if each.use == "weight")
+        self._doubts: dict[str, _Group] = {}
+        copies: set[int] = set()
+        for pattern, group in _groups(used).items():
+            if weights.hold([each.visit.value for each in group.members]):
+                copies.update(map(id, group.members))
+            else:
+                self._doubts[pattern] = group
+        self.used = [e._replace(use="optimizer") if id(e) in copies else e for e in used]
+
+    def kept(self) -> list[Kept]:
+        """What may be the only copy of some weights, largest first."""
+        found = []
+        for pattern, (places, members) in self._doubts.items():
+            paths = list(dict.fromkeys(places))
+            is_short = len(paths) > 1 and self._matches(pattern) == len(members)
+            drop = [pattern] if is_short else [glob.escape(path) for path in paths]
+            distinct = {each.visit.value for each in members}
+            size = sum(bytes_behind(each) if is_tensor(each) else each.nbytes for each in distinct)
+            found.append(Kept(pattern if len(paths) > 1 else paths[0], len(distinct), size, drop))
+        return sorted(found, key=lambda each: -each.bytes)
+
+    def removed(self) -> Selection:
+        """The tree without that state, by the rules of `select`."""
+        state = {_identity(each.visit) for each in self.used if each.use == "optimizer"}
+        going = set(map(_identity, _branches_of_state(self._root, state)))
+        return select(self._root, also_drop=lambda visit: _identity(visit) in going)
+
+    def _matches(self, pattern: str) -> int:
+        matches = Matcher(pattern)
+        return sum(matches(each.visit.path) for each in self.used)
+
+
+def kept_lines(kept: list[Kept]) -> Iterator[str | Line]:
+    if kept:
+        yield "Kept, as it may be weights that the file has nowhere else:"
+        yield from table(
+            [(each.path, size_text(each.bytes), _options(each)) for each in kept], "<><"
+        )
+
+
+def _options(kept: Kept) -> str:
+    shown = [shlex.join(["--drop", pattern]) for pattern in kept.drop[:_MOST_OPTIONS]]
+    more = len(kept.drop) - len(shown)
+    return f"{' '.join(shown)}{f' and {more:,} more' if more else ''} would remove it"
+
+
+class _Group(NamedTuple):
+    """Uncertain tensors of one kind. They go or stay together, as half a model is of no use."""
+
+    places: list[str]
+    members: list[Used]
+
+
+def _groups(used: Sequence[Used]) -> dict[str, _Group]:
+    """By a pattern for the outermost branches that hold only uncertain tensors."""
+    if not (uncertain := [each for each in used if each.use == "uncertain"]):
+        return {}
+    mixed: set[int] = set()
+    for each in used:
+        step = each.visit.parent if each.use != "uncertain" else None
+        while step and id(step) not in mixed:
+            mixed.add(id(step))
+            step = step.parent
+    groups: dict[str, _Group] = {}
+    for each in uncertain:
+        place = each.visit
+        while place.depth > each.place.depth + 1 and place.parent and id(place.parent) not in mixed:
+            place = place.parent
+        group = groups.setdefault(_pattern(place.path), _Group([], []))
+        group.places.append(place.path)
+        group.members.append(each)
+    return groups
+
+
+def _pattern(path: str) -> str:
+    """With a `*` for the parameter: "optimizer.state.*.master"."""
+    before, state, rest = f".{glob.escape(path)}".partition(".state.")
+    if "." in rest:
+        return f"{before}{state}*.{rest.rpartition('.')[2]}"[1:]
+    return _NUMBER.sub("*", glob.escape(path))
+
+
+class _Branch:
+    """What lies below one visit."""
+
+    def __init__(self, visit: Visit, parent: _Branch | None) -> None:
+        self.visit = visit
+        self.parent = parent
+        self.is_part = parent is not None and bool(optimizer_fields(parent.visit.value))
+        self.is_part &= visit.child.name in ("state", "param_groups")
+        self.is_inside: bool = self.is_part or (parent is not None and parent.is_inside)
+        self.has_state = False
+        self.must_stay = False
+        self.has_data = False  # other than tensors and settings
+        self.children: list[_Branch] = []
+        self.goes = False
+
+    def settle(self, state: set[object]) -> None:
+        """Its children are settled by now."""
+        value = self.visit.value
+        if is_tensor(value) or isinstance(value, Storage):
+            self.goes = self.has_state = _identity(self.visit) in state
+            self.must_stay = not self.goes
+            return
+        self._pair_groups_with_state()
+        rest = [child for child in self.children if not child.goes]
+        self.has_state = any(child.has_state for child in self.children)
+        self.must_stay = _is_array(value) or is_module(value) or not self.visit.entered
+        self.must_stay |= any(child.must_stay for child in rest)
+        self.has_data = _is_data(value) or any(child.has_data for child in rest)
+        is_named = suggests_optimizer(self.visit.child.name or "")
+        is_optimizer = is_named or (type(value) is Call and bool(optimizer_fields(value)))
+        only_settings = not any(child.has_data for child in rest)
+        may_go = self.is_inside or not rest or (is_optimizer and only_settings)
+        self.goes = self.has_state and may_go and not self.must_stay
+
+    def _pair_groups_with_state(self) -> None:
+        """`param_groups` goes with the whole of `state`. The root keeps it, to keep something."""
+        parts = {child.visit.child.name: child for child in self.children if child.is_part}
+        if len(parts) == 2:
+            groups = parts["param_groups"]
+            groups.goes = parts["state"].goes and not groups.must_stay and self.parent is not None
+
+
+def _branches_of_state(root: Node, state: set[object]) -> Iterator[Visit]:
+    branches: list[_Branch] = []
+    ancestors: list[_Branch] = []
+    for visit in walk(root):
+        del ancestors[visit.depth :]
+        branch = _Branch(visit, ancestors[-1] if ancestors else None)
+        if branch.parent:
+            branch.parent.children.append(branch)
+        branches.append(branch)
+        ancestors.append(branch)
+    for branch in reversed(branches):
+        branch.settle(state)
+    return (branch.visit for branch in branches if branch.goes)
+
+
+def _identity(visit: Visit) -> object:
+    """The same in every walk. A path alone spells the key "a.b" like "b" within "a"."""
+    return visit.path, visit.child.slot
+
+
+def _is_array(node: Node) -> bool:
+    return type(node) is Call and node.name.endswith(("._reconstruct", "._frombuffer"))
+
+
+def _is_data(node: Node) -> bool:
+    if type(node) in (list, tuple):
+        return sum(type(item) is float for item in node) > _MOST_FLOATS
+    return type(node) in (Call, bytes)
