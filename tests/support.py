@@ -20,6 +20,13 @@ needs_corpus = pytest.mark.skipif(
     not CORPUS.is_dir(), reason="the corpus of real files is absent; set TENSORKEEP_CORPUS"
 )
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+needs_posix = pytest.mark.skipif(
+    os.name != "posix", reason="it needs POSIX: fork, signals, pipes, modes or symlinks"
+)
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's /proc or limits")
+needs_torchfile = pytest.mark.skipif(
+    os.name == "nt", reason="torchfile, the oracle, reads C's long, which has 32 bits on Windows"
+)
 IS_OLD_TORCH = torch.__version__ < "2.13"
 needs_new_torch = pytest.mark.skipif(IS_OLD_TORCH, reason="stock does this only in newer versions")
 
@@ -55,7 +62,8 @@ def stock_loads(data, **options):
 def run_python(code, *args, env=None):
     """Run `code` in a fresh process and return what it prints."""
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+    paths = os.pathsep.join([str(ROOT / "src"), str(ROOT)])
+    environment = {**os.environ, "PYTHONPATH": paths, **(env or {})}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=240)
     assert done.returncode == 0, done.stderr
     return done.stdout
