@@ -36,9 +36,12 @@ from tensorkeep.formats.dcp.coverage import coverage_fault
 from tensorkeep.formats.dcp.metadata import Chunk, Extent, Index, Sharded
 from tensorkeep.frameworks.torch.dtypes import to_torch
 from tensorkeep.frameworks.torch.materialize import TorchMaterializer
+from tensorkeep.frameworks.torch.ring import queues_copies
+from tensorkeep.frameworks.torch.upload import Upload, upload
 
 _TORCH_SAVE = (b"PK\x03\x04", b"\x80\x02")  # how its files begin
 _Wanted = dict[Extent, tuple[Chunk | None, list[ReadItem]]]
+_Uploads = list[tuple[ReadItem, Extent, Upload]]
 
 
 class Reader(FolderStorage, StorageReader):
@@ -87,14 +90,20 @@ class Reader(FolderStorage, StorageReader):
                     with _naming(items[0], extent):
                         if fault := contents.fault(extent):
                             raise CorruptError(fault)
+                uploads: _Uploads = []
                 for extent in sorted(wanted, key=lambda extent: extent[:2]):
                     chunk, items = wanted[extent]
                     entry = self._index.entries[items[0].storage_index.fqn]
                     with _naming(items[0], extent):
                         if isinstance(entry, Sharded) and chunk is not None:
-                            _deliver_shard(read_shard(entry, chunk, contents), items, planner)
+                            node = read_shard(entry, chunk, contents)
+                            if each := _as_upload(node, items, planner):
+                                uploads.append((items[0], extent, each))
+                            else:
+                                _deliver_shard(node, items, planner)
                         else:
                             _deliver_value(contents.bytes_of(extent), items, planner)
+                _upload_all(uploads)
         done: Future[None] = Future()
         done.set_result(None)
         return done
@@ -128,6 +137,29 @@ class Reader(FolderStorage, StorageReader):
         return wanted
 
 
+def _as_upload(node: Node, items: list[ReadItem], planner: AnyPlanner) -> Upload | None:
+    """A whole shard for an accelerator waits for the others, unless the planner has hooks."""
+    hooks = ("resolve_tensor", "transform_tensor", "commit_tensor")
+    if any(getattr(type(planner), h, None) is not getattr(DefaultLoadPlanner, h) for h in hooks):
+        return None
+    if len(items) > 1 or not stores_its_values(node) or items[0].lengths != node.shape:
+        return None
+    target = planner.resolve_tensor(items[0]).detach()
+    if queues_copies(target.device) and _is_plain(target) and target.shape == node.shape:
+        return Upload(node.row_major(), to_torch(node.dtype), target)
+    return None
+
+
+def _upload_all(uploads: _Uploads) -> None:
+    try:
+        upload([each for _, _, each in uploads])
+    except CorruptError:
+        for item, extent, each in uploads:  # find the damaged one, to name it
+            with _naming(item, extent):
+                each.storage.verify()
+        raise
+
+
 def _deliver_shard(node: Node, items: list[ReadItem], planner: AnyPlanner) -> None:
     shard = None
     for item in items:
@@ -154,15 +186,19 @@ def _fits_as_stored(node: Node, target: torch.Tensor) -> bool:
     """Whether the shard can be read straight into the target's memory."""
     return (
         stores_its_values(node)
-        and type(target) is torch.Tensor
-        and (target.device.type, target.layout) == ("cpu", torch.strided)
+        and target.is_cpu
+        and _is_plain(target)
         and (target.dtype, target.shape) == (to_torch(node.dtype), node.shape)
         and target.is_contiguous()
-        and not (target.is_conj() or target.is_neg())
         # FSDP frees a storage and keeps its tensors.
         and target.untyped_storage().nbytes()
         >= target.storage_offset() * target.element_size() + node.nbytes
     )
+
+
+def _is_plain(target: torch.Tensor) -> bool:
+    is_strided = type(target) is torch.Tensor and target.layout is torch.strided
+    return is_strided and not (target.is_quantized or target.is_conj() or target.is_neg())
 
 
 def _deliver_value(data: bytes, items: list[ReadItem], planner: AnyPlanner) -> None:
