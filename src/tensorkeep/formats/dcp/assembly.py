@@ -63,6 +63,12 @@ class AssembledStorage(Storage):
             with self._blaming(shard):
                 shard.verify()
 
+    def find_location(self) -> None:
+        """Take the device that it was saved from, which only its shards record."""
+        for shard in self._shards[:1]:
+            with self._blaming(shard):
+                self.location = shard.tensor().device
+
     def shards_within(self, region: Chunk) -> list[tuple[Chunk, Tensor]]:
         """The shards that overlap `region`, each as a tensor on a storage of its own."""
         found = []
@@ -71,12 +77,6 @@ class AssembledStorage(Storage):
                 with self._blaming(shard):
                     found.append((shard.chunk, shard.tensor()))
         return found
-
-    def verify_within(self, region: Chunk) -> None:
-        for shard in self._shards:
-            if overlap(shard.chunk, region):
-                with self._blaming(shard):
-                    shard.verify()
 
     @contextmanager
     def _blaming(self, shard: _Shard) -> Iterator[None]:

@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from tensorkeep.errors import UnsavableError
 from tensorkeep.frameworks.torch.digest import tensor_digests, value_digest
+from tensorkeep.training.stores.devices import parameters_of
 from tensorkeep.training.stores.sharded.flatten import Entries, is_sharded
 
 
@@ -53,9 +54,3 @@ def homes_of(own: Mapping[str, Fingerprint], every: list[dict[str, Fingerprint]]
             )
         homes[name] = alike[0]
     return homes
-
-
-def parameters_of(owner: object) -> list[torch.Tensor]:
-    if isinstance(owner, torch.optim.Optimizer):
-        return [parameter for group in owner.param_groups for parameter in group["params"]]
-    return list(owner.parameters()) if isinstance(owner, torch.nn.Module) else []

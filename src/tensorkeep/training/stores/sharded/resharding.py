@@ -13,7 +13,7 @@ from tensorkeep.core.tree.nodes import Node
 from tensorkeep.distributed.planner import LoadPlanner
 from tensorkeep.distributed.reader import Reader
 from tensorkeep.frameworks.torch.dtypes import to_torch
-from tensorkeep.training.stores.sharded.replicas import parameters_of
+from tensorkeep.training.stores.devices import parameters_of
 
 
 def read_shards(

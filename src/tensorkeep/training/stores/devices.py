@@ -1,0 +1,110 @@
+"""The accelerators that a run uses, and which of today's stand for those that it was saved on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from tensorkeep.core.tree.nodes import Node, Table
+from tensorkeep.formats.dcp.assembly import AssembledStorage
+
+Devices = dict[str, list[str]]  # for each object's name, its accelerators in order of first use
+_CURRENT = ""  # in place of a name: the current device of each kind that has started
+
+
+def devices_of(objects: Mapping[str, Any]) -> Devices:
+    devices = {name: found for name, obj in objects.items() if (found := _accelerators(obj))}
+    kinds = ("cuda", "xpu", "mtia", "hpu", torch._C._get_privateuse1_backend_name())
+    # Asking one that has not started would start it. MPS cannot say, and shows by its tensors.
+    started = filter(_has_started, kinds)
+    devices[_CURRENT] = [f"{kind}:{getattr(torch, kind).current_device()}" for kind in started]
+    return devices
+
+
+def in_use(devices: Devices) -> list[str]:
+    """The objects' devices, or if they are on none, the current ones."""
+    named = {name: found for name, found in devices.items() if name != _CURRENT}
+    return each_device(named or devices)
+
+
+def _has_started(kind: str) -> bool:
+    is_initialized = getattr(getattr(torch, kind, None), "is_initialized", None)
+    return bool(is_initialized and is_initialized())
+
+
+def is_present(location: str) -> bool:
+    kind, _, index = location.partition(":")
+    module: Any = getattr(torch, kind, None)
+    if not (hasattr(module, "device_count") and module.is_available()):
+        return False
+    return not index or (index.isdigit() and int(index) < module.device_count())
+
+
+def parameters_of(owner: object) -> list[torch.Tensor]:
+    if isinstance(owner, torch.optim.Optimizer):
+        return [parameter for group in owner.param_groups for parameter in group["params"]]
+    return list(owner.parameters()) if isinstance(owner, torch.nn.Module) else []
+
+
+class Relocation:
+    """A saved device stands for the one that its objects are on now, or else the current one.
+
+    Args:
+        saved: What `devices_of` gave when this rank saved.
+        has_peers: Whether other ranks run too, whose devices this one must keep off.
+    """
+
+    def __init__(
+        self, saved: Devices, objects: Mapping[str, Any], *, has_peers: bool = False
+    ) -> None:
+        live = devices_of(objects)
+        self._has_peers = has_peers
+        self._live, self._saved = in_use(live), in_use(saved)
+        self.moves: dict[str, str] = {}
+        for name in live:
+            for kind in {kind_of(device) for device in live[name]}:
+                if name == _CURRENT and _of_kind(kind, self.moves):
+                    continue  # the objects have told, and this may be no more than the default
+                before, now = (_of_kind(kind, each.get(name, ())) for each in (saved, live))
+                for old, new in zip(before, now, strict=False):
+                    self.moves.setdefault(old, new)
+
+    def map_location(self, node: Node) -> str | dict[str, str]:
+        """Where the tensors of `node` go, for which no live tensor is a template."""
+        if not torch.accelerator.is_available():
+            return "cpu"
+        storages = Table.of(node).by_storage()
+        for storage in storages:
+            if isinstance(storage, AssembledStorage):
+                storage.find_location()
+        return {place: self._place(place) for place in {each.location for each in storages}}
+
+    def _place(self, location: str) -> str:
+        if location in self.moves or location in ("cpu", "meta"):
+            return self.moves.get(location, location)
+        # What is equal on all ranks is stored once, from the device of one of them.
+        is_own = location in self._live or location in self._saved or not self._has_peers
+        if is_own and is_present(location):
+            return location
+        kind = kind_of(location)
+        return [*_of_kind(kind, self._live), kind][0] if is_present(kind) else "cpu"
+
+
+def _accelerators(obj: object) -> list[str]:
+    tensors = [obj] if isinstance(obj, torch.Tensor) else parameters_of(obj)
+    devices = dict.fromkeys(tensor.device for tensor in tensors)
+    return [f"{d.type}:{d.index or 0}" for d in devices if d.type not in ("cpu", "meta")]
+
+
+def each_device(devices: Devices) -> list[str]:
+    return list(dict.fromkeys(device for found in devices.values() for device in found))
+
+
+def kind_of(device: str) -> str:
+    return device.partition(":")[0]
+
+
+def _of_kind(kind: str, devices: Iterable[str]) -> list[str]:
+    return [device for device in devices if kind_of(device) == kind]
