@@ -8,6 +8,7 @@ PYTEST := $(BIN)/python -m pytest
 FUZZ_SECONDS ?= 300
 FUZZERS := $(addprefix fuzz-,zip pickle legacy tar safetensors t7)
 
+.PHONY: test-device test-gpu bench-gpu
 .PHONY: demo test lint test-stacks test-slow test-package test-oldest bench fuzz seeds $(FUZZERS)
 
 demo: $(VENV)/.base
@@ -31,6 +32,16 @@ test-slow: $(VENV)/.dev
 
 test-package: $(VENV)/.dev
 	PYTHON='$(PYTHON)' TORCH='$(TORCH)' bash tests/package.sh
+
+# The tests that need CUDA, on a simulated device and on a real one.
+test-device: $(VENV)/.dev
+	$(BIN)/python -m tests.platforms.device simulated
+
+test-gpu: $(VENV)/.dev
+	$(BIN)/python -m tests.platforms.device real
+
+bench-gpu: $(VENV)/.base
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 # The oldest Python and torch that we claim.
 test-oldest:
