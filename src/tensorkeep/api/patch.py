@@ -11,6 +11,7 @@ from tensorkeep.api.load import load
 from tensorkeep.api.save import save
 from tensorkeep.api.trust import StockCaller
 from tensorkeep.errors import UnsafeError
+from tensorkeep.frameworks.torch_version import require_supported_torch
 
 _lock = threading.Lock()
 _active: list[Patch] = []
@@ -31,6 +32,7 @@ class Patch:
     def __init__(self) -> None:
         import torch
 
+        require_supported_torch()
         with _lock:
             if not _active:
                 for name, ours in (("save", save), ("load", load_for_stock_caller)):

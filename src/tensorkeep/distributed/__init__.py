@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tensorkeep.frameworks.torch_version import require_supported_torch
+
 if TYPE_CHECKING:
     from tensorkeep.distributed.objects import broadcast_object, receive_object, send_object
     from tensorkeep.distributed.planner import LoadPlanner
@@ -25,4 +27,5 @@ if not TYPE_CHECKING:  # or type checkers would accept any name
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        require_supported_torch()
         return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'objects')}"), name)

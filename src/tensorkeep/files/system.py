@@ -20,6 +20,7 @@ else:
     import resource
 
 UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+_LARGEST_READ = 1 << 30  # macOS refuses 2 GiB at once
 _seeking = threading.Lock()
 
 
@@ -44,7 +45,7 @@ def flush(fd: int) -> None:
 def read_at(fd: int, out: memoryview, offset: int) -> int:
     """Read once, perhaps less than fits."""
     if hasattr(os, "preadv"):
-        return os.preadv(fd, [out], offset)
+        return os.preadv(fd, [out[:_LARGEST_READ]], offset)
     with _seeking:
         os.lseek(fd, offset, os.SEEK_SET)
         data = os.read(fd, len(out))
@@ -93,13 +94,7 @@ def bypass_cache(fd: int, on: bool) -> bool:
 
 def sync(fd: int) -> None:
     try:
-        if sys.platform == "darwin":  # where fsync stops short of the disk
-            try:
-                fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
-                return
-            except OSError:
-                pass
-        os.fsync(fd)
+        _sync_fully(fd)
     except OSError as error:
         if error.errno not in UNSUPPORTED:
             raise
@@ -112,12 +107,20 @@ def sync_folder(path: str) -> None:
     except PermissionError:  # Windows, or a folder that may be written but not listed
         return
     try:
-        os.fsync(fd)
+        _sync_fully(fd)
     except OSError as error:
         if error.errno not in {*UNSUPPORTED, errno.EBADF, errno.EACCES, errno.EPERM}:
             raise
     finally:
         os.close(fd)
+
+
+def _sync_fully(fd: int) -> None:
+    if sys.platform == "darwin":  # where fsync stops short of the disk
+        with suppress(OSError):
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(fd)
 
 
 def replace(source: str, target: str) -> None:
