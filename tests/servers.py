@@ -140,6 +140,7 @@ class S3(Server):
     """The way to SeaweedFS. `client` goes there directly, and is the tests' own view."""
 
     def __init__(self, port):
+        import botocore.config
         import botocore.session
 
         super().__init__()
@@ -152,6 +153,7 @@ class S3(Server):
             endpoint_url=f"http://{HOST}:{port}",
             aws_access_key_id=KEY,
             aws_secret_access_key=SECRET,
+            config=botocore.config.Config(signature_version="s3v4"),
         )
 
     def reset(self):

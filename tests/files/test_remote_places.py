@@ -1,6 +1,7 @@
 """One contract for paths and for each kind of URL, and what URLs must keep to themselves."""
 
 import io
+import time
 import traceback
 import uuid
 
@@ -216,3 +217,30 @@ def test_fsspec_is_needed_only_for_urls(tmp_path):
             del sys.modules[missing]
     """
     assert run_python(code, tmp_path / "a.pt").count("pip install 'tensorkeep[remote]'") == 2
+
+
+def test_entries_have_kinds_and_sizes(root):
+    folder, options = root
+    places.make_folder(places.child(folder, "deep"), options)
+    put(places.child(folder, "deep/x"), b"x", options)
+    put(places.child(folder, "a.pt"), b"abc", options)
+    listed = places.open_folder(folder, options)
+    file, deep = listed.entries()
+    assert (file[:3], deep[:2]) == (("a.pt", "file", 3), ("deep", "folder"))
+    assert abs(file.modified - time.time()) < 600
+    assert [entry[:3] for entry in listed.child(deep).entries()] == [("x", "file", 1)]
+
+
+def test_entries_take_one_request(s3, web):
+    for server, size in [(s3, 3), (web, 0)]:
+        server.put("run/a.pt", b"abc")
+        server.put("run/deep/", b"")
+        server.put("run/deep/b.pt", b"abc")
+        folder = places.open_folder(server.url("run/"), server.options)
+        server.requests.clear()
+        assert [entry[:3] for entry in folder.entries()] == [
+            ("a.pt", "file", size),
+            ("deep", "folder", 0),
+        ]
+        assert [entry.name for entry in folder.child("deep").entries()] == ["b.pt"]
+        assert len(server.requests) == 2

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import tensorkeep as tk
 from tensorkeep.files import places
-from tensorkeep.files.remote import connection
+from tensorkeep.files.remote import connection, retry
 from tensorkeep.files.remote.source import RemoteSource
 from tests.servers import Reply
 from tests.support import assert_same, run_python, stock_dumps
@@ -25,7 +25,7 @@ MIB = 1 << 20
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(connection, "_PAUSES", (0, 0))
+    monkeypatch.setattr(retry, "_PAUSES", (0, 0))
 
 
 @pytest.fixture(params=["s3", "web"])

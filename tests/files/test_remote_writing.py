@@ -2,6 +2,8 @@
 
 import json
 import re
+import threading
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,7 +12,8 @@ from hypothesis import strategies as st
 
 import tensorkeep as tk
 from tensorkeep.files import places
-from tensorkeep.files.remote.upload import part_size
+from tensorkeep.files.remote import upload
+from tensorkeep.files.remote.upload import Upload, part_size, parts_in_flight
 from tests.servers import Reply
 from tests.support import assert_same, run_python, stock_loads
 
@@ -55,7 +58,8 @@ def test_a_stream_of_unknown_size(s3, state):
 
 
 def test_a_file_of_whole_parts_has_no_empty_one(s3):
-    with places.open_sink(s3.url("a"), storage_options=s3.options) as sink:
+    options = {**s3.options, "default_block_size": 8 * MIB}
+    with places.open_sink(s3.url("a"), storage_options=options) as sink:
         sink.skip(16 * MIB)
     assert [request.size for request in s3.sent("PUT")] == [8 * MIB] * 2
 
@@ -73,15 +77,37 @@ def test_the_callers_settings_are_sent(s3, state):
 @example(80_000 * MIB + 1)
 @example(5 * TIB)
 def test_part_sizes_are_within_s3s_limits(total):
-    size = part_size(1, total)
-    assert 5 * MIB <= size == part_size(10_000, total) <= 5 * GIB
+    size = part_size(total)
+    assert 5 * MIB <= size <= 5 * GIB
     assert size * 10_000 >= total
+    assert parts_in_flight(size) >= 2
 
 
-def test_parts_of_an_unknown_size_reach_the_largest_object():
-    sizes = [part_size(number, None) for number in range(1, 10_001)]
-    assert 5 * MIB <= min(sizes) <= max(sizes) <= 5 * GIB
-    assert sum(sizes) >= 5 * TIB
+def test_parts_of_an_unknown_total_are_equal_up_to_the_last_that_s3_takes(monkeypatch):
+    def request(method, Body=b"", **arguments):  # noqa: N803
+        sizes.append(len(Body))
+        return {"UploadId": "id", "ETag": "tag"}
+
+    monkeypatch.setattr(upload, "_PART", 1)
+    monkeypatch.setattr(upload.threads, "start", lambda work: None)  # as at the interpreter's exit
+    sizes, sink = [], Upload("a.pt", request, nullcontext, 3)
+    sink.write(memoryview(bytes(29_999)))
+    sink.commit()
+    assert sizes == [0, *[3] * 9_999, 2, 0]
+    with pytest.raises(OSError, match="Raise default_block_size"):
+        Upload("a.pt", request, nullcontext, 3).write(memoryview(bytes(30_001)))
+
+
+def test_four_parts_of_200_gib_are_in_flight_at_once():
+    def request(method, **arguments):
+        if method == "upload_part":
+            meeting.wait()
+        return {"UploadId": "id", "ETag": "tag"}
+
+    meeting, sink = threading.Barrier(4, timeout=60), Upload("a.pt", request, nullcontext, 0)
+    sink.expect(200 * GIB)
+    sink.skip(4 * part_size(200 * GIB))
+    assert sink.commit() == "tag"
 
 
 @pytest.mark.parametrize("step", range(5))  # begin, three parts, complete

@@ -7,6 +7,7 @@ from urllib.parse import quote, unquote
 
 # Two letters at least, so that `C://data` stays a path. fsspec chains protocols with `::`.
 _URL = re.compile(r"(?:[a-z][\w+.-]+::)*[a-z][\w+.-]+://", re.IGNORECASE)
+_CACHES = re.compile(r"(?:(?:filecache|simplecache|blockcache|cached)::)*")
 _LOGIN = re.compile(r"(?<=://)[^/?#]*@|(?<=://)[^/?#:]*:(?!:|\d+(?:/|$))[^?#]*@")
 
 
@@ -15,7 +16,19 @@ def is_url(path: str) -> bool:
 
 
 def is_web(url: str) -> bool:
-    return url[:8].lower().startswith(("http://", "https://"))
+    return split_caches(url)[1][:8].lower().startswith(("http://", "https://"))
+
+
+def split_caches(url: str) -> tuple[str, str]:
+    """The caches that `url` begins with, such as `filecache::`, and the URL behind them."""
+    caches = found[0] if (found := _CACHES.match(url)) else ""
+    return caches, url[len(caches) :]
+
+
+def without_inner_caches(url: str) -> str:
+    """`url` without the caches in the middle of its chain, as in `zip://a::filecache::s3://b`."""
+    caches, rest = split_caches(url)
+    return caches + re.sub(f"::{_CACHES.pattern}", "::", rest)
 
 
 def shown(url: str) -> str:

@@ -5,17 +5,15 @@ from __future__ import annotations
 import errno
 import os
 import threading
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 from tensorkeep.errors import TensorkeepError, UsageError, printable
 from tensorkeep.files import urls
 from tensorkeep.files.remote.cache import Cache
+from tensorkeep.files.remote.disk_cache import DiskCache
 
-_T = TypeVar("_T")
-_PAUSES = (0.1, 0.5, 2.0, 5.0)  # seconds before each new attempt
 _IN_EXTRA = ("s3://", "s3a://", "http://", "https://")
 _CODES = {
     FileNotFoundError: errno.ENOENT,
@@ -39,6 +37,12 @@ class Connection:
         return self._fs
 
     @property
+    def protocol(self) -> str:
+        """The first of the file system's names."""
+        names = self.fs.protocol
+        return names if isinstance(names, str) else str(names[0])
+
+    @property
     def workers(self) -> int:
         return 8 if self.fs.async_impl else 1
 
@@ -48,12 +52,11 @@ class Connection:
 
     def _open(self) -> None:
         try:
-            from fsspec.core import url_to_fs
-
             with translated(self._url, misuse=(TypeError, ValueError)):
-                self._fs, self.path = url_to_fs(self._url, **self._options)
+                self._open_file_system()
         except ImportError as error:
-            if error.name not in ("fsspec", "fsspec.core") and not self._url.startswith(_IN_EXTRA):
+            is_in_extra = urls.split_caches(self._url)[1].startswith(_IN_EXTRA)
+            if not is_in_extra and not (error.name or "").startswith("fsspec"):
                 raise  # fsspec names the package that this protocol needs
             raise ModuleNotFoundError(
                 f"{printable(urls.shown(self._url))}: URLs need the `remote` extra. Install it "
@@ -64,18 +67,22 @@ class Connection:
         self._lock = threading.RLock()
         self._process = os.getpid()
 
+    def _open_file_system(self) -> None:
+        """We talk to the store itself, never through fsspec's caches, which serve old files."""
+        from fsspec.core import url_to_fs
+        from fsspec.implementations.cached import CachingFileSystem
 
-class TransientError(OSError):
-    """A failure that asking again may cure, and that no library below us has retried."""
-
-
-def retrying(attempt: Callable[[], _T]) -> _T:
-    for pause in _PAUSES:
-        try:
-            return attempt()
-        except TransientError:
-            time.sleep(pause)
-    return attempt()
+        # Only a web address's scheme matters here, and fsspec would split the rest at any `::`.
+        url = (
+            self._url[: self._url.index("://") + 3].lower() if urls.is_web(self._url) else self._url
+        )
+        # fsspec writes into the dictionary that it is given for each protocol.
+        options = {k: dict(v) if type(v) is dict else v for k, v in self._options.items()}
+        fs, self.path = url_to_fs(urls.without_inner_caches(url), **options)
+        self.disk_cache = DiskCache(fs) if isinstance(fs, CachingFileSystem) else None
+        while isinstance(fs, CachingFileSystem):
+            fs = fs.fs
+        self._fs = fs
 
 
 @contextmanager

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
 import errno
-from collections.abc import Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from fsspec.asyn import sync
 
-from tensorkeep.files.remote.connection import TransientError, retrying
+from tensorkeep.files.remote.commit import not_stored
+from tensorkeep.files.remote.retry import TransientError, retry_after, retrying
 from tensorkeep.files.remote.source import changed
 from tensorkeep.files.remote.store import Info, Store
 from tensorkeep.files.remote.upload import Upload
@@ -23,27 +23,29 @@ class S3Store(Store):
         """A folder is only the start of its keys. s3fs would go on to create the bucket."""
 
     @contextmanager
-    def write(self) -> Iterator[Sink]:
-        if self.url.endswith("/") or not self.fs.split_path(self.path)[1]:
+    def _write(self, old: Info | None) -> Iterator[Sink]:
+        if not self.fs.split_path(self.path)[1]:
             raise self._not_a_file()
-        with suppress(PermissionError):  # a job may be allowed only to write
-            if self.as_folder():  # S3 would take the object, and it would hide the folder
-                raise self._not_a_file()
-        upload = Upload(self.name, self._request, self.accessing)
+        upload = Upload(self.name, self._request, self.accessing, self.fs.default_block_size)
         try:
             yield upload
-            upload.commit()
+            tag = upload.commit()
         except BaseException:
             upload.abort()
             raise
         finally:
             self.fs.invalidate_cache(self.path)  # for the caller, who may share this s3fs
+        with suppress(PermissionError):  # a job may be allowed only to write
+            if not _has_arrived(self.info(), old, tag, upload.size):
+                raise not_stored(self)
 
-    def _request(self, method: str, **arguments: Any) -> Future[Any]:
-        """Start a request. s3fs adds the caller's settings, and it and botocore retry."""
+    def _info(self) -> Info:
+        return _patiently(super()._info)
+
+    def _request(self, method: str, **arguments: Any) -> Info:
+        """s3fs adds the caller's settings."""
         bucket, key, _ = self.fs.split_path(self.path)
-        call = self.fs._call_s3(method, self.fs.req_kw, Bucket=bucket, Key=key, **arguments)
-        return asyncio.run_coroutine_threadsafe(call, self.fs.loop)
+        return _patiently(partial(self.fs.call_s3, method, Bucket=bucket, Key=key, **arguments))
 
     def _fetch(self, opened: Info, start: int, end: int) -> bytes:
         with self.accessing():
@@ -54,11 +56,9 @@ class S3Store(Store):
         version = opened.get("VersionId") if self.fs.version_aware else None
         arguments = {"VersionId": version} if version else {}
         try:
-            reply = self._request(
-                "get_object", Range=f"bytes={start}-{end - 1}", **arguments
-            ).result()
+            reply = self._request("get_object", Range=f"bytes={start}-{end - 1}", **arguments)
         except OSError as error:
-            if isinstance(error, FileNotFoundError) or _status(error) == 416:
+            if isinstance(error, FileNotFoundError) or _reply(error).get("HTTPStatusCode") == 416:
                 raise changed() from None
             raise
         try:
@@ -69,17 +69,42 @@ class S3Store(Store):
             try:
                 return sync(self.fs.loop, reply["Body"].read)  # type: ignore[no-any-return]
             except Exception as error:  # a reply that has begun is past the libraries' retries
-                raise TransientError(errno.EIO, f"The download broke off ({error})") from error
+                raise TransientError(f"The download broke off ({error})") from error
         finally:
             self.fs.loop.call_soon_threadsafe(reply["Body"].close)
 
     def _remove_empty_folder(self, path: str) -> None:
         if self.fs.split_path(path)[1]:  # never the bucket
-            self.fs.rm_file(
-                f"{path.rstrip('/')}/"
-            )  # the marker, where a tool or the store made one
+            # The marker, where a tool or the store made one.
+            self.fs.rm_file(f"{path.rstrip('/')}/")
 
 
-def _status(error: OSError) -> int | None:
-    reply = getattr(error.__cause__, "response", {})
-    return reply.get("ResponseMetadata", {}).get("HTTPStatusCode")  # type: ignore[no-any-return]
+def _has_arrived(now: Info | None, old: Info | None, tag: str | None, size: int) -> bool:
+    """Whether the object is our upload, or one that another job has saved over it since."""
+    if now is None or now["type"] == "directory":
+        return False
+    if tag and tag.strip('"') == now.get("ETag", "").strip('"'):
+        return bool(now["size"] == size)
+    return not Store.is_version(now, old)
+
+
+def _patiently(request: Callable[[], Info]) -> Info:
+    """botocore and s3fs retry, but give up within seconds whatever `Retry-After` says."""
+
+    def attempt() -> Info:
+        try:
+            return request()
+        except OSError as error:
+            reply = _reply(error)
+            pause = retry_after(reply.get("HTTPHeaders", {}))
+            if pause is None or (status := reply.get("HTTPStatusCode")) not in (429, 503):
+                raise
+            raise TransientError(f"The store answered {status}", pause) from error
+
+    return retrying(attempt)
+
+
+def _reply(error: OSError) -> dict[str, Any]:
+    """The status and headers behind one of s3fs's errors."""
+    response = getattr(error.__cause__, "response", None) or {}
+    return response.get("ResponseMetadata", {})  # type: ignore[no-any-return]

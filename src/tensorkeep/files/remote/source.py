@@ -5,12 +5,15 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from tensorkeep.errors import CorruptError
 from tensorkeep.files.folders import Folder
-from tensorkeep.files.remote.connection import Connection
 from tensorkeep.files.sources import Source
 from tensorkeep.files.threads import run_all
+
+if TYPE_CHECKING:
+    from tensorkeep.files.remote.connection import Connection
 
 EDGE = 256 << 10  # fetched at either end of a file, where formats keep their structure
 _LEAST = 64 << 10
@@ -82,15 +85,16 @@ class RemoteSource(Source):
         end = self.size if start < offset else min(offset + size, self.size)
         window = memoryview(bytearray(end - start))
         pieces = [(start + at, window[at : at + _PIECE]) for at in range(0, len(window), _PIECE)]
-        run_all((partial(self._fetch_into, *piece) for piece in pieces), self.workers)
+        run_all((partial(fetch_into, self._fetch, *piece) for piece in pieces), self.workers)
         self._connection.cache.add(self._key, start, window)
         return window[offset - start :]
 
-    def _fetch_into(self, offset: int, out: memoryview) -> None:
-        while out:
-            data = self._fetch(offset, offset + len(out))
-            out[: len(data)] = data
-            offset, out = offset + len(data), out[len(data) :]
+
+def fetch_into(fetch: Fetch, offset: int, out: memoryview) -> None:
+    while out:
+        data = fetch(offset, offset + len(out))
+        out[: len(data)] = data
+        offset, out = offset + len(data), out[len(data) :]
 
 
 def changed() -> CorruptError:

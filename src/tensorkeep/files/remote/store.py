@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import errno
-import secrets
+import glob
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import partial
 from typing import Any
 
 from tensorkeep.files import urls
-from tensorkeep.files.folders import Folder
+from tensorkeep.files.folders import Entry, Folder
 from tensorkeep.files.remote.connection import Connection, translated
-from tensorkeep.files.remote.source import RemoteSource, changed
+from tensorkeep.files.remote.source import Fetch, RemoteSource, changed
 from tensorkeep.files.sinks import Sink
 from tensorkeep.files.sources import Source
 from tensorkeep.files.threads import run_all
@@ -21,17 +23,20 @@ Info = dict[str, Any]  # as fsspec describes a file
 
 # Each store has its own word for what tells two versions of a file apart.
 _VERSION_FIELDS = (
-    *("size", "ETag", "etag", "generation", "blob_id", "sha"),
-    *("mtime", "modify", "last_modified", "created"),
+    *("ETag", "etag", "generation", "blob_id", "xet_hash", "sha", "CRC", "fileId"),
+    *("mtime", "modify", "last_modified", "modificationTime", "created"),
 )
 
 
+@dataclass
 class Store:
-    def __init__(self, connection: Connection, url: str, path: str) -> None:
-        self.connection = connection
-        self.url = url
-        self.path = path  # as the file system spells it
-        self.name = urls.shown(url)
+    connection: Connection
+    url: str = field(repr=False)  # it may hold credentials
+    path: str = field(repr=False)  # as the file system spells it
+
+    @property
+    def name(self) -> str:
+        return urls.shown(self.url)
 
     @property
     def fs(self) -> Any:
@@ -45,13 +50,26 @@ class Store:
 
     def child(self, name: str) -> Store:
         path = f"{self.path.rstrip('/')}/{name}" if self.path else name
-        return type(self)(self.connection, urls.join(self.url, name), path)
+        return replace(self, url=urls.join(self.url, name), path=path)
 
     def parent(self) -> Store:
-        return type(self)(self.connection, urls.split(self.url)[0], self.fs._parent(self.path))
+        return replace(self, url=urls.split(self.url)[0], path=self.fs._parent(self.path))
 
     def is_same(self, other: Store) -> bool:
         return bool(self.fs == other.fs and self.path == other.path)
+
+    def info(self) -> Info | None:
+        """What the store says of the file now, if it is there."""
+        with suppress(FileNotFoundError), self.accessing():
+            return self._info()
+        return None
+
+    @staticmethod
+    def is_version(info: Info | None, other: Info | None) -> bool:
+        """Whether two answers of `info` describe the same file, as far as the store can tell."""
+        if info is None or other is None:
+            return info is other
+        return all(info.get(name) == other.get(name) for name in ("size", *_VERSION_FIELDS))
 
     def exists(self) -> bool:
         return self._type() is not None
@@ -61,10 +79,22 @@ class Store:
 
     def names(self) -> list[str]:
         with self.accessing():
-            self.fs.invalidate_cache(self.path)
+            self._forget_listings()
             paths = {path.rstrip("/") for path in self.fs.ls(self.path, detail=False)}
         # A console that makes a "folder" leaves an empty object of the folder's own name.
         return sorted(path.rpartition("/")[2] for path in paths - {self.path.rstrip("/")})
+
+    def entries(self) -> list[Entry]:
+        with self.accessing():
+            self._forget_listings()
+            listed = self.fs.ls(self.path, detail=True)
+        found = []
+        for info in listed:
+            if (path := info["name"].rstrip("/")) != self.path.rstrip("/"):
+                name = path.rpartition("/")[2]
+                is_link = info["type"] == "link"
+                found.append(_entry(name, (self.child(name).info() or info) if is_link else info))
+        return sorted(found, key=lambda entry: entry.name)
 
     def make_folder(self) -> None:
         with self.accessing():
@@ -79,71 +109,74 @@ class Store:
             self._remove_folder()
         elif kind:
             self._remove_file(self.path)
+            self._forget_copies()
 
     def open(self) -> Source:
         with self.accessing():
             info = self._info()
         if info["type"] == "directory":
             raise self._not_a_file()
-        fetch, folder = partial(self._fetch, info), RemoteFolder(self.parent())
-        return RemoteSource(self.name, info["size"], fetch, self.connection, folder)
+        version = [str(info[name]) for name in _VERSION_FIELDS if info.get(name) is not None]
+        return self._source(info["size"], version, partial(self._fetch, info))
 
     @contextmanager
     def write(self) -> Iterator[Sink]:
-        """Write under another name and move that into place, since closing a file publishes it."""
-        if self.url.endswith("/") or self.as_folder():
+        old = None
+        with suppress(PermissionError):  # a job may be allowed only to write
+            old = self.info()
+        # An object store would take a file of a folder's name, and it would hide the folder.
+        if self.url.endswith("/") or (old and old["type"] == "directory"):
             raise self._not_a_file()
-        draft = self.parent().child(f".tensorkeep-{secrets.token_hex(8)}.tmp").path
         try:
-            with self.accessing():
-                file = self.fs.open(draft, "wb")
-            try:
-                yield _FileSink(self, file)
-            except BaseException:
-                with suppress(OSError), self.accessing():
-                    file.close()
-                raise
-            with self.accessing():
-                file.close()
-                self._move_here(draft)
-        except BaseException:
-            with suppress(OSError):
-                self._remove_file(draft)
-            raise
+            with self._write(old) as sink:
+                yield sink
+        finally:
+            self._forget_copies()
+
+    def _write(self, old: Info | None) -> AbstractContextManager[Sink]:
+        from tensorkeep.files.remote.commit import write_and_confirm
+
+        return write_and_confirm(self, old)
+
+    def _source(self, size: int, version: object, fetch: Fetch, head: bytes = b"") -> Source:
+        """Without a `version`, nothing could tell when a copy on the disk is out of date."""
+        if version and (disk_cache := self.connection.disk_cache):
+            fetch = disk_cache.around(urls.split_caches(self.url)[1], version, size, fetch)
+        folder = RemoteFolder(self.parent())
+        return RemoteSource(self.name, size, fetch, self.connection, folder, head)
+
+    def _forget_copies(self) -> None:
+        if disk_cache := self.connection.disk_cache:
+            disk_cache.forget(urls.split_caches(self.url)[1], self.path)
+
+    def _forget_listings(self) -> None:
+        """fsspec would answer from old listings for ever."""
+        self.fs.invalidate_cache(self.path)
+        self.fs.invalidate_cache(self.fs._parent(self.path))
 
     def _info(self) -> Info:
-        self.fs.invalidate_cache(self.path)  # fsspec would answer from old listings for ever
-        self.fs.invalidate_cache(self.fs._parent(self.path))
+        self._forget_listings()
         return self.fs.info(self.path)  # type: ignore[no-any-return]
 
     def _type(self) -> str | None:
-        with suppress(FileNotFoundError), self.accessing():
-            return str(self._info()["type"])
-        return None
+        return info["type"] if (info := self.info()) else None
 
     def _fetch(self, opened: Info, start: int, end: int) -> bytes:
         """A range does not say which version it is from, so ask afterwards."""
         with suppress(FileNotFoundError), self.accessing():
             data: bytes = self.fs.cat_file(self.path, start=start, end=end)
-            now = self._info()
-            if all(now.get(field) == opened.get(field) for field in _VERSION_FIELDS):
+            if self.is_version(self._info(), opened):
                 if len(data) != end - start:
                     raise OSError(errno.EIO, f"Asked for {end - start:,} bytes, got {len(data):,}")
                 return data
         raise changed()
 
-    def _move_here(self, draft: str) -> None:
-        from fsspec import AbstractFileSystem
-
-        if type(self.fs).mv is AbstractFileSystem.mv:  # the same steps, but it expands patterns
-            self.fs.cp_file(draft, self.path)
-            self.fs.rm_file(draft)
-        else:
-            self.fs.mv(draft, self.path)
-
     def _remove_file(self, path: str) -> None:
         with suppress(FileNotFoundError), self.accessing():
-            self.fs.rm_file(path)
+            try:
+                self.fs.rm_file(path)
+            except NotImplementedError:  # DBFS has only an `rm` of its own, without patterns
+                self.fs.rm(path)
 
     def _remove_folder(self) -> None:
         with self.accessing():
@@ -156,7 +189,14 @@ class Store:
                 self._remove_empty_folder(path)
 
     def _remove_empty_folder(self, path: str) -> None:
-        self.fs.rmdir(path)
+        from fsspec import AbstractFileSystem
+
+        # WebHDFS and DBFS inherit an `rmdir` that does nothing.
+        has_rmdir = type(self.fs).rmdir is not AbstractFileSystem.rmdir
+        if not has_rmdir and not glob.has_magic(path) and self.fs.isdir(path):
+            self.fs.rm(path)
+        else:
+            self.fs.rmdir(path)
 
     def _not_a_file(self) -> OSError:
         return IsADirectoryError(errno.EISDIR, "The URL names a folder, not a file", self.name)
@@ -170,14 +210,30 @@ class RemoteFolder(Folder):
     def names(self) -> list[str]:
         return self._store.names()
 
+    def entries(self) -> list[Entry]:
+        return self._store.entries()
+
+    def _child(self, name: str) -> Folder:
+        return RemoteFolder(self._store.child(name))
+
     def _open(self, name: str) -> Source:
         return self._store.child(name).open()
 
 
-class _FileSink(Sink):
-    def __init__(self, store: Store, file: Any) -> None:
-        self._store, self._file = store, file
+def _entry(name: str, info: Info) -> Entry:
+    if info["type"] == "directory":
+        return Entry(name, "folder")
+    if info["type"] != "file":
+        return Entry(name, "other")
+    return Entry(name, "file", info["size"] or 0, _modified(info))
 
-    def write(self, data: memoryview) -> None:
-        with self._store.accessing():
-            self._file.write(bytes(data))
+
+def _modified(info: Info) -> float | None:
+    if milliseconds := info.get("modificationTime"):  # WebHDFS
+        return float(milliseconds) / 1000
+    for name in ("LastModified", "last_modified", "mtime", "created"):
+        if isinstance(time := info.get(name), datetime):
+            return time.timestamp()
+        if isinstance(time, int | float):
+            return time
+    return None

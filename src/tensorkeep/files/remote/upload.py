@@ -12,61 +12,75 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from tensorkeep.errors import TensorkeepWarning, printable
+from tensorkeep.files import threads
 from tensorkeep.files.sinks import Sink
 
 _MIB = 1 << 20
 _PART = 8 * _MIB  # S3 wants at least 5 MiB in all but the last
 _LARGEST_PART = 5 << 30
 _MOST_PARTS = 10_000
-_IN_FLIGHT = 4 * _PART
+_BYTES_IN_FLIGHT = 160 * _MIB
 
 
-def part_size(number: int, total: int | None) -> int:
-    """The size of part `number`, counted from 1. All are equal if the `total` is known."""
-    if total is None:  # doubling fits 7 TiB into the parts that there are
-        return _PART << (number - 1) // 1000
+def part_size(total: int) -> int:
+    """The size of every part but the last. Cloudflare R2 refuses parts that differ."""
     return max(_PART, -(-total // (_MOST_PARTS * _MIB)) * _MIB)
+
+
+def parts_in_flight(size: int) -> int:
+    """Four, or as few as two where they would take too much memory."""
+    return min(max(_BYTES_IN_FLIGHT // size, 2), 4)
 
 
 class Upload(Sink):
     def __init__(
         self,
         name: str,
-        request: Callable[..., Future[Any]],
+        request: Callable[..., Any],
         accessing: Callable[[], AbstractContextManager[None]],
+        stream_part_size: int,  # for when the total is not announced
     ) -> None:
-        self._name, self._request, self._accessing = name, request, accessing
-        self._total: int | None = None
+        self._name, self._call, self._accessing = name, request, accessing
+        self._part_size = min(max(stream_part_size, _PART), _LARGEST_PART)
         self._buffer = io.BytesIO()
         self._begun: Future[Any] | None = None
         self._sending: deque[Future[Any]] = deque()
         self._sent: list[dict[str, Any]] = []
+        self.size = 0
 
     def expect(self, size: int) -> None:
-        if part_size(1, size) > _LARGEST_PART:
+        if part_size(size) > _LARGEST_PART:
             raise OSError(errno.EFBIG, f"S3 cannot take {size:,} bytes as one object", self._name)
-        if not self._begun and not self._buffer.tell():
-            self._total = size
+        if not self.size:
+            self._part_size = part_size(size)
 
     def write(self, data: memoryview) -> None:
+        self.size += len(data)
+        if self.size > _MOST_PARTS * self._part_size:
+            message = (
+                f"S3 takes {_MOST_PARTS:,} parts, and the file is longer than that many of "
+                f"{self._part_size // _MIB} MiB. Raise default_block_size in storage_options"
+            )
+            raise OSError(errno.EFBIG, message, self._name)
         while data:
-            room = part_size(self._number, self._total) - self._buffer.tell()
-            if room:
+            if room := self._part_size - self._buffer.tell():
                 data = data[self._buffer.write(data[:room]) :]
             else:
                 self._send()
 
-    def commit(self) -> None:
+    def commit(self) -> str | None:
+        """Publish the object, and return its ETag."""
         if not self._begun:
             with self._accessing():
-                self._finish("put_object", Body=self._buffer.getvalue())
-            return
+                return self._finish("put_object", Body=self._buffer.getvalue())
         self._send()
         with self._accessing():
             while self._sending:
                 self._collect()
             parts = {"Parts": self._sent}
-            self._finish("complete_multipart_upload", UploadId=self._id, MultipartUpload=parts)
+            return self._finish(
+                "complete_multipart_upload", UploadId=self._id, MultipartUpload=parts
+            )
 
     def abort(self) -> None:
         if not self._begun or self._begun.exception():
@@ -99,7 +113,7 @@ class Upload(Sink):
         part, self._buffer = self._buffer.getvalue(), io.BytesIO()
         with self._accessing():
             self._begun = self._begun or self._request("create_multipart_upload")
-            while self._sending and (len(self._sending) + 1) * len(part) > _IN_FLIGHT:
+            while len(self._sending) >= parts_in_flight(self._part_size):
                 self._collect()
             self._sending.append(
                 self._request("upload_part", UploadId=self._id, PartNumber=self._number, Body=part)
@@ -114,10 +128,24 @@ class Upload(Sink):
         receipt = {field: reply[field] for field in ("ETag", checksum) if field in reply}
         self._sent.append({"PartNumber": len(self._sent) + 1, **receipt})
 
-    def _finish(self, method: str, **arguments: Any) -> None:
+    def _finish(self, method: str, **arguments: Any) -> str | None:
         """After Ctrl-C, this request must not go on in the background and replace a later save."""
         last = self._request(method, **arguments)
         try:
-            last.result()
+            return last.result().get("ETag")  # type: ignore[no-any-return]
         finally:
             wait([last])
+
+    def _request(self, method: str, **arguments: Any) -> Future[Any]:
+        """Start a request on a thread of its own, which Ctrl-C does not interrupt."""
+        reply: Future[Any] = Future()
+
+        def call() -> None:
+            try:
+                reply.set_result(self._call(method, **arguments))
+            except BaseException as error:
+                reply.set_exception(error)
+
+        if not threads.start(call):
+            call()
+        return reply
