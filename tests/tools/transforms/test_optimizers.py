@@ -66,6 +66,7 @@ WITH_MASTERS = {
     "in the groups": {"opt": {**STATE, "param_groups": [{"params": MASTERS}]}},
     "transformer engine": {"opt": with_slot("master_param")},
     "an unknown library": {"opt": with_slot("hi")},
+    "torchsharp": {"opt": with_slot("_parameter")},
     "lightning": {"optimizer_states": [with_slot("master")]},
     "no groups": {"opt": with_slot("param")["state"]},
     "flattened": flat(with_slot("fp32_copy"), "optim.state."),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 
 from tensorkeep.core.tree.nodes import Call
 
@@ -25,7 +26,7 @@ _MOMENT = re.compile(
 # Within the state of one parameter, more names are enough: these words, and these whole names.
 _STATISTIC = re.compile(
     r"(^|_)(exp_avg|exp_inf|momentum|moments?|grads?|gradients?|dfdx|hessian|variance|var|sq|square"
-    r"|precond\w*|projector|projection|steps?|quant_state)\d*(_|$)"
+    r"|pre_?cond\w*|projector|projection|steps?|quant_state)\d*(_|\b)"
     r"|^([mv][12]?|[mn]u|[mv]_(avg|max|hat|row|col)\w*|(state|qmap|absmax|max)[12]|unorm_vec|denom"
     r"|sum|acc_delta|accumulator(_\d+)?|prev|mu_product|eta|RMS|GG|Q"
     r"|old_dirs|old_stps|ro|al|d|H_diag)$"
@@ -47,15 +48,18 @@ def is_optimizer_state(state: object) -> bool:
     )
 
 
+@lru_cache(maxsize=1024)
 def suggests_optimizer(name: str) -> bool:
     """A reason for caution, and never enough to drop anything: `camera_optimizer` is learned."""
     return _OPTIMIZER.fullmatch(name[:_LONGEST_NAME]) is not None
 
 
+@lru_cache(maxsize=1024)
 def suggests_master_weights(name: str) -> bool:
     return _MASTER.fullmatch(name[:_LONGEST_NAME]) is not None
 
 
+@lru_cache(maxsize=1024)
 def is_moment(name: str) -> bool:
     return _MOMENT.fullmatch(name) is not None
 
