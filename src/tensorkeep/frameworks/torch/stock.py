@@ -64,7 +64,7 @@ def _with_guarded_pickler(pickle_module: Any) -> Any:
                 raise UsageError(
                     f"{obj!r} needs the zip format, the standard pickle module and protocol 2 or "
                     "later",
-                    "Save with the defaults, or load the real object with allow=[...]",
+                    "Save with the defaults",
                 )
             return getattr(super(), "reducer_override", lambda _: NotImplemented)(obj)
 
