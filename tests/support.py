@@ -24,9 +24,6 @@ needs_posix = pytest.mark.skipif(
     os.name != "posix", reason="it needs POSIX: fork, signals, pipes, modes or symlinks"
 )
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's /proc or limits")
-needs_torchfile = pytest.mark.skipif(
-    os.name == "nt", reason="torchfile, the oracle, reads C's long, which has 32 bits on Windows"
-)
 IS_OLD_TORCH = torch.__version__ < "2.13"
 needs_new_torch = pytest.mark.skipif(IS_OLD_TORCH, reason="stock does this only in newer versions")
 

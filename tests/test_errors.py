@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tensorkeep as tk
-from tests.support import run_python, stock_dumps
+from tests.support import needs_posix, run_python, stock_dumps
 
 MARKED = torch.full((5000,), 1.5)
 
@@ -60,6 +60,7 @@ def test_python_without_lzma_and_bz2_converts(tmp_path):
     assert torch.load(tmp_path / "out.pt")["w"].tolist() == [1, 1]
 
 
+@needs_posix
 def test_more_shards_than_descriptors(tmp_path):
     pytest.importorskip("resource")
     saved = {f"w{number}": torch.tensor([float(number)]) for number in range(300)}

@@ -10,7 +10,14 @@ import torch
 
 import tensorkeep as tk
 from tests import classes
-from tests.support import CountingFile, assert_same, needs_cuda, stock_dumps, stock_loads
+from tests.support import (
+    CountingFile,
+    assert_same,
+    needs_cuda,
+    needs_posix,
+    stock_dumps,
+    stock_loads,
+)
 
 
 def flipped(data, tensor):
@@ -42,6 +49,7 @@ def test_mmap_gives_right_values_for_deflated_records(tmp_path):
     assert torch.equal(tk.load(tmp_path / "small.pt", mmap=True), tensor)
 
 
+@needs_posix
 def test_through_a_pipe(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     tensor = torch.rand(100_000)

@@ -17,7 +17,7 @@ from torch._subclasses import FakeTensorMode
 
 import tensorkeep as tk
 from tests import classes
-from tests.support import assert_same, needs_new_torch, stock_dumps, storage_id
+from tests.support import assert_same, needs_new_torch, needs_posix, stock_dumps, storage_id
 
 STOCK_SAVE, STOCK_LOAD = torch.save, torch.load
 
@@ -154,6 +154,7 @@ def test_forcing_variables(either, path, monkeypatch):
         torch.load(path, weights_only=False)
 
 
+@needs_posix
 def test_mmap_settings(either, config, path):
     torch.save(torch.zeros(4), path)
     torch.load(path, mmap=True).add_(1)

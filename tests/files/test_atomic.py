@@ -11,7 +11,7 @@ import torch
 
 import tensorkeep as tk
 from tensorkeep.files import sinks, system
-from tests.support import run_python
+from tests.support import needs_posix, run_python
 
 # Root may write anything, so these run as nobody: after the imports, which may need root.
 AS_A_USER = """
@@ -44,6 +44,7 @@ def syncs(monkeypatch):
     return calls
 
 
+@needs_posix
 def test_modes(path):
     path.chmod(0o640)
     before = os.umask(0o027 | 0o040)
@@ -55,6 +56,7 @@ def test_modes(path):
     assert [stat.S_IMODE(file.stat().st_mode) for file in (path, new)] == [0o640, 0o600]
 
 
+@needs_posix
 def test_symlinks_are_followed_even_when_they_dangle(path):
     for target in (path, path.with_name("absent.pt")):
         (link := path.with_name(f"to-{target.name}")).symlink_to(target.name)
@@ -94,6 +96,7 @@ def test_durability(path, syncs, exists, durable, synced):
     ],
     ids=["read-only file", "read-only folder", "sticky folder"],
 )
+@needs_posix
 def test_protected_targets(file_mode, folder_mode, said, value):
     with tempfile.TemporaryDirectory() as folder:  # one that any user can reach
         tk.save(1, path := os.path.join(folder, "file.pt"))
@@ -104,10 +107,10 @@ def test_protected_targets(file_mode, folder_mode, said, value):
 
 
 def test_wrong_paths(tmp_path):
-    with pytest.raises(FileNotFoundError, match=r"absent/file\.pt"):
+    with pytest.raises(FileNotFoundError, match=r"absent.+file\.pt"):
         tk.save(1, tmp_path / "absent" / "file.pt")
     for folder in (tmp_path, f"{tmp_path}/new/"):
-        with pytest.raises(IsADirectoryError):
+        with pytest.raises((IsADirectoryError, PermissionError)):  # the second on Windows
             tk.save(1, folder)
     assert not os.listdir(tmp_path)
     tk.save(1, longest := tmp_path / ("x" * 255))
@@ -122,6 +125,7 @@ def test_devices_are_written_in_place():
         tk.save(torch.ones(3), "/dev/full")
 
 
+@needs_posix
 def test_file_systems_without_preallocation_locks_or_folder_sync(path, monkeypatch):
     def sync_files_only(fd, real=os.fsync):
         if stat.S_ISDIR(os.fstat(fd).st_mode):
@@ -176,6 +180,7 @@ def test_a_tensor_that_changes_meanwhile_still_verifies(path):
         trainer.join()
 
 
+@needs_posix
 def test_after_fork_and_at_exit(tmp_path):
     code = """
         import atexit, os, sys, torch, tensorkeep as tk
@@ -193,6 +198,7 @@ def test_after_fork_and_at_exit(tmp_path):
 
 
 @pytest.mark.parametrize("mishap", [None, "refused", "short"])
+@needs_posix
 def test_direct_writes_and_their_fallbacks(path, monkeypatch, mishap):
     fcntl = pytest.importorskip("fcntl")
 

@@ -11,7 +11,7 @@ import torch
 import tensorkeep as tk
 from tensorkeep.files import places
 from tests.servers import Reply
-from tests.support import assert_same, run_python, stock_loads
+from tests.support import assert_same, needs_posix, run_python, stock_loads
 
 
 @pytest.fixture(params=["path", "file", "memory", "s3"])
@@ -73,11 +73,11 @@ def test_a_failed_write_changes_nothing(root):
 
 def test_exists_same_sibling_and_remove(root):
     folder, options = root
-    a = places.child(folder, "a*")
+    a = places.child(folder, "a[b]")
     b = places.sibling(a, "ab")
     assert (places.base_name(b), places.base_name(f"{folder}/")) == ("ab", "run[1]")
     assert not places.exists(a, options)
-    assert places.same_file(a, places.sibling(b, "a*"), options)
+    assert places.same_file(a, places.sibling(b, "a[b]"), options)
     put(a, b"", options)
     put(b, b"b", options)
     assert places.exists(a, options)
@@ -106,6 +106,7 @@ def test_folders(root):
     for refused in (places.remove, get, lambda place, options: put(place, b"x", options)):
         with pytest.raises((IsADirectoryError, PermissionError)):
             refused(first, options)
+    source.close()
     places.remove(first, options, folder=True)
     assert not places.exists(first, options)
     assert places.open_folder(folder, options).names() == ["step-10"]
@@ -121,6 +122,7 @@ def test_a_missing_or_empty_file_is_named(root):
         tk.load(place, storage_options=options)
 
 
+@needs_posix
 def test_local_files_are_the_same_through_links_and_file_objects(tmp_path):
     (tmp_path / "a").write_bytes(b"a")
     (tmp_path / "link").symlink_to("a")

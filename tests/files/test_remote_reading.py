@@ -18,7 +18,7 @@ from tensorkeep.files import places
 from tensorkeep.files.remote import connection, retry
 from tensorkeep.files.remote.source import RemoteSource
 from tests.servers import Reply
-from tests.support import assert_same, run_python, stock_dumps
+from tests.support import assert_same, needs_posix, run_python, stock_dumps
 
 MIB = 1 << 20
 
@@ -253,6 +253,7 @@ def test_listings_are_fresh_and_have_every_page(s3):
     assert len(s3.sent("GET", "continuation-token")) >= 3
 
 
+@needs_posix
 def test_an_open_checkpoint_can_be_read_after_a_fork(web):
     code = """
         import os, sys, tensorkeep as tk

@@ -15,7 +15,7 @@ from tensorkeep.files import places
 from tensorkeep.files.remote import upload
 from tensorkeep.files.remote.upload import Upload, part_size, parts_in_flight
 from tests.servers import Reply
-from tests.support import assert_same, run_python, stock_loads
+from tests.support import assert_same, needs_linux, run_python, stock_loads
 
 MIB, GIB, TIB = 1 << 20, 1 << 30, 1 << 40
 
@@ -155,6 +155,7 @@ def test_a_throttled_part_is_sent_again_whole(s3, state, attempts):
 
 
 @pytest.mark.slow
+@needs_linux
 def test_a_gigabyte_goes_up_and_streams_back_in_bounded_memory(s3, tmp_path):
     code = """
         import json, sys, numpy as np, tensorkeep as tk

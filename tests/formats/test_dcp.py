@@ -22,7 +22,7 @@ from tensorkeep.formats.dcp.metadata import Chunk, read_index
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import ReadOptions
 from tests.sharding import Marker, editing, flip, grid, save
-from tests.support import CORPUS, assert_same, needs_corpus, run_python
+from tests.support import CORPUS, assert_same, needs_corpus, needs_posix, run_python
 
 W = torch.arange(48.0).reshape(6, 8)
 QUARTERS = {"w": grid(W.shape, [2], [5])}
@@ -270,6 +270,7 @@ def test_the_unsharded_part_joins_the_tree(folder, name):
     assert (state["step"], state[name]) == (7, {"step": 8})
 
 
+@needs_posix
 def test_more_files_than_descriptors(tmp_path):
     state = {"w": torch.arange(300)}
     writer = dcp.FileSystemWriter(tmp_path, single_file_per_rank=False, sync_files=False)

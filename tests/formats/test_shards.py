@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 import tensorkeep as tk
 from tensorkeep.formats.detect import open_document
-from tests.support import assert_same
+from tests.support import assert_same, needs_posix
 
 STATE = {"z.weight": torch.arange(6.0).reshape(2, 3), "a.bias": torch.ones(2), "m": torch.tensor(3)}
 INDEX = "model.safetensors.index.json"
@@ -98,6 +98,7 @@ def test_shards_without_their_index(folder):
         tk.open(folder)
 
 
+@needs_posix
 def test_the_symlinks_of_a_hugging_face_cache(folder, tmp_path):
     snapshot = tmp_path / "snapshots" / "main"
     snapshot.mkdir(parents=True)

@@ -27,7 +27,7 @@ def load(*objects, mode="binary"):
 
 def test_the_hand_made_bytes_are_torch7(tmp_path):
     (tmp_path / "net.t7").write_bytes(lua.dumps(lua.network()))
-    net = torchfile.load(tmp_path / "net.t7")
+    net = torchfile.load(tmp_path / "net.t7", force_8bytes_long=True)
     assert net.modules[0].bias.tolist() == [1, 1.125]
 
 

@@ -37,7 +37,9 @@ def rewritten(data, change=lambda tree: tree):
 def oracle(tmp_path):
     def load(data):
         (tmp_path / "written.t7").write_bytes(data)
-        return torchfile.load(tmp_path / "written.t7", use_list_heuristic=False)
+        return torchfile.load(
+            tmp_path / "written.t7", use_list_heuristic=False, force_8bytes_long=True
+        )
 
     return load
 

@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import resource
 import struct
 import sys
 import tempfile
@@ -128,6 +127,8 @@ def attempt(entry_point, path):
 
 def main(entry_points):
     """Print the outcome and CPU seconds of each attempt, with 256 MiB to spare for each."""
+    import resource  # which Windows lacks
+
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as folder:
         paths = {name: Path(folder, name) for name in BOMBS}

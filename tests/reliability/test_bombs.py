@@ -1,10 +1,9 @@
 import json
-import sys
 
 import pytest
 
 from tests.reliability.bombs import BOMBS, ENTRY_POINTS
-from tests.support import run_python
+from tests.support import needs_linux, run_python
 
 PAST_A_LIMIT = {
     "load": ["deep lists", "shared tuples as a key", "colliding keys", "deflated storage", "gzip"],
@@ -13,7 +12,7 @@ PAST_A_LIMIT = {
 }
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the memory cap is Linux's")
+@needs_linux
 @pytest.mark.parametrize(
     "entry_points",
     [["load", "open"], pytest.param(list(ENTRY_POINTS), marks=pytest.mark.slow)],

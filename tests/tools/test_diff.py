@@ -17,7 +17,7 @@ from tensorkeep.cli.main import main
 from tensorkeep.values import sparse, stream
 from tests import classes
 from tests.formats.fixtures import FIXTURES, scripted, weights
-from tests.support import corpus, run_python, stock_dumps
+from tests.support import corpus, needs_linux, run_python, stock_dumps
 
 
 def diff(a, b, **options):
@@ -315,6 +315,7 @@ def test_each_real_file_equals_itself_and_is_sound(entry):
 
 
 @pytest.mark.slow
+@needs_linux
 def test_large_files_stream_without_torch(tmp_path):
     weights = torch.randn(9000, 9000)
     indices = torch.randint(0, 10**6, (2, 3 * 10**6))

@@ -21,7 +21,7 @@ from tensorkeep.formats.t7.writer import T7File
 from tensorkeep.tools.write import draft as drafts
 from tests.classes import Colour, Config, Net, Pair
 from tests.formats.fixtures import FIXTURES, FOLDERS, legacy, records_of, weights, zipped
-from tests.support import assert_same, corpus, digest, stock_dumps, storage_id
+from tests.support import assert_same, corpus, digest, needs_posix, stock_dumps, storage_id
 
 REFUSED = {name for name in FIXTURES if name.startswith("torchscript")}
 
@@ -60,7 +60,9 @@ def test_each_format_comes_out_as_promised(kind, tmp_path, dst):
     family = kind.partition("-")[0]
     assert report.format == (family if family in ("t7", "safetensors") else "zip")
     if report.format == "t7":
-        got = torchfile.load(dst, use_list_heuristic=False, utf8_decode_strings=True)
+        got = torchfile.load(
+            dst, use_list_heuristic=False, utf8_decode_strings=True, force_8bytes_long=True
+        )
         got = {key: torch.tensor(value) for key, value in got.items()}
     elif report.format == "safetensors":
         got = safetensors.torch.load_file(dst)
@@ -164,6 +166,7 @@ def test_an_existing_destination_needs_force(src, dst):
 
 
 @pytest.mark.parametrize("lossy", [{"drop": "epoch"}, {"dtype": "half"}, {"dedupe": True}])
+@needs_posix
 def test_only_a_lossless_shrink_replaces_its_source_unasked(src, dst, lossy):
     dst.symlink_to(src)
     before, want = src.read_bytes(), torch.load(src)
@@ -227,7 +230,7 @@ def test_a_torch7_net_loses_its_scratch_and_keeps_its_weights(tmp_path, dst):
     with open(tmp_path / "net.t7", "wb") as file:
         T7File(Call(Global("nn", "Linear"), "new", state=fields)).write(StreamSink(file))
     report = tk.shrink(tmp_path / "net.t7", dst, drop_scratch=True)
-    got = torchfile.load(dst, use_list_heuristic=False)
+    got = torchfile.load(dst, use_list_heuristic=False, force_8bytes_long=True)
     assert (got.weight.size, got.output.size, got.gradInput.size) == (6, 0, 0)
     assert [each.path for each in report.dropped] == ["output", "gradInput"]
 

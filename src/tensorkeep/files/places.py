@@ -30,6 +30,8 @@ def path_of(place: object) -> str | None:
     """The path or URL that `place` is, if it is one. A `file://` URL becomes its path."""
     if not isinstance(place, str | bytes | os.PathLike):
         return None
+    if isinstance(place, bytes) and b"\0" in place:
+        raise UsageError("these bytes are no path", "For the bytes of a file, use tensorkeep.loads")
     path = os.fsdecode(place)
     if not path.startswith("file://"):
         return path
@@ -127,8 +129,6 @@ def folder_of(source: Source) -> Folder | None:
 def open_source(place: Place | Source, storage_options: StorageOptions = None) -> Source:
     if isinstance(place, Source):
         return place
-    if isinstance(place, bytes) and b"\0" in place:
-        raise UsageError("these bytes are no path", "For the bytes of a file, use tensorkeep.loads")
     if (path := path_of(place)) is not None:
         return _store(path, storage_options).open() if urls.is_url(path) else open_local(path)
     if not hasattr(place, "read"):

@@ -142,7 +142,10 @@ def test_a_real_graph_is_cleared_as_torchfile_sees_it(entry, tmp_path):
         for name, tree in (("a", document.tree), ("b", without_scratch(document.tree).tree)):
             with open_sink(tmp_path / name) as sink:
                 T7File(tree).write(sink)
-    before, after = (torchfile.load(tmp_path / name, use_list_heuristic=False) for name in "ab")
+    before, after = (
+        torchfile.load(tmp_path / name, use_list_heuristic=False, force_8bytes_long=True)
+        for name in "ab"
+    )
 
     def arrays(net, keys):
         found = []

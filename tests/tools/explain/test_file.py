@@ -14,7 +14,7 @@ from torch import nn
 import tensorkeep as tk
 from tensorkeep.cli.main import main
 from tests.formats.fixtures import FIXTURES, FOLDERS, weights
-from tests.support import CountingFile, corpus, run_python, stock_dumps
+from tests.support import CountingFile, corpus, needs_linux, run_python, stock_dumps
 
 MATRIX = 128 * 128 * 4
 
@@ -212,6 +212,7 @@ def test_tensors_that_differ_are_only_sampled():
 
 
 @pytest.mark.slow
+@needs_linux
 def test_gigabytes_of_copies_take_little_memory(tmp_path):
     gigabyte = torch.ones(1 << 28)
     tk.save([torch.from_dlpack(gigabyte) for _ in range(3)], tmp_path / "a.pt")
