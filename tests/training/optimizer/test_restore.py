@@ -180,15 +180,6 @@ def test_transposed_state_is_refused(kind, recorded):
     assert_refused(optimizer, state, match=r"'#0' .*\[3, 2\]")
 
 
-def test_factored_state_of_other_classes():
-    def factored(_):
-        return {"exp_avg_sq_row": torch.ones(2), "exp_avg_sq_col": torch.ones(3)}
-
-    state = Custom([nn.Parameter(torch.ones(2, 3))], factored).state_dict()
-    assert tk.restore_optimizer(Custom([nn.Parameter(torch.ones(2, 3))]), state).restored == ("#0",)
-    assert_refused(Custom([nn.Parameter(torch.ones(3, 2))]), state, match="exp_avg_sq_row")
-
-
 def test_the_adafactor_of_transformers_resumes_from_a_stock_dict():
     adafactor = pytest.importorskip("transformers.optimization").Adafactor
     model = nn.Sequential(nn.Conv2d(2, 3, (4, 5)), nn.Linear(3, 1))

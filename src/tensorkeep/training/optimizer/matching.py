@@ -75,6 +75,12 @@ def saved_slots(saved: Mapping[str, Any]) -> list[SavedSlot]:
     return slots
 
 
+def saved_kind(saved: Mapping[str, Any]) -> str | None:
+    """The name of the optimizer's class, if `optimizer_state` has recorded it."""
+    kind: str | None = saved.get(OWN_KEY, {}).get("optimizer")
+    return kind
+
+
 def name_after_model(saved: list[SavedSlot], live: list[LiveSlot], model: Models) -> None:
     """One nameless group as long as `model.parameters()` is those, of which some are frozen now."""
     if not isinstance(model, Module) or any(slot.names or slot.group for slot in saved):

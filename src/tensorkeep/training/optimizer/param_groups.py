@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from tensorkeep.errors import MismatchError, listing
-from tensorkeep.training import OWN_KEY
-from tensorkeep.training.optimizer.matching import LiveSlot, SavedSlot
-from tensorkeep.training.optimizer.state import is_torchs
+from tensorkeep.training.optimizer.matching import LiveSlot, SavedSlot, saved_kind
 
 Group = dict[str, Any]
 SWITCHES = frozenset({"fused", "foreach", "capturable", "differentiable"})  # how, and not what
@@ -30,16 +26,17 @@ def merge_groups(
     split or joined, it takes those on which the old groups agree, and the new ones do too.
     """
     fixed = set(SWITCHES)
-    if saved.get(OWN_KEY, {}).get("optimizer") != type(optimizer).__name__:
+    if saved_kind(saved) != type(optimizer).__name__:
         fixed.add("decoupled_weight_decay")  # which is all that tells AdamW from Adam
     links = {(live.group, old.group) for live, old in pairs.items()}
+    defaults = _defaults(optimizer)
     merged, kept = [], []
     for number, group in enumerate(optimizer.param_groups):
         origins = {old for new, old in links if new == number}
         sources = [saved["param_groups"][old] for old in sorted(origins)] or [group]
         siblings = [optimizer.param_groups[new] for new, old in links if old in origins]
         # A default that was not saved is left to __setstate__, which knows what it used to be.
-        settings = {k: v for k, v in group.items() if k in fixed or k not in optimizer.defaults}
+        settings = {k: v for k, v in group.items() if k in fixed or k not in defaults}
         for key, value in sources[0].items():
             if key in _MEMBERS:
                 continue
@@ -53,20 +50,17 @@ def merge_groups(
     return merged, kept
 
 
-def check_groups(optimizer: Optimizer, merged: list[Group], saved: Mapping[str, Any]) -> None:
-    """Refuse settings that are another optimizer's: those lack some that this one never did."""
-    kind = type(optimizer).__name__
-    if not is_torchs(optimizer) and saved.get(OWN_KEY, {}).get("optimizer") in (None, kind):
-        return
-    # Its own __setstate__ adds the settings that older versions lacked, here to a stand-in.
-    stand_in = object.__new__(type(optimizer))
-    vars(stand_in).update(vars(optimizer))
-    groups = [{**group, "params": []} for group in merged]
-    with suppress(KeyError):  # it looks up a setting that is absent, which is reported below
-        stand_in.__setstate__({"state": defaultdict(dict), "param_groups": groups})
+def check_settings(optimizer: Optimizer, groups: list[Group]) -> None:
+    """Refuse another optimizer's settings. `__setstate__` has added what older versions lacked."""
     for live, group in zip(optimizer.param_groups, groups, strict=True):
-        if absent := [key for key in live if key not in group and key != "maximize"]:
+        needed = [key for key in live if key in _defaults(optimizer) and key != "maximize"]
+        if absent := [key for key in needed if key not in group]:
+            kind = type(optimizer).__name__
             raise MismatchError(f"this is not the state of {kind}: it lacks {listing(absent)}")
+
+
+def _defaults(optimizer: Optimizer) -> Mapping[str, Any]:
+    return getattr(optimizer, "defaults", None) or {}
 
 
 def _agree(key: str, groups: list[Group]) -> bool:

@@ -3,22 +3,35 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from tensorkeep.errors import MismatchError, UsageError, listing
+from tensorkeep.errors import MismatchError, TensorkeepWarning, UsageError, listing
 from tensorkeep.formats.document import Document
 from tensorkeep.training import OWN_KEY
-from tensorkeep.training.live.copy import read
+from tensorkeep.training.live.subclasses import allowed_for
 from tensorkeep.training.optimizer.fit import Fit
-from tensorkeep.training.optimizer.matching import LiveSlot, Models, are_named, live_slots
-from tensorkeep.training.optimizer.param_groups import check_groups, merge_groups
-from tensorkeep.training.optimizer.state import CastRule, Converter
+from tensorkeep.training.optimizer.hand_over import load_prepared, refusal, try_out
+from tensorkeep.training.optimizer.matching import Models, are_named, live_slots, saved_kind
+from tensorkeep.training.optimizer.own_layout import OwnLayout
+from tensorkeep.training.optimizer.param_groups import Group, check_settings, merge_groups
+from tensorkeep.training.optimizer.reuse import Reuse, tensors_in
+from tensorkeep.training.optimizer.state import CastRule, Converter, is_torchs
+from tensorkeep.training.optimizer.unread import Unread
+from tensorkeep.training.optimizer.wrappers import (
+    POST_HOOKS,
+    PRE_HOOKS,
+    has_own_load,
+    innermost,
+    is_optimizer,
+    is_optimizer_state,
+    live_state,
+)
 from tensorkeep.training.reports import OptimizerReport
-
-_PRE_HOOKS, _POST_HOOKS = (f"_optimizer_load_state_dict_{when}_hooks" for when in ("pre", "post"))
 
 
 def optimizer_state(optimizer: Optimizer, model: Models = None) -> dict[str, Any]:
@@ -26,18 +39,20 @@ def optimizer_state(optimizer: Optimizer, model: Models = None) -> dict[str, Any
 
     `model` gives the names: a module, or a dict of modules if the optimizer trains several.
     """
-    if not isinstance(optimizer, Optimizer):
+    if not is_optimizer(optimizer):
         raise UsageError("optimizer_state takes an optimizer, and then its model")
     parameters = [
         {
             "name": slot.label if slot.names else None,
-            "shape": list(slot.parameter.shape),
+            "shape": None if is_lazy(slot.parameter) else list(slot.parameter.shape),
             "dtype": str(slot.parameter.dtype).removeprefix("torch."),
         }
         for slot in live_slots(optimizer, model)
     ]
-    record = {"optimizer": type(optimizer).__name__, "parameters": parameters}
-    return {**optimizer.state_dict(), OWN_KEY: record}
+    record = {"optimizer": type(innermost(optimizer)).__name__, "parameters": parameters}
+    state = optimizer.state_dict()
+    # One that chains several may return a list, which has no place for the record.
+    return {**state, OWN_KEY: record} if isinstance(state, Mapping) else state
 
 
 def restore_optimizer(
@@ -49,6 +64,8 @@ def restore_optimizer(
     cast: CastRule = "auto",
 ) -> OptimizerReport:
     """Copy `state` into `optimizer`, or raise `MismatchError` and change nothing.
+
+    State tensors that the optimizer already has are overwritten, as a model's parameters are.
 
     Args:
         state: From `optimizer_state`, or from the optimizer's own `state_dict()`.
@@ -74,37 +91,50 @@ class OptimizerLoading:
         cast: CastRule = "auto",
         allow: Any = (),
     ) -> None:
+        if not is_optimizer(optimizer):
+            raise UsageError("restore_optimizer takes an optimizer, and then the dict of its state")
         if cast not in ("auto", "keep", "parameter"):
             raise UsageError(f"cast is 'auto', 'keep' or 'parameter', not {cast!r}")
-        self._optimizer = optimizer
+        self._optimizer, self._inner = optimizer, innermost(optimizer)
         self._model = model
         self._strict = strict
-        self._allow = allow
-        self._converter = Converter(optimizer, cast)
+        self._allow = allowed_for((each for _, each in tensors_in(live_state(optimizer))), allow)
+        self._unread = Unread()
+        self._converter = Converter(self._inner, cast, self._unread)
+        self._own_layout: OwnLayout | None = None
         self.ignored_names = False  # whether it was saved with names, yet matched by position
+        # Whether its own code may still refuse in `apply`. Then its tensors are not overwritten.
+        self.can_refuse_late = has_own_load(optimizer) or bool(vars(self._inner).get(POST_HOOKS))
 
     def check(self, state: Any, document: Document | None = None) -> None:
         """Raise `MismatchError` unless it fits. `state` is live, or part of `document`'s tree."""
-        if document:
-            state = read(state, document, self._allow, weights_only=True)
-        self._saved = _after_pre_hooks(self._optimizer, state)
-        self._fit = Fit(self._optimizer, self._saved, self._model, strict=self._strict)
-        self._fit.check()
-        self.ignored_names = self._fit.matched_by == "position" and are_named(self._fit.saved)
-        for live, old in self._fit.pairs.items():
-            self._converter.check(live, old, self._saved["state"].get(old.key))
-        self._groups, self._kept = merge_groups(self._optimizer, self._saved, self._fit.pairs)
-        check_groups(_innermost(self._optimizer), self._groups, self._saved)
+        lazily = not vars(self._inner).get(PRE_HOOKS)  # or else they may look at the values
+        state = self._unread.read_rest(state, document, self._allow, lazily=lazily)
+        if self._is_in_own_layout(state):
+            self._own_layout = OwnLayout(self._optimizer, state, self._model)
+            return
+        self._saved = self._after_pre_hooks(state)
+        self._fit = fit = Fit(self._inner, self._saved, self._model, strict=self._strict)
+        fit.check()
+        self.ignored_names = fit.matched_by == "position" and are_named(fit.saved)
+        for live, old in fit.pairs.items():
+            self._converter.check(live, old, fit.states[live])
+        self._groups, self._kept = merge_groups(self._inner, self._saved, fit.pairs)
+        self._try_out(self._groups)
+        self._warn_of_extras()
 
     def apply(self) -> OptimizerReport:
         """Call it after the model is loaded, since the state goes where the parameters are."""
-        fit, saved = self._fit, self._saved
+        if self._own_layout:
+            return self._own_layout.apply()
+        fit = self._fit
         groups = [{**group, "params": []} for group in self._groups]
         for slot in fit.live:
             groups[slot.group]["params"].append(slot.position)
-        rest = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
+        rest = {k: v for k, v in self._saved.items() if k not in ("state", "param_groups")}
         ready = {**copy.deepcopy(rest), "state": self._merged_state(), "param_groups": groups}
-        lacking = _load(self._optimizer, ready, fit.live)
+        self._converter.fill()
+        lacking = load_prepared(self._optimizer, ready)
         return OptimizerReport(
             matched_by=fit.matched_by,
             restored=tuple(slot.label for slot in fit.pairs),
@@ -115,75 +145,63 @@ class OptimizerLoading:
             kept=(*self._kept, *lacking),
         )
 
+    def _is_in_own_layout(self, state: Any) -> bool:
+        if is_optimizer_state(state) or not has_own_load(self._optimizer):
+            return False
+        # Pre-hooks that turn another layout into torch's come first, unless it is a wrapper's.
+        has_hooks = vars(self._inner).get(PRE_HOOKS)
+        return not (has_hooks and is_optimizer_state(self._optimizer.state_dict()))
+
+    def _after_pre_hooks(self, state: Any) -> dict[str, Any]:
+        if not isinstance(state, Mapping):
+            raise UsageError("restore_optimizer takes an optimizer, and then the dict of its state")
+        saved = dict(state)
+        for hook in vars(self._inner).get(PRE_HOOKS, {}).values():
+            if (changed := hook(self._optimizer, saved)) is not None:
+                saved = changed
+        if not is_optimizer_state(saved):
+            raise MismatchError(
+                f"an optimizer's state has 'state' and 'param_groups', and this has "
+                f"{listing(map(str, saved)) or 'nothing'}"
+            )
+        return saved
+
+    def _try_out(self, groups: list[Group]) -> None:
+        """Find out now what would fail after tensors have been overwritten."""
+        inner, fit = self._inner, self._fit
+        may_be_anothers = saved_kind(self._saved) not in (None, type(inner).__name__)
+        if has_own_load(self._optimizer) and not (is_torchs(inner) or may_be_anothers):
+            return
+        states = {slot.parameter: fit.states[slot] for slot in fit.pairs if fit.states[slot]}
+        states |= {key: self._saved["state"][key] for key in fit.unbound}
+        tried, error = try_out(inner, states, groups)
+        if isinstance(error, KeyError) and not has_own_load(self._optimizer):
+            raise refusal(inner, error) from error
+        if error:  # perhaps only because the tensors are not read yet
+            self.can_refuse_late = True
+        elif is_torchs(inner) or may_be_anothers:
+            check_settings(inner, tried)
+
+    def _warn_of_extras(self) -> None:
+        extras = [str(key) for key in self._saved if key not in ("state", "param_groups", OWN_KEY)]
+        moved = any(live.position != old.position for live, old in self._fit.pairs.items())
+        if extras and moved and has_own_load(self._optimizer):
+            warnings.warn(
+                f"the parameters are in another order than when they were saved, and "
+                f"{listing(extras)} went to {type(self._optimizer).__name__} in the old order",
+                TensorkeepWarning,
+                stacklevel=4,
+            )
+
     def _merged_state(self) -> dict[Any, Any]:
         """By live position. What belongs to no parameter comes along as it is."""
-        saved, pairs = self._saved["state"], self._fit.pairs
-        merged = {key: copy.deepcopy(saved[key]) for key in self._fit.unbound}
-        for slot in self._fit.live:
-            if slot not in pairs and slot.parameter in self._optimizer.state:
-                merged[slot.position] = self._optimizer.state[slot.parameter]
-            elif slot in pairs and pairs[slot].key in saved:
-                state = saved[pairs[slot].key]
-                merged[slot.position] = self._converter.convert(slot, pairs[slot], state)
+        saved, live, fit = self._saved["state"], live_state(self._optimizer), self._fit
+        parameters = [slot.parameter for slot in fit.live]
+        reuse = None if self.can_refuse_late else Reuse(live, saved, parameters)
+        merged = {key: copy.deepcopy(saved[key]) for key in fit.unbound}
+        for slot in fit.live:
+            if (old := fit.pairs.get(slot)) and old.key in saved:
+                merged[slot.position] = self._converter.convert(slot, old, saved[old.key], reuse)
+            elif not old and slot.parameter in live:
+                merged[slot.position] = live[slot.parameter]
         return merged
-
-
-def is_optimizer_state(state: object) -> bool:
-    return (
-        isinstance(state, Mapping)
-        and isinstance(state.get("state"), Mapping)
-        and isinstance(groups := state.get("param_groups"), list | tuple)
-        and all(isinstance(group, Mapping) and "params" in group for group in groups)
-    )
-
-
-def _after_pre_hooks(optimizer: Optimizer, state: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(optimizer, Optimizer) or not isinstance(state, Mapping):
-        raise UsageError("restore_optimizer takes an optimizer, and then the dict of its state")
-    saved = dict(state)
-    for hook in getattr(_innermost(optimizer), _PRE_HOOKS, {}).values():
-        if (changed := hook(optimizer, saved)) is not None:
-            saved = changed
-    if not is_optimizer_state(saved):
-        raise MismatchError(
-            f"an optimizer's state has 'state' and 'param_groups', and this has "
-            f"{listing(map(str, saved)) or 'nothing'}"
-        )
-    return saved
-
-
-def _load(optimizer: Optimizer, ready: dict[str, Any], live: list[LiveSlot]) -> list[str]:
-    """Go through the optimizer's own `load_state_dict`. Returns the settings that it lacked."""
-    fields = vars(_innermost(optimizer))
-    before = dict(fields)
-    parameters = {slot.position: slot.parameter for slot in live}
-    lacking: list[str] = []
-
-    def key_by_parameter(_: Optimizer, given: dict[str, Any]) -> None:
-        # torch casts the state under an index, and takes any other as it is.
-        given["state"] = {parameters.get(key, key): value for key, value in given["state"].items()}
-
-    def complete_groups(_: Optimizer) -> None:
-        for number, group in enumerate(optimizer.param_groups):
-            was = before["param_groups"][number]
-            absent = [key for key in was if key not in group]
-            group.update((key, was[key]) for key in absent)
-            lacking.extend(f"{number}.{key}" for key in absent)
-
-    fields[_PRE_HOOKS] = {"ours": key_by_parameter}
-    fields[_POST_HOOKS] = {"ours": complete_groups, **before.get(_POST_HOOKS, {})}
-    try:
-        optimizer.load_state_dict(ready)
-    except BaseException:
-        fields.update(before)  # it replaces its state and groups, so the old ones are intact
-        raise
-    finally:
-        fields.update({hooks: before.get(hooks, {}) for hooks in (_PRE_HOOKS, _POST_HOOKS)})
-    return lacking
-
-
-def _innermost(optimizer: Optimizer) -> Optimizer:
-    """Lightning and Accelerate wrap an optimizer in another that only passes calls on."""
-    while "param_groups" not in vars(optimizer) and hasattr(optimizer, "optimizer"):
-        optimizer = optimizer.optimizer
-    return optimizer

@@ -1,0 +1,78 @@
+"""Optimizers that hold other optimizers, or that load their state with code of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+
+PRE_HOOKS = "_optimizer_load_state_dict_pre_hooks"
+POST_HOOKS = "_optimizer_load_state_dict_post_hooks"
+_PASSING_ON = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
+
+
+def is_optimizer(obj: object) -> bool:
+    """Many wrappers act as one without being an `Optimizer`."""
+    needed = ("param_groups", "state_dict", "load_state_dict")
+    return not isinstance(obj, type) and all(hasattr(obj, name) for name in needed)
+
+
+def is_optimizer_state(state: object) -> bool:
+    """Whether it has the layout that torch gives it."""
+    return (
+        isinstance(state, Mapping)
+        and isinstance(state.get("state"), Mapping)
+        and isinstance(groups := state.get("param_groups"), list | tuple)
+        and all(isinstance(group, Mapping) and "params" in group for group in groups)
+    )
+
+
+def innermost(optimizer: Optimizer) -> Optimizer:
+    """Lightning and Accelerate wrap an optimizer in another that only passes calls on."""
+    while "param_groups" not in vars(optimizer) and hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def has_own_load(optimizer: Optimizer) -> bool:
+    """Whether anything but torch's `load_state_dict` gets to see the state."""
+    while type(optimizer).__module__.partition(".")[0] in _PASSING_ON:
+        if not hasattr(optimizer, "optimizer"):
+            break
+        optimizer = optimizer.optimizer
+    return getattr(optimizer.load_state_dict, "__func__", None) is not Optimizer.load_state_dict
+
+
+def live_state(optimizer: Optimizer) -> Mapping[Any, Any]:
+    state = getattr(optimizer, "state", None)
+    return state if isinstance(state, Mapping) else {}
+
+
+class Snapshot:
+    """What an optimizer's attributes and containers hold now. No tensor is copied."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizers: list[Optimizer] = []  # it, and those inside it
+        self._contents: list[tuple[Any, Any]] = []
+        pending: list[Any] = [optimizer]
+        seen = {id(optimizer)}
+        for holder in pending:
+            if not isinstance(holder, dict | list | tuple):
+                self.optimizers.append(holder)
+                holder = vars(holder)
+            if not isinstance(holder, tuple):
+                contents = dict(holder) if isinstance(holder, dict) else list(holder)
+                self._contents.append((holder, contents))
+            for value in holder.values() if isinstance(holder, dict) else holder:
+                if id(value) not in seen and isinstance(value, dict | list | tuple | Optimizer):
+                    seen.add(id(value))
+                    pending.append(value)
+
+    def restore(self) -> None:
+        for holder, contents in self._contents:
+            holder.clear()
+            if isinstance(holder, dict):
+                holder.update(contents)
+            else:
+                holder.extend(contents)
