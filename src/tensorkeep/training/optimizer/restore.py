@@ -10,6 +10,7 @@ from typing import Any
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from tensorkeep.core.roles.optimizer_state import is_optimizer_state as is_optimizer_state
 from tensorkeep.errors import MismatchError, TensorkeepWarning, UsageError, listing
 from tensorkeep.formats.document import Document
 from tensorkeep.training import OWN_KEY
@@ -28,7 +29,6 @@ from tensorkeep.training.optimizer.wrappers import (
     has_own_load,
     innermost,
     is_optimizer,
-    is_optimizer_state,
     live_state,
 )
 from tensorkeep.training.reports import OptimizerReport

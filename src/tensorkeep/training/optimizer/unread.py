@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from tensorkeep.core.roles.optimizer_state import is_optimizer_state
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.formats.document import Document
 from tensorkeep.training.live.copy import Saved, dtype_of, read, read_tensor
-from tensorkeep.training.optimizer.wrappers import is_optimizer_state
 
 
 class Unread:
@@ -48,7 +48,7 @@ class Unread:
 
 def _places(state: Any, *, scalars: bool) -> list[tuple[Any, Any, Tensor]]:
     """Of the plain tensors directly in a parameter's state. Scalars are best read all at once."""
-    if not is_optimizer_state(state):
+    if not (is_optimizer_state(state) and isinstance(state["state"], dict)):
         return []
     listed = {key for group in state["param_groups"] for key in group["params"]}
     return [

@@ -18,16 +18,6 @@ def is_optimizer(obj: object) -> bool:
     return not isinstance(obj, type) and all(hasattr(obj, name) for name in needed)
 
 
-def is_optimizer_state(state: object) -> bool:
-    """Whether it has the layout that torch gives it."""
-    return (
-        isinstance(state, Mapping)
-        and isinstance(state.get("state"), Mapping)
-        and isinstance(groups := state.get("param_groups"), list | tuple)
-        and all(isinstance(group, Mapping) and "params" in group for group in groups)
-    )
-
-
 def innermost(optimizer: Optimizer) -> Optimizer:
     """Lightning and Accelerate wrap an optimizer in another that only passes calls on."""
     while "param_groups" not in vars(optimizer) and hasattr(optimizer, "optimizer"):
