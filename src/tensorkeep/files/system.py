@@ -144,8 +144,21 @@ def change_owner(fd: int, user: int, group: int) -> None:
         os.fchown(fd, user, group)
 
 
-def change_mode(path: str, mode: int) -> None:
-    os.chmod(path, mode)
+def change_mode(file: str | int, mode: int) -> None:
+    os.chmod(file, mode)
+
+
+def change_time(path: str, modified_ns: int) -> None:
+    """Of a symlink itself, where that can be done, and never of what it leads to."""
+    times = (modified_ns, modified_ns)
+    if os.utime in os.supports_follow_symlinks:
+        os.utime(path, ns=times, follow_symlinks=False)
+    elif not os.path.islink(path):
+        os.utime(path, ns=times)
+
+
+def make_symlink(target: str, path: str) -> None:
+    os.symlink(target, path)
 
 
 def make_folders(path: str) -> None:
