@@ -34,10 +34,11 @@ if TYPE_CHECKING:
     from tensorkeep.tools.convert import ConvertReport, convert
     from tensorkeep.tools.diff import DiffReport, diff
     from tensorkeep.tools.edit import EditReport, edit
-    from tensorkeep.tools.explain.file import ExplainReport, explain
+    from tensorkeep.tools.explain import ExplainReport, explain
     from tensorkeep.tools.inspect.listing import InspectReport, inspect
     from tensorkeep.tools.recover import RecoverReport, recover
     from tensorkeep.tools.shrink import ShrinkReport, shrink
+    from tensorkeep.tools.shrink_in_place import ShrinkInPlaceReport, shrink_in_place
     from tensorkeep.tools.verify import VerifyReport, verify
     from tensorkeep.training.checkpointer.checkpointer import Checkpointer
     from tensorkeep.training.live.meta import meta_parameters
@@ -59,10 +60,11 @@ _HOMES = {
     "tools.convert": ["ConvertReport", "convert"],
     "tools.diff": ["DiffReport", "diff"],
     "tools.edit": ["EditReport", "edit"],
-    "tools.explain.file": ["ExplainReport", "explain"],
+    "tools.explain": ["ExplainReport", "explain"],
     "tools.inspect.listing": ["InspectReport", "inspect"],
     "tools.recover": ["RecoverReport", "recover"],
     "tools.shrink": ["ShrinkReport", "shrink"],
+    "tools.shrink_in_place": ["ShrinkInPlaceReport", "shrink_in_place"],
     "tools.verify": ["VerifyReport", "verify"],
     "training.checkpointer.checkpointer": ["Checkpointer"],
     "training.live.meta": ["meta_parameters"],
@@ -92,6 +94,7 @@ __all__ = [
     "Packed",
     "RecoverReport",
     "Restored",
+    "ShrinkInPlaceReport",
     "ShrinkReport",
     "TensorkeepError",
     "TensorkeepWarning",
@@ -118,6 +121,7 @@ __all__ = [
     "restore_optimizer",
     "save",
     "shrink",
+    "shrink_in_place",
     "split",
     "verify",
 ]

@@ -13,12 +13,13 @@ from tensorkeep.errors import UsageError
 EXAMPLES = (
     "tensorkeep explain model.pt",
     "tensorkeep explain model.pt --html why.html",
+    "tensorkeep explain runs/",
     "tensorkeep explain s3://bucket/run/last.ckpt --json",
 )
 
 
 def command(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="A file, folder or URL.")],
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A file, folder, archive or URL.")],
     html: Annotated[
         str | None,
         typer.Option("--html", metavar="PAGE", help="Also write a page with a treemap to explore."),
@@ -29,9 +30,9 @@ def command(
     as_json: Json = False,
     storage_option: StorageOption = None,
 ) -> None:
-    """Say why a checkpoint is big, and how to make it smaller."""
+    """Say why a checkpoint or a folder of them is big, and how to make it smaller."""
     from tensorkeep.files import places
-    from tensorkeep.tools.explain.file import explain
+    from tensorkeep.tools.explain import explain
     from tensorkeep.tools.explain.treemap import is_page
 
     options = storage_options(storage_option)

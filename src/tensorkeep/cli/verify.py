@@ -9,12 +9,17 @@ import typer
 from tensorkeep.cli import failures, output
 from tensorkeep.cli.options import Json, StorageOption, storage_options
 
-EXAMPLES = ("tensorkeep verify model.pt", "tensorkeep verify checkpoints/*.pt --finite")
+EXAMPLES = (
+    "tensorkeep verify model.pt",
+    "tensorkeep verify runs/",
+    "tensorkeep verify checkpoints/*.pt --finite",
+)
 
 
 def command(
     files: Annotated[
-        list[str], typer.Argument(metavar="FILE...", help="Checkpoints of any format.")
+        list[str],
+        typer.Argument(metavar="FILE...", help="Checkpoints, or folders or archives of them."),
     ],
     finite: Annotated[
         bool, typer.Option("--finite", help="Also look for NaN and infinity.")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 Callback = Callable[[int, int], None]  # called with (bytes done, bytes in all), from any thread
 Progress = bool | Callback
@@ -23,6 +24,21 @@ class Meter:
             with self._lock:
                 self._done = min(self._done + count, self._total)
                 self._report(self._done, self._total)
+
+    @contextmanager
+    def part(self, size: int) -> Iterator[Progress]:
+        """The `progress` of a step that counts as `size` bytes, whatever its own totals are."""
+        counted = 0
+
+        def report(done: int, total: int) -> None:
+            nonlocal counted
+            before, counted = counted, max(counted, size * done // total)
+            self.advance(counted - before)
+
+        try:
+            yield report if self._report else False
+        finally:
+            self.advance(size - counted)
 
 
 def _line_on_stderr(label: str) -> Callback:

@@ -10,7 +10,7 @@ from functools import partial
 from tensorkeep.core.gc import collector_paused
 from tensorkeep.errors import EmptyFileError, FormatError, TensorkeepError, TruncatedError, about
 from tensorkeep.files.folders import Folder
-from tensorkeep.files.places import Place, base_name, name_of, path_of
+from tensorkeep.files.places import Place, base_name, name_of
 from tensorkeep.files.sources import Source, StreamSource
 from tensorkeep.formats import containers, shards, wrong_files
 from tensorkeep.formats.archives.folder import ArchiveFolder, MemberSource
@@ -21,6 +21,7 @@ from tensorkeep.formats.dcp import reader as dcp
 from tensorkeep.formats.document import Document, FileReader, FolderReader, ReadOptions
 from tensorkeep.formats.legacy import bare_pickle
 from tensorkeep.formats.legacy import reader as legacy
+from tensorkeep.formats.recording import RecordingFolder
 from tensorkeep.formats.safetensors import reader as safetensors
 from tensorkeep.formats.t7 import reader as t7
 
@@ -41,7 +42,7 @@ def open_document(place: Place | Source | Folder, options: ReadOptions | None = 
         content = open_content(place, options)
         if isinstance(content, Document):
             return content
-        from tensorkeep.formats.search import only_checkpoint  # which opens each member from here
+        from tensorkeep.formats.only_checkpoint import only_checkpoint  # it imports this module
 
         with content:
             return only_checkpoint(content, options)
@@ -55,7 +56,7 @@ def open_content(place: Place | Source | Folder, options: ReadOptions) -> Docume
         if isinstance(opened, Folder):
             with nullcontext() if opened is place else opened:
                 content = _read_folder(opened, options)
-        elif folder := _folder_indexed_by(place, opened):
+        elif folder := _folder_indexed_by(opened):
             with closing(opened):
                 content = _read_folder(folder, options)
         else:
@@ -84,19 +85,21 @@ def _finish(document: Document, options: ReadOptions) -> None:
         raise
 
 
-def _folder_indexed_by(place: object, source: Source) -> Folder | None:
+def _folder_indexed_by(source: Source) -> Folder | None:
     """The index of a distributed checkpoint stands for its folder."""
-    path = path_of(place)
-    if not path or base_name(path) != ".metadata":
+    if base_name(source.name) != ".metadata":
         return None
-    return Folder(os.path.dirname(path) or ".") if source.path else source.folder
+    return Folder(os.path.dirname(source.name) or ".") if source.path else source.folder
 
 
 def _read_folder(folder: Folder, options: ReadOptions) -> Document:
     names = folder.names()
     for candidate in _FOLDER_FORMATS:
         if candidate.matches_folder(names):
-            document = candidate.read_folder(folder, options, partial(_read_part, options=options))
+            view = RecordingFolder(folder, names)
+            document = candidate.read_folder(view, options, partial(_read_part, options=options))
+            used = {path.partition("/")[0] for path in view.opened}
+            document.passed_over = wrong_files.likely_checkpoints(n for n in names if n not in used)
             document.folder, document.archive = folder.name, folder.archive
             return document
     raise wrong_files.other_folder(folder.name, names)

@@ -49,6 +49,7 @@ class Document:
     codec: Codec | None = None  # that the whole file is compressed with
     folder: str | None = None  # if the caller named one, and not a file
     archive: str | None = None  # the name of the archive that it is in
+    passed_over: list[str] = field(default_factory=list)  # other checkpoints in that folder
     python: bool = field(init=False)  # whether its classes are Python's, and so may be allowed
 
     def __post_init__(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -38,73 +38,53 @@ class Found:
     reason: str = ""  # why it is passed over otherwise
     same_as: str | None = None  # the path of the file that this is another link to
     is_folder: bool = False  # whether `path` names a folder
-    archive: str | None = None  # the path of the archive that it is in, if that is below the top
+    is_member: bool = False  # whether it is in an archive
 
     @property
     def is_checkpoint(self) -> bool:
         return bool(self.document or self.error)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(file.size for file in self.files)
+
 
 def find_checkpoints(top: Folder, options: ReadOptions | None = None) -> Generator[Found]:
     """One result for each file or set of files, in no useful order. No tensor is read."""
-    return _Search(options or ReadOptions()).below(top)
+    return Search(options or ReadOptions()).below(top)
 
 
-def only_checkpoint(archive: ArchiveFolder, options: ReadOptions) -> Document:
-    """The one checkpoint of an archive. Those without tensors, such as settings, do not count."""
-    if archive.contents.damage and not options.salvage:
-        raise archive.contents.damage
-    with ExitStack() as others:
-        found, paths = _candidates(archive, options, others)
-        if not found:
-            raise archive.contents.damage or wrong_files.no_checkpoint(archive.contents)
-        if len(found) > 1:
-            raise wrong_files.several_checkpoints(archive.name, paths)
-        if not isinstance(found[0], Document):
-            raise found[0]
-        others.pop_all()
-        found[0].folder = archive.name
-        return found[0]
-
-
-def _candidates(
-    archive: ArchiveFolder, options: ReadOptions, cleanup: ExitStack
-) -> tuple[list[Document | Failure], list[str]]:
-    """Up to two that the archive may stand for, left open, and the paths of all checkpoints."""
-    best: list[Document | Failure] = []
-    best_has_tensors, paths = False, []
-    for found in find_checkpoints(archive, options):
-        if not (result := found.document or found.error) or result is archive.contents.damage:
-            continue
-        paths.append(found.path + "/" * found.is_folder)
-        has_tensors = not found.document or bool(found.document.table.by_storage())
-        if has_tensors and not best_has_tensors:
-            cleanup.close()
-            best, best_has_tensors = [], True
-        if has_tensors == best_has_tensors and len(best) < 2:
-            best.append(result)
-            if found.document:
-                cleanup.callback(found.document.close)
-                found.document = None  # so that the search leaves it open
-    return best, sorted(paths)
-
-
-class _Search:
+class Search:
     def __init__(self, options: ReadOptions, depth: int = 0, growth: _Growth | None = None) -> None:
         self._options, self._depth, self._growth = options, depth, growth
         self._files: dict[str, Entry] = {}  # by path, and named by it
         self._taken: set[str] = set()  # the paths that belong to a set
         self._first_path: dict[Hashable, str] = {}  # by identity
 
+    @property
+    def total_bytes(self) -> int:
+        return sum(file.size for file in self._files.values())
+
+    @property
+    def top_names(self) -> list[str]:
+        """Of the files directly in the folder."""
+        return [path for path in self._files if "/" not in path]
+
     def below(self, top: Folder) -> Generator[Found]:
-        if isinstance(top, ArchiveFolder):
-            self._growth = self._growth or _Growth(top.contents.source)
-            if damage := top.contents.damage:
-                yield Found("", top.name, [], lambda: top, error=damage, is_folder=True)
+        with closing(self._below(top)) as results:
+            for found in results:
+                found.is_member |= top.archive is not None
+                yield found
+
+    def _below(self, top: Folder) -> Generator[Found]:
         folders = list(walk(top))
         files = [(at, entry) for at in folders for entry in at.entries if entry.kind != "folder"]
         for at, entry in files:
             self._files[_path(at, entry)] = _as_seen_from_top(at, entry)
+        if isinstance(top, ArchiveFolder):
+            self._growth = self._growth or _Growth(top.contents.source)
+            if damage := top.contents.damage:
+                yield Found("", top.name, [], lambda: top, error=damage, is_folder=True)
         # A run's folder may stand for its newest step, which must be found under its own name.
         for at in reversed(folders):
             yield from _each_closed(self._sets(at))
@@ -203,7 +183,7 @@ class _Search:
             yield replace(file, reason=f"it is an archive of {count:,} files; name it to search it")
             return
         others: list[Found] | None = []  # which wait until a checkpoint shows
-        with closing(_Search(self._options, self._depth + 1, self._growth).below(folder)) as search:
+        with closing(Search(self._options, self._depth + 1, self._growth).below(folder)) as search:
             for found in search:
                 if others is not None and not found.is_checkpoint:
                     others.append(_within(file, found))
@@ -221,6 +201,11 @@ class _Search:
     def _take(self, found: Found, paths: list[str]) -> Found:
         found.files = [self._files[path] for path in paths]
         self._taken.update(paths)
+        # A copy of a folder that was made of links may have an index of its own.
+        firsts = [self._first_path.get(file.identity) for file in found.files[1:] if file.identity]
+        if found.document and firsts and all(firsts):
+            found.document.close()
+            found.document, found.same_as = None, firsts[0]
         for file in found.files:
             self._first_path.setdefault(file.identity, file.name)
         return found
@@ -263,7 +248,7 @@ def _within(archive: Found, found: Found) -> Found:
     def from_top(path: str) -> str:
         return posixpath.join(archive.path, path).rstrip("/")
 
-    found.path, found.archive = from_top(found.path), archive.path
+    found.path = from_top(found.path)
     found.files = [file._replace(name=from_top(file.name)) for file in found.files]
     found.same_as = found.same_as and from_top(found.same_as)
     return found

@@ -17,7 +17,6 @@ from tensorkeep.files.places import folder_of
 from tensorkeep.files.sources import Source
 from tensorkeep.formats.document import Document, ReadFile, ReadOptions, keep_both
 from tensorkeep.formats.json_header import read_json
-from tensorkeep.formats.wrong_files import SeveralCheckpointsError
 from tensorkeep.pickling.reader import Reading
 
 _JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
@@ -75,6 +74,13 @@ def _candidates(names: list[str]) -> list[str]:
     return next(filter(None, (list(filter(rank.fullmatch, whole)) for rank in _RANKS)), [])
 
 
+def model_among(names: list[str]) -> str | None:
+    """The file that stands for a folder of these, where their names alone tell."""
+    found = _candidates(names)
+    found = list(filter(_INDEX.fullmatch, found)) or found
+    return found[0] if len(found) == 1 else None
+
+
 def lack_of_index(names: list[str]) -> CorruptError | None:
     """The error for a folder of these files, if they are shards that nothing joins."""
     found = list(filter(_SHARD.fullmatch, names))
@@ -102,7 +108,7 @@ def _choose(folder: Folder) -> str:
             index.close()
         found = [name for name in found if name in indexes or name not in shards]
     if len(found) > 1:
-        raise SeveralCheckpointsError(
+        raise FormatError(
             f"it holds several checkpoints: {listing(found)}", "Pass the path of the one you mean"
         )
     return found[0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
+from collections.abc import Iterable
 
 from tensorkeep.errors import CorruptError, FormatError, TensorkeepError, TruncatedError, listing
 from tensorkeep.files import places
@@ -41,7 +42,9 @@ _SIGNATURES = [
 ]
 _MARKS = (b"PK\x03\x04", b"\x80\x02", b"\x1f\x8b\x08", b"BZh1", b"\xfd7zXZ\0", b"././@PaxHeader\0")
 _TEXT = re.compile(rb"[^\0-\x08\x0e-\x1a\x1c-\x1f]*")
-_CHECKPOINT_NAME = re.compile(r"\.(pt|pth|ptl|bin|ckpt|th|t7|pkl|safetensors|tar)(\.\w+)?$")
+_CHECKPOINT_NAME = re.compile(
+    r"\.(pt|pth|ptl|bin|ckpt|th|t7|pkl|safetensors|tar)(\.\w+)?$|(checkpoint|step|epoch)[-_]?\d+$"
+)
 # macOS keeps a file's attributes beside it, under its name with "._" in front.
 _SURE_NAME = re.compile(
     r"(?!\._)(.+\.(pt|pth|ptl|ckpt|t7|safetensors|nemo|tka|pth\.tar)"
@@ -100,13 +103,9 @@ def other_zip(names: list[str]) -> TensorkeepError | None:
     return None
 
 
-class SeveralCheckpointsError(FormatError):
-    """A folder or an archive does not stand for one checkpoint, though it holds some."""
-
-
 def several_checkpoints(archive: str, paths: list[str]) -> FormatError:
     example = places.child(archive, paths[0].lstrip("/"))
-    return SeveralCheckpointsError(
+    return FormatError(
         f"it is an archive of {len(paths):,} checkpoints: {listing(paths)}",
         f"Name one, as in {example!r}, or see them all with `tensorkeep explain`",
     )
@@ -124,13 +123,18 @@ def is_named_as_checkpoint(path: str) -> bool:
     return bool(_SURE_NAME.fullmatch(name)) and not is_python_path_file
 
 
+def likely_checkpoints(names: Iterable[str]) -> list[str]:
+    """Those of a folder's files and folders that are named as checkpoints usually are."""
+    return [name for name in names if _CHECKPOINT_NAME.search(name) and name[0] != "."]
+
+
 def other_folder(path: str, names: list[str]) -> FormatError:
     if "data.pkl" in names:
         return FormatError(
             "it is a folder that holds an unpacked checkpoint",
             f"Pack it again with `python -m zipfile -c model.pt {shlex.quote(path)}`",
         )
-    if likely := [name for name in names if _CHECKPOINT_NAME.search(name)]:
+    if likely := likely_checkpoints(names):
         return _not_a_checkpoint("a folder", f"Name a file in it: {listing(likely)}")
     what = f"a folder of {listing(names, 4)}" if names else "an empty folder"
     return _not_a_checkpoint(what, "Name a file, or a folder of shards with their index")

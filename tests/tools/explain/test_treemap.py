@@ -74,3 +74,16 @@ def test_names_stay_text(visit):
     assert MARKUP in page.locator("#findings h3").inner_text()
     assert page.locator("img").count() == 0
     assert page.title().startswith("<dict>")
+
+
+def test_a_folder_zooms_to_a_file_and_then_to_its_tensors(visit, tmp_path):
+    (run := tmp_path / "runs" / "<b>v1.0").mkdir(parents=True)
+    torch.save({"a": torch.randn(30_000), "b": torch.randn(10_000)}, run / "step-1.pt")
+    torch.save({"a": torch.randn(40_000)}, run / "step-2.pt")
+    torch.save({"a": torch.randn(20_000)}, run.parent / "other.pt")
+    page = visit(run.parent)
+    assert share(page, "<b>v1.0") == pytest.approx(0.8, abs=0.02)
+    page.locator('#map [title^="<b>v1.0/step-1.pt "]').click(position={"x": 10, "y": 10})
+    trail = page.locator("#trail button").all_inner_texts()
+    assert trail == ["whole folder", "<b>v1.0", "step-1.pt"]
+    assert share(page, "<b>v1.0/step-1.pt: a") == pytest.approx(0.75, abs=0.02)

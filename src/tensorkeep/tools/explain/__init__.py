@@ -1,1 +1,48 @@
-"""`explain`: where the bytes go, and how to get them back."""
+"""`explain`: where the bytes of a checkpoint or a folder go, and how to get them back."""
+
+from __future__ import annotations
+
+import io
+from typing import cast
+
+from tensorkeep.core.gc import collector_paused
+from tensorkeep.core.progress import Progress
+from tensorkeep.errors import about
+from tensorkeep.files.folders import Folder
+from tensorkeep.files.places import Place, StorageOptions, name_of, path_of
+from tensorkeep.formats.archives.paths import open_place
+from tensorkeep.formats.detect import open_content
+from tensorkeep.formats.document import ReadOptions
+from tensorkeep.tools.explain.file import ExplainReport, explain_document, explain_live
+from tensorkeep.tools.explain.folder import explain_folder
+
+__all__ = ["ExplainReport", "explain"]
+
+
+def explain(
+    f: object, *, progress: Progress = False, storage_options: StorageOptions = None
+) -> ExplainReport:
+    """Account for every byte of a checkpoint, and say what would make it smaller.
+
+    `f` is a path, URL or binary file of any format, none of whose code is run. Any other object
+    is measured as `torch.save` would write it. Only what may be a copy is read.
+
+    For a folder or an archive, the report sums the checkpoints below it. It then also has `files`,
+    `runs`, `reclaimable`, `unreadable` and `not_looked_at`.
+    """
+    if path_of(f) is None and not _is_file(f):
+        with collector_paused():
+            return explain_live(f, progress)
+    place, options = cast("Place", f), ReadOptions(storage_options=storage_options)
+    with about(name_of(place)):
+        opened = open_place(place, storage_options)
+        content = opened if isinstance(opened, Folder) else open_content(opened, options)
+        with content:
+            if isinstance(content, Folder):
+                return explain_folder(content, options, progress)
+            with collector_paused():
+                return explain_document(content, progress)
+
+
+def _is_file(f: object) -> bool:
+    return isinstance(f, io.IOBase) or (hasattr(f, "read") and hasattr(f, "close"))

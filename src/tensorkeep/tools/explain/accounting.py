@@ -59,7 +59,9 @@ class Entry:
         return _CATEGORY_OF.get(self.kind, "other")
 
 
-def tensor_entries(tree: Node, used: Sequence[Used], progress: Progress) -> list[Entry]:
+def tensor_entries(
+    tree: Node, used: Sequence[Used], progress: Progress, copies: bool = True
+) -> list[Entry]:
     """Entries that add up to the bytes that the tree's storages take in their file."""
     users: dict[Storage, list[tuple[Used, Tensor | None]]] = {}
     for user in used:
@@ -75,7 +77,7 @@ def tensor_entries(tree: Node, used: Sequence[Used], progress: Progress) -> list
         kept[_base(storage)] = max(storage.nbytes, kept.get(_base(storage), 0))
     originals = {
         _base(copy): users[_base(group[0])][0][0].visit.path
-        for group in identical_storages(compacted, progress)
+        for group in (identical_storages(compacted, progress) if copies else ())
         for copy in group[1:]
     }
     entries: list[Entry] = []

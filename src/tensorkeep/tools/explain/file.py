@@ -1,22 +1,18 @@
-"""`explain`: where the bytes of a checkpoint go, and how to get them back."""
+"""`explain` of one checkpoint, and the report that a folder's extends."""
 
 from __future__ import annotations
 
-import io
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, Report, columns, share_text, size_text
 from tensorkeep.core.roles.classify import Used
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.core.tree.paths import is_module
-from tensorkeep.files.places import Place, StorageOptions, path_of
-from tensorkeep.formats.detect import open_document
-from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.formats.document import Document
 from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.frameworks.capture import capture
 from tensorkeep.pickling.writer import write_pickle
@@ -31,6 +27,7 @@ from tensorkeep.tools.transforms.optimizers import OptimizerState
 _BAR = 30
 _MOST_TOLD = 8
 _WIDTH = 96
+_LONGEST_FIX = 4000
 
 
 class _Subject(NamedTuple):
@@ -52,8 +49,18 @@ class ExplainReport(Report):
 
     def to_html(self) -> str:
         """One self-contained page with a treemap of the bytes."""
-        advice = list(_advice(self.findings))
-        return page(self._title(), CATEGORIES, self._tiles, advice, self.notes)
+        return page(
+            self._title(), CATEGORIES, self._tiles, self._advice(), self.notes, self._all_clear()
+        )
+
+    def _advice(self) -> list[Advice]:
+        return list(_advice(self.findings))
+
+    def _all_clear(self) -> str:
+        return "Nothing in it is wasted."
+
+    def _breakdown(self) -> Iterable[str | Line]:
+        return ()
 
     def _title(self) -> str:
         form = "as torch.save would write it" if self.format == "live" else self.format
@@ -70,43 +77,25 @@ class ExplainReport(Report):
             ),
             "<>><",
         )
-        told = list(_advice(self.findings))
+        yield from self._breakdown()
+        told = self._advice()
         for advice in told[:_MOST_TOLD]:
             yield from ("", Line(advice.title, "heading" if advice.nbytes else "bad"))
             yield from _paragraph("", advice.cause)
-            # A command stays on one line, to be copied.
-            yield from [f"  Fix:   {advice.fix}"] if advice.nbytes else _paragraph("", advice.fix)
+            # A command stays on one line, to be copied, and a part of one must not be.
+            fix = advice.fix if len(advice.fix) <= _LONGEST_FIX else "a long command; see --json"
+            yield from [f"  Fix:   {fix}"] if advice.nbytes else _paragraph("", advice.fix)
             yield from _paragraph("Loses: ", advice.loses) if advice.nbytes else ()
         if rest := told[_MOST_TOLD:]:
             size = size_text(sum(advice.nbytes for advice in rest))
             yield from ("", f"{len(rest):,} smaller findings, {size} in all, are listed by --json.")
         if not told:
-            yield from ("", Line("Nothing in it is wasted.", "good"))
+            yield from ("", Line(self._all_clear(), "good"))
         for note in self.notes:
             yield from ("", Line(note, "faint"))
 
 
-def explain(
-    f: object, *, progress: Progress = False, storage_options: StorageOptions = None
-) -> ExplainReport:
-    """Account for every byte of a checkpoint, and say what would make it smaller.
-
-    `f` is a path, URL or binary file of any format, none of whose code is run. Any other object
-    is measured as `torch.save` would write it. Only tensors that may be copies are read.
-    """
-    with collector_paused():
-        if path_of(f) is None and not _is_file(f):
-            return _explain_live(f, progress)
-        options = ReadOptions(storage_options=storage_options)
-        with open_document(cast("Place", f), options) as document:
-            return _explain_document(document, progress)
-
-
-def _is_file(f: object) -> bool:
-    return isinstance(f, io.IOBase) or (hasattr(f, "read") and hasattr(f, "close"))
-
-
-def _explain_live(obj: object, progress: Progress) -> ExplainReport:
+def explain_live(obj: object, progress: Progress) -> ExplainReport:
     tree = capture(obj)
     pickled = write_pickle(tree)
     subject = _Subject(f"<{type(obj).__name__}>", "live", ZipFile(pickled).size)
@@ -116,10 +105,11 @@ def _explain_live(obj: object, progress: Progress) -> ExplainReport:
     return _report(subject, _with_container(entries, subject.nbytes), used, LiveFixes(), [])
 
 
-def _explain_document(document: Document, progress: Progress) -> ExplainReport:
+def explain_document(document: Document, progress: Progress, copies: bool = True) -> ExplainReport:
+    """Without `copies` it does not look for equal tensors, and so reads none."""
     tree: Node = document.tree
     used = OptimizerState(tree).used
-    entries = accounting.tensor_entries(tree, used, progress)
+    entries = accounting.tensor_entries(tree, used, progress, copies)
     if document.format.may_be_text:
         entries = accounting.rescaled(entries, document.file_bytes - document.structure_bytes)
     if document.format.holds_trees:  # or else its header is all container

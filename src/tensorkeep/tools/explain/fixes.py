@@ -7,7 +7,7 @@ import os
 import shlex
 from collections.abc import Sequence
 
-from tensorkeep.files.places import base_name, is_remote
+from tensorkeep.files.places import base_name
 from tensorkeep.formats.catalog import ZIP, Format
 
 _SAVE_OPTIONS = {"--drop-scratch": "drop_scratch=True"}
@@ -20,8 +20,8 @@ class FileFixes:
         self._format = format
         self._shrinkable = shrinkable
         self._is_module = is_module
-        # Beside a local file, and in the current folder for a URL.
-        local = base_name(name) if is_remote(name) else self._source.rstrip("/" + os.sep)
+        # Beside a local file, and in the current folder for a URL or a member of an archive.
+        local = self._source.rstrip("/" + os.sep) if os.path.exists(name) else base_name(name)
         self._stem, self._suffix = os.path.splitext(local)
 
     def shrink(self, flag: str = "", drop: Sequence[str] = ()) -> str:

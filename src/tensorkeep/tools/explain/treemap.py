@@ -23,6 +23,7 @@ class Tile(NamedTuple):
     category: str
     nbytes: int
     text: str
+    file: str = ""  # its path in the folder, if the page is of one
 
 
 class Advice(NamedTuple):
@@ -39,19 +40,21 @@ def page(
     tiles: Sequence[Tile],
     advice: Sequence[Advice],
     notes: Sequence[str],
+    all_clear: str,
 ) -> str:
     """The page's script puts these in as text nodes, so nothing from a file becomes markup."""
     data = {
         "title": printable(title),
         "categories": categories,
         "tiles": [
-            (printable(path[:_LONGEST_PATH]), category, nbytes, printable(text))
-            for path, category, nbytes, text in _largest(tiles)
+            (printable(path[:_LONGEST_PATH]), category, nbytes, printable(text), printable(file))
+            for path, category, nbytes, text, file in _largest(tiles)
         ],
         "advice": [
             {key: printable(v) if isinstance(v, str) else v for key, v in item._asdict().items()}
             for item in advice[:_MOST_ADVICE]
         ],
+        "allClear": all_clear,
         "notes": [printable(note) for note in notes],
     }
     template = Path(__file__).with_suffix(".html").read_text("utf-8")
@@ -66,8 +69,10 @@ def is_page(place: Place, storage_options: StorageOptions = None) -> bool:
 
 def _largest(tiles: Sequence[Tile]) -> list[Tile]:
     ordered = sorted(tiles, key=lambda tile: -tile.nbytes)
-    rest: Counter[str] = Counter()
+    rest: Counter[tuple[str, str]] = Counter()
     for tile in ordered[_MOST_TILES:]:
-        rest[tile.category] += tile.nbytes
-    merged = [Tile("", category, nbytes, "smaller tensors") for category, nbytes in rest.items()]
+        rest[tile.category, tile.file] += tile.nbytes
+    merged = [
+        Tile("", category, n, "smaller tensors", file) for (category, file), n in rest.items()
+    ]
     return ordered[:_MOST_TILES] + merged

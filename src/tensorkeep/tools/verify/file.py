@@ -1,10 +1,9 @@
-"""`verify`: reads all of a checkpoint, and names whatever in it is damaged."""
+"""`verify` of one checkpoint."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -13,10 +12,12 @@ import numpy as np
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, Report, columns, count_text, note_lines, size_text
 from tensorkeep.core.tensors.views import AnyTensor, Tensor
-from tensorkeep.errors import FETCH_OR_RECOVER, CorruptError, FormatError, about
-from tensorkeep.files.places import Place, StorageOptions, name_of, open_source, path_of
+from tensorkeep.errors import FETCH_OR_RECOVER, CorruptError, FormatError
+from tensorkeep.files.folders import Folder
+from tensorkeep.files.places import Place
 from tensorkeep.files.sources import SliceSource, Source
-from tensorkeep.formats.detect import open_document
+from tensorkeep.formats.archives.folder import ArchiveFolder, MemberSource
+from tensorkeep.formats.detect import open_content
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.tools.compare.items import list_contents
 from tensorkeep.tools.damage import Damage
@@ -24,7 +25,8 @@ from tensorkeep.tools.doubts import doubt_notes, recovery_marks
 from tensorkeep.values import sparse
 from tensorkeep.values.stream import Workload, in_reading_order, pieces, unrepeated
 
-Status = Literal["verified", "readable", "non-finite", "damaged"]
+Status = Literal["verified", "readable", "non-finite", "damaged", "unreadable"]
+Reopen = Callable[[], Place | Source | Folder]
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ class VerifyReport(Report):
     status: Status
     """It is "readable" where nothing is wrong, but no checksums vouch for the values.
 
-    Those of a recovered file vouch only for what `recover` found.
+    Those of a recovered file vouch only for what `recover` found. A file in a folder is
+    "unreadable" where the same file alone would raise.
     """
     ok: bool
     checksummed: bool
@@ -67,43 +70,19 @@ class VerifyReport(Report):
             yield Line(f"{self.file}: NaN or infinity in {count} of {self.tensors:,}", "bad")
         else:
             extent = f" ({damaged:,} of {count_text(self.tensors, 'tensor')})" if damaged else ""
-            yield Line(f"{self.file}: damaged{extent}", "bad")
+            yield Line(f"{self.file}: {self.status}{extent}", "bad")
         yield from columns(((_subject(problem), problem.cause) for problem in self.problems), "<<")
         yield from note_lines(self.notes, "  ")
         if 0 < damaged < self.tensors and not self._has_advice:
             yield f"  {FETCH_OR_RECOVER}."
 
 
-def verify(
-    f: Place,
-    *,
-    finite: bool = False,
-    progress: Progress = False,
-    storage_options: StorageOptions = None,
-) -> VerifyReport:
-    """Check structure, bounds, sparse indices and checksums, without torch or running any code.
+class Audit:
+    """The check of one checkpoint."""
 
-    Damage is reported, not raised. A file that is no checkpoint at all raises `FormatError`.
-
-    Args:
-        finite: Also look for NaN and infinity in tensors and numpy arrays.
-    """
-    audit = _Audit(finite, progress)
-    with ExitStack() as stack, about(name_of(f)):
-        place: Callable[[], Place | Source] = lambda: f  # noqa: E731
-        if path_of(f) is None:  # it may have to be opened twice, and a pipe gives its bytes once
-            source = stack.enter_context(closing(open_source(f)))
-            place = partial(SliceSource, source, 0, source.size)
-        if document := audit.open(place, storage_options):
-            stack.enter_context(document)
-            audit.check(document)
-            audit.check_rest_of_stream(document)
-    return audit.report(name_of(f), document.format.name if document else None)
-
-
-class _Audit:
-    def __init__(self, finite: bool, progress: Progress) -> None:
+    def __init__(self, finite: bool, options: ReadOptions, progress: Progress) -> None:
         self._finite = finite
+        self._options = options
         self._progress = progress
         self._problems: list[Problem] = []
         self._refusals: list[CorruptError] = []  # of opening
@@ -112,17 +91,39 @@ class _Audit:
         self._checksummed = True
         self._is_recovered = False
 
-    def open(self, place: Callable[[], Place | Source], options: StorageOptions) -> Document | None:
+    def open(self, source: Source, again: Reopen) -> Document | ArchiveFolder | None:
         """As `load` would, since salvaging overlooks some damage. Then salvage, to name tensors."""
         try:
-            return open_document(place(), ReadOptions(storage_options=options))
+            return open_content(source, self._options)
         except CorruptError as error:
-            self._refusals.append(error)
+            return self.salvage(error, again)
+
+    def salvage(self, refusal: CorruptError, again: Reopen) -> Document | ArchiveFolder | None:
+        self._refusals.append(refusal)
         try:
-            return open_document(place(), ReadOptions(salvage=True, storage_options=options))
+            return open_content(again(), replace(self._options, salvage=True))
         except (CorruptError, FormatError):
             self._checksummed = False
             return None
+
+    def finish(self, name: str, document: Document | None) -> VerifyReport:
+        """Check what could be opened, and close it."""
+        if document:
+            with document:
+                self.check(document)
+                self.check_rest_of_stream(document)
+                self._check_members(document)
+        return self.report(name, document.format.name if document else None)
+
+    def _check_members(self, document: Document) -> None:
+        """An archive may have a checksum of a whole file that has none of its own."""
+        members = [source for source in document.sources if isinstance(source, MemberSource)]
+        if not members or self._problems or self._refusals:
+            return
+        try:
+            self._checksummed |= all([member.verify() for member in members])  # noqa: C419
+        except CorruptError as error:
+            self._problems.append(Problem("structure", "", error.cause))
 
     def check(self, document: Document, prefix: str = "") -> None:
         items = list_contents(document.tree).values()
@@ -157,8 +158,12 @@ class _Audit:
             if first.format.may_be_padded and not any(source.peek(source.size - left, 64)):
                 self._notes.append(f"the last {size_text(left)} begin with zeros, like padding")
                 return
+            rest = partial(SliceSource, source, source.size - left, left)
             try:
-                document = self.open(partial(SliceSource, source, source.size - left, left), None)
+                document = self.open(rest(), rest)
+                if isinstance(document, Folder):
+                    document.close()
+                    raise FormatError
             except FormatError:
                 self._notes.append(f"the last {size_text(left)} are not a checkpoint")
                 return

@@ -1,0 +1,1 @@
+"""What the commands that cover a whole folder share."""

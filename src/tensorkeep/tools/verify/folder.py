@@ -1,0 +1,107 @@
+"""`verify` of a folder or an archive: that of a file, for each checkpoint below it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+
+from tensorkeep.core.progress import Meter, Progress
+from tensorkeep.core.report import Line, count_text, note_lines
+from tensorkeep.errors import CorruptError, TensorkeepError
+from tensorkeep.files.folders import Folder
+from tensorkeep.formats.archives.folder import MemberSource
+from tensorkeep.formats.document import ReadOptions
+from tensorkeep.formats.search import Failure, Found
+from tensorkeep.tools.folders.survey import OtherFile, Survey, failure_text, in_natural_order
+from tensorkeep.tools.verify.file import Audit, Problem, Status, VerifyReport
+
+_WORST_FIRST: tuple[Status, ...] = ("damaged", "unreadable", "non-finite", "readable", "verified")
+_MOST_SOUND_FILES = 30  # that get a line each
+
+NewAudit = Callable[[Progress], Audit]
+
+
+@dataclass(frozen=True)
+class FileProblem(Problem):
+    file: str
+
+
+@dataclass(frozen=True, repr=False)
+class FolderVerifyReport(VerifyReport):
+    """Its status is the worst of its files', and its tensors and problems are all of theirs."""
+
+    files: list[VerifyReport] = field(default_factory=list)
+    not_looked_at: list[OtherFile] = field(default_factory=list)
+
+    def _lines(self) -> Iterator[str | Line]:
+        sound = sum(report.ok for report in self.files)
+        for report in self.files:
+            if not report.ok or report.notes or sound <= _MOST_SOUND_FILES:
+                yield from report._lines()
+        if len(self.files) > 1:
+            counts = Counter(report.status for report in self.files)
+            tally = ", ".join(f"{counts[s]:,} {s}" for s in _WORST_FIRST if s in counts)
+            text = f"{self.file}: {count_text(len(self.files), 'checkpoint')}: {tally}"
+            yield Line(text, "heading" if self.ok else "bad")
+        of_files = {note for report in self.files for note in report.notes}
+        yield from note_lines(note for note in self.notes if note not in of_files)
+
+
+def verify_folder(
+    folder: Folder, options: ReadOptions, new_audit: NewAudit, progress: Progress
+) -> FolderVerifyReport:
+    survey, reports, meter = Survey(folder, options), [], None
+    for found in survey:
+        meter = meter or Meter(progress, survey.total_bytes, "checking")
+        with meter.part(found.nbytes) as part:
+            if report := _verify(found, new_audit(part)):
+                reports.append(report)
+                survey.count_as_looked_at(found)
+    if not reports:
+        raise survey.nothing_found()
+    reports.sort(key=lambda report: in_natural_order(report.file))
+    statuses = {report.status for report in reports}
+    return FolderVerifyReport(
+        file=folder.name,
+        format=survey.format,
+        status=next(status for status in _WORST_FIRST if status in statuses),
+        ok=all(report.ok for report in reports),
+        checksummed=all(report.checksummed for report in reports),
+        tensors=sum(report.tensors for report in reports),
+        problems=[
+            FileProblem(**vars(p), file=each.file) for each in reports for p in each.problems
+        ],
+        notes=[*(note for report in reports for note in report.notes), *survey.notes()],
+        files=reports,
+        not_looked_at=survey.others,
+    )
+
+
+def _verify(found: Found, audit: Audit) -> VerifyReport | None:
+    """None for a file that is no checkpoint, unless its archive shows it to be damaged."""
+    try:
+        if found.document:
+            return audit.finish(found.name, found.document)
+        if isinstance(found.error, CorruptError) and found.files:
+            content = audit.salvage(found.error, found.reopen)
+            if not isinstance(content, Folder):
+                return audit.finish(found.name, content)
+            content.close()
+        if found.error:
+            return _failed(found.name, found.error)
+        if found.is_member and found.files[0].kind == "file" and not found.same_as:
+            with closing(found.reopen()) as member:
+                assert isinstance(member, MemberSource)
+                member.verify()
+    except (TensorkeepError, OSError) as error:
+        if found.is_checkpoint or isinstance(error, CorruptError):
+            return _failed(found.name, error)
+    return None
+
+
+def _failed(name: str, error: Failure) -> VerifyReport:
+    status: Status = "damaged" if isinstance(error, CorruptError) else "unreadable"
+    problem = Problem("structure", "", failure_text(error))
+    return VerifyReport(name, None, status, False, False, 0, [problem], [])
