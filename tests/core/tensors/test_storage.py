@@ -15,11 +15,13 @@ from tensorkeep.core.tensors import mapped, storage
 from tensorkeep.core.tensors.dtypes import DTYPES
 from tensorkeep.core.tensors.mapped import MappedStorage
 from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.files.parts import InParts
 from tensorkeep.files.sources import MemorySource
 from tensorkeep.files.stored import StoredRange
 from tensorkeep.formats.detect import open_document
 from tensorkeep.frameworks.capture import capture
-from tensorkeep.frameworks.torch.accelerators import DeviceStorage, Staging
+from tensorkeep.frameworks.torch.accelerators import DeviceStorage
+from tensorkeep.frameworks.torch.download import DownloadedStorage
 from tensorkeep.values.cast import cast_storage
 from tensorkeep.values.densify import Densifier
 from tests.formats.fixtures import FIXTURES
@@ -54,7 +56,10 @@ def computed_storages():
     yield cast_storage(capture(matrix).storage, DTYPES["float32"], DTYPES["float64"])
     yield MappedStorage([(raw(), 2), (raw(), 2)], 2, lambda a, b: a.view("i2") + b.view("i2"))
     yield Densifier().dense("sparse", capture(matrix.to_sparse())).storage
-    yield DeviceStorage(matrix.untyped_storage(), "cpu", Staging())
+    yield DeviceStorage(matrix.untyped_storage(), "cpu")
+    yield DownloadedStorage(storage.WindowStorage(raw(), 7, 100), raw(), 7)
+    for whole in (raw(), StoredRange(MemorySource(BASE.tobytes()), 0, BASE.nbytes)):
+        yield from (part for part, _ in InParts(whole).at(7, memoryview(bytearray(100))))
 
 
 @pytest.fixture(scope="module")
