@@ -186,6 +186,38 @@ def test_a_download_may_be_read_in_any_order_from_any_thread():
     assert found == [bits(values[number]) for number in order]
 
 
+@pytest.mark.usefixtures("small_batches")
+def test_threads_take_turns_at_a_download(monkeypatch):
+    """The first reader is held up with its batch in hand, while a second wants that buffer."""
+    values = numbers(4096)
+    with downloading([capture(values.cuda()).storage]) as (storage,):
+        second = threading.Thread(target=storage.read_into, args=(8192, memoryview(bytearray(4))))
+
+        def wait_and_linger(self, batch, wait=ring.Ring.wait):
+            memory = wait(self, batch)
+            if batch == 0 and threading.current_thread() is not second:
+                second.start()
+                second.join(0.2)
+            return memory
+
+        storage.read_into(0, first := memoryview(bytearray(4)))
+        monkeypatch.setattr(ring.Ring, "wait", wait_and_linger)
+        storage.read_into(0, first)
+        second.join()
+    assert first == bits(values[0])
+
+
+@needs_simulation
+@pytest.mark.usefixtures("small_batches")
+def test_the_side_stream_leaves_the_callers_free():
+    stream = torch.cuda.current_stream()
+    with downloading([capture(numbers(4096).cuda()).storage]) as (storage,):
+        storage.read_into(0, memoryview(bytearray(4)))
+        assert torch.cuda.current_stream() == stream
+        stream.synchronize()
+        assert counters.pending
+
+
 @needs_simulation
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_thousand_small_tensors_cost_a_few_waits(tmp_path, kind):

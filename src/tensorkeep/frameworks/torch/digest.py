@@ -31,7 +31,7 @@ _CPU = torch.device("cpu")
 _WORDS = 4096  # in a row
 _ROW = 4 * _WORDS
 _PIECE_ON_CPU = 512 << 10  # its products stay in the cache
-_PIECE_ON_GPU = 16 << 20  # its products take four times as much
+_PIECE_ON_GPU = 8 << 20  # its products take four times as much
 
 
 def tensor_digests(tensors: Iterable[torch.Tensor]) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -14,6 +15,7 @@ from tensorkeep.core.tree.copier import substitute
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.files.memory import fresh_memory_at, memory_at
 from tensorkeep.frameworks.torch.accelerators import copy_out, device_of, live_source
+from tensorkeep.frameworks.torch.download import downloading
 from tensorkeep.frameworks.torch.pinned import PinnedBuffer
 
 _ALIGNMENT = 64
@@ -36,11 +38,8 @@ class Snapshots:
         """As `take`. The bytes are copied now; what is returned does the rest, on any thread."""
         tree, table = compact_with_table(tree)
         storages = [storage for storage in table.by_storage() if type(storage) is not MetaStorage]
-        on_cuda = {
-            storage: device
-            for storage in storages
-            if (device := device_of(storage)) and device.type == "cuda" and storage.nbytes
-        }
+        devices = {storage: device for storage in storages if (device := device_of(storage))}
+        on_cuda = {s: device for s, device in devices.items() if device.type == "cuda" and s.nbytes}
         others = [storage for storage in storages if storage not in on_cuda]
         places = _lay_out(others, self._reserve)
         if on_cuda:
@@ -49,8 +48,9 @@ class Snapshots:
             for storage in on_cuda:
                 buffer, start = places[storage]
                 copy_out(storage, 0, buffer[start : start + storage.nbytes], non_blocking=True)
-            for storage in others:  # while the devices copy
-                _copy(storage, *places[storage])
+            with downloading(others) if devices else nullcontext(others) as sources:
+                for storage, source in zip(others, sources, strict=True):  # while the GPUs copy
+                    _copy(source, *places[storage])
         finally:
             for device in set(on_cuda.values()):
                 torch.cuda.current_stream(device).synchronize()
