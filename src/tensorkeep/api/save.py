@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 import sys
+import warnings
 from functools import partial
 from typing import Any, Literal
 
@@ -14,7 +15,7 @@ from tensorkeep.core.progress import Progress
 from tensorkeep.core.roles.scratch import without_scratch
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.core.tree.selection import Patterns, select
-from tensorkeep.errors import UsageError, about
+from tensorkeep.errors import TensorkeepWarning, UsageError, about, printable
 from tensorkeep.files.places import Place, StorageOptions, name_of, open_sink
 from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.frameworks.capture import capture, downloading
@@ -56,10 +57,17 @@ def save(
         raise UsageError(f"pickle_protocol must be at most {pickle.HIGHEST_PROTOCOL}")
     if target not in ("torch", "libtorch"):
         raise UsageError(f"target is 'torch' or 'libtorch', not {target!r}")
+    if (name := name_of(f)).endswith(".safetensors"):
+        warnings.warn(
+            f"{printable(name)}: save writes a .pt file whatever its name, and loaders of "
+            "safetensors will refuse it. Name it .pt, and use tensorkeep.convert for safetensors",
+            TensorkeepWarning,
+            stacklevel=2,
+        )
     is_ours = pickle_module is pickle and protocol >= 2 and _use_new_zipfile_serialization
     destination = partial(open_sink, f, durable=durable, storage_options=storage_options)
     alignment = 64
-    with about(name_of(f)):
+    with about(name):
         if sys.modules.get("torch") or not is_ours:
             from tensorkeep.frameworks.torch import stock
 

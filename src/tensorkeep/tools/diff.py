@@ -113,7 +113,7 @@ def diff(
         raise UsageError(f"tolerances must be zero or more, not rtol={rtol} and atol={atol}")
     options = ReadOptions(storage_options=storage_options)
     with closing(open_document(a, options)) as first, closing(open_document(b, options)) as second:
-        trees = _branches([first, second], key)
+        trees = keys.branch_of_each([first.tree, second.tree], key or "")
         sides: list[ItemsByPath] = []
         for document, tree in zip((first, second), trees, strict=True):
             with about(document.name):
@@ -135,13 +135,6 @@ def diff(
     return DiffReport(
         first.name, second.name, not differences, rtol, atol, differences, found.tensors, notes
     )
-
-
-def _branches(documents: list[Document], key: str | None) -> list[Node]:
-    trees = [document.tree for document in documents]
-    if key and not any(keys.has_key(tree, key) for tree in trees):
-        raise UsageError(f"neither checkpoint has the key {key!r}", keys.suggest(key, *trees))
-    return [keys.branch(tree, key) if key and keys.has_key(tree, key) else tree for tree in trees]
 
 
 def _beside_a_state_dict(trees: list[Node]) -> set[str]:

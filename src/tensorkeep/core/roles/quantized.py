@@ -34,6 +34,10 @@ class QuantizedLayers:
             if is_tensor(visit.value):
                 self._learn(visit)
 
+    def is_codes(self, visit: Visit) -> bool:
+        """Whether it is the stored weight of such a layer."""
+        return _outer_path(visit) in self._codes
+
     def layer_of(self, visit: Visit) -> str | None:
         """The path of the quantized layer that needs this tensor as it is, if one does."""
         path = _outer_path(visit)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _PIECE = 1 << 18  # elements: few enough that arithmetic on them stays in the cache
+_MOST_RUNS = 16  # of that length in memory at once; more parents get shorter ones
 
 
 class MappedStorage(DerivedStorage):
@@ -39,9 +40,10 @@ class MappedStorage(DerivedStorage):
     def read_into(self, offset: int, out: memoryview) -> None:
         import numpy as np
 
+        most = max(_PIECE // -(-len(self.parents) // _MOST_RUNS), 1)
         while out:
             first, skip = divmod(offset, self._itemsize)
-            size = min(len(out), _PIECE * self._itemsize - skip)
+            size = min(len(out), most * self._itemsize - skip)
             count = -(-(skip + size) // self._itemsize)
             runs = [np.empty(count * itemsize, np.uint8) for itemsize in self._sizes]
             for parent, itemsize, run in zip(self.parents, self._sizes, runs, strict=True):

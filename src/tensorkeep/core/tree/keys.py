@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tensorkeep.core.tree.nn_modules import flatten_module
@@ -29,16 +29,21 @@ def entries(node: Node) -> Mapping[str, Node]:
     return found
 
 
-def has_key(root: Node, key: str) -> bool:
-    return any(True for _ in _parts(root, key, entries))
-
-
 def branch(root: Node, key: str, entries_of: EntriesOf = entries) -> Node:
     """All that has the path `key` or lies below it, whether the names are nested, flat or both."""
     parts = list(_parts(root, key, entries_of)) if key else [root]
     if not parts:
         raise UsageError(f"there is nothing at the key {key!r}", suggest(key, root), paths=[key])
     return parts[0] if len(parts) == 1 else _merged(parts, key, entries_of)
+
+
+def branch_of_each(roots: Sequence[Node], key: str) -> list[Node]:
+    """For checkpoints that hold one model in several ways: one that lacks `key` is taken whole."""
+    have = [not key or any(True for _ in _parts(root, key, entries)) for root in roots]
+    if not any(have):
+        which = "neither checkpoint" if len(roots) == 2 else "no checkpoint"
+        raise UsageError(f"{which} has the key {key!r}", suggest(key, *roots), paths=[key])
+    return [branch(root, key) if has else root for root, has in zip(roots, have, strict=True)]
 
 
 def rename(mapping: Mapping[Any, Node], new_name: Callable[[str], str | None]) -> dict[Any, Node]:

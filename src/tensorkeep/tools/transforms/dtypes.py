@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from math import prod
 from typing import NamedTuple
 
 import ml_dtypes
@@ -15,21 +13,17 @@ import numpy as np
 from tensorkeep.core.progress import Meter, Progress
 from tensorkeep.core.report import Line, count_text, table
 from tensorkeep.core.roles.classify import Use, classify
+from tensorkeep.core.roles.counters import Counters
 from tensorkeep.core.roles.quantized import QuantizedLayers
 from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.core.tensors.storage import MetaStorage, Storage
 from tensorkeep.core.tensors.views import Composite, Tensor
 from tensorkeep.core.tree.copier import substitute
 from tensorkeep.core.tree.nodes import Node, Table, is_tensor
-from tensorkeep.core.tree.paths import Visit
 from tensorkeep.core.tree.selection import Matcher
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.values.cast import cast_storage, floating_dtype, rounded
 from tensorkeep.values.stream import Workload, in_reading_order, pieces, unrepeated
-
-_COUNTER = re.compile(
-    r"(^|_)(steps?|epochs?|iters?|iterations?|counts?|counter|updates|seen|tracked)$|^(n|num)_"
-)
 
 
 @dataclass(frozen=True)
@@ -138,7 +132,7 @@ class _Requests:
         self.paths: dict[Tensor, str] = {}
         self.quantized: dict[Tensor, str] = {}
         self.uncertain: dict[Tensor, str] = {}
-        state_dicts: dict[int, bool] = {}
+        counters = Counters()
         used = classify(root)
         layers = QuantizedLayers([each.visit for each in used])
         for visit, use, _ in used:
@@ -147,7 +141,7 @@ class _Requests:
                 continue
             view = tensor.parts["values"] if isinstance(tensor, Composite) else tensor
             self.paths.setdefault(view, path)
-            is_counter = prod(view.shape) == 1 and _is_counter(visit, state_dicts)
+            is_counter = visit in counters
             layer = layers.layer_of(visit)
             if named := rules.by_pattern(path, is_counter, layer):
                 self.by_view.setdefault(view, []).append(_Request(path, named, named=True))
@@ -185,22 +179,6 @@ def _names_within(pattern: str, path: str, layer: str) -> bool:
     ends = [at for at in range(len(layer), len(path)) if path[at] == "."]
     branches = [path[:end] for end in (*ends, len(path))]
     return any(branch == pattern or fnmatchcase(branch, pattern) for branch in branches)
-
-
-def _is_counter(visit: Visit, state_dicts: dict[int, bool]) -> bool:
-    """Whether a single number is bookkeeping, such as a step or a best loss, and not a weight."""
-    if visit.value.parameter or visit.child.role == "parameter":
-        return False
-    if _COUNTER.search(visit.path.rpartition(".")[2]):
-        return True
-    holder = visit.child.holder
-    if visit.value.shape or not isinstance(holder, dict):
-        return not visit.value.shape and visit.parent is not None
-    if id(holder) not in state_dicts:
-        has_weights = any(is_tensor(value) and value.shape for value in holder.values())
-        only_tensors = all(is_tensor(value) or value is None for value in holder.values())
-        state_dicts[id(holder)] = hasattr(holder, "_metadata") or (has_weights and only_tensors)
-    return visit.child.role != "buffer" and not state_dicts[id(holder)]
 
 
 def _overlapping(views: list[Tensor]) -> Iterator[list[Tensor]]:

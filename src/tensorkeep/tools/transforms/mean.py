@@ -1,0 +1,181 @@
+"""The mean of several trees' weights, as storages that are computed while they are read."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorkeep.core.roles.classify import classify
+from tensorkeep.core.roles.counters import Counters
+from tensorkeep.core.roles.quantized import QuantizedLayers
+from tensorkeep.core.tensors.mapped import MappedStorage
+from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tensors.views import Tensor, row_major_strides
+from tensorkeep.core.tree.nodes import Node, is_tensor
+from tensorkeep.core.tree.paths import Visit, edit
+from tensorkeep.errors import MismatchError, UsageError, listing
+from tensorkeep.tools.compare.trees import compare_trees
+from tensorkeep.values.cast import rounded
+from tensorkeep.values.stream import Array, Values
+
+
+class Term:
+    """One of the trees: its weight in the mean, and its tensors that can be averaged."""
+
+    def __init__(self, file: str, tree: Node, weight: float) -> None:
+        self.file, self.tree, self.weight = file, tree, weight
+        self.floats: dict[str, Visit] = {}
+        self.others: list[str] = []  # integers, counters and random state
+        used = [each for each in classify(tree) if is_tensor(each.visit.value)]
+        layers, counters = QuantizedLayers([each.visit for each in used]), Counters()
+        for visit, use, _ in used:
+            tensor, is_weight = visit.value, use in ("weight", "uncertain")
+            if use == "weight" and (tensor.layout == "quantized" or layers.is_codes(visit)):
+                raise self._refusal(
+                    visit, "is quantized, and a mean of codes is no code", "quantize"
+                )
+            if not is_weight or tensor.dtype.kind not in ("float", "complex") or visit in counters:
+                self.others.append(visit.path)
+            elif tensor.layout != "strided" or tensor.is_meta:
+                kind = "meta" if tensor.is_meta else tensor.layout
+                raise self._refusal(visit, f"is a {kind} tensor", "convert")
+            else:
+                self.floats[visit.path] = visit
+
+    def _refusal(self, visit: Visit, cause: str, step: str) -> UsageError:
+        advice = f"Average dense floating-point weights, and {step} the result"
+        return UsageError(f"{visit.path!r} {cause}", advice, file=self.file, paths=[visit.path])
+
+
+class Mean(NamedTuple):
+    tree: Node
+    averaged: list[str]
+
+
+def mean_of(terms: Sequence[Term]) -> Mean:
+    """The last tree, with each weight replaced by its mean. Its ties stay where all trees agree."""
+    last = terms[-1]
+    if not last.floats:
+        raise UsageError("it has no floating-point weights to average", file=last.file)
+    columns = [_counterparts(term, last) for term in terms]
+    weights = [term.weight for term in terms]
+    by_storage: dict[Storage, list[str]] = defaultdict(list)
+    for path, visit in last.floats.items():
+        by_storage[visit.value.storage].append(path)
+    means: dict[str, Tensor] = {}
+    for paths in by_storage.values():
+        rows = {path: [column[path] for column in columns] for path in paths}
+        means |= _of_storages(rows, weights) if _lie_alike(rows) else _of_tensors(rows, weights)
+    return Mean(
+        edit(last.tree, [(last.floats[path], means[path]) for path in means]), list(last.floats)
+    )
+
+
+def _counterparts(term: Term, last: Term) -> dict[str, Tensor]:
+    """Its tensor for each path of `last`. safetensors may have only one of a tensor's names."""
+    aliases = {
+        _elements(visit.value): term.floats[path].value
+        for path, visit in last.floats.items()
+        if path in term.floats
+    }
+    found: dict[str, Tensor] = {}
+    for path, visit in last.floats.items():
+        own = term.floats.get(path)
+        if tensor := own.value if own else aliases.get(_elements(visit.value)):
+            found[path] = tensor
+    taken = set(map(_elements, found.values()))
+    spare = [
+        p for p, v in term.floats.items() if p not in found and _elements(v.value) not in taken
+    ]
+    advice = "Average checkpoints of one model, or choose the model in them with --key"
+    if lacking := [path for path in last.floats if path not in found]:
+        cause = f"it has no weights for {listing(lacking, 4)}, which {last.file} has"
+        raise MismatchError(cause, advice, file=term.file, paths=lacking)
+    if spare:
+        cause = f"it has weights for {listing(spare, 4)}, which {last.file} lacks"
+        raise MismatchError(cause, advice, file=term.file, paths=spare)
+    for path, tensor in found.items():
+        wanted = last.floats[path].value
+        if (tensor.shape, tensor.dtype.kind) != (wanted.shape, wanted.dtype.kind):
+            cause = f"{path!r} is {_form(tensor)} here, and {_form(wanted)} in {last.file}"
+            raise MismatchError(cause, advice, file=term.file, paths=[path])
+    return found
+
+
+def _form(tensor: Tensor) -> str:
+    return f"{tensor.dtype}{list(tensor.shape)}"
+
+
+def _elements(tensor: Tensor) -> Hashable:
+    """Equal for tensors that are tied."""
+    return tensor.storage, tensor.dtype, tensor.shape, tensor.box, tensor.conj, tensor.neg
+
+
+def _lie_alike(rows: dict[str, list[Tensor]]) -> bool:
+    """Whether every tree has these views in the same places of one storage."""
+    first = next(iter(rows.values()))
+    return len({t.storage.nbytes // t.dtype.itemsize for t in first}) == 1 and all(
+        (tensor.storage, tensor.dtype) == (reference.storage, reference.dtype)
+        and (tensor.offset, tensor.strides) == (row[-1].offset, row[-1].strides)
+        and not (tensor.conj or tensor.neg)
+        for row in rows.values()
+        for tensor, reference in zip(row, first, strict=True)
+    )
+
+
+def _of_storages(rows: dict[str, list[Tensor]], weights: list[float]) -> dict[str, Tensor]:
+    """The mean of whole storages keeps every view of them, and reads each from front to back."""
+    flat = [
+        Tensor.contiguous(t.storage, t.dtype, (t.storage.nbytes // t.dtype.itemsize,))
+        for t in next(iter(rows.values()))
+    ]
+    storage = _mean_storage(flat, weights)
+    moved = {row[-1]: replace(row[-1], storage=storage) for row in rows.values()}
+    return {path: moved[row[-1]] for path, row in rows.items()}
+
+
+def _of_tensors(rows: dict[str, list[Tensor]], weights: list[float]) -> dict[str, Tensor]:
+    means: dict[str, Tensor] = {}
+    earlier: dict[Hashable, str] = {}
+    for path, row in rows.items():
+        twin = earlier.setdefault(_elements(row[-1]), path)
+        is_tied = twin != path and all(map(_are_equal, row, rows[twin]))
+        storage = means[twin].storage if is_tied else _mean_storage(row, weights)
+        strides = row_major_strides(row[-1].shape)
+        means[path] = replace(
+            row[-1], storage=storage, strides=strides, offset=0, conj=False, neg=False
+        )
+        if is_tied and row[-1] is rows[twin][-1]:
+            means[path] = means[twin]
+    return means
+
+
+def _are_equal(a: Tensor, b: Tensor) -> bool:
+    return _elements(a) == _elements(b) or not compare_trees(a, b).differences
+
+
+def _mean_storage(tensors: list[Tensor], weights: list[float]) -> Storage:
+    # A term of weight zero is left out, or an infinity in it would make the mean NaN.
+    terms = [
+        (Values(tensor), weight) for tensor, weight in zip(tensors, weights, strict=True) if weight
+    ]
+    dtype, total = tensors[-1].dtype, sum(weights)
+    wide = np.complex128 if dtype.kind == "complex" else np.float64
+
+    def compute(*runs: Array) -> Array:
+        parts = (
+            values.decode(run.data, 0).astype(wide) * weight
+            for (values, weight), run in zip(terms, runs, strict=True)
+        )
+        mean: Array = sum(parts, next(parts)) / total
+        if dtype.name == "complex32":
+            return mean.view(np.float64).astype(np.float16)
+        is_wide = dtype.kind == "complex" or dtype.itemsize == 8
+        return mean.astype(dtype.numpy) if is_wide else rounded(mean, dtype)
+
+    inputs = [(values.stored, values.itemsize) for values, _ in terms]
+    return MappedStorage(inputs, dtype.itemsize, compute, dtype)
