@@ -5,9 +5,17 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet '$(TORCH)'
 PYTEST := $(BIN)/python -m pytest
+VERSIONS_HOME ?= .tools/versions
+VERSIONS := bash tests/platforms/versions.sh $(VERSIONS_HOME)
+# Wine is slow, so by default only what touches files, processes and the terminal.
+WINDOWS_TESTS ?= tests/platforms/test_windows.py tests/api/test_load.py tests/api/test_open.py \
+	tests/cli/test_main.py tests/files/test_atomic.py tests/files/test_changes.py \
+	tests/files/test_without_rename.py tests/tools/write tests/tools/test_recover.py \
+	tests/tools/test_shrink.py tests/training/checkpointer/test_checkpointer.py
 FUZZ_SECONDS ?= 300
 FUZZERS := $(addprefix fuzz-,zip pickle legacy tar safetensors t7)
 
+.PHONY: test-mounts test-windows test-versions
 .PHONY: test-device test-gpu bench-gpu
 .PHONY: demo test lint test-stacks test-slow test-package test-oldest bench fuzz seeds $(FUZZERS)
 
@@ -42,6 +50,18 @@ test-gpu: $(VENV)/.dev
 
 bench-gpu: $(VENV)/.base
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+test-mounts: $(VENV)/.dev
+	$(PYTEST) -m mounts tests/platforms/test_mounts.py
+
+test-windows:
+	PYTHON='$(PYTHON)' bash tests/platforms/wine.sh .tools/windows -m pytest $(WINDOWS_TESTS)
+
+test-versions:
+	$(VERSIONS) oldest tests/api tests/cli
+	$(VERSIONS) python3.13 tests/api tests/cli
+	$(VERSIONS) python3.14 tests/api tests/cli
+	$(VERSIONS) torch2.5 tests/platforms/test_versions.py
 
 # The oldest Python and torch that we claim.
 test-oldest:
