@@ -5,18 +5,10 @@ import safetensors.torch
 import torch
 
 import tensorkeep as tk
-from tests.formats.fixtures import legacy
+from tests.formats.fixtures import legacy, without_checksums
 from tests.support import assert_same, stock_dumps
 
 STATE = {f"w{n}": torch.arange(1.0, 10_001.0) + n / 7 for n in range(6)}
-
-
-def without_checksums(state):
-    torch.serialization.set_crc32_options(False)
-    try:
-        return stock_dumps(state)
-    finally:
-        torch.serialization.set_crc32_options(True)
 
 
 def half_downloaded(data):
