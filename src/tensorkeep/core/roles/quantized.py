@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from tensorkeep.core.tensors.views import AnyTensor
 from tensorkeep.core.tree.nodes import Call, Global, Node, is_tensor
@@ -11,6 +12,7 @@ from tensorkeep.core.tree.paths import Visit
 
 _WRAPPER = Global("torch._utils", "_rebuild_wrapper_subclass")
 _LONGEST_NAME = 300  # that is worth a regular expression's time
+_DEEPEST_PART = 8  # steps below its layer; a key of endless dots must not take quadratic time
 _WEIGHT = re.compile(r"weight|^(W_q|qdata|trellis|Qidxs)$")
 _SCALE = re.compile(r"scale|zero|absmax|amax|quant|code|offset|alpha|^(lut|s)$", re.IGNORECASE)
 # These are spared even alone, since their weight may be in another shard.
@@ -43,7 +45,7 @@ class QuantizedLayers:
         path = _outer_path(visit)
         layer, _, name = path.rpartition(".")
         name = name[:_LONGEST_NAME]
-        for branch in _branches(path):
+        for branch in islice(_branches(path), _DEEPEST_PART):
             owner, _, step = branch.rpartition(".")
             if branch in self._codes or (owner in self._layers and "quant" in step.lower()):
                 return owner
