@@ -60,6 +60,8 @@ def load_for_stock_caller(*args: Any, weights_only: bool | None = None, **option
     try:
         return load(*args, weights_only=StockCaller(weights_only), **options)  # type: ignore[arg-type]
     except UnsafeError as error:
+        if weights_only is False:
+            raise
         # Callers look for stock's words to tell a refusal from a damaged file.
         cause = f"Weights only load failed: {error.cause}"
         raise type(error)(cause, error.advice, file=error.file, paths=error.paths) from None

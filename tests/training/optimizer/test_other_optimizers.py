@@ -50,6 +50,13 @@ def test_state_for_a_selection_of_elements():
     assert_same(new.state_dict(), old.state_dict())
 
 
+def test_state_that_is_a_bare_tensor():
+    old, new = (Custom(net().parameters(), torch.rand_like) for _ in range(2))
+    wanted = {at: torch.rand(t.shape) for at, t in old.state_dict()["state"].items()}
+    tk.restore_optimizer(new, {**old.state_dict(), "state": wanted})
+    assert_same(new.state_dict()["state"], wanted)
+
+
 def test_a_shape_that_nothing_explains_gets_a_warning():
     old = Custom(net().parameters(), lambda _: {"sketch": torch.rand(7, 5)})
     new = Custom(net().parameters())

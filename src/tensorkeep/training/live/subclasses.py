@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import copyreg
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import is_dataclass
 from enum import Enum
@@ -47,8 +48,21 @@ def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 def duplicate(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A copy of the same class, with its attributes."""
-    made = copy.deepcopy(tensor if tensor.is_leaf else tensor.detach())
+    source = tensor if tensor.is_leaf else tensor.detach()
+    if type(source).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        made = copy.deepcopy(source)
+    else:  # a wrapper need not implement `clone`, but one that can be saved can be rebuilt
+        made = copy.copy(source)
+        for name in _attribute_names(source):
+            part = getattr(source, name)
+            is_tensor = isinstance(part, torch.Tensor)
+            setattr(made, name, duplicate(part, part.device) if is_tensor else copy.deepcopy(part))
     return made if made.device == device else made.to(device)
+
+
+def _attribute_names(tensor: torch.Tensor) -> list[str]:
+    slots = copyreg._slotnames(type(tensor))  # type: ignore[attr-defined]
+    return [name for name in (*vars(tensor), *slots) if hasattr(tensor, name)]
 
 
 def allowed_for(tensors: Iterable[Any], allow: Any) -> list[Any]:

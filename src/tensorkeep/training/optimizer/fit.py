@@ -103,7 +103,7 @@ class Fit:
         kind = type(self._optimizer).__name__
         needed = _NEEDED_STATE.get(kind, ()) if is_torchs(self._optimizer) else ()
         for slot, state in self.states.items():
-            if state and (lacking := [key for key in needed if key not in state]):
+            if needed and state and (lacking := [key for key in needed if key not in state]):
                 raise MismatchError(
                     f"this is not the state of {kind}: for {slot.label!r} it has "
                     f"{listing(map(str, state))}, and lacks {listing(lacking)}"

@@ -172,7 +172,7 @@ class OptimizerLoading:
         may_be_anothers = saved_kind(self._saved) not in (None, type(inner).__name__)
         if has_own_load(self._optimizer) and not (is_torchs(inner) or may_be_anothers):
             return
-        states = {slot.parameter: fit.states[slot] for slot in fit.pairs if fit.states[slot]}
+        states = {s.parameter: fit.states[s] for s in fit.pairs if fit.states[s] is not None}
         states |= {key: self._saved["state"][key] for key in fit.unbound}
         tried, error = try_out(inner, states, groups)
         if isinstance(error, KeyError) and not has_own_load(self._optimizer):

@@ -61,8 +61,14 @@ class Snapshot:
 
     def restore(self) -> None:
         for holder, contents in self._contents:
+            if _identities(holder) == _identities(contents):  # it may even be immutable
+                continue
             holder.clear()
             if isinstance(holder, dict):
                 holder.update(contents)
             else:
                 holder.extend(contents)
+
+
+def _identities(holder: dict[Any, Any] | list[Any]) -> list[int]:
+    return [*map(id, holder), *map(id, holder.values() if isinstance(holder, dict) else ())]
