@@ -171,7 +171,7 @@ def test_stock_needs_no_tensorkeep(tmp_path):
 @pytest.mark.parametrize(
     ("obj", "path", "cause"),
     [
-        ({"hooks": [lambda: 0]}, "hooks.0", "cannot be found again"),
+        ({"hooks": [lambda: 0]}, "hooks.0", "(cannot be found again|not found as)"),
         ({"steps": (x for x in ())}, "steps", "generator"),
     ],
 )

@@ -6,6 +6,7 @@ import io
 import mmap
 import os
 import pickle
+import sys
 import threading
 import zipfile
 
@@ -20,6 +21,8 @@ from tests import classes
 from tests.support import assert_same, needs_new_torch, needs_posix, stock_dumps, storage_id
 
 STOCK_SAVE, STOCK_LOAD = torch.save, torch.load
+
+LOCAL_OBJECT_ERROR = pickle.PicklingError if sys.version_info >= (3, 14) else AttributeError
 
 
 @pytest.fixture(params=["stock", "patched"])
@@ -232,7 +235,7 @@ def test_exception_types(either, path):
         torch.load(path)
     with pytest.raises(AttributeError, match="write"):
         torch.save(1, object())
-    with pytest.raises(AttributeError):
+    with pytest.raises(LOCAL_OBJECT_ERROR):
         torch.save(lambda: 0, io.BytesIO())
     with pytest.raises(TypeError, match="lock"):
         torch.save(threading.Lock(), io.BytesIO())
@@ -309,6 +312,6 @@ def test_what_stock_is_handed_runs_no_more_than_was_allowed(path):
 
 def test_what_stock_is_handed_is_still_atomic(path):
     tk.save(1, path)
-    with pytest.raises(AttributeError):
+    with pytest.raises(LOCAL_OBJECT_ERROR):
         tk.save([torch.ones(3), lambda: 0], path, _use_new_zipfile_serialization=False)
     assert (tk.load(path), os.listdir(path.parent)) == (1, [path.name])

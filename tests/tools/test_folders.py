@@ -16,7 +16,7 @@ import tensorkeep as tk
 from tensorkeep.cli.main import main
 from tensorkeep.files.sources import FileSource
 from tests.formats.fixtures import FIXTURES, tarred, weights, zipped
-from tests.support import assert_same, stock_dumps
+from tests.support import assert_same, needs_posix, stock_dumps
 
 MOMENTS = 2 * (64 * 64 + 64) * 4 + 2 * 4  # Adam's two moments and its steps
 posix = pytest.mark.skipif(os.name == "nt", reason="needs links and a POSIX shell")
@@ -83,6 +83,7 @@ def test_a_models_folder_keeps_its_format_and_is_not_called_free_of_waste(traine
 
 @posix
 @pytest.mark.parametrize("kind", ["unreached", "optimizer", "identical"])
+@needs_posix
 def test_each_command_wins_back_what_it_promises(kind, trainer):
     save(sliced(), trainer / "features.pt")
     shutil.copy(trainer / "checkpoint-900" / "model.safetensors", trainer / "it's best")
@@ -237,6 +238,7 @@ def test_a_mistaken_shrink_changes_nothing(arguments, trainer):
 
 
 @posix
+@needs_posix
 def test_shrink_in_place_leaves_what_others_depend_on(tmp_path):
     top = tmp_path / "top"
     for seed, name in enumerate([".git/lfs/1f2e", "hard.pt", "../outside/a.pt"]):
