@@ -45,6 +45,6 @@ for name in tensorkeep.__all__:
 model = torch.nn.Linear(2, 2)
 with tensorkeep.Checkpointer("run") as checkpointer:
     checkpointer.save(1, model=model, optimizer=torch.optim.Adam(model.parameters()))
-assert tensorkeep.Checkpointer("run").restore(model=model).step == 1
+assert tensorkeep.Checkpointer("run").restore(model=model, optimizer=None).step == 1
 PYTHON
 echo "The wheel and the git URL install and work, with and without torch."

@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from tensorkeep.training.live.meta import meta_parameters
     from tensorkeep.training.model.load_into import load_into
     from tensorkeep.training.optimizer.restore import optimizer_state, restore_optimizer
-    from tensorkeep.training.reports import LoadReport, OptimizerReport, Restored
+    from tensorkeep.training.reports import ListedCheckpoint, LoadReport, OptimizerReport, Restored
 
 __version__ = "0.1.0"
 
@@ -70,7 +70,7 @@ _HOMES = {
     "training.live.meta": ["meta_parameters"],
     "training.model.load_into": ["load_into"],
     "training.optimizer.restore": ["optimizer_state", "restore_optimizer"],
-    "training.reports": ["LoadReport", "OptimizerReport", "Restored"],
+    "training.reports": ["ListedCheckpoint", "LoadReport", "OptimizerReport", "Restored"],
 }
 
 __all__ = [
@@ -86,6 +86,7 @@ __all__ = [
     "LazyTensor",
     "LimitError",
     "Limits",
+    "ListedCheckpoint",
     "LoadReport",
     "MismatchError",
     "Opaque",

@@ -14,6 +14,7 @@ import time
 import traceback
 import warnings
 from collections import defaultdict
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -171,21 +172,134 @@ def fsdp_restores_on_another_number_of_ranks(root):
     train(1, **objects)
 
 
+@contextmanager
+def counting_mebibytes():
+    counts, read_at = [], system.read_at
+
+    def counted(*args):
+        counts.append((size := read_at(*args)) / (1 << 20))
+        return size
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(system, "read_at", counted)
+        yield counts
+
+
 @on(3)
-def a_rank_reads_only_the_shards_that_it_needs(root):
+def a_rank_verifies_and_reads_only_its_part(root):
     holder = nn.ParameterDict(
         {"w": nn.Parameter(distribute_tensor(torch.ones(3, 1 << 18), mesh(), [Shard(0)]))}
     )
-    checkpointer = tk.Checkpointer(root / "parts")
-    checkpointer.save(1, model=holder)
-    checkpointer.wait()
-    counts, read_at = [], system.read_at
+    checkpointer = tk.Checkpointer(root / "parts", keep_last=2, background=False)
+    for step in (1, 2):
+        checkpointer.save(step, model=holder)
+    with counting_mebibytes() as counts:
+        checkpointer.save(3, model=holder)  # which verifies step 2, to delete step 1
+    assert 1 < sum(counts) < 1.4
     holder["w"].detach().zero_()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(system, "read_at", lambda *a: counts.append(read_at(*a)) or counts[-1])
+    with counting_mebibytes() as counts:
         checkpointer.restore(model=holder)
     assert holder["w"].to_local().all()
-    assert dist.get_rank() == 0 or 1 << 20 < sum(counts) < 1.3 * (1 << 20)
+    assert 2 < sum(counts) < 2.6
+
+
+@on(3)
+def what_one_rank_wrote_for_all_is_verified_by_all(root):
+    checkpointer = tk.Checkpointer(root / "replicated", background=False)
+    checkpointer.save(1, model=nn.ParameterList(torch.ones(1 << 17) for _ in range(6)))
+    with counting_mebibytes() as counts:
+        checkpointer.restore()
+    assert 1 < sum(counts) < 1.5
+
+
+class Position:
+    def __init__(self, at, *, refuses=False):
+        self.at, self.refuses = at, refuses
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+        assert not self.refuses
+
+
+@on(2)
+def a_refusal_on_one_rank_changes_nothing_on_any(root):
+    objects, checkpointer = job(), tk.Checkpointer(root / "refused")
+    train(1, **objects)
+    checkpointer.save(1, position=Position(np.float32(0.1)), **objects)
+    again, position = job(seed=1), Position(7, refuses=dist.get_rank() == 1)
+    train(2, **again)
+    before = whole(again)
+    with pytest.raises(tk.MismatchError, match="'position' cannot be restored"):
+        checkpointer.restore(position=position, **again)
+    assert_close(whole(again), before)
+    assert position.at == 7
+    checkpointer.restore(position=(position := Position(7)), **again)
+    assert torch.equal(*(each["model"][0].weight.to_local() for each in (again, objects)))
+    assert repr(position.at) == repr(np.float32(0.1))
+
+
+@on(2)
+def a_nan_on_one_rank_keeps_the_last_finite_checkpoint(root):
+    objects, checkpointer = job(), tk.Checkpointer(root / "nan", keep_last=1, background=False)
+    checkpointer.save(1, **objects)
+    if dist.get_rank() == 1:
+        objects["model"][0].weight.detach().to_local()[0, 0] = torch.nan
+    for step in (2, 3):
+        with pytest.warns(tk.TensorkeepWarning, match=r"'model\.0\.weight' held NaN"):
+            checkpointer.save(step, **objects)
+    assert [each.step for each in checkpointer.list()] == [1, 3]
+    checkpointer.restore(1, **objects)
+    checkpointer.save(2, **objects)
+    assert tk.Checkpointer(root / "nan").restore(**objects).step == 2
+
+
+@on(2)
+def a_folder_that_was_deleted_in_part_goes_later(root):
+    def in_use(path, unlink=system.unlink):
+        if path.endswith(".distcp"):
+            raise PermissionError(errno.EACCES, "It is in use", path)
+        unlink(path)
+
+    checkpointer = tk.Checkpointer(root / "in use", keep_last=1, background=False)
+    checkpointer.save(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(system, "unlink", in_use)
+        with pytest.warns(tk.TensorkeepWarning, match="could not be deleted"):
+            checkpointer.save(2)
+    checkpointer.save(3)
+    assert os.listdir(root / "in use") == ["step-00000003"]
+
+
+def with_frozen_base(model, seed=0):
+    model[0].load_state_dict(network(seed)[0].state_dict())
+    model[0].requires_grad_(False)
+    return fully_shard(model, mesh=mesh())
+
+
+@on(2)
+def a_frozen_base_is_left_out_until_any_rank_changes_it(root):
+    objects = job(wrap=with_frozen_base)
+    with tk.Checkpointer(root / "frozen", trainable_only=True) as checkpointer:
+        train(1, **objects)
+        checkpointer.save(1, **objects)
+        if dist.get_rank() == 1:
+            objects["model"][0].bias.to_local().data.add_(1)
+        checkpointer.save(2, **objects)
+    first, second = (tk.load(each.path)["model"] for each in checkpointer.list())
+    assert [key for key in second if key not in first] == ["0.bias"]
+    assert "0.weight" not in second
+
+
+@on(3)
+def a_frozen_base_is_recognised_on_another_number_of_ranks(root):
+    objects, checkpointer = job(1, with_frozen_base), tk.Checkpointer(root / "frozen")
+    saved = tk.load(checkpointer.restore(**objects).path)["model"]
+    assert torch.equal(objects["model"][0].bias.full_tensor(), saved["0.bias"])
+    with pytest.raises(tk.MismatchError, match="another base"):
+        checkpointer.restore(**job(1, lambda model: with_frozen_base(model, seed=1)))
 
 
 @on(2)
@@ -250,7 +364,7 @@ def a_sharded_model_on_meta_is_filled(root):
 def differing_state_on_another_number_of_ranks_is_a_warning(root):
     model = network(seed=9)
     with pytest.warns(tk.TensorkeepWarning, match="'model' differed between the 2 ranks"):
-        tk.Checkpointer(root / "stages").restore(model=model)
+        tk.Checkpointer(root / "stages").restore(model=model, generator=None)
     assert torch.equal(model[0].weight, network(seed=dist.get_rank() % 2)[0].weight)
 
 

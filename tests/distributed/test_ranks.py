@@ -41,8 +41,9 @@ def test_after_the_kill_the_previous_checkpoint_is_the_latest(launched):
     root, codes = launched
     assert codes["2"] == [0, -signal.SIGKILL]
     model = ranks.network(seed=5)
+    checkpointer = tk.Checkpointer(root / "killed")
     with pytest.warns(tk.TensorkeepWarning, match="step-00000002"):
-        assert tk.Checkpointer(root / "killed").restore(model=model).step == 1
+        assert checkpointer.restore(model=model, optimizer=None, scheduler=None).step == 1
     assert torch.equal(model[0].weight, ranks.network()[0].weight)
 
 

@@ -74,6 +74,18 @@ class Restored:
     metrics: dict[str, Any]
     values: dict[str, Any] = field(repr=False)  # what was saved that has no `state_dict()`
     skipped: tuple[str, ...]  # the paths of damaged checkpoints that were passed over
+    # Of each model and optimizer, by name.
+    reports: dict[str, LoadReport | OptimizerReport] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class ListedCheckpoint:
+    """Of `Checkpointer.list`."""
+
+    step: int
+    path: str
+    metrics: dict[str, Any]
+    abandoned: bool  # by a rollback
 
 
 def _summary(

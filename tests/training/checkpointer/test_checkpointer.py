@@ -13,14 +13,9 @@ from torch import nn
 import tensorkeep as tk
 from tensorkeep.files import system
 from tests.support import assert_same, needs_cuda, storage_id
+from tests.training.checkpointer.folders import flip, path, steps, truncate
 
-
-def steps(folder):
-    return sorted(int(path.stem[5:]) for path in folder.glob("step-*.pt"))
-
-
-def path(folder, step):
-    return folder / f"step-{step:08d}.pt"
+metrics_may_be_nan = pytest.mark.filterwarnings("ignore:the metric .* is NaN")
 
 
 def save_each(folder, losses, **options):
@@ -28,16 +23,6 @@ def save_each(folder, losses, **options):
     for step, loss in losses.items() if isinstance(losses, dict) else dict.fromkeys(losses).items():
         with tk.Checkpointer(folder, **options) as checkpointer:
             checkpointer.save(step, {"loss": loss}, x=torch.full((64,), 1.5))
-
-
-def flip(file):
-    data = bytearray(file.read_bytes())
-    data[data.index(torch.full((64,), 1.5).numpy().tobytes())] ^= 1
-    file.write_bytes(data)
-
-
-def truncate(file):
-    os.truncate(file, file.stat().st_size // 2)
 
 
 @pytest.fixture
@@ -154,7 +139,10 @@ def test_deleting_comes_after_the_folder_is_synced(tmp_path, monkeypatch):
     assert calls == ["sync", "replace", "sync_folder", "unlink"]
 
 
-@pytest.mark.parametrize(("mode", "kept", "best"), [("min", [2, 4, 6], 2), ("max", [3, 6, 7], 3)])
+@metrics_may_be_nan
+@pytest.mark.parametrize(
+    ("mode", "kept", "best"), [("min", [2, 4, 5, 6], 2), ("max", [3, 6, 7], 3)]
+)
 def test_last_and_best_across_restarts(tmp_path, mode, kept, best):
     options = {"keep_last": 1, "keep_best": 2, "metric": "loss", "mode": mode}
     losses = {1: math.nan, 2: 0.1, 3: 0.9, 4: 0.1, 5: None, 6: 0.8 if mode == "max" else math.nan}
@@ -272,6 +260,7 @@ def test_nothing_saved_and_wrong_calls(tmp_path):
             call()
 
 
+@metrics_may_be_nan
 def test_keeping_only_the_best_never_leaves_nothing(tmp_path):
     save_each(tmp_path, {1: math.nan, 2: None}, keep_last=0, keep_best=1, metric="loss")
     assert steps(tmp_path) == [2]
@@ -279,6 +268,7 @@ def test_keeping_only_the_best_never_leaves_nothing(tmp_path):
     assert steps(tmp_path) == [3]
 
 
+@metrics_may_be_nan
 def test_keeping_only_the_best_remembers_a_step_back(tmp_path):
     options = {"keep_last": 0, "keep_best": 2, "metric": "loss"}
     save_each(tmp_path, {1: 1.0, 5: 2.0}, **options)

@@ -39,12 +39,15 @@ class Background:
 
     def finish(self) -> BaseException | None:
         """Wait for the job, and hand over its failure. A forked child has neither."""
+        self.join()
+        return _take(self._failures)
+
+    def join(self) -> None:
         if self._running and self._owner == os.getpid():
             thread, done = self._running
             done.wait()  # after Ctrl-C in `join`, Python takes a running thread for finished
             thread.join()
         self._running = None
-        return _take(self._failures)
 
 
 def _take(failures: list[tuple[int, BaseException]]) -> BaseException | None:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import builtins
 import signal
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from numbers import Real
-from operator import index
-from typing import Any, Literal, TypeVar
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, Literal
 
 from tensorkeep.errors import (
-    MismatchError,
+    CorruptError,
+    FormatError,
     TensorkeepWarning,
     UsageError,
     about,
@@ -20,18 +20,28 @@ from tensorkeep.errors import (
 )
 from tensorkeep.files.places import Path, StorageOptions, name_of
 from tensorkeep.training import OWN_KEY
-from tensorkeep.training.checkpointer import retention
+from tensorkeep.training.checkpointer.arguments import (
+    Metrics,
+    checked_metrics,
+    checked_step,
+    options_of_save,
+)
 from tensorkeep.training.checkpointer.background import Background
 from tensorkeep.training.checkpointer.directory import RunDirectory
-from tensorkeep.training.checkpointer.resume_point import choose
+from tensorkeep.training.checkpointer.history import History, Resumption
+from tensorkeep.training.checkpointer.housekeeping import Housekeeping
+from tensorkeep.training.checkpointer.resume_point import Choice, Wanted, choose
+from tensorkeep.training.checkpointer.retention import Retention
+from tensorkeep.training.checkpointer.save_warnings import SaveWarnings
 from tensorkeep.training.checkpointer.sigterm import Termination
-from tensorkeep.training.reports import Restored
-from tensorkeep.training.stores.base import Header
+from tensorkeep.training.reports import ListedCheckpoint, Restored
+from tensorkeep.training.stores.frozen import FrozenBase
+from tensorkeep.training.stores.ranks import Ranks
 from tensorkeep.training.stores.registry import Stores
-from tensorkeep.training.stores.stateful import has_state
+from tensorkeep.training.stores.restoring import Restoring
+from tensorkeep.training.stores.stateful import LiveState, has_state
 
-Metrics = Mapping[str, Any] | None
-_T = TypeVar("_T")
+_MOST_ATTEMPTS = 100  # at restoring beside a trainer that prunes
 
 
 class Checkpointer:
@@ -43,6 +53,7 @@ class Checkpointer:
         metric: The name, among the `metrics` of each save, that says which are best.
         mode: Whether the lowest value of it is best, or the highest.
         background: With False, `save` returns only once the checkpoint is durable.
+        trainable_only: Leave out the parameters that have been frozen all along, as a LoRA's base.
         allow: Classes that the saved values and states may use, as for `load`.
         storage_options: For fsspec, if `directory` is a URL.
     """
@@ -56,18 +67,22 @@ class Checkpointer:
         metric: str | None = None,
         mode: Literal["min", "max"] = "min",
         background: bool = True,
+        trainable_only: bool = False,
         allow: Any = (),
         storage_options: StorageOptions = None,
     ) -> None:
-        self._retention = retention.Retention(keep_last, keep_best, metric, mode)
-        self._stores = Stores(allow, storage_options)
+        self._retention = Retention(keep_last, keep_best, metric, mode)
+        self._ranks = Ranks()
+        self._stores = Stores(self._ranks, allow, storage_options)
         self._directory = RunDirectory(directory, storage_options, self._stores.for_suffix)
+        self._housekeeping = Housekeeping(self._directory, self._retention)
+        self._base = FrozenBase(self._ranks) if trainable_only else None
         self._in_background = background
         self._background = Background()
+        self._warnings = SaveWarnings(self._retention)
         self._termination: Termination | None = None
-        self._abandoned: set[int] | None = None  # from a restore until the next durable save
+        self._resumption: Resumption | None = None  # from a restore until the next durable save
         self._saved_step: int | None = None
-        self._doubts_metric = keep_best > 0  # until the first metrics show how it is spelled
 
     @property
     def directory(self) -> str:
@@ -78,68 +93,86 @@ class Checkpointer:
 
         It first waits for the write before, and raises its error if that failed.
         """
-        self.wait()
-        step, numbers = _checked_step(step), self._checked_metrics(metrics)
+        _warn(self._finish_save())
+        step, numbers = checked_step(step), checked_metrics(metrics, self._retention.metric)
         if OWN_KEY in objects:
             raise UsageError(f"the name {OWN_KEY!r} is taken", "Save that value under another")
-        stateful = {name: obj for name, obj in objects.items() if has_state(obj)}
-        values = {name: obj for name, obj in objects.items() if name not in stateful}
         store = self._stores.for_writing()
         path = self._directory.path_for(step, store.suffix)
-        serial, abandoned = self._decide(lambda: self._serial_for(step, path))
-        header = Header(step, numbers, serial, abandoned, tuple(stateful))
+        stateful = tuple(name for name, obj in objects.items() if has_state(obj))
+        prepare = self._housekeeping.prepare
+        header = self._stores.decide(
+            partial(prepare, path, step, numbers, stateful, self._resumption)
+        )
         with about(name_of(path)):
-            write = store.snapshot(path, header, stateful, values)
+            with self._ranks.all_or_none():
+                live = LiveState.of(objects)
+            if self._base:
+                self._base.leave_out(live)
+            write = store.snapshot(path, header, live)
 
         def finish() -> None:
             with about(name_of(path)):
-                write()
-            self._abandoned = None
-            if store.rank == 0:
-                self._prune(path)
+                self._warnings.note_weights(write())
+            self._resumption = None
+            tidy = partial(self._housekeeping.finish, path, header)
+            self._warnings.pending += self._stores.decide(tidy)
 
         self._background.start(finish)
         self._saved_step = step
-        if not self._in_background:
-            self.wait()
+        later = [] if self._in_background else self._finish_save()
+        _warn([*self._warnings.about_call(header, options_of_save(objects)), *later])
 
     def wait(self) -> None:
         """Return once the last save is durable, or raise what went wrong with it."""
-        own = self._background.finish()
-        failures = self._stores.for_writing().gather(own)
-        if failure := own or next(filter(None, failures), None):
-            self._saved_step = None
-            raise failure
+        _warn(self._finish_save())
 
-    def restore(self, step: int | Literal["best"] | None = None, **objects: Any) -> Restored | None:
-        """Put a checkpoint back into `objects`, and the random state with it.
+    def restore(
+        self, step: int | Literal["best"] | None = None, *, strict: bool = True, **objects: Any
+    ) -> Restored | None:
+        """Put a checkpoint back into `objects` and the random state, or change none of them.
 
         By default that is the newest one that verifies, or None if nothing has been saved. After
-        restoring an earlier `step`, or the "best", later steps may be saved again.
+        restoring an earlier `step`, or the "best", later steps may be saved again. With
+        `strict=False`, what is missing on either side is reported and is no error.
         """
-        self.wait()
-        objects = {name: obj for name, obj in objects.items() if obj is not None}
-        if plain := [name for name, obj in objects.items() if not has_state(obj)]:
+        _warn(self._finish_save())
+        if not isinstance(strict, bool):  # an object that was saved under this name
+            objects["strict"], strict = strict, True
+        given = {name: obj for name, obj in objects.items() if obj is not None}
+        if plain := [name for name, obj in given.items() if not has_state(obj)]:
             raise UsageError(
                 f"{listing(plain)} cannot be restored in place",
                 "Plain values come back in the `values` of the result",
             )
-        wanted = step if step in (None, "best") else _checked_step(step)
-        chosen = self._decide(lambda: choose(self._directory, self._retention, wanted))
-        if chosen is None:
+        wanted = step if step in (None, "best") else checked_step(step)
+        if (outcome := self._restore_patiently(wanted, given, strict)) is None:
+            if self._base:
+                with self._ranks.all_or_none():
+                    self._base.observe(given)
             return None
-        path, suffix, header, skipped, abandoned = chosen
-        for cause in skipped.values():
-            warnings.warn(f"skipped {cause}", TensorkeepWarning, stacklevel=2)
-        with about(name_of(path)):
-            if absent := [name for name in objects if name not in header.objects]:
-                raise MismatchError(
-                    f"it has no state for {listing(absent)}, but for "
-                    f"{listing(header.objects) or 'nothing'}"
-                )
-            values = self._stores.for_suffix(suffix).restore(path, objects)
-        self._abandoned, self._saved_step = abandoned, header.step
-        return Restored(header.step, path, dict(header.metrics), values, tuple(skipped))
+        choice, values, done = outcome
+        self._resumption, self._saved_step = choice.resumption, choice.header.step
+        if self._base:
+            for name, digests in done.base.items():
+                self._base.adopt(name, given[name], digests)
+        skipped = [f"skipped {cause}" for cause in choice.skipped.values()]
+        _warn([*skipped, *choice.doubts, *done.warnings, *_omissions(choice, done, objects)])
+        step, metrics = choice.header.step, dict(choice.header.metrics)
+        return Restored(step, choice.path, metrics, values, tuple(choice.skipped), done.reports)
+
+    def list(self) -> builtins.list[ListedCheckpoint]:
+        """The checkpoints, oldest first. Their tensors are not read, and one rank may ask alone."""
+        self._background.join()
+        history = History(self._directory, afresh=True)
+        _warn(f"not listed: {entry.damage}" for entry in history.entries if entry.damage)
+        return [
+            ListedCheckpoint(
+                e.step, e.path, dict(history.headers[e].metrics), history.is_abandoned(e)
+            )
+            for e in history.oldest_first()
+            if not e.damage
+        ]
 
     def save_if_terminated(self, step: int, metrics: Metrics = None, **objects: Any) -> None:
         """Call this after every step. Once SIGTERM has come, it saves, waits and exits with 143.
@@ -147,7 +180,7 @@ class Checkpointer:
         From the first call until `close`, SIGTERM no longer ends the process at once.
         """
         self._termination = self._termination or Termination()
-        if not any(self._stores.for_writing().gather(self._termination.requested)):
+        if not any(self._ranks.gather(self._termination.requested)):
             return
         self._termination.requested = False
         self.wait()
@@ -159,7 +192,7 @@ class Checkpointer:
     def close(self) -> None:
         """Wait for the last save, free its buffers, and leave SIGTERM as it was."""
         try:
-            self.wait()
+            _warn(self._finish_save())
         finally:
             self._release()
 
@@ -179,85 +212,57 @@ class Checkpointer:
     def __repr__(self) -> str:
         return f"<Checkpointer {printable(self._directory.name)}>"
 
+    def _finish_save(self) -> builtins.list[str]:
+        """Wait for the save in flight, raise its error, and return what it found to warn of."""
+        own = self._background.finish()
+        failures = self._ranks.gather(own)
+        if failure := own or next(filter(None, failures), None):
+            self._saved_step = None
+            raise failure
+        return self._warnings.take()
+
+    def _restore_patiently(
+        self, wanted: Wanted, objects: dict[str, Any], strict: bool
+    ) -> tuple[Choice, dict[str, Any], Restoring] | None:
+        """Another process may be training in the folder, and prune what was about to be read."""
+        for _ in range(_MOST_ATTEMPTS):
+            try:
+                choice = self._stores.decide(
+                    partial(choose, self._directory, self._retention, wanted)
+                )
+                if choice is None:
+                    return None
+                store = self._stores.for_suffix(choice.suffix)
+                with about(name_of(choice.path)):
+                    values, done = store.restore(choice.path, choice.header, objects, strict=strict)
+                return choice, values, done
+            except (FileNotFoundError, CorruptError, FormatError):
+                if not self._stores.decide(self._directory.has_changed):
+                    raise
+        raise UsageError(
+            f"the checkpoints in {self._directory.name} are deleted faster than they can be read",
+            "Give the run that saves there a larger keep_last",
+        )
+
     def _release(self) -> None:
         self._stores.close()
         termination, self._termination = self._termination, None
         if termination:
             termination.close()
 
-    def _decide(self, decision: Callable[[], _T]) -> _T:
-        """Rank 0's decision or its error, on every rank, since each may see other files."""
-        store = self._stores.for_writing()
-        outcome: Any = None
-        if store.rank == 0:
-            try:
-                outcome = decision()
-            except Exception as error:
-                outcome = error
-        outcome = store.gather(outcome)[0]
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome  # type: ignore[no-any-return]
 
-    def _serial_for(self, step: int, path: str) -> tuple[int, tuple[int, ...]]:
-        """The serial of a new checkpoint, and those that it abandons."""
-        self._directory.make()
-        entries = self._directory.entries()
-        if any(entry.path == path and entry.is_foreign for entry in entries):
-            raise UsageError(
-                f"{name_of(path)} was not saved there by a Checkpointer", "Move it away"
-            )
-        headers = retention.ours(entries)
-        left = retention.abandoned(headers) if self._abandoned is None else self._abandoned
-        for entry, header in reversed(headers.items()):
-            if entry.step >= step and header.serial not in left and entry.is_sound():
-                raise UsageError(
-                    f"step {step} cannot be saved, since {entry.name} is already there",
-                    "Resume with restore(), go back with restore(step=...), or use another folder",
-                )
-        serials = [header.serial for header in headers.values()]
-        return max(serials, default=0) + 1, tuple(sorted(left.intersection(serials)))
-
-    def _prune(self, written: str) -> None:
-        for entry in self._retention.surplus(retention.ours(self._directory.entries()), written):
-            with suppress(FileNotFoundError):
-                entry.store.delete(entry.path)
-
-    def _checked_metrics(self, metrics: Metrics) -> dict[str, Any]:
-        if not isinstance(metrics, Mapping | None):
-            raise UsageError(f"metrics is a dict of names and numbers, not {metrics!r:.80}")
-        plain: dict[str, Any] = _plain(metrics or {})
-        ranked = plain.get(self._retention.metric or "")
-        if plain and self._doubts_metric:
-            self._doubts_metric = False
-            if self._retention.metric not in plain:
-                warnings.warn(
-                    f"the metrics {listing(plain)} lack {self._retention.metric!r}, so this "
-                    "checkpoint will not be kept as one of the best",
-                    TensorkeepWarning,
-                    stacklevel=3,
-                )
-        if not isinstance(ranked, Real | None):
-            raise UsageError(f"the metric {self._retention.metric!r} is not one number: {ranked!r}")
-        return plain
+def _omissions(choice: Choice, done: Restoring, objects: dict[str, Any]) -> Iterable[str]:
+    name = name_of(choice.path)
+    if done.absent:
+        yield f"{name} has no state for {listing(done.absent)}, so that was left as it is"
+    # A call without any object only asks for the step and the values.
+    if objects and (left_out := [each for each in done.left_out if each not in objects]):
+        yield (
+            f"{name} also holds {listing(left_out)}, which restore() was not given. If that is "
+            f"intended, say so with {left_out[0]}=None"
+        )
 
 
-def _checked_step(step: Any) -> int:
-    with suppress(TypeError):
-        if index(step) >= 0:
-            return index(step)
-    raise UsageError(f"a step is a whole number from 0 up, not {step!r:.80}")
-
-
-def _plain(metric: Any) -> Any:
-    if hasattr(metric, "full_tensor"):  # a DTensor, of which this rank may have a partial sum
-        metric = metric.full_tensor()
-    if hasattr(metric, "tolist"):
-        metric = metric.item() if all(count == 1 for count in metric.shape) else metric.tolist()
-    if isinstance(metric, Mapping):
-        return {str(name): _plain(value) for name, value in metric.items()}
-    if isinstance(metric, list | tuple):
-        return [_plain(value) for value in metric]
-    if metric is None or type(metric) in (bool, int, float, str):
-        return metric
-    raise UsageError("metrics are numbers and text", f"Save {metric!r:.80} as a value of its own")
+def _warn(messages: Iterable[str]) -> None:
+    for message in messages:
+        warnings.warn(printable(message), TensorkeepWarning, stacklevel=3)

@@ -2,57 +2,102 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
+import secrets
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import closing, suppress
 
 from tensorkeep.errors import TensorkeepError, UsageError, printable
 from tensorkeep.files import places, system, urls
 from tensorkeep.files.places import Path, StorageOptions
-from tensorkeep.training.stores.base import CheckpointStore, Header
+from tensorkeep.formats.archives import paths
+from tensorkeep.training.stores.base import CheckpointStore
+from tensorkeep.training.stores.header import Header, Rollbacks, checked_rollbacks
 
-_NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})(\.pt)?")
-_CLOCK_STEP = 2.0  # seconds within which a second change may leave a file's times as they were
+_CHECKPOINT = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})(\.pt)?")
+_RECORD = re.compile(r"rollback-[0-9a-f]{16}\.json")
+_MOST_LISTINGS = 100
 
 
-@dataclass(eq=False)
 class SavedCheckpoint:
     """Something with the name of a checkpoint."""
 
-    path: str
-    step: int
-    store: CheckpointStore
-    stamp: object  # changes when its content does
-    header: Header | None = None  # None if it is unreadable, or not ours
-    damage: str | None = None
-    _sound: bool = False
+    def __init__(self, path: str, step: int, store: CheckpointStore, *, is_local: bool) -> None:
+        self.path, self.step, self.store = path, step, store
+        self.header: Header | None = None  # None if it is unreadable, or not ours
+        self.damage: str | None = None
+        self._is_local = is_local
+        self._stamp: list[tuple[int, ...]] | None = None  # changes when its content does
+        self._is_verified = False
+        self.refresh()
 
     @property
     def name(self) -> str:
         return places.name_of(self.path)
 
     @property
+    def id(self) -> str | None:
+        return self.header.id if self.header else None
+
+    @property
     def is_foreign(self) -> bool:
         return self.header is None and self.damage is None
 
+    def refresh(self) -> None:
+        """Read its header again, unless it is known not to have changed."""
+        if self._is_local and os.path.islink(self.path) and not os.path.exists(self.path):
+            cause = f"{self.path}: it links to {os.readlink(self.path)}, which is not there"
+            self.header, self.damage, self._stamp = None, printable(cause), None
+            return
+        stamp = _stamp(self.path) if self._is_local else None
+        if stamp and stamp == self._stamp:
+            return
+        before, (self.header, damage) = self.id, self._read_header()
+        # A remote object has no stamp, but is only ever replaced whole, and so with its header.
+        self._is_verified &= stamp is None and self.id == before
+        self._stamp, self.damage = stamp, damage
+
+    def is_unchanged(self) -> bool:
+        """Whether it is still there, and still the same checkpoint."""
+        before = self.id
+        try:
+            self.refresh()
+        except FileNotFoundError:
+            return False
+        return self.id == before
+
     def is_sound(self, *, afresh: bool = False) -> bool:
         """Whether it is ours and verifies. It is read again only once it has changed."""
-        if self.header is None or (self.damage and not afresh):
+        if not self.is_unchanged() or self.header is None or (self.damage and not afresh):
             return False
-        if afresh or not self._sound:
-            is_settled = not self.stamp or time.time() - os.stat(self.path).st_mtime > _CLOCK_STEP
+        if afresh or not self._is_verified:
+            is_settled = _is_settled(self._stamp or [])
             try:
                 self.store.verify(self.path)
-                self.damage, self._sound = None, is_settled
-            except TensorkeepError as error:
+                self.damage, self._is_verified = None, is_settled
+            except (TensorkeepError, FileNotFoundError) as error:
                 self.damage = str(error)
         return self.damage is None
 
+    def _read_header(self) -> tuple[Header | None, str | None]:
+        if self._is_local and os.path.isdir(self.path) == bool(self.store.suffix):
+            return None, None
+        try:
+            header, damage = self.store.header(self.path), None
+        except UsageError:
+            raise
+        except TensorkeepError as error:
+            header, damage = self.store.salvaged_header(self.path), str(error)
+        was_renamed = header is not None and header.step != self.step
+        return None if was_renamed else header, damage
+
 
 class RunDirectory:
+    """Beside the checkpoints it has a small record of each rollback, which outlives them."""
+
     def __init__(
         self,
         directory: Path,
@@ -62,68 +107,102 @@ class RunDirectory:
         path = places.path_of(directory)
         if path is None:
             raise UsageError(f"a Checkpointer takes a folder's path or URL, not {directory!r:.80}")
-        self._is_local = not places.is_remote(path)
+        self._is_remote = places.is_remote(path)
         if urls.is_web(path):  # where only the slash tells a folder from a file
             path = urls.join(path, "")
-        self.directory = os.path.abspath(path) if self._is_local else path
+        self.directory = path if self._is_remote else os.path.abspath(path)
         self.name = places.name_of(self.directory)
         self._options = storage_options
         self._store_for = store_for  # by suffix
         self._known: dict[str, SavedCheckpoint] = {}
+        self._records: dict[str, Rollbacks | None] = {}  # None for one that is damaged
 
     def path_for(self, step: int, suffix: str) -> str:
         return places.child(self.directory, f"step-{step:08d}{suffix}")
 
     def make(self) -> None:
-        if self._is_local:
-            _make_durable_folder(self.directory)
-        else:
+        if self._is_remote:
             places.make_folder(self.directory, self._options)
+        elif paths.leads_into_archive(self.directory):
+            raise UsageError(
+                f"{self.name} is a file or inside of one, so it can only be restored from",
+                "Save with another Checkpointer, in a folder",
+            )
+        else:
+            _make_durable_folder(self.directory)
 
-    def entries(self) -> list[SavedCheckpoint]:
-        """By step."""
-        known = {}
-        for name in filter(None, map(_NAME.fullmatch, self._names())):
-            with suppress(FileNotFoundError):  # someone has removed it meanwhile
-                known[name[0]] = self._entry(name[0], int(name[1]), name[2] or "")
-        self._known = known
+    def entries(self, *, afresh: bool = False) -> list[SavedCheckpoint]:
+        """By step. Unless `afresh`, this costs one listing, and only new names are looked at."""
+        for _ in range(_MOST_LISTINGS):
+            # Where one has gone since the listing, a newer one may have come.
+            with suppress(FileNotFoundError):
+                return self._scan(afresh)
+        return self._scan(afresh)
+
+    def has_changed(self) -> bool:
+        """Whether a checkpoint has come, gone or been replaced since the last look."""
+        before = {entry.path: entry.id for entry in self._known.values()}
+        return before != {entry.path: entry.id for entry in self.entries(afresh=True)}
+
+    def forget(self, path: str) -> None:
+        """Note that the checkpoint at `path` has been replaced."""
+        self._known.pop(places.base_name(path), None)
+
+    @property
+    def records(self) -> list[Rollbacks]:
+        """As of the last call of `entries`."""
+        return [record for record in self._records.values() if record]
+
+    @property
+    def has_damaged_record(self) -> bool:
+        return None in self._records.values()
+
+    def record(self, rollbacks: Rollbacks) -> None:
+        """Write down what no record says yet. The name is new, so copying folders loses none."""
+        news = dict(rollbacks)
+        for record in self.records:
+            news = {name: count for name, count in news.items() if count > record.get(name, 0)}
+        if news:
+            path = places.child(self.directory, f"rollback-{secrets.token_hex(8)}.json")
+            with places.open_sink(path, durable=True, storage_options=self._options) as sink:
+                sink.write(memoryview(json.dumps(news).encode()))
+
+    def _scan(self, afresh: bool) -> list[SavedCheckpoint]:
+        names, is_local = self._listing()
+        known, records = {}, {}
+        for name in names:
+            if entry := self._known.get(name):
+                known[name] = entry
+                if afresh:
+                    entry.refresh()
+            elif found := _CHECKPOINT.fullmatch(name):
+                path, store = places.child(self.directory, name), self._store_for(found[2] or "")
+                known[name] = SavedCheckpoint(path, int(found[1]), store, is_local=is_local)
+            elif _RECORD.fullmatch(name):
+                records[name] = self._records.get(name) or self._read_record(name)
+        self._known, self._records = known, records
         return sorted(known.values(), key=lambda entry: (entry.step, entry.path))
 
-    def _names(self) -> list[str]:
-        if not self._is_local:
-            folder = places.open_folder(self.directory, self._options)
-            return folder.names() if folder else []
+    def _listing(self) -> tuple[list[str], bool]:
+        """The names in it, and whether it is a folder of the local file system."""
+        if self._is_remote or paths.leads_into_archive(self.directory):
+            if (folder := paths.open_folder(self.directory, self._options)) is not None:
+                with folder:
+                    return folder.names(), False
+            if self._is_remote:
+                return [], False
+            raise UsageError(f"{self.name} is not a folder, or an archive of one")
         try:  # a folder that cannot be read must not pass for an empty one
-            return os.listdir(self.directory)
+            return os.listdir(self.directory), True
         except FileNotFoundError:
-            return []
+            return [], True
 
-    def _entry(self, name: str, step: int, suffix: str) -> SavedCheckpoint:
-        path, known = places.child(self.directory, name), self._known.get(name)
-        if self._is_local and os.path.islink(path) and not os.path.exists(path):
-            damage = printable(f"{path}: it links to {os.readlink(path)}, which is not there")
-            return SavedCheckpoint(path, step, self._store_for(suffix), None, damage=damage)
-        stamp = _stamp(path) if self._is_local else None
-        if known and stamp and known.stamp == stamp:
-            return known
-        entry = SavedCheckpoint(path, step, self._store_for(suffix), stamp)
-        if self._is_local and os.path.isdir(path) == bool(suffix):
-            return entry
-        try:
-            header = entry.store.header(path)
-            entry.header = header if header and header.step == step else None  # or it was renamed
-        except UsageError:
-            raise
-        except TensorkeepError as error:
-            entry.damage = str(error)
-        # A remote object has no stamp, but is only ever replaced whole, and so with its header.
-        if known and not stamp and not known.damage and _serial(known) == _serial(entry) != 0:
-            return known
-        return entry
-
-
-def _serial(entry: SavedCheckpoint) -> int:
-    return entry.header.serial if entry.header else 0
+    def _read_record(self, name: str) -> Rollbacks | None:
+        with closing(paths.open_source(places.child(self.directory, name), self._options)) as file:
+            try:
+                return checked_rollbacks(json.loads(file.read(0, file.size)))
+            except (TensorkeepError, TypeError, ValueError, OverflowError, RecursionError):
+                return None
 
 
 def _make_durable_folder(path: str) -> None:
@@ -133,7 +212,17 @@ def _make_durable_folder(path: str) -> None:
         system.sync_folder(os.path.dirname(path))
 
 
-def _stamp(path: str) -> object:
+def _stamp(path: str) -> list[tuple[int, ...]]:
     inside = sorted(os.listdir(path)) if os.path.isdir(path) else []
-    stats = map(os.stat, [path, *(os.path.join(path, name) for name in inside)])
-    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+    stats = [os.stat(path)]
+    for name in inside:
+        with suppress(FileNotFoundError):  # a temporary file, or a link to nowhere
+            stats.append(os.stat(os.path.join(path, name)))
+    return [(stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino, stat.st_size) for stat in stats]
+
+
+def _is_settled(stamp: list[tuple[int, ...]]) -> bool:
+    """Whether the file system's clock has ticked since, so that another change would show."""
+    modified = max((times[0] for times in stamp), default=0)
+    tick = 2.0 if modified % 10**9 == 0 else 0.02  # some keep only whole seconds
+    return time.time() - modified / 1e9 > tick

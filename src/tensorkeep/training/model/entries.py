@@ -21,6 +21,7 @@ from tensorkeep.training.live.name_alignment import NameAlignment
 from tensorkeep.training.live.subclasses import allowed_for, has_own_copy
 from tensorkeep.training.model.dry_run import call_leniently
 from tensorkeep.training.model.find_state import State, find_state, metadata_of, state_at, unwrapped
+from tensorkeep.training.model.peft import adapter_keys
 
 
 class Entries:
@@ -33,6 +34,7 @@ class Entries:
             raise UsageError(f"rename is a dict from old names to new ones, not {rename!r:.80}")
         self._model = model
         self._live = call_leniently(model.state_dict, keep_vars=True)
+        self._adapter = adapter_keys(model, self._live)
         self._renames = rename or {}
         self._ignore = Matcher(ignore)
         self._allow = allowed_for(self._live.values(), allow)
@@ -42,6 +44,7 @@ class Entries:
         self.state: dict[str, Any] = {}
         self.metadata: dict[str, Any] | None = None
         self.misfits: list[str] = []  # left out of `state`: ignored, and of another shape
+        self.base: list[str] = []  # the model's other keys, if only a PEFT adapter was saved
 
     def take_from(self, root: Any, key: str | None, document: Document | None) -> None:
         """`root` is live, or part of the tree of `document`."""
@@ -55,6 +58,9 @@ class Entries:
             renamer.require_all_used(self.saved_names)
         alignment = self._align(saved)
         names = alignment.renames(saved)
+        if as_adapter := self._as_adapter(saved):
+            names, own = as_adapter, set(self._adapter.values())
+            self.base = [name for name in self._live if name not in own]
         self._saved_as = dict(zip(names.values(), self.saved_names, strict=True))
         permissions = Permissions(self._allow)
         state = {new: _as_loaded(saved[old], permissions) for old, new in names.items()}
@@ -76,7 +82,20 @@ class Entries:
     def _score(self, names: Collection[str]) -> int:
         if self._renames:
             names = list(map(keys.Renamer(self._renames), names))
+        if as_adapter := self._as_adapter(names):
+            return len(self._live.keys() & as_adapter.values())
         return self._align(names).score(names)
+
+    def _as_adapter(self, saved: Collection[str]) -> dict[str, str]:
+        """Each name's spelling in the model, if they are named as in the file of a PEFT adapter."""
+        if not self._adapter:
+            return {}
+        alignment = NameAlignment(saved, [*self._adapter, *self._live])
+        names = alignment.renames(saved)
+        met = set(names.values())
+        if met.isdisjoint(self._adapter) or not met.isdisjoint(self._adapter.values()):
+            return {}
+        return {old: self._adapter.get(new, new) for old, new in names.items()}
 
     def _align(self, names: Collection[str]) -> NameAlignment:
         # Hugging Face saves a base model's names with this in front, or without.

@@ -73,8 +73,11 @@ class Loading:
         ignore: Patterns = (),
         device: Device = None,
         allow: Any = (),
+        optional: Iterable[str] = (),
     ) -> None:
+        """`optional` are keys of the model that the saved state is known to leave out."""
         self._model = model
+        self._optional = set(optional)
         self._strict = strict
         self._device = None if device is None else torch.device(device)
         if self._device and self._device.type == "meta":
@@ -133,7 +136,7 @@ class Loading:
         self._removed = _of_removed_layers(self._model, state)
         unused = {*keys.unexpected_keys, *self._removed}
         self._loaded = [name for name in state if name not in unused]
-        if (live or state) and not self._loaded:
+        if (live.keys() - self._optional or state) and not self._loaded:
             raise MismatchError(
                 "no key matches the model's",
                 f"It has {listing(self._entries.saved_names, 3) or 'none'}, and the model has "
@@ -144,7 +147,7 @@ class Loading:
             _refuse(*self._mismatched(self._dry_run.run_post_hooks()))
 
     def _mismatched(self, keys: Any) -> tuple[list[str], list[str]]:
-        excused = {*self._tied, *self._entries.misfits}
+        excused = {*self._tied, *self._optional, *self._entries.misfits, *self._entries.base}
         missing = [name for name in keys.missing_keys if name not in excused]
         return missing, [key for key in keys.unexpected_keys if not self._entries.is_ignored(key)]
 

@@ -2,79 +2,137 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
-from tensorkeep.errors import FormatError, UsageError
-from tensorkeep.training import OWN_KEY
-
-_VERSION = 1
-_T = TypeVar("_T")
-
-
-@dataclass(frozen=True)
-class Header:
-    """What a checkpoint says about itself."""
-
-    step: int
-    metrics: dict[str, Any]
-    serial: int  # counts the saves in its folder, so it orders them even after a step back
-    abandoned: tuple[int, ...]  # the serials of the checkpoints that a rollback left behind
-    objects: tuple[str, ...]  # the names that hold state; the other names are plain values
-
-    def entries(self) -> dict[str, Any]:
-        """As plain data, to stand beside the user's entries."""
-        own = {"serial": self.serial, "abandoned": self.abandoned, "objects": self.objects}
-        return {"step": self.step, "metrics": self.metrics, OWN_KEY: {"version": _VERSION, **own}}
-
-    @classmethod
-    def of(cls, entries: Any) -> Header | None:
-        """The reverse of `entries`, or None if a Checkpointer did not write them."""
-        own = entries.get(OWN_KEY) if isinstance(entries, dict) else None
-        if not isinstance(own, dict) or "serial" not in own:
-            return None
-        if own.get("version") != _VERSION:
-            raise UsageError("a newer tensorkeep wrote this checkpoint", "Upgrade to restore it")
-        try:
-            abandoned, objects = tuple(map(int, own["abandoned"])), tuple(map(str, own["objects"]))
-            step, metrics = int(entries["step"]), dict(entries["metrics"])
-            return cls(step, metrics, int(own["serial"]), abandoned, objects)
-        except (LookupError, TypeError, ValueError, OverflowError) as error:
-            raise FormatError(f"its step and metrics cannot be read ({error!r})") from None
+from tensorkeep.core.tree.nodes import Node
+from tensorkeep.errors import MismatchError, listing
+from tensorkeep.files.places import StorageOptions
+from tensorkeep.formats.document import Document
+from tensorkeep.training.live.copy import read
+from tensorkeep.training.stores.header import Header
+from tensorkeep.training.stores.non_finite import NonFinite
+from tensorkeep.training.stores.numpy_scalars import with_numpy_scalars
+from tensorkeep.training.stores.random_state import set_random_state
+from tensorkeep.training.stores.ranks import Ranks
+from tensorkeep.training.stores.restoring import Restoring
+from tensorkeep.training.stores.snapshot import Snapshots
+from tensorkeep.training.stores.stateful import LiveState, usable_device
 
 
-class CheckpointStore(Protocol):
-    """`snapshot`, `restore` and `gather` are called on every rank, from the caller's thread.
+class StoredState(NamedTuple):
+    """One rank's view of a checkpoint, as parts of its document's tree."""
 
-    The rest are called on rank 0 alone, from any thread, and so must not talk to other ranks.
+    states: dict[str, Node]  # of the objects and the plain values, by name
+    notes: Node  # see `LiveState`
+    random: Node
+
+
+class Verification(NamedTuple):
+    """One rank's share of verifying a checkpoint."""
+
+    suffix: str
+    path: str
+    share: Any
+
+
+class CheckpointStore(ABC):
+    """`snapshot` and `restore` are called on every rank, from the training thread.
+
+    The rest are called from any thread, and all but `verify_share` by one rank alone.
     """
 
     suffix: str  # of its checkpoints' names
-    rank: int
 
-    def snapshot(
-        self, path: str, header: Header, objects: Mapping[str, Any], values: Mapping[str, Any]
-    ) -> Callable[[], None]:
-        """Copy the objects' state, the values and the random state, and return what writes them.
+    def __init__(self, ranks: Ranks, allow: Any, storage_options: StorageOptions) -> None:
+        self._ranks = ranks
+        self._allow = allow
+        self._options = storage_options
+        self._snapshots = Snapshots()
+
+    @abstractmethod
+    def snapshot(self, path: str, header: Header, live: LiveState) -> Callable[[], NonFinite]:
+        """Copy the state and the random state, and return what writes them.
 
         That is called once, on every rank, in the background. When it returns on rank 0, all of
         the checkpoint is durable. Until then, whatever was at `path` is still whole.
         """
 
-    def restore(self, path: str, objects: Mapping[str, Any]) -> dict[str, Any]:
-        """Put the objects and the random state back, and return the plain values."""
+    def restore(
+        self, path: str, header: Header, objects: Mapping[str, Any], *, strict: bool
+    ) -> tuple[dict[str, Any], Restoring]:
+        """Put the objects and the random state back on all ranks, or change nothing on any.
 
-    def gather(self, value: _T) -> list[_T]:
-        """Every rank's value, in order of rank."""
+        Returns the plain values, and what was done to the objects.
+        """
+        with ExitStack() as opened:
+            with self._ranks.all_or_none():
+                document = opened.enter_context(self._open(path))
+                stored = self._stored(path, document, objects)
+                notes = read(stored.notes, document) or {}
+                states = with_numpy_scalars(stored.states, notes.get("numpy_scalars", {}))
+                if strict and (absent := [name for name in objects if name not in states]):
+                    held = listing(name for name in header.objects if name in states) or "nothing"
+                    raise MismatchError(
+                        f"it has no state for {listing(absent)}, but for {held}",
+                        "Use strict=False to restore the rest",
+                    )
+                taken = {*header.objects, *objects}
+                plain = {name: state for name, state in states.items() if name not in taken}
+                values = read(plain, document, self._allow, device=usable_device())
+                random = read(stored.random, document)
+            saved = {name: state for name, state in states.items() if name in taken}
+            restoring = Restoring(objects, saved, document, self._allow, strict=strict)
+            restoring.run(self._ranks, notes.get("frozen", {}))
+        # Last, since restoring an object may draw random numbers. A rank that did not exist keeps
+        # its generators, so that no two share their numbers.
+        if random is not None:
+            set_random_state(random)
+        return values, restoring
 
+    @abstractmethod
     def header(self, path: str) -> Header | None:
         """None if a Checkpointer did not write it. A `TensorkeepError` if it is damaged."""
 
-    def verify(self, path: str) -> None:
-        """Read all of it, and raise a `TensorkeepError` if it is damaged."""
+    def salvaged_header(self, path: str) -> Header | None:
+        """The header of a checkpoint that cannot be opened, if that much is left of it."""
+        return None
 
+    def verify(self, path: str) -> None:
+        """Have the ranks read all of it, a share each. Rank 0 calls this within `Ranks.lead`."""
+        shares = self.shares(path, self._ranks.count)
+        tasks = [Verification(self.suffix, path, share) for share in shares]
+        self._ranks.share(tasks, lambda task: self.verify_share(path, task.share))
+
+    @abstractmethod
+    def shares(self, path: str, count: int) -> list[Any]:
+        """Divide the checkpoint into `count` parts of about equal size."""
+
+    @abstractmethod
+    def verify_share(self, path: str, share: Any) -> None:
+        """Read one of the `shares`, and raise a `TensorkeepError` if it is damaged."""
+
+    @abstractmethod
     def delete(self, path: str) -> None: ...
 
     def close(self) -> None:
         """Free the snapshot's buffers. The store may still be used afterwards."""
+        self._snapshots.release()
+
+    @abstractmethod
+    def _open(self, path: str) -> Document: ...
+
+    @abstractmethod
+    def _stored(self, path: str, document: Document, objects: Mapping[str, Any]) -> StoredState: ...
+
+
+def equal_shares(sizes: Mapping[Any, int], count: int) -> list[list[Any]]:
+    """Cut the items, in their order, into `count` runs of about equal size."""
+    shares: list[list[Any]] = [[] for _ in range(count)]
+    total, before = sum(sizes.values()) + 1, 0
+    for item, size in sizes.items():
+        shares[(before + size // 2) * count // total].append(item)
+        before += size
+    return shares

@@ -3,74 +3,73 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any
 
-from tensorkeep.files.places import StorageOptions, open_sink, remove
+from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.errors import FormatError, TensorkeepError
+from tensorkeep.files.places import open_sink, remove
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.training import OWN_KEY
-from tensorkeep.training.live.copy import read
-from tensorkeep.training.stores.base import Header
-from tensorkeep.training.stores.random_state import random_state, set_random_state
-from tensorkeep.training.stores.snapshot import Snapshots
-from tensorkeep.training.stores.stateful import restore_objects, states_of, usable_device
+from tensorkeep.training.stores.base import CheckpointStore, StoredState, equal_shares
+from tensorkeep.training.stores.header import Header
+from tensorkeep.training.stores.non_finite import NonFinite
+from tensorkeep.training.stores.random_state import random_state
+from tensorkeep.training.stores.stateful import LiveState
 from tensorkeep.training.stores.weights_only import plain_tree
 
-_T = TypeVar("_T")
 
-
-class FileStore:
+class FileStore(CheckpointStore):
     suffix = ".pt"
-    rank = 0
 
-    def __init__(self, allow: Any = (), storage_options: StorageOptions = None) -> None:
-        self._allow = allow
-        self._options = storage_options
-        self._snapshots = Snapshots()
+    def snapshot(self, path: str, header: Header, live: LiveState) -> Callable[[], NonFinite]:
+        entries = {**header.entries(), **live.states}
+        entries[OWN_KEY] |= {"notes": live.notes, "random": random_state()}
+        copied, weights = self._snapshots.begin(plain_tree(entries)), live.weights
 
-    def snapshot(
-        self, path: str, header: Header, objects: Mapping[str, Any], values: Mapping[str, Any]
-    ) -> Callable[[], None]:
-        entries = {**header.entries(), **states_of(objects), **values}
-        entries[OWN_KEY]["random"] = random_state()
-        copied = self._snapshots.begin(plain_tree(entries))
-
-        def write() -> None:
-            file = ZipFile.of(copied())
+        def write() -> NonFinite:
+            tree = copied()
+            found = NonFinite.among((name, tree[name]) for name in weights)
+            tree[OWN_KEY]["non_finite"] = found.count
+            file = ZipFile.of(tree)
             with open_sink(path, durable=True, storage_options=self._options) as sink:
                 file.write(sink)
+            return found
 
         return write
 
-    def restore(self, path: str, objects: Mapping[str, Any]) -> dict[str, Any]:
-        with self._opened(path) as document:
-            entries = document.tree
-            taken = {"step", "metrics", OWN_KEY, *entries[OWN_KEY]["objects"]}
-            plain = {name: value for name, value in entries.items() if name not in taken}
-            values: dict[str, Any] = read(plain, document, self._allow, device=usable_device())
-            restore_objects(objects, entries, document, self._allow)
-            # Last, since restoring an object may draw random numbers.
-            set_random_state(read(entries[OWN_KEY]["random"], document))
-        return values
-
-    def gather(self, value: _T) -> list[_T]:
-        return [value]
-
     def header(self, path: str) -> Header | None:
-        with self._opened(path) as document:
+        with self._open(path) as document:
             return Header.of(document.tree)
 
-    def verify(self, path: str) -> None:
-        with self._opened(path) as document:
-            for storage in (*document.table.by_storage(), *document.extras.values()):
+    def salvaged_header(self, path: str) -> Header | None:
+        options = ReadOptions(salvage=True, storage_options=self._options)
+        with suppress(TensorkeepError), open_document(path, options) as document:
+            return Header.of(document.tree)
+        return None
+
+    def shares(self, path: str, count: int) -> list[Any]:
+        return [(number, count) for number in range(count)]
+
+    def verify_share(self, path: str, share: Any) -> None:
+        number, count = share
+        with self._open(path) as document:
+            storages: list[Storage] = [*document.table.by_storage(), *document.extras.values()]
+            for storage in equal_shares({each: each.nbytes for each in storages}, count)[number]:
                 storage.verify()
 
     def delete(self, path: str) -> None:
         remove(path, self._options)
 
-    def close(self) -> None:
-        self._snapshots.release()
-
-    def _opened(self, path: str) -> Document:
+    def _open(self, path: str) -> Document:
         return open_document(path, ReadOptions(storage_options=self._options))
+
+    def _stored(self, path: str, document: Document, objects: Mapping[str, Any]) -> StoredState:
+        if Header.of(document.tree) is None:
+            raise FormatError("a Checkpointer did not write it", "Read it with tensorkeep.load")
+        states = dict(document.tree)
+        del states["step"], states["metrics"]
+        own = states.pop(OWN_KEY)
+        return StoredState(states, own.get("notes"), own.get("random"))

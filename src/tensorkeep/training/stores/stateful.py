@@ -1,25 +1,38 @@
-"""The objects of a checkpoint: getting the state of each, and putting it back."""
+"""The objects of a checkpoint, and getting the state of each."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn import Module
-from torch.optim import Optimizer, lr_scheduler
+from torch.nn import Module, Parameter
+from torch.optim import Optimizer
 
-from tensorkeep.errors import MismatchError, TensorkeepWarning, listing
-from tensorkeep.formats.document import Document
-from tensorkeep.training.live.copy import read
-from tensorkeep.training.model.load_into import Loading
-from tensorkeep.training.optimizer.matching import Models, are_named, saved_slots
-from tensorkeep.training.optimizer.restore import (
-    is_optimizer_state,
-    optimizer_state,
-    restore_optimizer,
-)
+from tensorkeep.training.optimizer.matching import Models
+from tensorkeep.training.optimizer.restore import optimizer_state
+from tensorkeep.training.stores.data_loader import is_stateful_loader, loader_state
+from tensorkeep.training.stores.numpy_scalars import numpy_scalars
+
+
+@dataclass
+class LiveState:
+    """What one call of `save` was given."""
+
+    objects: dict[str, Any]  # those that have state
+    states: dict[str, Any]  # of the objects, and the plain values
+    weights: list[str]  # the names in which a NaN means that the run has diverged
+    notes: dict[str, Any]  # what a restore needs to know that the states do not say
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> LiveState:
+        objects = {name: obj for name, obj in given.items() if has_state(obj)}
+        states = {name: _state_of(obj, objects) for name, obj in objects.items()}
+        states |= {name: value for name, value in given.items() if name not in objects}
+        weights = [name for name in states if name in objects or _is_weights(states[name])]
+        scalars = {name: found for name in states if (found := numpy_scalars(states[name]))}
+        return cls(objects, states, weights, {"numpy_scalars": scalars})
 
 
 def has_state(obj: object) -> bool:
@@ -27,83 +40,12 @@ def has_state(obj: object) -> bool:
     return has_method or isinstance(obj, torch.Generator)
 
 
-def states_of(objects: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: _state_of(obj, objects) for name, obj in objects.items()}
-
-
-def restore_objects(
-    objects: Mapping[str, Any],
-    saved: Mapping[str, Any],
-    document: Document | None = None,
-    allow: Any = (),
-) -> None:
-    """`saved` holds parts of the tree of `document`, or without one, live states."""
-    # An optimizer's state goes where its parameters are, and a scheduler may set its optimizer.
-    for name in sorted(objects, key=lambda name: _restore_order(objects[name])):
-        try:
-            _restore(objects[name], saved[name], objects, document, allow)
-        except MismatchError as error:
-            cause = f"{name!r} cannot be restored: {error.cause}"
-            raise MismatchError(cause, error.advice, paths=error.paths) from None
-
-
 def usable_device() -> str | None:
     """Where saved tensors go that nothing is a template for: where they were, if they can."""
     return None if torch.accelerator.is_available() else "cpu"
 
 
-def _restore_order(obj: object) -> int:
-    return 0 if isinstance(obj, Module) else 1 if isinstance(obj, Optimizer) else 2
-
-
-def _state_of(obj: Any, objects: Mapping[str, Any]) -> Any:
-    if isinstance(obj, Optimizer):
-        return optimizer_state(obj, _models_of(obj, objects))
-    return obj.get_state() if isinstance(obj, torch.Generator) else obj.state_dict()
-
-
-def _restore(
-    obj: Any, state: Any, objects: Mapping[str, Any], document: Document | None, allow: Any
-) -> None:
-    if isinstance(obj, Module) and isinstance(state, dict) and all(type(k) is str for k in state):
-        Loading(obj, allow=allow).run(state, "", document)
-        return
-    if document:
-        device = "cpu" if isinstance(obj, Optimizer) else usable_device()
-        state = read(state, document, allow, device=device, weights_only=True)
-    if isinstance(obj, Optimizer) and is_optimizer_state(state):
-        report = restore_optimizer(obj, state, _models_of(obj, objects))
-        if report.matched_by == "position" and are_named(saved_slots(state)):
-            warnings.warn(
-                f"the {type(obj).__name__} was saved with its model, but none of its parameters is "
-                "in a model given to restore(), so they were matched by position. Pass the model "
-                "that it trains, and build the optimizer after any copy of that model",
-                TensorkeepWarning,
-                stacklevel=2,
-            )
-    elif isinstance(obj, torch.Generator):
-        obj.set_state(state)
-    else:
-        if type(obj).__module__ == lr_scheduler.__name__:
-            _check_scheduler(obj, state)
-        obj.load_state_dict(state)
-
-
-def _check_scheduler(scheduler: Any, state: Mapping[str, Any]) -> None:
-    """torch's take any state at all. Between its versions a setting comes or goes, but not both."""
-    live, saved = (
-        {key for key in keys if not key.startswith("_") and key != "verbose"}
-        for keys in (scheduler.state_dict(), state)
-    )
-    if live - saved and saved - live:
-        raise MismatchError(
-            f"this is not the state of {type(scheduler).__name__}: it has "
-            f"{listing(sorted(saved - live))}, and lacks {listing(sorted(live - saved))}",
-            "To change the schedule, leave the scheduler out of restore()",
-        )
-
-
-def _models_of(optimizer: Optimizer, objects: Mapping[str, Any]) -> Models:
+def models_of(optimizer: Optimizer, objects: Mapping[str, Any]) -> Models:
     """The modules that it trains. Only if there are several do their names go into the names."""
     unclaimed = {id(each) for group in optimizer.param_groups for each in group["params"]}
     models = {}
@@ -112,3 +54,16 @@ def _models_of(optimizer: Optimizer, objects: Mapping[str, Any]) -> Models:
             models[name] = objects[name]
             unclaimed -= own
     return models if len(models) > 1 else next(iter(models.values()), None)
+
+
+def _state_of(obj: Any, objects: Mapping[str, Any]) -> Any:
+    if isinstance(obj, Optimizer):
+        return optimizer_state(obj, models_of(obj, objects))
+    if is_stateful_loader(obj):
+        return loader_state(obj)
+    return obj.get_state() if isinstance(obj, torch.Generator) else obj.state_dict()
+
+
+def _is_weights(value: object) -> bool:
+    """Whether a plain value is a parameter, or may be a state dict."""
+    return isinstance(value, Parameter | Mapping)

@@ -19,7 +19,7 @@ _NOT_PLAIN = frozenset({Call, Global, Unsavable, frozenset})
 
 
 def plain_tree(obj: object) -> Node:
-    """The tree of `obj`, with Python's numbers for numpy's."""
+    """The tree of `obj`, with Python's numbers for numpy's wherever that makes it loadable."""
     tree = capture(obj)
     if not any(map(_refused_name, nodes(tree))):
         return tree
@@ -65,4 +65,6 @@ class _PythonNumbers(Copier):
                 value = scalar.item()
                 if type(value) in (bool, int, float, complex, str, bytes):
                     return capture(value)
+        elif type(node) is Call and _refused_name(node):
+            return node  # stock refuses it either way, so the numbers in it keep their types
         return super().leaf(node)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
@@ -38,6 +39,13 @@ class SnapshotPlanner(DefaultSavePlanner):
         ]
         indices = (item.index for item in self._plan.items)
         self._copies = dict(zip(indices, snapshots.take(trees), strict=True))
+
+    def copies_of(self, names: Container[str]) -> list[tuple[str, Node]]:
+        return [(index.fqn, tree) for index, tree in self._copies.items() if index.fqn in names]
+
+    def set_value(self, name: str, value: int) -> None:
+        """Replace a value that was planned, if this rank is the one that writes it."""
+        self._copies.update({index: value for index in self._copies if index.fqn == name})
 
     def set_up_planner(
         self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False

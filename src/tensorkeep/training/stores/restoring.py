@@ -1,0 +1,210 @@
+"""Puts the objects of a checkpoint back: all of them, or none.
+
+Models and optimizers are too large to keep a copy of, but they can be checked beforehand. Any other
+object can only be tried. So those are loaded first, and put back if anything refuses.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer, lr_scheduler
+
+from tensorkeep.core.tree.nodes import Node
+from tensorkeep.errors import MismatchError, TensorkeepError, listing
+from tensorkeep.formats.document import Document
+from tensorkeep.training.live.copy import read
+from tensorkeep.training.model.load_into import Loading
+from tensorkeep.training.optimizer.restore import OptimizerLoading
+from tensorkeep.training.reports import LoadReport, OptimizerReport
+from tensorkeep.training.stores.data_loader import is_stateful_loader, restore_loader
+from tensorkeep.training.stores.frozen import Digests, compare_base
+from tensorkeep.training.stores.random_state import random_state, set_random_state
+from tensorkeep.training.stores.ranks import Ranks
+from tensorkeep.training.stores.stateful import models_of, usable_device
+
+_NO_REFUSALS = (TensorkeepError, OSError, MemoryError, torch.OutOfMemoryError, Warning)
+
+
+class Restoring:
+    """`saved` holds parts of the tree of `document`, by the names of the objects."""
+
+    def __init__(
+        self,
+        objects: Mapping[str, Any],
+        saved: Mapping[str, Node],
+        document: Document,
+        allow: Any,
+        *,
+        strict: bool,
+    ) -> None:
+        self._objects = {name: obj for name, obj in objects.items() if name in saved}
+        self._saved = saved
+        self._document = document
+        self._allow = allow
+        self._strict = strict
+        self._loadings: dict[str, Loading | OptimizerLoading] = {}
+        self.absent = [name for name in objects if name not in saved]
+        self.left_out = [name for name in saved if name not in objects]
+        self.reports: dict[str, LoadReport | OptimizerReport] = {}
+        self.base: dict[str, Digests] = {}  # the frozen parameters that were found as recorded
+        self.warnings: list[str] = []
+
+    def run(self, ranks: Ranks, frozen: Mapping[str, Digests]) -> None:
+        with ExitStack() as undo:
+            undo.callback(set_random_state, random_state())
+            with ranks.all_or_none():
+                self._check_models(frozen, undo)
+                self._check_optimizers(undo)
+            others = [name for name in self._objects if name not in self._loadings]
+            with ranks.all_or_none():
+                for name in others:
+                    undo.callback(_Backup(self._objects[name]).put_back)
+                    self._load(name)
+                for name in filter(self._can_only_be_tried, self._loadings):
+                    undo.callback(_Backup(self._objects[name]).put_back)
+                    self._apply(name)
+            with ranks.all_or_none():
+                for name in [name for name in self._loadings if name not in self.reports]:
+                    self._apply(name)
+                for name in filter(self._must_come_last, others):
+                    self._load(name)
+            undo.pop_all()
+
+    def _check_models(self, frozen: Mapping[str, Digests], undo: ExitStack) -> None:
+        for name, model in self._objects.items():
+            state = self._saved[name]
+            if not isinstance(model, Module) or not _has_names_for_keys(state):
+                continue
+            with _refusals_of(name):
+                self.base[name], others = compare_base(model, frozen.get(name, {}), self._strict)
+                if others:
+                    self.warnings.append(
+                        f"{name!r} was saved on another base: its frozen {listing(others)} had "
+                        "other values"
+                    )
+                optional = [*self.base[name], *others]
+                loading = Loading(model, strict=self._strict, allow=self._allow, optional=optional)
+                undo.callback(loading.undo)
+                loading.check(state, "", self._document)
+            self._loadings[name] = loading
+
+    def _check_optimizers(self, undo: ExitStack) -> None:
+        for name, optimizer in self._objects.items():
+            if not isinstance(optimizer, Optimizer):
+                continue
+            models = models_of(optimizer, self._objects)
+            loading = OptimizerLoading(optimizer, models, strict=self._strict, allow=self._allow)
+            with _refusals_of(name):
+                loading.check(self._saved[name], self._document)
+            for group in optimizer.param_groups:  # which a scheduler may set as it is loaded
+                undo.callback(group.update, dict(group))
+            if loading.ignored_names:
+                self.warnings.append(
+                    f"the {type(optimizer).__name__} was saved with its model, but none of its "
+                    "parameters is in a model given to restore(), so they were matched by "
+                    "position. Pass the model that it trains, and build the optimizer after any "
+                    "copy of that model"
+                )
+            self._loadings[name] = loading
+
+    def _can_only_be_tried(self, name: str) -> bool:
+        """Whether it is an optimizer with a load of its own, and need not wait for its model."""
+        loading = self._loadings[name]
+        if not isinstance(loading, OptimizerLoading) or not loading.can_refuse_late:
+            return False
+        groups = self._objects[name].param_groups
+        return not any(is_lazy(each) or each.is_meta for g in groups for each in g["params"])
+
+    def _apply(self, name: str) -> None:
+        with _refusals_of(name):
+            self.reports[name] = self._loadings[name].apply()
+
+    def _load(self, name: str) -> None:
+        obj, saved = self._objects[name], self._saved[name]
+        state = read(saved, self._document, self._allow, device=usable_device(), weights_only=True)
+        with _refusals_of(name):
+            if isinstance(obj, torch.Generator):
+                obj.set_state(state)
+            elif is_stateful_loader(obj):
+                restore_loader(obj, state)
+            else:
+                if type(obj).__module__ == lr_scheduler.__name__:
+                    _check_scheduler(obj, state)
+                obj.load_state_dict(state)
+
+    def _must_come_last(self, name: str) -> bool:
+        """Whether it is a generator, or holds a model or optimizer that it may read or set."""
+        obj = self._objects[name]
+        held = set(map(id, _attributes(obj).values()))
+        holds_one = any(id(self._objects[each]) in held for each in self._loadings)
+        return holds_one or isinstance(obj, torch.Generator)
+
+
+class _Backup:
+    """An object's attributes, and a copy of its state for whatever a load changes in place."""
+
+    def __init__(self, obj: Any) -> None:
+        self._obj = obj
+        self._attributes = dict(_attributes(obj))
+        self._state: Any = None
+        if isinstance(obj, torch.Generator):
+            self._state = obj.get_state()
+        elif is_stateful_loader(obj):  # which would start its workers if asked for its state
+            self._state = obj.generator and obj.generator.get_state()
+        else:
+            with suppress(Exception):  # some objects have no state until they are loaded
+                self._state = copy.deepcopy(obj.state_dict())
+
+    def put_back(self) -> None:
+        obj = self._obj
+        _attributes(obj).clear()
+        _attributes(obj).update(self._attributes)
+        if self._state is None:
+            return
+        if isinstance(obj, torch.Generator) or is_stateful_loader(obj):
+            getattr(obj, "generator", obj).set_state(self._state)
+            return
+        with suppress(Exception):  # the first refusal is the one to report
+            obj.load_state_dict(self._state)
+
+
+def _attributes(obj: object) -> dict[str, Any]:
+    return getattr(obj, "__dict__", {})
+
+
+def _has_names_for_keys(state: Node) -> bool:
+    return isinstance(state, dict) and all(type(key) is str for key in state)
+
+
+@contextmanager
+def _refusals_of(name: str) -> Iterator[None]:
+    try:
+        yield
+    except MismatchError as error:
+        cause = f"{name!r} cannot be restored: {error.cause}"
+        raise MismatchError(cause, error.advice, paths=error.paths) from None
+    except _NO_REFUSALS:
+        raise
+    except Exception as error:
+        raise MismatchError(f"{name!r} cannot be restored: it raised {error!r:.500}") from error
+
+
+def _check_scheduler(scheduler: Any, state: Mapping[str, Any]) -> None:
+    """torch's take any state at all. Between its versions a setting comes or goes, but not both."""
+    live, saved = (
+        {key for key in keys if not key.startswith("_") and key != "verbose"}
+        for keys in (scheduler.state_dict(), state)
+    )
+    if live - saved and saved - live:
+        raise MismatchError(
+            f"this is not the state of {type(scheduler).__name__}: it has "
+            f"{listing(sorted(saved - live))}, and lacks {listing(sorted(live - saved))}",
+            "To change the schedule, leave the scheduler out of restore()",
+        )
