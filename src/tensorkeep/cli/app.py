@@ -14,7 +14,18 @@ from tensorkeep.cli.failures import FAILURES
 from tensorkeep.cli.output import DONE, WRONG_USAGE
 from tensorkeep.errors import UsageError
 
-COMMANDS = ("inspect", "explain", "shrink", "convert", "edit", "diff", "verify", "recover")
+COMMANDS = (
+    "inspect",
+    "explain",
+    "shrink",
+    "convert",
+    "edit",
+    "diff",
+    "verify",
+    "recover",
+    "archive",
+    "extract",
+)
 _EXAMPLES = (
     "tensorkeep inspect model.pt",
     "tensorkeep explain model.pt --html why.html",

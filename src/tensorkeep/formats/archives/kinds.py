@@ -13,6 +13,7 @@ from tensorkeep.formats.archives.folder import ArchiveFolder
 from tensorkeep.formats.archives.tar import TarArchive
 from tensorkeep.formats.archives.zip import ZipArchive
 from tensorkeep.formats.compression import codec_of, decompress, peek_content
+from tensorkeep.formats.tka import frames as tka_frames
 from tensorkeep.formats.zip import listing as zip_listing
 
 HEAD = 512  # bytes by which a file is recognised
@@ -25,11 +26,19 @@ class ArchiveKind(NamedTuple):
     read: Callable[[Source], Archive]
 
 
+def _read_tka(source: Source) -> Archive:
+    from tensorkeep.formats.tka.archive import TkaArchive  # which needs numpy
+    from tensorkeep.formats.tka.contents import Contents
+
+    return TkaArchive(Contents(source))
+
+
 _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".nemo")
 
 KINDS = [
     ArchiveKind("zip", (".zip", ".mar"), zip_listing.matches, ZipArchive),
     ArchiveKind("tar", _TAR_SUFFIXES, tar_headers.matches, TarArchive),
+    ArchiveKind("tka", (".tka",), tka_frames.matches, _read_tka),
 ]
 
 

@@ -1,0 +1,1 @@
+"""The format of `tensorkeep archive`, which docs/archive-format.md specifies."""

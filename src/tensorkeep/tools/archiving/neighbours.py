@@ -1,0 +1,64 @@
+"""Finds, among the streams so far, those that a new one may be coded against."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorkeep.formats.tka.transforms import WIDTHS
+from tensorkeep.tools.archiving.recent import Recent
+from tensorkeep.tools.archiving.streams import Stream
+
+
+class Relatives(NamedTuple):
+    previous: Stream | None  # the same tensor in the neighbouring checkpoint
+    master: Stream | None  # wider floats, of which it may be a cast
+
+
+class Neighbours:
+    """Its keys are hashes. Two that collide only make for a poor base."""
+
+    def __init__(self) -> None:
+        self._by_name: Recent[Stream] = Recent(100_000)
+        self._by_signs: Recent[Stream] = Recent(20_000)
+
+    def of(self, stream: Stream, series: list[str]) -> Relatives:
+        found = (self._by_name.get(_name_key(stream, pattern)) for pattern in series)
+        earlier = [each for each in dict.fromkeys(found) if each and each.dtype is stream.dtype]
+        # The ranks of one step have the same names, so the values have to decide.
+        if len(earlier) > 1 and stream.dtype:
+            earlier.sort(key=lambda other: _distance(stream, other))
+        return Relatives(earlier[0] if earlier else None, self._master_of(stream))
+
+    def add(self, stream: Stream, series: list[str]) -> None:
+        for pattern in series:
+            self._by_name.put(_name_key(stream, pattern), stream)
+        if stream.dtype and stream.dtype.kind == "float":
+            self._by_signs.put(hash((stream.dtype.word, _signs(stream))), stream)
+
+    def _master_of(self, stream: Stream) -> Stream | None:
+        """A cast keeps each sign, whatever the two are called."""
+        if not stream.dtype or stream.dtype.kind != "float":
+            return None
+        signs, wider = _signs(stream), [width for width in WIDTHS if width > stream.dtype.word]
+        return next(filter(None, (self._by_signs.get(hash((w, signs))) for w in wider)), None)
+
+
+def _name_key(stream: Stream, pattern: str) -> int:
+    return hash((pattern, stream.name, stream.dtype and stream.dtype.name))
+
+
+def _signs(stream: Stream) -> tuple[int, bytes]:
+    assert stream.dtype
+    width = stream.dtype.word
+    return stream.size // width, (np.frombuffer(stream.probe, f"<i{width}") < 0).tobytes()
+
+
+def _distance(a: Stream, b: Stream) -> float:
+    """About the bits that the differences between their probes would take."""
+    assert a.dtype
+    if a.size != b.size or len(a.probe) != len(b.probe):
+        return np.inf
+    ours, theirs = (np.frombuffer(each.probe, f"<i{a.dtype.word}") for each in (a, b))
+    return float(np.log2(np.abs((ours - theirs).astype(np.float64)) + 1).sum())
