@@ -198,6 +198,7 @@ def test_stable_baselines():
 def test_shrink_never_replaces_an_archive_by_its_member(name, tmp_path):
     path = pack(tmp_path, name, {"config.yaml": b"size: 3", "model.pt": STOCK})
     before = path.read_bytes()
-    with pytest.raises(tk.UsageError):
-        tk.shrink(path, path, force=True)
+    for source in (path, path / "model.pt"):
+        with pytest.raises(tk.UsageError, match="replace the archive"):
+            tk.shrink(source, path, force=True)
     assert path.read_bytes() == before

@@ -250,3 +250,17 @@ def test_shrink_in_place_leaves_what_others_depend_on(tmp_path):
     report = tk.shrink_in_place([top, top / "model.nemo", top / "model.nemo" / "weights.ckpt"])
     assert (report.files, len(report.skipped), report.ok) == ([], 6, True)
     assert contents(tmp_path) == before
+
+
+def test_commands_that_read_only_the_model_say_what_they_passed_over(trainer, tmp_path):
+    folder = trainer / "checkpoint-500"
+    for report in (
+        tk.inspect(folder),
+        tk.diff(folder, folder),
+        tk.convert(folder, tmp_path / "out.pt"),
+        tk.shrink(folder, dry_run=True),
+    ):
+        assert "'optimizer.pt'" in " ".join(report.notes)
+        assert "optimizer.pt" in str(report)
+    (folder / "optimizer.pt").unlink()
+    assert not tk.inspect(folder).notes

@@ -16,6 +16,7 @@ from tensorkeep.errors import about, printable
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.formats.held import open_held
 from tensorkeep.frameworks.materialize import Materializer
 
 
@@ -50,7 +51,7 @@ class Checkpoint:
     def tensors(self) -> Mapping[str, LazyTensor]:
         """Every tensor by its path. One that was saved under two paths is the same object."""
         with about(self._document.name):
-            found = tensors_by_path(self._document.tree)
+            found = tensors_by_path(open_held(self._document).tree)
         return MappingProxyType({path: self._maker.make_tensor(t) for path, t in found.items()})
 
     def close(self) -> None:

@@ -75,6 +75,12 @@ def is_marked(source: Source) -> bool:
     return bool(marked or _PICKLE_MARK.match(head) or shards.matches(head, source))
 
 
+def is_checkpoint_by_mark(source: Source) -> bool:
+    """Whether it begins as the files of `torch.save` or of safetensors do."""
+    head = source.peek(0, HEAD)
+    return bool(_first_match(_MARKED, head, source) or containers.ZIP.matches(head, source))
+
+
 def _finish(document: Document, options: ReadOptions) -> None:
     try:
         document.become_origin(salvaged=options.salvage)

@@ -12,7 +12,7 @@ from tensorkeep.core.limits import Budget
 from tensorkeep.core.tensors.storage import LostStorage, Storage
 from tensorkeep.core.tree.nodes import Node, Table, is_tensor
 from tensorkeep.core.tree.paths import paths_by_storage, walk
-from tensorkeep.errors import FETCH_OR_RECOVER, CorruptError, TensorkeepError
+from tensorkeep.errors import FETCH_OR_RECOVER, CorruptError, TensorkeepError, listing
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import StorageOptions
 from tensorkeep.files.sources import Source
@@ -76,6 +76,13 @@ class Document:
     def stored_bytes(self) -> int:
         """Of all its files, as they are on disk."""
         return sum(source.stored_size for source in self.sources)
+
+    @property
+    def passed_over_notes(self) -> list[str]:
+        if not self.passed_over:
+            return []
+        names = listing(self.passed_over)
+        return [f"Only the model of {self.name} was read. Passed over: {names}"]
 
     def check(self) -> None:
         """Raise unless every view lies within bytes that the file has."""

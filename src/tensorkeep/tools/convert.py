@@ -18,6 +18,7 @@ from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.core.tree.selection import Patterns, select
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.files.places import Place, StorageOptions
+from tensorkeep.formats.held import open_held
 from tensorkeep.tools.rewrite import Rewrite
 from tensorkeep.tools.transforms import state_dicts
 from tensorkeep.tools.transforms.dtypes import Cast, Rules, cast_lines
@@ -101,7 +102,12 @@ def convert(
     with Rewrite(src, progress, storage_options) as job:
         target.require_free(src, force)
         document, conversion = job.source, Conversion(job.source, target.format)
-        job.tree = conversion.without_modules(keys.branch(job.tree, key or ""))
+        held = open_held(document)
+        if held.paths:
+            job.notes.append(
+                f"The checkpoint held as bytes at {listing(held.paths, 3)} was unpacked"
+            )
+        job.tree = conversion.without_modules(keys.branch(held.tree, key or ""))
         if drop:
             job.remove("pattern", partial(select, drop=drop))
         job.cast(rules)

@@ -17,6 +17,7 @@ from tensorkeep.errors import UsageError, about, listing
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.formats.held import open_held
 from tensorkeep.tools.compare.child_order import state_dict_order_notes
 from tensorkeep.tools.compare.distance import TensorDistance
 from tensorkeep.tools.compare.items import list_contents
@@ -113,7 +114,9 @@ def diff(
         raise UsageError(f"tolerances must be zero or more, not rtol={rtol} and atol={atol}")
     options = ReadOptions(storage_options=storage_options)
     with closing(open_document(a, options)) as first, closing(open_document(b, options)) as second:
-        trees = keys.branch_of_each([first.tree, second.tree], key or "")
+        # Comparing the bytes is stricter, so a held checkpoint is opened only for its tensors.
+        roots = [open_held(d).tree if tensors_only or key else d.tree for d in (first, second)]
+        trees = keys.branch_of_each(roots, key or "")
         sides: list[ItemsByPath] = []
         for document, tree in zip((first, second), trees, strict=True):
             with about(document.name):
@@ -186,6 +189,8 @@ def _file_notes(a: Document, b: Document) -> Iterator[str]:
     if usual | a.metadata != usual | b.metadata:
         yield "the safetensors metadata differs"
     for side, document in (("A", a), ("B", b)):
+        if document.passed_over:
+            yield f"not compared: {listing(document.passed_over)}, beside the model in {side}"
         if document.extras:
             records = count_text(len(document.extras), "record")
             yield f"not compared: {records} beside the checkpoint in {side}"

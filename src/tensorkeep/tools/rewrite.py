@@ -38,17 +38,19 @@ class Rewrite(ExitStack):
         self._progress = progress
         self._options = ReadOptions(salvage=salvage, storage_options=storage_options)
         self._documents: list[Document] = []
-        self.source = self.read(src)
-        self.tree: Node = self.source.tree
         self.dropped: list[removal.Dropped] = []
         self.casts: list[dtypes.Cast] = []
         self.renamed: list[renaming.Renamed] = []
         self.notes: list[str] = []
+        self.source = self.read(src)
+        self.tree: Node = self.source.tree
 
     def read(self, src: Place) -> Document:
         """Open a source, until the new checkpoint is written."""
-        self._documents.append(self.enter_context(open_document(src, self._options)))
-        return self._documents[-1]
+        document = self.enter_context(open_document(src, self._options))
+        self._documents.append(document)
+        self.notes += document.passed_over_notes
+        return document
 
     def remove(self, reason: str, selector: removal.Selector) -> None:
         self.tree, dropped, notes = removal.remove(self.tree, reason, selector)

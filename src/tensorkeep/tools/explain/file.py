@@ -13,6 +13,7 @@ from tensorkeep.core.roles.classify import Used
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.core.tree.paths import is_module
 from tensorkeep.formats.document import Document
+from tensorkeep.formats.held import open_held
 from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.frameworks.capture import capture
 from tensorkeep.pickling.writer import write_pickle
@@ -107,13 +108,16 @@ def explain_live(obj: object, progress: Progress) -> ExplainReport:
 
 def explain_document(document: Document, progress: Progress, copies: bool = True) -> ExplainReport:
     """Without `copies` it does not look for equal tensors, and so reads none."""
-    tree: Node = document.tree
+    held = open_held(document)
+    tree: Node = held.tree
     used = OptimizerState(tree).used
     entries = accounting.tensor_entries(tree, used, progress, copies)
     if document.format.may_be_text:
         entries = accounting.rescaled(entries, document.file_bytes - document.structure_bytes)
     if document.format.holds_trees:  # or else its header is all container
-        entries += accounting.pickle_entries(tree, document.structure_bytes)
+        entries += accounting.pickle_entries(
+            tree, max(document.structure_bytes - held.tensor_bytes, 0)
+        )
     entries += [
         Entry("extra", name, accounting.stored_bytes(record), "a record of the zip file")
         for name, record in document.extras.items()
@@ -122,14 +126,15 @@ def explain_document(document: Document, progress: Progress, copies: bool = True
     entries = _with_container(entries, document.file_bytes)
 
     size = document.stored_bytes
-    notes = []
+    notes = [f"{note}." for note in held.notes]
     if size != document.file_bytes:
         entries = accounting.rescaled(entries, size)
         notes.append(
             f"It is compressed, from {size_text(document.file_bytes)}. The sizes above are each "
             "part's share of that, scaled to the size on disk."
         )
-    shrinkable = document.format.rewritten_as is not None and not document.trailing_bytes
+    shrinkable = document.format.rewritten_as is not None
+    shrinkable &= not (document.trailing_bytes or held.paths)
     fixes = FileFixes(
         document.name, document.format, shrinkable=shrinkable, is_module=is_module(tree)
     )

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, count_text, size_text, table
 from tensorkeep.errors import TensorkeepError, listing
@@ -129,7 +130,10 @@ def _explain_each(
                 failures.append((found, found.error))
             elif found.document:
                 # Looking for copies among tensors reads some, so only the folder's model gets it.
-                report = explain_document(found.document, progress, survey.stands_for_all(found))
+                with collector_paused():
+                    report = explain_document(
+                        found.document, progress, survey.stands_for_all(found)
+                    )
                 facts = found.files, position_of(found), found.is_member, not obstacle(found)
                 explained.append(Explained(found.path, replace(report, file=found.name), *facts))
         except (TensorkeepError, OSError) as error:

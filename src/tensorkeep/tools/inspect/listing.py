@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 
 from tensorkeep.core.gc import collector_paused
-from tensorkeep.core.report import Line, Report, count_text, size_text
+from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text
 from tensorkeep.core.roles.scratch import is_lua_module
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor, Tensor
@@ -18,6 +18,7 @@ from tensorkeep.errors import UsageError
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.formats.held import open_held
 from tensorkeep.tools.describe import Texts, kind_text, shortened, tensor_text, value_text
 from tensorkeep.tools.inspect.folding import OutlineNode, draw
 
@@ -61,6 +62,7 @@ class InspectReport(Report):
     _python: bool
     _outline: list[str]
     _remarks: list[str]
+    notes: list[str] = field(default_factory=list)
 
     def _lines(self) -> Iterator[str | Line]:
         own = [tensor for tensor in self.tensors if tensor.tied_to is None]
@@ -88,6 +90,7 @@ class InspectReport(Report):
         else:
             yield Line("It holds only tensors, containers and plain values.", "good")
         yield from (Line(remark, "faint") for remark in self._remarks)
+        yield from note_lines(self.notes)
 
 
 def inspect(
@@ -109,9 +112,11 @@ def inspect(
         raise UsageError("the depth must be at least 1")
     options = ReadOptions(storage_options=storage_options)
     with open_document(f, options) as document, collector_paused():
-        listing = _Listing(document.tree, Matcher(patterns), brief=fold)
+        held = open_held(document)
+        listing = _Listing(held.tree, Matcher(patterns), brief=fold)
         outline, abridged = draw(listing.root, depth=depth, fold=fold)
-        others = document.table.others + Table.of(document.reading.side_effects).others
+        table = Table.of(held.tree) if held.paths else document.table
+        others = table.others + Table.of(document.reading.side_effects).others
         names = {name for name in others if type(name) is Global}
         if (
             document.format.language == "lua"
@@ -131,6 +136,7 @@ def inspect(
             document.python,
             outline,
             list(_remarks(document, abridged)),
+            [*document.passed_over_notes, *held.notes],
         )
 
 

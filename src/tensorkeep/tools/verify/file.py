@@ -12,6 +12,7 @@ import numpy as np
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, Report, columns, count_text, note_lines, size_text
 from tensorkeep.core.tensors.views import AnyTensor, Tensor
+from tensorkeep.core.tree.nodes import Table
 from tensorkeep.errors import FETCH_OR_RECOVER, CorruptError, FormatError
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Place
@@ -19,6 +20,7 @@ from tensorkeep.files.sources import SliceSource, Source
 from tensorkeep.formats.archives.folder import ArchiveFolder, MemberSource
 from tensorkeep.formats.detect import open_content
 from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.formats.held import open_held
 from tensorkeep.tools.compare.items import list_contents
 from tensorkeep.tools.damage import Damage
 from tensorkeep.tools.doubts import doubt_notes, recovery_marks
@@ -126,7 +128,12 @@ class Audit:
             self._problems.append(Problem("structure", "", error.cause))
 
     def check(self, document: Document, prefix: str = "") -> None:
-        items = list_contents(document.tree).values()
+        held = open_held(document)
+        table = Table.of(held.tree) if held.paths else document.table
+        self._problems += [
+            Problem("record", prefix + at, e.cause) for at, e in held.damaged.items()
+        ]
+        items = list_contents(held.tree).values()
         tensors = [(i.path, i.content.value) for i in items if i.content.kind == "tensor"]
         records = {**document.extras, **document.bookkeeping}
         self._tensors += len(tensors)
@@ -134,7 +141,7 @@ class Audit:
         self._is_recovered |= bool(recovery_marks(document))
         self._notes += doubt_notes(document)
 
-        damage = Damage([*document.table.by_storage(), *records.values()], self._progress)
+        damage = Damage([*table.by_storage(), *records.values()], self._progress)
         views = [view for _, tensor in tensors for view in tensor.views() if not view.is_meta]
         reached = {view.storage for view in views}
         search = _NonFinite(Workload(reached))
@@ -146,7 +153,7 @@ class Audit:
         for name, storage in records.items():
             if cause := damage.of_storage(storage):
                 self._problems.append(Problem("record", prefix + name, cause))
-        for storage in document.table.by_storage():  # such as those of tensors that have no path
+        for storage in table.by_storage():  # such as those of tensors that have no path
             if storage not in reached and (cause := damage.of_storage(storage)):
                 self._problems.append(Problem("structure", "", cause))
 

@@ -38,6 +38,7 @@ class Destination:
 
     def is_part_of(self, src: Place, document: Document) -> bool:
         files = [source.path for source in document.sources if source.path]
+        files += [document.archive] if document.archive else []
         same = (places.same_file(file, self.place, self.storage_options) for file in [src, *files])
         return any(same)
 

@@ -38,6 +38,11 @@ def prepare_destination(
     in_place = destination.is_part_of(src, document)
     if in_place and path_of(destination.place) is None:
         raise UsageError("a file object cannot be replaced safely", "Give its path")
+    if in_place and document.archive:
+        raise UsageError(
+            "this would replace the archive by one of the files in it",
+            "Choose another name, outside the archive",
+        )
     if in_place and (is_several_files(document) or not document.format.same_loader):
         raise UsageError(
             "the new file would be of another kind, which what reads this one may not expect",
@@ -60,4 +65,5 @@ def prepare_destination(
 
 
 def is_several_files(document: Document) -> bool:
-    return bool(document.folder) or len({source.name for source in document.sources}) > 1
+    is_folder = document.folder not in (None, document.archive)
+    return is_folder or len({source.name for source in document.sources}) > 1

@@ -1,0 +1,99 @@
+"""Checkpoints that a pickle holds as bytes, as skorch holds its module.
+
+Whatever loads or rewrites the file keeps those bytes. Whatever lists its tensors looks inside.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from tensorkeep.core.limits import Budget
+from tensorkeep.core.tree.copier import substitute
+from tensorkeep.core.tree.nodes import Node, nodes
+from tensorkeep.core.tree.paths import walk
+from tensorkeep.errors import CorruptError, FormatError, UnsafeError, listing
+from tensorkeep.files.sources import MemorySource
+from tensorkeep.formats import detect
+from tensorkeep.formats.document import Document, ReadOptions
+
+_SHORTEST = 64
+
+
+@dataclass
+class Held:
+    tree: Node  # with each held checkpoint's tree in place of its bytes
+    paths: list[str] = field(default_factory=list)
+    tensor_bytes: int = 0
+    damaged: dict[str, CorruptError] = field(default_factory=dict)  # by path; these stay bytes
+
+    @property
+    def notes(self) -> list[str]:
+        notes = [f"The checkpoint held as bytes at {path!r} is damaged" for path in self.damaged]
+        if self.paths:
+            notes.append(f"What is below {listing(self.paths, 3)} is a checkpoint held as bytes")
+        return notes
+
+
+def open_held(document: Document) -> Held:
+    held = Held(document.tree)
+    holders = [node for node in nodes(document.tree) if bytes in map(type, _values(node))]
+    unread = {id(value) for holder in holders for value in _values(holder) if _may_be_one(value)}
+    trees: dict[int, Node] = {}  # by the id of their bytes
+    for visit in walk(document.tree) if unread else ():
+        # load_state_dict hands a module its extra state as it is, so its form must not change.
+        if id(data := visit.value) not in unread or "_extra_state" in visit.path:
+            continue
+        unread.remove(id(data))
+        try:
+            inner = _read(data, f"{document.name}: {visit.path}", document)
+        except CorruptError as error:
+            held.damaged[visit.path] = error
+            continue
+        if inner and (storages := inner.table.by_storage()):
+            trees[id(data)] = inner.tree
+            held.paths.append(visit.path)
+            held.tensor_bytes += sum(storage.nbytes for storage in storages)
+    if held.paths:
+        held.tree = substitute(document.tree, {id(n): _with_trees(n, trees) for n in holders})
+    return held
+
+
+def _values(node: Node) -> Iterable[Node]:
+    """Not the arguments of a call, where bytes are the data of an array or the like."""
+    if type(node) is dict or type(node) is OrderedDict:
+        return node.values()
+    return node if type(node) is list else ()
+
+
+def _may_be_one(value: Node) -> bool:
+    if type(value) is not bytes or len(value) < _SHORTEST:
+        return False
+    return detect.is_checkpoint_by_mark(MemorySource(value))
+
+
+def _read(data: bytes, name: str, outer: Document) -> Document | None:
+    """None if the bytes are something else. All that one file holds draws on its budget."""
+    source = MemorySource(data, name)
+    source.stored_size = min(len(data), outer.stored_bytes)
+    budget = outer.reading.budget
+    budget.spend_bytes(len(data))
+    try:
+        inner = detect.open_content(source, ReadOptions(outer.reading.encoding))
+    except (FormatError, UnsafeError):
+        return None
+    if not isinstance(inner, Document):
+        inner.close()
+        return None
+    budget.spend(Budget(source.stored_size).left - inner.reading.budget.left)
+    return inner
+
+
+def _with_trees(holder: Node, trees: dict[int, Node]) -> Node:
+    edited = copy.copy(holder)
+    for key, value in enumerate(holder) if type(holder) is list else holder.items():
+        if type(value) is bytes:
+            edited[key] = trees.get(id(value), value)
+    return edited
