@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from tensorkeep.api.split import Packed, join, split
     from tensorkeep.core.limits import Limits, limits
     from tensorkeep.core.tree.opaque import Opaque
+    from tensorkeep.tools.average import AverageReport, average
     from tensorkeep.tools.convert import ConvertReport, convert
     from tensorkeep.tools.diff import DiffReport, diff
     from tensorkeep.tools.edit import EditReport, edit
@@ -57,6 +58,7 @@ _HOMES = {
     "api.split": ["Packed", "join", "split"],
     "core.limits": ["Limits", "limits"],
     "core.tree.opaque": ["Opaque"],
+    "tools.average": ["AverageReport", "average"],
     "tools.convert": ["ConvertReport", "convert"],
     "tools.diff": ["DiffReport", "diff"],
     "tools.edit": ["EditReport", "edit"],
@@ -74,6 +76,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "AverageReport",
     "Checkpoint",
     "Checkpointer",
     "ConvertReport",
@@ -103,6 +106,7 @@ __all__ = [
     "UnsavableError",
     "UsageError",
     "VerifyReport",
+    "average",
     "convert",
     "diff",
     "dumps",

@@ -20,6 +20,7 @@ COMMANDS = (
     "shrink",
     "convert",
     "edit",
+    "average",
     "diff",
     "verify",
     "recover",

@@ -1,0 +1,125 @@
+"""`average`: the mean of the weights of several checkpoints, in any mix of formats."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from tensorkeep.core.progress import Progress
+from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
+from tensorkeep.core.tree import keys
+from tensorkeep.core.tree.nodes import Node
+from tensorkeep.core.tree.paths import tensors_by_path
+from tensorkeep.errors import UsageError, about, listing
+from tensorkeep.files.places import Place, StorageOptions, path_of
+from tensorkeep.formats.document import Document
+from tensorkeep.tools.compare.ties import lost_ties
+from tensorkeep.tools.rewrite import Rewrite
+from tensorkeep.tools.transforms.mean import Term, mean_of
+from tensorkeep.tools.transforms.optimizers import OptimizerState
+from tensorkeep.tools.transforms.state_dicts import LeftOut, without_modules
+from tensorkeep.tools.write.conversion import Conversion, left_out_lines
+from tensorkeep.tools.write.target import Target
+
+
+@dataclass(frozen=True, repr=False)
+class AverageReport(Report):
+    sources: list[str]
+    weights: list[float]
+    """The share of each source. They add up to 1."""
+    format: str
+    files: list[str]
+    file_bytes: int
+    averaged: list[str]
+    from_last: list[str]
+    """Tensors that are not weights, such as integers and counters."""
+    left_out: list[LeftOut]
+    notes: list[str]
+
+    def _lines(self) -> Iterator[str | Line]:
+        what = f"{count_text(len(self.averaged), 'tensor')} into {self.files[-1]}"
+        yield Line(f"Averaged {what} ({self.format}, {size_text(self.file_bytes)})", "heading")
+        shares = zip(self.weights, self.sources, strict=True)
+        yield from table([(f"{weight:.1%}", source) for weight, source in shares], "><")
+        if self.from_last:
+            yield f"Not weights, and so taken from the last: {listing(self.from_last, 4)}"
+        yield from left_out_lines(self.left_out)
+        yield from note_lines(self.notes)
+
+
+def average(
+    sources: Iterable[Place],
+    dst: Place,
+    *,
+    weights: Iterable[float] | None = None,
+    key: str | None = None,
+    force: bool = False,
+    progress: Progress = False,
+    storage_options: StorageOptions = None,
+) -> AverageReport:
+    """Write the mean of the floating-point weights, summed in float64, in the last one's dtypes.
+
+    Integers and plain values come from the last source, and optimizer state is left out.
+
+    Args:
+        dst: As for `convert`.
+        weights: One for each source. They are divided by their sum.
+        key: Average this branch of whichever sources have it.
+        force: Replace `dst` if it exists.
+    """
+    places = [] if path_of(sources) is not None else list(sources)
+    if not places:
+        raise UsageError("average takes a list of checkpoints")
+    factors = _checked_weights(weights, len(places))
+    target = Target(dst, None, False, storage_options)
+    with Rewrite(places[-1], progress, storage_options) as job:
+        for place in places:
+            target.require_free(place, force)
+        documents = [*map(job.read, places[:-1]), job.source]
+        *earlier, last = keys.branch_of_each([document.tree for document in documents], key or "")
+        conversion = Conversion(job.source, target.format)
+        trees = [
+            *(without_modules(tree).tree for tree in earlier),
+            conversion.without_modules(last),
+        ]
+        terms = list(map(_term, documents, trees, factors))
+        tree, averaged = mean_of(terms)
+        if gone := tensors_by_path(trees[-1]).keys() - tensors_by_path(tree).keys():
+            count = count_text(len(gone), "tensor")
+            job.notes.append(
+                f"The optimizer state ({count}) is left out, as it would not fit the mean"
+            )
+        if untied := [path for path, _ in lost_ties(*map(tensors_by_path, (terms[-1].tree, tree)))]:
+            job.notes.append(
+                f"These no longer share memory, as the sources differ: {listing(untied)}"
+            )
+        drafts = conversion.drafts(conversion.flattened(tree, sharded=False), None)
+        if copied := target.carry_companions(places[-1], None, force):
+            job.notes.append(f"Copied beside it: {listing(copied, 20)}")
+        files, size = job.write(drafts, target)
+        return AverageReport(
+            sources=[document.name for document in documents],
+            weights=[factor / sum(factors) for factor in factors],
+            format=target.format.name,
+            files=files,
+            file_bytes=size,
+            averaged=averaged,
+            from_last=terms[-1].others,
+            left_out=conversion.left_out,
+            notes=[*job.notes, *conversion.notes, *target.notes()],
+        )
+
+
+def _checked_weights(weights: Iterable[float] | None, count: int) -> list[float]:
+    factors = [1.0] * count if weights is None else [float(weight) for weight in weights]
+    if len(factors) != count:
+        raise UsageError(f"there are {len(factors):,} weights for {count_text(count, 'source')}")
+    if not (all(factor >= 0 for factor in factors) and 0 < sum(factors) < math.inf):
+        raise UsageError(f"weights are zero or more, and not all zero, unlike {factors}")
+    return factors
+
+
+def _term(document: Document, tree: Node, weight: float) -> Term:
+    with about(document.name):
+        return Term(document.name, OptimizerState(tree).removed().tree, weight)
