@@ -25,14 +25,14 @@ def has_own_copy(cls: type) -> bool:
     return any(fields.get(name, disabled) is not disabled for fields in own for name in _COPYING)
 
 
-def is_sharded(tensor: object) -> bool:
-    """Whether it is a DTensor, without importing torch.distributed."""
+def is_dtensor(tensor: object) -> bool:
+    """Told without importing torch.distributed."""
     return hasattr(tensor, "device_mesh")
 
 
 def is_custom(value: Any) -> bool:
     """Whether it is a tensor that we know nothing about."""
-    return has_own_copy(type(value)) and not (is_sharded(value) or is_lazy(value))
+    return has_own_copy(type(value)) and not (is_dtensor(value) or is_lazy(value))
 
 
 def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:

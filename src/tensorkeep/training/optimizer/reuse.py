@@ -10,7 +10,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from tensorkeep.training.live.meta import is_strided
-from tensorkeep.training.live.subclasses import inner_tensors, is_sharded
+from tensorkeep.training.live.subclasses import inner_tensors, is_dtensor
 
 
 class Reuse:
@@ -48,7 +48,7 @@ class Reuse:
 def layout(tensor: Any, dtype: torch.dtype | None = None) -> object:
     """Equal for two tensors if copying the one's memory into the other's is all that it takes."""
     facts = [type(tensor), tensor.shape, dtype or tensor.dtype]
-    if is_sharded(tensor):
+    if is_dtensor(tensor):
         return [*facts, tensor.device_mesh, tensor.placements]
     if is_strided(tensor):
         return [*facts, tensor.stride()]

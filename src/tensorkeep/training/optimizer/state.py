@@ -11,7 +11,7 @@ from torch import optim
 from tensorkeep.errors import MismatchError
 from tensorkeep.training.live.copy import Saved, copy_all
 from tensorkeep.training.live.meta import is_strided
-from tensorkeep.training.live.subclasses import duplicate, inner_tensors, is_custom, is_sharded
+from tensorkeep.training.live.subclasses import duplicate, inner_tensors, is_custom, is_dtensor
 from tensorkeep.training.optimizer.matching import LiveSlot, SavedSlot
 from tensorkeep.training.optimizer.reuse import Reuse, layout, tensors_in
 from tensorkeep.training.optimizer.unread import Unread
@@ -78,7 +78,7 @@ class Converter:
         device = self._device(live, key, tensor)
         if free is not None and free.device != device:
             free = None
-        if is_sharded(tensor) or (type(tensor) is torch.Tensor and is_strided(tensor)):
+        if is_dtensor(tensor) or (type(tensor) is torch.Tensor and is_strided(tensor)):
             model = _model_for(key, tensor, live.parameter)
             if free is None or not _can_hold(free, model, dtype):
                 free = torch.empty_like(model, dtype=dtype, device=device)
@@ -136,7 +136,7 @@ class Converter:
 def _can_follow(key: str, state: torch.Tensor, parameter: torch.Tensor) -> bool:
     if (key in SCALARS and state.numel() == 1) or (not state.ndim and parameter.ndim):
         return False
-    if not (is_strided(state) or state.is_sparse or is_sharded(state)):
+    if not (is_strided(state) or state.is_sparse or is_dtensor(state)):
         return False  # a wrapper, such as those around 8-bit state
     pair = (state, parameter)
     is_wide_float = all(each.is_floating_point() and each.element_size() > 1 for each in pair)
@@ -147,12 +147,12 @@ def _model_for(key: str, state: torch.Tensor, parameter: torch.Tensor) -> torch.
     """Whose strides and shards it gets. Fused kernels walk its memory beside the parameter's."""
     if key == "step" or torch.nn.parameter.is_lazy(parameter) or state.shape != parameter.shape:
         return state
-    if is_sharded(parameter):
+    if is_dtensor(parameter):
         return parameter.detach()
     return parameter.detach().as_subclass(torch.Tensor) if is_strided(parameter) else state
 
 
 def _can_hold(free: torch.Tensor, model: torch.Tensor, dtype: torch.dtype) -> bool:
-    if is_sharded(model):
+    if is_dtensor(model):
         return layout(free) == layout(model, dtype)
     return layout(free) == layout(torch.empty_like(model, dtype=dtype, device="meta"))

@@ -48,7 +48,11 @@ def _refused_name(node: Node) -> str | None:
     if type(node) not in (Call, Global):
         return type(node).__name__
     name = node.name if type(node) is Call else str(node)
-    return None if name in _weights_only_unpickler._get_allowed_globals() else name
+    if name in _weights_only_unpickler._get_allowed_globals():
+        return None
+    # Libraries such as torchao allow their classes on import. Nothing does that for numpy.
+    is_added = name in _weights_only_unpickler._get_user_allowed_globals()
+    return None if is_added and not name.startswith("numpy.") else name
 
 
 def _is_inside_refused(visit: Any) -> bool:
