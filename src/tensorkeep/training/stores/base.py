@@ -12,6 +12,7 @@ from tensorkeep.errors import MismatchError, listing
 from tensorkeep.files.places import StorageOptions
 from tensorkeep.formats.document import Document
 from tensorkeep.training.live.copy import read
+from tensorkeep.training.stores.devices import Relocation
 from tensorkeep.training.stores.header import Header
 from tensorkeep.training.stores.non_finite import NonFinite
 from tensorkeep.training.stores.numpy_scalars import with_numpy_scalars
@@ -19,7 +20,7 @@ from tensorkeep.training.stores.random_state import set_random_state
 from tensorkeep.training.stores.ranks import Ranks
 from tensorkeep.training.stores.restoring import Restoring
 from tensorkeep.training.stores.snapshot import Snapshots
-from tensorkeep.training.stores.stateful import LiveState, usable_device
+from tensorkeep.training.stores.stateful import LiveState
 
 
 class StoredState(NamedTuple):
@@ -81,15 +82,17 @@ class CheckpointStore(ABC):
                     )
                 taken = {*header.objects, *objects}
                 plain = {name: state for name, state in states.items() if name not in taken}
-                values = read(plain, document, self._allow, device=usable_device())
                 random = read(stored.random, document)
+                devices = (random or {}).get("devices", {})
+                relocation = Relocation(devices, objects, has_peers=self._ranks.count > 1)
+                values = read(plain, document, self._allow, device=relocation.map_location(plain))
             saved = {name: state for name, state in states.items() if name in taken}
-            restoring = Restoring(objects, saved, document, self._allow, strict=strict)
+            restoring = Restoring(objects, saved, document, self._allow, relocation, strict=strict)
             restoring.run(self._ranks, notes.get("frozen", {}))
         # Last, since restoring an object may draw random numbers. A rank that did not exist keeps
         # its generators, so that no two share their numbers.
         if random is not None:
-            set_random_state(random)
+            set_random_state(random, objects)
         return values, restoring
 
     @abstractmethod

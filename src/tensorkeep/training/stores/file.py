@@ -26,7 +26,7 @@ class FileStore(CheckpointStore):
 
     def snapshot(self, path: str, header: Header, live: LiveState) -> Callable[[], NonFinite]:
         entries = {**header.entries(), **live.states}
-        entries[OWN_KEY] |= {"notes": live.notes, "random": random_state()}
+        entries[OWN_KEY] |= {"notes": live.notes, "random": random_state(live.given)}
         copied, weights = self._snapshots.begin(plain_tree(entries)), live.weights
 
         def write() -> NonFinite:

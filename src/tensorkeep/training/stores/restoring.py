@@ -24,10 +24,11 @@ from tensorkeep.training.model.load_into import Loading
 from tensorkeep.training.optimizer.restore import OptimizerLoading
 from tensorkeep.training.reports import LoadReport, OptimizerReport
 from tensorkeep.training.stores.data_loader import is_stateful_loader, restore_loader
+from tensorkeep.training.stores.devices import Relocation
 from tensorkeep.training.stores.frozen import Digests, compare_base
 from tensorkeep.training.stores.random_state import random_state, set_random_state
 from tensorkeep.training.stores.ranks import Ranks
-from tensorkeep.training.stores.stateful import models_of, usable_device
+from tensorkeep.training.stores.stateful import models_of
 
 _NO_REFUSALS = (TensorkeepError, OSError, MemoryError, torch.OutOfMemoryError, Warning)
 
@@ -41,6 +42,7 @@ class Restoring:
         saved: Mapping[str, Node],
         document: Document,
         allow: Any,
+        relocation: Relocation,
         *,
         strict: bool,
     ) -> None:
@@ -48,6 +50,7 @@ class Restoring:
         self._saved = saved
         self._document = document
         self._allow = allow
+        self._relocation = relocation
         self._strict = strict
         self._loadings: dict[str, Loading | OptimizerLoading] = {}
         self.absent = [name for name in objects if name not in saved]
@@ -58,7 +61,7 @@ class Restoring:
 
     def run(self, ranks: Ranks, frozen: Mapping[str, Digests]) -> None:
         with ExitStack() as undo:
-            undo.callback(set_random_state, random_state())
+            undo.callback(set_random_state, random_state(self._objects))
             with ranks.all_or_none():
                 self._check_models(frozen, undo)
                 self._check_optimizers(undo)
@@ -128,7 +131,8 @@ class Restoring:
 
     def _load(self, name: str) -> None:
         obj, saved = self._objects[name], self._saved[name]
-        state = read(saved, self._document, self._allow, device=usable_device(), weights_only=True)
+        device = self._relocation.map_location(saved)
+        state = read(saved, self._document, self._allow, device=device, weights_only=True)
         with _refusals_of(name):
             if isinstance(obj, torch.Generator):
                 obj.set_state(state)

@@ -34,15 +34,15 @@ class LiveState:
         scalars = {name: found for name in states if (found := numpy_scalars(states[name]))}
         return cls(objects, states, weights, {"numpy_scalars": scalars})
 
+    @property
+    def given(self) -> dict[str, Any]:
+        """The objects and the plain values."""
+        return self.states | self.objects
+
 
 def has_state(obj: object) -> bool:
     has_method = callable(getattr(obj, "state_dict", None)) and not isinstance(obj, type)
     return has_method or isinstance(obj, torch.Generator)
-
-
-def usable_device() -> str | None:
-    """Where saved tensors go that nothing is a template for: where they were, if they can."""
-    return None if torch.accelerator.is_available() else "cpu"
 
 
 def models_of(optimizer: Optimizer, objects: Mapping[str, Any]) -> Models:

@@ -49,7 +49,7 @@ class ShardedStore(CheckpointStore):
             own = {name: fingerprint(live.objects.get(name), states[name]) for name in states}
         every = self._ranks.gather(own)
         with self._ranks.all_or_none():
-            entries, weights = self._entries(header, states, homes_of(own, every), live.weights)
+            entries, weights = self._entries(header, states, homes_of(own, every), live)
             planner = SnapshotPlanner(entries, self._snapshots)
         return partial(self._write, path, planner, weights)
 
@@ -103,9 +103,9 @@ class ShardedStore(CheckpointStore):
         return StoredState(states, notes, tree.get(_name(rank, "random")))
 
     def _entries(
-        self, header: Header, states: dict[str, Any], homes: dict[str, int], weights: list[str]
+        self, header: Header, states: dict[str, Any], homes: dict[str, int], live: LiveState
     ) -> tuple[Entries, set[str]]:
-        """What this rank writes, and the names of the entries that `weights` are spread over."""
+        """What this rank writes, and the names of the entries that its weights are spread over."""
         entries, rank = Entries(), self._ranks.rank
         outlines, sharded = {}, []
         elsewhere: set[str] = set()
@@ -118,7 +118,7 @@ class ShardedStore(CheckpointStore):
             whole = [key for key in added if not is_sharded(entries.values[key])]
             if whole != added:
                 sharded.append(name)
-            if name in weights:
+            if name in live.weights:
                 of_weights.update(added)
             if home == rank:
                 outlines[name] = outline
@@ -128,7 +128,7 @@ class ShardedStore(CheckpointStore):
         entries.add(_path(rank, "sharded"), sharded)
         entries.add(_path(rank, "homes"), homes)
         entries.add(_path(rank, "outlines"), outlines)
-        entries.add(_path(rank, "random"), random_state())
+        entries.add(_path(rank, "random"), random_state(live.given))
         if rank == 0:
             told = header.entries()
             for key, value in {**told.pop(OWN_KEY), "world_size": self._ranks.count}.items():
