@@ -1,3 +1,4 @@
+import contextlib
 import ctypes
 import errno
 import os
@@ -144,6 +145,11 @@ def test_file_systems_without_preallocation_locks_or_folder_sync(path, monkeypat
 
 
 def test_writers_and_readers_of_one_path_see_whole_versions(path):
+    with tk.open(path), contextlib.suppress(PermissionError):
+        tk.save(1, other := path.with_name("other.pt"))
+        system.replace(str(other), str(path))
+    if other.exists():
+        pytest.skip("an open file cannot be replaced in one step here, as under wine")
     tk.save(torch.zeros(300_000), path)
     seen, failures = set(), []
 

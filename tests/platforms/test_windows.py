@@ -72,6 +72,15 @@ def test_saving_over_a_file_that_another_program_has_open(path):
     assert (torch.load(path), os.listdir(path.parent)) == (2, [path.name])
 
 
+@needs_windows
+def test_the_request_for_a_rename_is_well_formed(path, monkeypatch):
+    """Wine lacks FileRenameInfoEx, but has FileRenameInfo, which is laid out alike."""
+    monkeypatch.setattr(system.windows, "_RENAME_INFO_EX", 3)
+    tk.save(2, new := path.with_name("new.pt"))
+    assert system.windows._rename_as_on_posix(str(new), str(path))
+    assert (torch.load(path), os.listdir(path.parent)) == (2, [path.name])
+
+
 def test_saving_to_the_name_that_mkstemp_gave(tmp_path):
     fd, name = tempfile.mkstemp(dir=tmp_path)
     with open(fd, "rb") as file:

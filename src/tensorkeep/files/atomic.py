@@ -34,8 +34,7 @@ def _writer(path: str, durable: bool | None) -> AbstractContextManager[Sink]:
         return _streaming(path)
     if not os.path.basename(path):
         raise IsADirectoryError(errno.EISDIR, "The path names a folder, not a file")
-    effective = os.access in os.supports_effective_ids
-    if old and not os.access(target, os.W_OK, effective_ids=effective):
+    if old and _is_write_protected(target):
         raise PermissionError(errno.EACCES, "The file is write-protected")
     durable = old is not None if durable is None else durable
     folder = os.path.dirname(target)
@@ -106,6 +105,12 @@ def _is_replaceable(path: str, target: str, old: os.stat_result) -> bool:
         return False
     # A link to a descriptor can lead to a file that has no name any more.
     return os.path.exists(target) or not os.path.islink(path)
+
+
+def _is_write_protected(target: str) -> bool:
+    effective = os.access in os.supports_effective_ids
+    # Another writer may have moved it aside just now.
+    return not os.access(target, os.W_OK, effective_ids=effective) and os.path.exists(target)
 
 
 def _is_awaited(old: os.stat_result) -> bool:

@@ -124,7 +124,10 @@ def _sync_fully(fd: int) -> None:
 
 
 def replace(source: str, target: str) -> None:
-    os.replace(source, target)
+    if sys.platform == "win32":
+        windows.replace(source, target)
+    else:
+        os.replace(source, target)
 
 
 def link(source: str, target: str) -> None:

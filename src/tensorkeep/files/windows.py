@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import msvcrt
 import os
+import struct
 import sys
 from ctypes import wintypes
 
@@ -22,7 +23,13 @@ _DISPOSITION = {
     os.O_TRUNC: 5,  # TRUNCATE_EXISTING
 }
 
-_create_file = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
+_RENAME_INFO_EX = 22  # the request that takes these two flags
+_REPLACE_IF_EXISTS, _POSIX_SEMANTICS = 1, 2
+
+_kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+_set_information = _kernel.SetFileInformationByHandle
+_set_information.argtypes = [wintypes.HANDLE, ctypes.c_int, ctypes.c_char_p, wintypes.DWORD]
+_create_file = _kernel.CreateFileW
 _create_file.restype = wintypes.HANDLE
 _create_file.argtypes = [
     *(wintypes.LPCWSTR, wintypes.DWORD, wintypes.DWORD, wintypes.LPVOID),
@@ -37,9 +44,31 @@ def open_shared(path: str, flags: int) -> int:
     return _open(path, access, _SHARE_ALL, disposition, _NORMAL)
 
 
+def replace(source: str, target: str) -> None:
+    """As `os.replace`, and onto a file that `open_shared` has open too, where NTFS allows that."""
+    try:
+        os.replace(source, target)
+    except PermissionError:
+        if not _rename_as_on_posix(source, target):
+            raise
+
+
 def remove_unless_open(path: str) -> None:
     """Raises `PermissionError` if any process has the file open."""
     os.close(_open(path, _READ | _DELETE, _SHARE_NOTHING, _DISPOSITION[0], _DELETE_ON_CLOSE))
+
+
+def _rename_as_on_posix(source: str, target: str) -> bool:
+    name = os.path.abspath(target).encode("utf-16-le", "surrogatepass")
+    # A FILE_RENAME_INFO has flags, a folder's handle, the name's length, and the name.
+    request = struct.pack("IPI", _REPLACE_IF_EXISTS | _POSIX_SEMANTICS, 0, len(name))
+    request += name + bytes(4)
+    fd = _open(source, _READ | _DELETE, _SHARE_ALL, _DISPOSITION[0], _NORMAL)
+    try:
+        handle = msvcrt.get_osfhandle(fd)
+        return bool(_set_information(handle, _RENAME_INFO_EX, request, len(request)))
+    finally:
+        os.close(fd)
 
 
 def _open(path: str, access: int, sharing: int, disposition: int, attributes: int) -> int:

@@ -2,7 +2,7 @@
 
 | the system refuses | as on | so we |
 | --- | --- | --- |
-| a rename onto a file | Windows if it is open, SFTP | move the old file aside first |
+| a rename onto a file | SFTP; Windows if it is open, without NTFS | move the old file aside first |
 | any rename | object stores, a bind-mounted file | copy the finished file over the old one |
 | a new file in the folder | a read-only folder | finish it in the temporary folder, then copy |
 """
@@ -154,7 +154,7 @@ def _rename_in_two_steps(temporary: Temporary, target: str) -> bool:
             system.replace(target, aside)
         except OSError:
             return False
-        if sys.platform != "win32":  # where it is the usual way to replace an open file
+        if sys.platform != "win32":  # where it happens only while the file is open
             _warn_once(
                 target,
                 f"{target} cannot be replaced in one step, so the old file is moved aside first. "
