@@ -42,6 +42,12 @@ def small(count=20_000):
     return {f"layer.{index}.weight": noise(256) for index in range(count)}
 
 
+def many_runs(folder, count=1000):
+    for step in range(count):
+        (run := folder / "runs" / str(step // 50)).mkdir(parents=True, exist_ok=True)
+        torch.save(small(30), run / f"step-{step}.pt")
+
+
 def views(count=64):
     flat = noise(400_000_000)
     step, size = len(flat) // count, len(flat) * 6 // 100 // count
@@ -280,6 +286,11 @@ ROWS = {
         "`tensorkeep inspect`, start-up included",
         {"tensorkeep": command("-m", "tensorkeep", "inspect", "torch")},
         writing(partial(small, 1000), ["torch"]),
+    ),
+    "explain-folder": Row(
+        "`tensorkeep explain` of 1,000 files of 30 tensors",
+        {"tensorkeep": command("-m", "tensorkeep", "explain", "runs")},
+        many_runs,
     ),
     "save-10x": Row(
         "save 10 GiB in 640 tensors",

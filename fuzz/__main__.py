@@ -15,7 +15,9 @@ with atheris.instrument_imports(include=["tensorkeep"]):
     import tensorkeep
 
     for module in pkgutil.walk_packages(tensorkeep.__path__, "tensorkeep."):
-        if re.match(r"tensorkeep\.(core|pickling|formats|frameworks\.(plain|numpy))", module.name):
+        if re.match(
+            r"tensorkeep\.(core|pickling|formats|frameworks\.(safe_types|numpy))", module.name
+        ):
             __import__(module.name)
     from tensorkeep import dumps, loads
     from tensorkeep.files.stored import StoredRange

@@ -3,16 +3,17 @@
 import io
 import pickle
 import sys
+import tarfile
 import tempfile
 import warnings
 import zipfile
 from pathlib import Path
 
-from tests.frameworks.test_plain import VALUES
-
 import tensorkeep
-from tests.api.test_round_trip import SAFE, TRUSTED
-from tests.formats.fixtures import FIXTURES
+from tests.api.samples import SAFE
+from tests.api.test_round_trip import TRUSTED
+from tests.formats.fixtures import FIXTURES, legacy, tarred, weights, zipped
+from tests.frameworks.test_safe_types import VALUES
 from tests.support import stock_dumps
 
 
@@ -26,16 +27,25 @@ def pickles():
 
 
 def files():
-    for make in FIXTURES.values():
+    for name, make in FIXTURES.items():
         with tempfile.TemporaryDirectory() as folder:
             if (path := make(Path(folder))).is_file():
                 with tensorkeep.open(path) as checkpoint:
-                    yield checkpoint.format.replace("torchscript", "zip"), path.read_bytes()
+                    target = "archive" if "-in-" in name else checkpoint.format
+                    yield target.replace("torchscript", "zip"), path.read_bytes()
+
+
+def nested():
+    members = {"a/one.pt": stock_dumps(weights()), "held.pkl": pickle.dumps([legacy(weights())])}
+    yield "pickle", pickle.dumps({"held": legacy(weights())})
+    yield "archive", tarred({"long" * 30 + ".zip": zipped(members)}, tarfile.GNU_FORMAT)
+    for method in (zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
+        yield "archive", zipped(members, method=method)
 
 
 def main(root):
     warnings.simplefilter("ignore")
-    for number, (target, data) in enumerate([*pickles(), *files()]):
+    for number, (target, data) in enumerate([*pickles(), *files(), *nested()]):
         if len(data) <= 16_384:
             (root / target).mkdir(parents=True, exist_ok=True)
             (root / target / f"seed-{number}").write_bytes(data)

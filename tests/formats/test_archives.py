@@ -202,3 +202,8 @@ def test_shrink_never_replaces_an_archive_by_its_member(name, tmp_path):
         with pytest.raises(tk.UsageError, match="replace the archive"):
             tk.shrink(source, path, force=True)
     assert path.read_bytes() == before
+
+
+def test_a_data_pkl_beside_a_checkpoint_does_not_make_a_zip_torchs_own(tmp_path):
+    path = pack(tmp_path, "stored.zip", {"run/data.pkl": b"\x80\x02]q\0.", "run/model.pt": STOCK})
+    assert_same(tk.load(path), weights())

@@ -2,10 +2,12 @@
 
 import gzip
 import os
+import random
 
 import pytest
 
 from tensorkeep.files.folders import Folder
+from tensorkeep.formats import data_sets, detect
 from tensorkeep.formats.search import find_checkpoints
 from tests.formats.fixtures import FIXTURES, FOLDERS, tarred, weights, zipped
 from tests.support import stock_dumps
@@ -51,7 +53,7 @@ def test_a_failure_counts_where_content_or_name_promises_a_checkpoint(tmp_path):
     others = {
         "config.json": b'{"a": 1}', "empty.log": b"", "train.bin": bytes(600), "odd": b"\x80\x02\0",
         "log.gz": gzip.compress(b"text"), "data.zip": zipped({"a.txt": b"a"}), "._a.pt": b"\0\5",
-        "lib/site-packages/easy.pth": b"import os",
+        "lib/site-packages/easy.pth": b"import os", ".tensorkeep-0123abcd-1.tmp": STOCK[:200],
     }  # fmt: skip
     write(tmp_path, unreadable | others | {"10:00/best": STOCK})
     want = dict.fromkeys(unreadable, "error") | dict.fromkeys(others) | {"10:00/best": "zip"}
@@ -101,3 +103,16 @@ def test_archives_are_searched_too(tmp_path):
         "x.tar.gz/in.zip/notes": None,
         "x.tar.gz/cut.pt": "error",
     }
+
+
+def test_a_large_data_set_is_not_decompressed(tmp_path, monkeypatch):
+    noise = random.Random(0).randbytes
+    images = {f"{number}.jpg": noise(500) for number in range(600)}
+    contents = {"rows.gz": noise(300_000), "images.tgz": tarred(images)}
+    contents["run.tgz"] = tarred({"a.pt": STOCK} | images)
+    write(tmp_path, {name: gzip.compress(data, 1) for name, data in contents.items()})
+    unpacked, real = [], detect.decompress
+    monkeypatch.setattr(data_sets, "_SAMPLE", 250_000)
+    monkeypatch.setattr(detect, "decompress", lambda *a: unpacked.append(a[0].name) or real(*a))
+    assert search(tmp_path)["run.tgz/a.pt"] == "zip"
+    assert unpacked == [str(tmp_path / "run.tgz")]

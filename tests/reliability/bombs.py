@@ -1,9 +1,11 @@
 """Small files that ask for a great deal. Run as a script, this opens each under a memory cap."""
 
 import gzip
+import io
 import json
 import struct
 import sys
+import tarfile
 import tempfile
 import time
 import warnings
@@ -55,6 +57,17 @@ def overlapping_records():
     return bytes(data)
 
 
+def archive(members):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as packed:
+        for name, data in members.items():
+            packed.writestr(name, data)
+    return buffer.getvalue()
+
+
+def packed_zeros():
+    return gzip.compress(V2 + b"N." + bytes(30 << 20))
+
+
 BOMBS = {
     "memo index": lambda: zipped(V2 + b"Nr\xff\xff\xff\x7f."),
     "declared length": lambda: zipped(b"\x80\x04\x8e" + struct.pack("<Q", 1 << 40)),
@@ -98,6 +111,12 @@ BOMBS = {
     "overlapping records": overlapping_records,
     "safetensors header": lambda: struct.pack("<Q", 1 << 40) + b'{"a":',
     "nested json": lambda: struct.pack("<Q", 200_005) + b'{"a":' + b"[" * 200_000,
+    "many members": lambda: gzip.compress(tarfile.TarInfo("a").tobuf() * 50_000, 1),
+    "deep member": lambda: archive({"a/" * 30_000 + "b": b""}),
+    "costly members": lambda: archive(
+        {f"{n}.pt": V2 + b"]0" * 400_000 + b"N." for n in range(300)}
+    ),
+    "packed members": lambda: archive(dict.fromkeys(map(str, range(300)), packed_zeros())),
 }
 
 ENTRY_POINTS = {

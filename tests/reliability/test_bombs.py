@@ -7,7 +7,7 @@ from tests.support import needs_linux, run_python
 
 PAST_A_LIMIT = {
     "load": ["deep lists", "shared tuples as a key", "colliding keys", "deflated storage", "gzip"],
-    "open": ["long paths", "shared state", "deflated objects", "many sets"],
+    "open": ["long paths", "shared state", "deflated objects", "many sets", "many members"],
     "convert": ["stride 0"],
 }
 

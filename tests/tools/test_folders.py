@@ -185,7 +185,7 @@ def test_verify_names_each_bad_file_and_goes_on(packed, trainer, capsys):
 def test_verify_uses_an_archives_checksums_for_every_member(victim, tmp_path):
     data = zipped({"m.safetensors": safetensors.torch.save(weights()), "notes": b"some notes"})
     (path := tmp_path / "a.zip").write_bytes(data)
-    assert tk.verify(path).status == "verified"
+    assert (tk.verify(path).status, tk.verify(path).not_looked_at) == ("verified", [])
     path.write_bytes(data.replace(victim, victim[::-1]))
     assert tk.verify(path).status == "damaged"
 
@@ -264,3 +264,19 @@ def test_commands_that_read_only_the_model_say_what_they_passed_over(trainer, tm
         assert "optimizer.pt" in str(report)
     (folder / "optimizer.pt").unlink()
     assert not tk.inspect(folder).notes
+
+
+def test_a_folder_at_a_url(trainer, tmp_path):
+    import fsspec
+
+    save(sliced(), trainer / "features.pt")
+    shutil.copy(trainer / "features.pt", trainer / "copy.pt")
+    url = f"memory://{tmp_path.name}/run"
+    for file, data in contents(trainer).items():
+        fsspec.filesystem("memory").pipe_file(f"{url}/{names([file], trainer)[0]}", data)
+    here, there = (tk.explain(place) for place in (trainer, url))
+    assert there.categories == here.categories
+    assert [item.bytes for item in there.reclaimable] == [item.bytes for item in here.reclaimable]
+    assert len(tk.shrink_in_place(url).files) == 2
+    assert tk.explain(url).categories["unreached"] == 0
+    assert [each.ok for each in tk.verify(url).files] == [True] * 8

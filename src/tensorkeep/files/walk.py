@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import errno
 import posixpath
 from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tensorkeep.errors import TensorkeepError
+from tensorkeep.errors import FormatError, TensorkeepError
 from tensorkeep.files.folders import Entry, Folder
 
 _DEEPEST = 64  # a server may follow a symlink loop itself, and does not say so
@@ -47,7 +46,7 @@ def _list(parent: Listed, entry: Entry) -> Listed:
     is_linked = parent.is_linked or entry.is_link
     try:
         if path.count("/") >= _DEEPEST:
-            raise OSError(errno.ELOOP, f"It lies more than {_DEEPEST} folders deep", folder.name)
+            raise FormatError(f"it lies more than {_DEEPEST} folders deep", file=folder.name)
         return Listed(path, folder, folder.entries(), is_linked)
     except (OSError, TensorkeepError) as error:
         return Listed(path, folder, [], is_linked, error)

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from tensorkeep.core import limits
 from tensorkeep.errors import FormatError, TensorkeepError
 from tensorkeep.files import places
 from tensorkeep.files.folders import Entry, Folder
 from tensorkeep.files.sources import Source
 from tensorkeep.files.walk import Listed, walk
-from tensorkeep.formats import detect, shards, wrong_files
+from tensorkeep.formats import data_sets, detect, shards, wrong_files
+from tensorkeep.formats.archives.cost import ArchiveCost
 from tensorkeep.formats.archives.folder import ArchiveFolder
 from tensorkeep.formats.document import Document, FolderReader, ReadOptions
 from tensorkeep.formats.recording import RecordingFolder
 
 _DEEPEST_ARCHIVE = 3
-_MOST_MEMBERS = 5_000  # an archive with more is a data set, and is searched only when it is named
 
 Failure = TensorkeepError | OSError
 
@@ -55,8 +54,10 @@ def find_checkpoints(top: Folder, options: ReadOptions | None = None) -> Generat
 
 
 class Search:
-    def __init__(self, options: ReadOptions, depth: int = 0, growth: _Growth | None = None) -> None:
-        self._options, self._depth, self._growth = options, depth, growth
+    def __init__(
+        self, options: ReadOptions, depth: int = 0, cost: ArchiveCost | None = None
+    ) -> None:
+        self._options, self._depth, self._cost = options, depth, cost
         self._files: dict[str, Entry] = {}  # by path, and named by it
         self._taken: set[str] = set()  # the paths that belong to a set
         self._first_path: dict[Hashable, str] = {}  # by identity
@@ -82,7 +83,7 @@ class Search:
         for at, entry in files:
             self._files[_path(at, entry)] = _as_seen_from_top(at, entry)
         if isinstance(top, ArchiveFolder):
-            self._growth = self._growth or _Growth(top.contents.source)
+            self._cost = self._cost or ArchiveCost(top.contents.source)
             if damage := top.contents.damage:
                 yield Found("", top.name, [], lambda: top, error=damage, is_folder=True)
         # A run's folder may stand for its newest step, which must be found under its own name.
@@ -152,38 +153,48 @@ class Search:
         if entry.kind == "other" and not (entry.is_link and is_expected):
             found.reason = "it is not a regular file"
             return None
+        if entry.name.startswith(".tensorkeep-") and ".tmp" in entry.name:
+            found.reason = "it is the temporary file of a save that has not finished"
+            return None
         is_marked = False
         try:
-            source = folder.open(entry)
-            found.files = [found.files[0]._replace(size=entry.size or source.size)]
-            is_marked = detect.is_marked(source)
-            if self._growth:
-                self._growth.check()
-            content = detect.open_content(source, self._options)
+            with ExitStack() as unless_read:
+                source = unless_read.enter_context(closing(folder.open(entry)))
+                found.files = [found.files[0]._replace(size=entry.size or source.size)]
+                is_marked = detect.is_marked(source)
+                if not is_expected and data_sets.is_compressed_data(source, is_marked):
+                    found.reason = data_sets.REASON
+                    return None
+                content = self._open(source)
+                unless_read.pop_all()
+                return content
         except OSError as error:
-            found.error = error
+            if isinstance(error, FileNotFoundError) and entry.kind == "file" and entry.identity:
+                found.reason = "it was deleted meanwhile"  # as a running job does with old ones
+            else:
+                found.error = error
         except TensorkeepError as error:
             # Raw data can begin as a pickle or a Torch7 file does, so a failed guess is no damage.
             if is_expected or (is_marked and not isinstance(error, FormatError)):
                 found.error = error
             else:
                 found.reason = error.cause
-        else:
-            if self._growth:
-                self._growth.add(content)
-            return content
         return None
+
+    def _open(self, source: Source) -> Document | ArchiveFolder:
+        read = partial(detect.open_content, source, self._options)
+        return self._cost.charge(source, read) if self._cost else read()
 
     def _archive(self, file: Found, folder: ArchiveFolder) -> Iterator[Found]:
         """Its checkpoints. One that has none is a file like any other."""
         if self._depth >= _DEEPEST_ARCHIVE:
             yield replace(file, reason="it is an archive within too many others")
             return
-        if (count := len(folder.contents.members)) > _MOST_MEMBERS:
-            yield replace(file, reason=f"it is an archive of {count:,} files; name it to search it")
+        if len(folder.contents.members) > data_sets.MOST_MEMBERS:
+            yield replace(file, reason=data_sets.REASON)
             return
         others: list[Found] | None = []  # which wait until a checkpoint shows
-        with closing(Search(self._options, self._depth + 1, self._growth).below(folder)) as search:
+        with closing(Search(self._options, self._depth + 1, self._cost).below(folder)) as search:
             for found in search:
                 if others is not None and not found.is_checkpoint:
                     others.append(_within(file, found))
@@ -209,22 +220,6 @@ class Search:
         for file in found.files:
             self._first_path.setdefault(file.identity, file.name)
         return found
-
-
-class _Growth:
-    """What the compressed members of an archive have grown to, since each alone may be small."""
-
-    def __init__(self, archive: Source) -> None:
-        self._stored, self._bytes = archive.size, 0
-
-    def add(self, content: Document | ArchiveFolder) -> None:
-        if isinstance(content, ArchiveFolder):
-            self._bytes += sum(member.size for member in content.contents.members.values())
-        elif content.codec:
-            self._bytes += content.file_bytes
-
-    def check(self) -> None:
-        limits.check_expansion(self._stored, self._bytes, "the files within its archive")
 
 
 def _each_closed(results: Iterable[Found]) -> Iterator[Found]:

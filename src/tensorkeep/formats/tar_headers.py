@@ -36,7 +36,7 @@ def members(source: Source) -> Iterator[TarMember]:
     offset, budget = 0, limits.Budget(source.stored_size)
     extended: dict[str, str] = {}  # what the next member's own header has no room for
     while any(block := source.read(offset, BLOCK)):
-        budget.spend(16)
+        budget.spend(96)
         header = _parse(block, offset)
         member = TarMember(header, offset + BLOCK)
         if header.type in (tarfile.XHDTYPE, *_GNU_FIELDS):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tensorkeep.core.tensors.storage import SwappedStorage
 from tensorkeep.errors import CorruptError, FormatError, listing
 from tensorkeep.files.sources import Source
-from tensorkeep.formats import catalog
+from tensorkeep.formats import catalog, wrong_files
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.legacy.embedded import embedded_storages
 from tensorkeep.formats.torchscript import model_json
@@ -24,7 +24,14 @@ _BOOKKEEPING = (
 
 def matches_listing(listed: ZipListing) -> bool:
     is_usual = any(record.path.endswith(b"/data.pkl") for record in listed.records[:1])
-    return is_usual or bool(_roots(listed))
+    return (is_usual or bool(_roots(listed))) and not _is_a_zipped_folder(listed)
+
+
+def _is_a_zipped_folder(listed: ZipListing) -> bool:
+    """A run may keep a data.pkl of its own beside its checkpoints."""
+    if any(record.path.endswith((b"/version", b"/data/0")) for record in reversed(listed.records)):
+        return False
+    return any(map(wrong_files.is_named_as_checkpoint, listed.names))
 
 
 def read_listing(listed: ZipListing, options: ReadOptions) -> Document:

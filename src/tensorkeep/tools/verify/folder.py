@@ -53,16 +53,23 @@ def verify_folder(
     folder: Folder, options: ReadOptions, new_audit: NewAudit, progress: Progress
 ) -> FolderVerifyReport:
     survey, reports, meter = Survey(folder, options), [], None
+    intact = 0  # other files, by their archive's checksums
     for found in survey:
         meter = meter or Meter(progress, survey.total_bytes, "checking")
         with meter.part(found.nbytes) as part:
-            if report := _verify(found, new_audit(part)):
-                reports.append(report)
-                survey.count_as_looked_at(found)
+            result = _verify(found, new_audit(part))
+        if isinstance(result, VerifyReport):
+            reports.append(result)
+        intact += result is True
+        if result:
+            survey.count_as_looked_at(found)
     if not reports:
         raise survey.nothing_found()
     reports.sort(key=lambda report: in_natural_order(report.file))
     statuses = {report.status for report in reports}
+    notes = [note for report in reports for note in report.notes]
+    if intact:
+        notes.append(f"the archive's checksums also match for {count_text(intact, 'other file')}")
     return FolderVerifyReport(
         file=folder.name,
         format=survey.format,
@@ -73,14 +80,14 @@ def verify_folder(
         problems=[
             FileProblem(**vars(p), file=each.file) for each in reports for p in each.problems
         ],
-        notes=[*(note for report in reports for note in report.notes), *survey.notes()],
+        notes=[*notes, *survey.notes()],
         files=reports,
         not_looked_at=survey.others,
     )
 
 
-def _verify(found: Found, audit: Audit) -> VerifyReport | None:
-    """None for a file that is no checkpoint, unless its archive shows it to be damaged."""
+def _verify(found: Found, audit: Audit) -> VerifyReport | bool:
+    """For an undamaged file that is no checkpoint, only whether an archive vouches for it."""
     try:
         if found.document:
             return audit.finish(found.name, found.document)
@@ -94,11 +101,11 @@ def _verify(found: Found, audit: Audit) -> VerifyReport | None:
         if found.is_member and found.files[0].kind == "file" and not found.same_as:
             with closing(found.reopen()) as member:
                 assert isinstance(member, MemberSource)
-                member.verify()
+                return member.verify()
     except (TensorkeepError, OSError) as error:
         if found.is_checkpoint or isinstance(error, CorruptError):
             return _failed(found.name, error)
-    return None
+    return False
 
 
 def _failed(name: str, error: Failure) -> VerifyReport:
