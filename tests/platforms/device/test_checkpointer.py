@@ -181,7 +181,7 @@ class Average:
 @needs_simulation
 def test_a_kind_of_device_that_is_absent_gives_way_to_the_cpu(tmp_path, monkeypatch):
     checkpointer = saved(tmp_path, best=numbers(2).to("sim"), kept=numbers(2).cuda())
-    monkeypatch.setattr(torch.sim, "is_available", lambda: False)
+    monkeypatch.setattr(torch.sim, "device_count", lambda: 0)
     with pytest.warns(tk.TensorkeepWarning, match="random state of 'sim:0'"):
         values = checkpointer.restore().values
     assert_same(values, {"best": numbers(2), "kept": numbers(2).cuda()})

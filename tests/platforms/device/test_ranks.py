@@ -89,13 +89,21 @@ def a_sharded_run_with_a_plain_norm_resumes_in_place(folder, device):
 
 
 def a_cpu_object_is_staged_in_bounded_pieces(_, device):
-    sizes = []
+    sizes, queued = [], []
 
-    def like_nccl(tensor, broadcast=dist.broadcast, **options):
+    def finish(broadcast=dist.broadcast):
+        while queued:
+            tensor, options = queued.pop()
+            broadcast(on_host := tensor.cpu(), **options).wait()
+            tensor.copy_(on_host)
+
+    def like_nccl(tensor, **options):
+        """It takes only the GPU's memory, and uses that as late as it may."""
         assert tensor.device == device
+        finish()
         sizes.append(tensor.nbytes)
-        broadcast(on_host := tensor.cpu(), **options).wait()
-        return mock.Mock(wait=lambda: tensor.copy_(on_host))
+        queued.append((tensor, options))
+        return mock.Mock(wait=finish)
 
     def sample():
         small = [numbers(3, seed) for seed in range(200)]
@@ -107,6 +115,7 @@ def a_cpu_object_is_staged_in_bounded_pieces(_, device):
         mock.patch.object(sending, "_STAGED", 1 << 16),
     ):
         received = sending.broadcast_object(sample() if dist.get_rank() == 0 else None)
+    finish()
     assert_same(received, sample())
     assert max(sizes) == 1 << 16
     assert len(sizes) < 20

@@ -39,7 +39,7 @@ def is_present(location: str) -> bool:
     module: Any = getattr(torch, kind, None)
     if not (hasattr(module, "device_count") and module.is_available()):
         return False
-    return not index or (index.isdigit() and int(index) < module.device_count())
+    return (index or "0").isdigit() and int(index or 0) < int(module.device_count())
 
 
 def parameters_of(owner: object) -> list[torch.Tensor]:
