@@ -64,7 +64,7 @@ def test_the_command_prints_what_the_function_returns(command, file, capsys):
         (["inspect", "cut.pt"], 1, "cut.pt"),
         (["explain", "cut.pt"], 1, "cut.pt"),
         (["inspect", "text.pt"], 2, "not a checkpoint"),
-        (["explain", "absent.pt"], 2, "absent.pt: No such file"),
+        (["explain", "absent.pt"], 2, "error: absent.pt: "),
         (["inspect", "a.pt", "nothing"], 2, "matches nothing"),
         (["inspect", "a.pt", "--depth", "0"], 2, "at least 1"),
         (["inspect", "a.pt", "--depth", "deep"], 2, "tensorkeep inspect --help"),

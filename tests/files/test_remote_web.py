@@ -28,6 +28,7 @@ def pauses(monkeypatch):
 
 @pytest.fixture
 def cdn():
+    pytest.importorskip("aiohttp", reason="the `remote` extra is not installed")
     with Web().running() as server:
         server.put("a.pt", DATA)
         yield server

@@ -5,7 +5,7 @@ set -euo pipefail
 home=$(realpath -m "$1/$2") name=$2
 shift 2
 
-read -ra dependencies < <(sed -n '/^dependencies = /{s/.*\[\|[]",]//g;p}' pyproject.toml)
+mapfile -t dependencies < <(sed -n '/^dependencies = /,/^]/s/^ *"\(.*\)",$/\1/p' pyproject.toml)
 case $name in
 oldest)
     packages=(python=3.10 'pytorch=2.6.0=cpu*' numpy=1.24)

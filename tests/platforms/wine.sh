@@ -36,7 +36,7 @@ set_up() {
     install --no-deps torch==2.13.0     # pip would add the dependencies for Linux
     # Newer versions of safetensors and typer load bcryptprimitives.dll, which wine 8 lacks.
     install --no-deps safetensors==0.4.2
-    install typer==0.20.0 click==8.1.8 colorama tzdata ml_dtypes numpy rich zlib-ng \
+    install typer==0.20.0 click==8.1.8 colorama tzdata ml_dtypes numpy rich zlib-ng zstandard \
         filelock fsspec jinja2 networkx==3.6.1 setuptools sympy typing-extensions \
         dill hypothesis pytest pytest-xdist
     "${PYTHON:-python3}" -m pip install --quiet --target "$packages" torchfile # it has no wheel

@@ -12,7 +12,7 @@ from torch import nn
 
 import tensorkeep as tk
 from tensorkeep.files import system
-from tests.support import assert_same, needs_cuda, storage_id
+from tests.support import assert_same, needs_cuda, needs_posix, storage_id
 from tests.training.checkpointer.folders import flip, path, steps, truncate
 
 metrics_may_be_nan = pytest.mark.filterwarnings("ignore:the metric .* is NaN")
@@ -279,6 +279,7 @@ def test_keeping_only_the_best_remembers_a_step_back(tmp_path):
     assert tk.Checkpointer(tmp_path).restore().step == 3
 
 
+@needs_posix
 def test_a_link_to_nowhere_is_not_an_empty_folder(tmp_path):
     path(tmp_path, 5).symlink_to(tmp_path / "unmounted" / "file.pt")
     with pytest.raises(tk.CorruptError, match=r"links to .*unmounted"):

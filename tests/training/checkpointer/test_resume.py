@@ -1,6 +1,5 @@
 """Whole runs, resumed in other processes."""
 
-import os
 import runpy
 import signal
 import subprocess
@@ -10,10 +9,8 @@ import pytest
 import torch
 
 import tensorkeep as tk
-from tests.support import ROOT, assert_same, run_python
+from tests.support import ROOT, assert_same, needs_posix, run_python
 from tests.training.runs import CASES, Run
-
-needs_posix = pytest.mark.skipif(os.name != "posix", reason="it needs POSIX signals and fork")
 
 
 @pytest.fixture(scope="module")
