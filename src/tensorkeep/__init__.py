@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from tensorkeep.api.split import Packed, join, split
     from tensorkeep.core.limits import Limits, limits
     from tensorkeep.core.tree.opaque import Opaque
+    from tensorkeep.tools.archiving.archive import ArchiveReport, archive
+    from tensorkeep.tools.archiving.extract import ExtractReport, extract
     from tensorkeep.tools.average import AverageReport, average
     from tensorkeep.tools.convert import ConvertReport, convert
     from tensorkeep.tools.diff import DiffReport, diff
@@ -58,6 +60,8 @@ _HOMES = {
     "api.split": ["Packed", "join", "split"],
     "core.limits": ["Limits", "limits"],
     "core.tree.opaque": ["Opaque"],
+    "tools.archiving.archive": ["ArchiveReport", "archive"],
+    "tools.archiving.extract": ["ExtractReport", "extract"],
     "tools.average": ["AverageReport", "average"],
     "tools.convert": ["ConvertReport", "convert"],
     "tools.diff": ["DiffReport", "diff"],
@@ -76,6 +80,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "ArchiveReport",
     "AverageReport",
     "Checkpoint",
     "Checkpointer",
@@ -84,6 +89,7 @@ __all__ = [
     "DiffReport",
     "EditReport",
     "ExplainReport",
+    "ExtractReport",
     "FormatError",
     "InspectReport",
     "LazyTensor",
@@ -106,12 +112,14 @@ __all__ = [
     "UnsavableError",
     "UsageError",
     "VerifyReport",
+    "archive",
     "average",
     "convert",
     "diff",
     "dumps",
     "edit",
     "explain",
+    "extract",
     "inspect",
     "join",
     "limits",

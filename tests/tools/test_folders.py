@@ -134,7 +134,7 @@ def test_files_that_differ_in_one_byte_anywhere_are_not_identical(tmp_path):
     for name, at in {"a": None, "b": 100_001, "c": 777_777, "d": None}.items():
         (tensor := torch.zeros(1 << 20, dtype=torch.uint8))[at or 0] = bool(at)
         safetensors.torch.save_file({"w": tensor}, tmp_path / f"{name}.safetensors")
-    (item,) = tk.explain(tmp_path).reclaimable
+    (item,) = (each for each in tk.explain(tmp_path).reclaimable if not each.estimated)
     assert names(item.files, tmp_path) == ["d.safetensors"]
 
 

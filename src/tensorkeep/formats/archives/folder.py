@@ -35,6 +35,10 @@ class ArchiveFolder(Folder):
     def of(cls, archive: Archive) -> ArchiveFolder:
         return cls(_Shared(archive), owner=True)
 
+    @property
+    def is_top(self) -> bool:
+        return not self._steps
+
     def names(self) -> list[str]:
         return sorted(self._tree())
 

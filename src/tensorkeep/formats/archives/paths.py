@@ -64,6 +64,15 @@ def leads_into_archive(place: Place) -> bool:
     return path is not None and bool(_splits(places.child(path, "")))
 
 
+def archive_above(url: str, storage_options: StorageOptions) -> str | None:
+    """The name of the archive that a URL goes on inside, where a new object could not be read."""
+    for file, _ in _splits_of_url(url):
+        is_there = places.exists(file, storage_options)
+        if is_there and not places.open_folder(file, storage_options):
+            return places.name_of(file)
+    return None
+
+
 def _inside(path: str, storage_options: StorageOptions) -> Folder | Source | None:
     for file, steps in _splits(path):
         source = None

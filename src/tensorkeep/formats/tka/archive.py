@@ -8,9 +8,11 @@ from bisect import bisect_left
 from functools import partial
 
 from tensorkeep.core.limits import Budget
+from tensorkeep.errors import CorruptError
 from tensorkeep.files.sources import MemorySource, Source
 from tensorkeep.files.threads import run_all
 from tensorkeep.formats.archives.base import Archive, Member
+from tensorkeep.formats.tka import frames
 from tensorkeep.formats.tka.chunks import ChunkReader
 from tensorkeep.formats.tka.contents import Contents
 from tensorkeep.formats.tka.listing import Item
@@ -19,6 +21,7 @@ from tensorkeep.formats.tka.member import ChunkCache, MemberFile
 
 class TkaArchive(Archive):
     def __init__(self, contents: Contents) -> None:
+        contents.check_expansion(contents.items.values())
         super().__init__(contents.source, _members(contents))
         self.contents, self.damage = contents, contents.damage
         self._cache = ChunkCache(ChunkReader(contents.source))
@@ -37,6 +40,34 @@ class TkaArchive(Archive):
             refs = map(file_map.ref, range(len(file_map.chunks)))
             run_all((partial(self._cache.verify, ref) for ref in refs), self.source.workers)
         return True
+
+    def find_damage(self) -> dict[str, CorruptError]:
+        found = {}
+        for name in self.contents.items:
+            try:
+                self.verify(name)
+            except CorruptError as error:
+                found[name] = error.with_traceback(None)
+        # Damage that costs no file still shows that the disk or the transfer is failing.
+        if not (found or self.damage) and (offset := self._first_bad_frame()) is not None:
+            found[""] = CorruptError(
+                f"it is damaged at byte {offset:,}, which none of its files needs",
+                "Extract it, and archive the files anew",
+            )
+        return found
+
+    def _first_bad_frame(self) -> int | None:
+        if self.source.peek(0, len(frames.SIGNATURE)) != frames.SIGNATURE:
+            return 0
+        for kind, span in frames.scan(self.source):
+            if kind is None:
+                return span.offset
+            try:
+                if not self._cache.has_decoded(span.offset):
+                    frames.read_frame(self.source, span, kind)
+            except CorruptError:
+                return span.offset
+        return None
 
 
 def _members(contents: Contents) -> dict[str, Member]:

@@ -14,7 +14,6 @@ from tensorkeep.formats.tka.frames import HEAD_SIZE, Fields, FrameKind, Span, ma
 from tensorkeep.formats.tka.listing import Item, backup_name, unpack_items
 
 START = Span(len(frames.SIGNATURE), HEAD_SIZE + frames.START_BODY.size)
-_END_LENGTH = HEAD_SIZE + frames.END_BODY.size
 # A run may hold one frozen model a thousand times, so all files together may grow further than one.
 FILES_AT_THE_LIMIT = 8
 EXTRACT_THE_REST = "Fetch the archive again, or get the intact files with `tensorkeep extract`"
@@ -44,7 +43,6 @@ class Contents:
         """For a file that is not empty."""
         if item.map is None:
             raise TruncatedError("the part of the archive that held it is lost")
-        limits.check_expansion(self.source.stored_size, item.size, f"its file {item.name!r:.200}")
         budget = limits.Budget(self.source.stored_size)
         return FileMap.unpack(self._inflate(item.map, FrameKind.MAP, budget), item.size)
 
@@ -58,7 +56,7 @@ class Contents:
 
     def _read_index(self) -> None:
         try:
-            end = Span(max(self.source.size - _END_LENGTH, 0), _END_LENGTH)
+            end = Span(max(self.source.size - frames.END_LENGTH, 0), frames.END_LENGTH)
             body = read_frame(self.source, end, FrameKind.END)
         except CorruptError:
             raise TruncatedError("the end of the archive is lost or damaged") from None

@@ -71,6 +71,17 @@ def encode(data: memoryview, layout: Layout, base: Base | None = None) -> Encode
     return encoded
 
 
+def estimate(data: memoryview, dtype: DType, base: Base | None) -> float:
+    """The bytes that such values take in a chunk, judged by their entropy."""
+    if base and base.data == data:
+        return 0.0
+    values = np.frombuffer(data, f"<u{dtype.word}")
+    best = min(_trials(values, Layout(dtype), base), key=lambda trial: trial.cost)
+    # A sample seems to have less entropy than its source, by Miller and Madow's term.
+    unseen = (np.count_nonzero(best.histograms, axis=1) - 1) / best.histograms.sum(1) / np.log(4)
+    return float(np.minimum(best.bits + unseen, 8).sum()) * len(values) / 8
+
+
 def is_float(dtype: DType) -> bool:
     return dtype.kind in ("float", "complex")
 

@@ -19,6 +19,7 @@ START_BODY = struct.Struct("<H")  # the version
 END_BODY = struct.Struct("<HQI")  # the version, and the place of the index
 _FIELDS = struct.Struct("<4sBII")  # the mark, the kind, the body's length, the body's CRC-32
 HEAD_SIZE = _FIELDS.size + 4
+END_LENGTH = HEAD_SIZE + END_BODY.size
 _SEARCH_BYTES = 1 << 20
 
 
@@ -65,9 +66,11 @@ def malformed(fault: str) -> CorruptError:
 
 
 def matches(head: bytes, source: Source) -> bool:
-    """By the signature, or if that is damaged, by the frame that follows it."""
-    after = len(SIGNATURE)
-    return head.startswith(SIGNATURE) or _parse_head(head[after:], after) is not None
+    """By the signature, or if that is damaged, by the first frame, or by the name and the last."""
+    first, last = len(SIGNATURE), max(source.size - END_LENGTH, 0)
+    if head.startswith(SIGNATURE) or _parse_head(head[first:], first):
+        return True
+    return source.name.endswith(".tka") and bool(_parse_head(source.peek(last, HEAD_SIZE), last))
 
 
 def head_of(kind: FrameKind, body: bytes, offset: int) -> bytes:

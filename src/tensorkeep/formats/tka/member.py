@@ -25,7 +25,7 @@ class ChunkCache:
         self.reader = reader
         self._kept: OrderedDict[ChunkRef, memoryview] = OrderedDict()
         self._size = 0
-        self._sound: set[int] = set()  # the hashes of those that were decoded
+        self._sound: dict[int, int] = {}  # by offset, the hash of each that was decoded
         self._lock = threading.Lock()
 
     def read(self, ref: ChunkRef, *, keep: bool) -> memoryview:
@@ -36,7 +36,7 @@ class ChunkCache:
         data = self.reader.read(ref)
         with self._lock:
             if len(self._sound) < _MOST_SOUND:
-                self._sound.add(hash(ref))
+                self._sound[ref.offset] = hash(ref)
             if keep and ref not in self._kept:
                 self._kept[ref] = data
                 self._size += ref.size
@@ -44,8 +44,11 @@ class ChunkCache:
                 self._size -= self._kept.popitem(last=False)[0].size
         return data
 
+    def has_decoded(self, offset: int) -> bool:
+        return offset in self._sound
+
     def verify(self, ref: ChunkRef) -> None:
-        if hash(ref) not in self._sound:
+        if self._sound.get(ref.offset) != hash(ref):
             self.read(ref, keep=False)
 
 

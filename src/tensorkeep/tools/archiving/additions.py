@@ -100,5 +100,4 @@ def _introduce_file(
         ranges = planned.ranges(chunk)
         if stored.ranges(found := stored.chunk_at(ranges[0][0])) == ranges:
             planned.chunks[chunk] = stored.chunks[found]
-    for stream in streams:
-        coder.neighbours.add(stream, series_of(name))
+    coder.neighbours.take(name, streams)

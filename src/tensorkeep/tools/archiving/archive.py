@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import errno
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -20,11 +18,10 @@ from tensorkeep.core.report import (
     table,
 )
 from tensorkeep.errors import UnsavableError, UsageError, about, listing
-from tensorkeep.files import places
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Path, Place, StorageOptions
 from tensorkeep.files.sources import Source
-from tensorkeep.formats.archives.paths import open_folder
+from tensorkeep.formats.archives.paths import open_place
 from tensorkeep.formats.tka.contents import Contents
 from tensorkeep.formats.tka.listing import Item
 from tensorkeep.formats.tka.writer import Writer
@@ -152,12 +149,10 @@ class _Stored(NamedTuple):
 
 
 def _open_top(folder: Path, storage_options: StorageOptions) -> Folder:
-    if top := open_folder(folder, storage_options):
+    if isinstance(top := open_place(folder, storage_options), Folder):
         return top
-    name = places.name_of(folder)
-    if not places.exists(folder, storage_options):
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
-    raise UsageError("it is not a folder", "Name the folder that holds the run", file=name)
+    top.close()
+    raise UsageError("it is not a folder", "Name the folder that holds the run", file=top.name)
 
 
 def _check_request(top: Folder, staging: Staging, *, add: bool, remove: bool) -> None:

@@ -19,7 +19,6 @@ from tensorkeep.formats.tka.frames import FrameKind
 from tensorkeep.formats.tka.writer import Writer
 from tensorkeep.tools.archiving.copies import ChangedError, CopyingReader, same_bytes
 from tensorkeep.tools.archiving.neighbours import Neighbours, Relatives
-from tensorkeep.tools.archiving.order import series_of
 from tensorkeep.tools.archiving.originals import MappedOriginal, Original
 from tensorkeep.tools.archiving.pipeline import Pipeline
 from tensorkeep.tools.archiving.recent import Recent
@@ -66,10 +65,9 @@ class Coder:
         except ChangedError:
             self.changed.append(name)
             return
-        file, series = _File(original, file_map), series_of(name)
-        for stream in streams:
-            self._add_stream(file, stream, self.neighbours.of(stream, series))
-            self.neighbours.add(stream, series)
+        file = _File(original, file_map)
+        for stream, relatives in zip(streams, self.neighbours.take(name, streams), strict=True):
+            self._add_stream(file, stream, relatives)
         self._pipeline.after_those(partial(self._finish, file))
 
     def _add_stream(self, file: _File, stream: Stream, relatives: Relatives) -> None:

@@ -7,8 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorkeep.formats.tka.transforms import WIDTHS
+from tensorkeep.tools.archiving.order import series_of
 from tensorkeep.tools.archiving.recent import Recent
 from tensorkeep.tools.archiving.streams import Stream
+
+_File = dict[int, Stream]  # by name and dtype
 
 
 class Relatives(NamedTuple):
@@ -20,22 +23,33 @@ class Neighbours:
     """Its keys are hashes. Two that collide only make for a poor base."""
 
     def __init__(self) -> None:
-        self._by_name: Recent[Stream] = Recent(100_000)
+        self._by_series: Recent[_File] = Recent(60_000)  # which counts the streams
+        self._by_name: Recent[Stream] = Recent(20_000)
         self._by_signs: Recent[Stream] = Recent(20_000)
 
-    def of(self, stream: Stream, series: list[str]) -> Relatives:
-        found = (self._by_name.get(_name_key(stream, pattern)) for pattern in series)
-        earlier = [each for each in dict.fromkeys(found) if each and each.dtype is stream.dtype]
+    def take(self, name: str, streams: list[Stream]) -> list[Relatives]:
+        """Gives the relatives of each stream of a file, which is then a neighbour of later ones."""
+        series = [hash(pattern) for pattern in series_of(name)]
+        files = [file for file in map(self._by_series.get, series) if file]
+        relatives = []
+        for stream in streams:
+            relatives.append(Relatives(self._previous(stream, files), self._master_of(stream)))
+            self._by_name.put(_name_key(stream), stream)
+            if stream.dtype and stream.dtype.kind == "float":
+                self._by_signs.put(hash((stream.dtype.word, _signs(stream))), stream)
+        file = {_name_key(stream): stream for stream in streams}
+        for at, key in enumerate(series):
+            self._by_series.put(key, file, weight=0 if at else len(streams))
+        return relatives
+
+    def _previous(self, stream: Stream, files: list[_File]) -> Stream | None:
+        key = _name_key(stream)
+        found = dict.fromkeys([*(file.get(key) for file in files), self._by_name.get(key)])
+        earlier = [each for each in found if each and each.dtype is stream.dtype]
         # The ranks of one step have the same names, so the values have to decide.
         if len(earlier) > 1 and stream.dtype:
-            earlier.sort(key=lambda other: _distance(stream, other))
-        return Relatives(earlier[0] if earlier else None, self._master_of(stream))
-
-    def add(self, stream: Stream, series: list[str]) -> None:
-        for pattern in series:
-            self._by_name.put(_name_key(stream, pattern), stream)
-        if stream.dtype and stream.dtype.kind == "float":
-            self._by_signs.put(hash((stream.dtype.word, _signs(stream))), stream)
+            return min(earlier, key=lambda other: _distance(stream, other))
+        return earlier[0] if earlier else None
 
     def _master_of(self, stream: Stream) -> Stream | None:
         """A cast keeps each sign, whatever the two are called."""
@@ -45,8 +59,8 @@ class Neighbours:
         return next(filter(None, (self._by_signs.get(hash((w, signs))) for w in wider)), None)
 
 
-def _name_key(stream: Stream, pattern: str) -> int:
-    return hash((pattern, stream.name, stream.dtype and stream.dtype.name))
+def _name_key(stream: Stream) -> int:
+    return hash((stream.name, stream.dtype))
 
 
 def _signs(stream: Stream) -> tuple[int, bytes]:

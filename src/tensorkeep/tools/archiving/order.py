@@ -31,11 +31,17 @@ def step_order(item: Item) -> list[tuple[Any, ...]]:
 def series_of(name: str) -> list[str]:
     """Patterns that the same file of another step may share, the most telling first.
 
-    In `step-20/rank-1.pt`, either number may be the step. The empty pattern fits any file.
+    In `step-20/rank-1.pt`, either number may be the step, and in a name with a metric, several
+    change at once. The empty pattern fits any file.
     """
     numbers = list(_NUMBER.finditer(name))[-4:]
-    one_free = [f"{name[: number.start()]}*{name[number.end() :]}" for number in numbers]
-    return list(dict.fromkeys([*one_free, _NUMBER.sub("*", name), name.rpartition("/")[2], ""]))
+    one_free = [f"{name[: each.start()]}*{name[each.end() :]}" for each in numbers]
+    one_fixed = [_freed(name[: n.start()]) + n[0] + _freed(name[n.end() :]) for n in numbers]
+    return list(dict.fromkeys([*one_free, *one_fixed, _freed(name), name.rpartition("/")[2], ""]))
+
+
+def _freed(name: str) -> str:
+    return _NUMBER.sub("*", name)
 
 
 def _step_in(name: str) -> float:

@@ -26,7 +26,7 @@ _TINY_VALUES = 16  # below which it stays among the bytes around it
 _CHUNK_BYTES = 1 << 20  # of what is no tensor
 _NAMED_GROUPS = 16  # of small tensors, after which only their dtypes tell them apart
 _MOST_GROUPS = MOST_OPEN - 2  # beside a large tensor and what is no tensor
-_PROBE_VALUES = 128
+_PROBE_VALUES = 64
 
 _Ranges = list[tuple[int, int]]  # the position and the size of each
 

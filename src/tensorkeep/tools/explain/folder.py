@@ -135,7 +135,8 @@ def _explain_each(
                         found.document, progress, survey.stands_for_all(found)
                     )
                 facts = found.files, position_of(found), found.is_member, not obstacle(found)
-                explained.append(Explained(found.path, replace(report, file=found.name), *facts))
+                named = replace(report, file=found.name)
+                explained.append(Explained(found.path, named, *facts, found.is_folder))
         except (TensorkeepError, OSError) as error:
             failures.append((found, error))
     return sorted(explained, key=lambda each: in_natural_order(each.path)), failures

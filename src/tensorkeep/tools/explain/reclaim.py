@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ class Explained(NamedTuple):
     position: Position
     is_member: bool  # of an archive, in which nothing can be changed
     can_shrink_in_place: bool
+    is_folder: bool
 
 
 @dataclass(frozen=True)
@@ -58,13 +60,18 @@ _SHRINKS = [
     ),
     _Shrink("scratch", ("--drop-scratch", "--force"), "{} of scratch"),
 ]
-_TITLES = {each.kind: each.title for each in _SHRINKS} | {"identical": "{} of identical files"}
+_TITLES = {each.kind: each.title for each in _SHRINKS} | {
+    "identical": "{} of identical files",
+    "archive": "{} saved by an archive",
+}
+_WORTH_ARCHIVING = 1 << 20
 
 
 def reclaimable(top: Folder, found: Sequence[Explained], progress: Progress) -> list[Reclaimable]:
     """Largest first."""
     on_disk = [each for each in found if not each.is_member]
     items = [*_shrinks(top.name, on_disk), *_copies(top, on_disk, progress)]
+    items += _archived(top, on_disk)
     return sorted(items, key=lambda item: -item.bytes)
 
 
@@ -125,6 +132,36 @@ def _copies(top: Folder, found: list[Explained], progress: Progress) -> Iterator
         fix = " && ".join(shlex.join(["ln", "-f", *map(_argument, pair)]) for pair in pairs)
         loses = "No bytes, but they become one file: torch.save over one name changes the other."
     yield Reclaimable("identical", size, False, [copy for _, copy in pairs], cause, fix, loses)
+
+
+def _archived(top: Folder, found: list[Explained]) -> Iterator[Reclaimable]:
+    sizes = [sum(file.size for file in each.files) for each in found]
+    if len(found) < 2 or sum(sizes) < _WORTH_ARCHIVING:
+        return
+    from tensorkeep.tools.archiving.estimate import Candidate, estimate_archived
+
+    candidates = [
+        Candidate(each.path, size, each.position.modified, each.is_folder)
+        for each, size in zip(found, sizes, strict=True)
+        if size
+    ]
+    left = estimate_archived(top, candidates)
+    if left > 0.95 * sum(sizes):
+        return
+    words = ["tensorkeep", "archive", _argument(top.name)]
+    if places.is_remote(top.name):
+        words.append(f"{top.name.rstrip('/')}.tka")
+    else:
+        place = os.path.normpath(top.name)
+        is_named = os.path.basename(place) not in ("", ".", "..")
+        words += [_argument(f"{place if is_named else os.path.abspath(place)}.tka"), "--remove"]
+    cause = (
+        f"Estimated from samples: these checkpoints would take about {left / sum(sizes):.0%} of "
+        "their size in one archive, from which tensorkeep loads them in place."
+    )
+    loses = "No bytes, but other programs can read the files only after `tensorkeep extract`."
+    files = [each.report.file for each in found]
+    yield Reclaimable("archive", sum(sizes) - left, True, files, cause, shlex.join(words), loses)
 
 
 def _argument(path: str) -> str:

@@ -69,6 +69,9 @@ class Survey:
     def count_as_looked_at(self, found: Found) -> None:
         self._others.pop(found.path, None)
 
+    def count_all_as_looked_at(self) -> None:
+        self._others.clear()
+
     def notes(self) -> Iterator[str]:
         if others := self.others:
             count, size = count_text(len(others), "other file"), sum(o.bytes for o in others)

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from tensorkeep.core.progress import Meter, Progress
 from tensorkeep.core.report import Line, count_text, note_lines
 from tensorkeep.errors import CorruptError, TensorkeepError
+from tensorkeep.files import places
 from tensorkeep.files.folders import Folder
-from tensorkeep.formats.archives.folder import MemberSource
+from tensorkeep.formats.archives.folder import ArchiveFolder, MemberSource
 from tensorkeep.formats.document import ReadOptions
 from tensorkeep.formats.search import Failure, Found
 from tensorkeep.tools.folders.survey import OtherFile, Survey, failure_text, in_natural_order
@@ -63,6 +64,8 @@ def verify_folder(
         intact += result is True
         if result:
             survey.count_as_looked_at(found)
+    if isinstance(folder, ArchiveFolder) and folder.is_top:
+        reports += _rest_of_archive(folder, reports, survey)
     if not reports:
         raise survey.nothing_found()
     reports.sort(key=lambda report: in_natural_order(report.file))
@@ -106,6 +109,20 @@ def _verify(found: Found, audit: Audit) -> VerifyReport | bool:
         if found.is_checkpoint or isinstance(error, CorruptError):
             return _failed(found.name, error)
     return False
+
+
+def _rest_of_archive(
+    folder: ArchiveFolder, reports: list[VerifyReport], survey: Survey
+) -> list[VerifyReport]:
+    """What checking every byte of an archive adds to the reports of its checkpoints."""
+    if (damage := folder.contents.find_damage()) is None:
+        return []
+    survey.count_all_as_looked_at()
+    if not (reports or damage):
+        return [VerifyReport(folder.name, None, "verified", True, True, 0, [], [])]
+    known = {report.file for report in reports if not report.ok}
+    named = {places.child(folder.name, k) if k else folder.name: v for k, v in damage.items()}
+    return [_failed(name, error) for name, error in named.items() if name not in known]
 
 
 def _failed(name: str, error: Failure) -> VerifyReport:

@@ -13,6 +13,7 @@ from tensorkeep.errors import UsageError
 from tensorkeep.files import places
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.files.sinks import FileSink, Sink, StreamSink
+from tensorkeep.formats.archives.paths import archive_above
 from tensorkeep.formats.catalog import SAFETENSORS, ZIP, Format
 from tensorkeep.formats.compression import Codec, codec_named_in
 from tensorkeep.formats.document import Document
@@ -45,6 +46,8 @@ class Destination:
     def require_free(self, force: bool) -> None:
         if (path := places.path_of(self.place)) is None:
             return
+        if places.is_remote(path) and (archive := archive_above(path, self.storage_options)):
+            raise UsageError(f"it is inside {archive}", "Write it elsewhere", file=self.name)
         if places.open_folder(path, self.storage_options):
             raise UsageError("it is a folder", "Name the file to write", file=self.name)
         if not force and places.exists(path, self.storage_options):
