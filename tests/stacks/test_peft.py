@@ -69,6 +69,7 @@ def test_load_into_takes_an_adapters_folder(tmp_path, kind):
     assert report.missing == report.unexpected == ()
 
 
+@pytest.mark.filterwarnings("ignore:Already found a `peft_config`")
 def test_it_goes_into_the_active_adapter_also_of_a_plain_transformers_model(tmp_path):
     saved = adapted("lora", seed=1)
     saved.save_pretrained(tmp_path, save_embedding_layers=False)
@@ -103,3 +104,35 @@ def test_a_lora_run_is_kept_at_the_size_of_its_adapter(tmp_path):
     assert_same(again.state_dict(), model.state_dict())
     trainable = sum(each.nbytes for each in model.parameters() if each.requires_grad)
     assert trainable < os.path.getsize(restored.path) < trainable + 30_000
+
+
+def with_torchao():
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    quantize_(model := torch.nn.Sequential(torch.nn.Linear(256, 256)), Int8WeightOnlyConfig())
+    return model
+
+
+def with_bitsandbytes():
+    from bitsandbytes.nn import Linear4bit
+
+    return Linear4bit(256, 256, quant_type="nf4").to("cpu")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("quantized", [with_torchao, with_bitsandbytes])
+def test_a_quantized_base_is_left_out_and_recognised(tmp_path, quantized):
+    def build(base_seed, seed):
+        torch.manual_seed(base_seed)
+        frozen = quantized().requires_grad_(False)
+        torch.manual_seed(seed)
+        return torch.nn.Sequential(frozen, torch.nn.Linear(256, 1))
+
+    model, again, inputs = build(0, 1), build(0, 2), torch.ones(2, 256)
+    with tk.Checkpointer(tmp_path, trainable_only=True) as checkpointer:
+        for step in (1, 2):
+            checkpointer.save(step, model=model)
+        assert os.path.getsize(checkpointer.restore(model=again).path) < 256 * 256 // 2
+        assert torch.equal(again(inputs), model(inputs))
+        with pytest.raises(tk.MismatchError, match="another base"):
+            checkpointer.restore(model=build(1, 1))

@@ -238,6 +238,12 @@ def test_so_does_the_last_one_with_a_finite_metric_across_restarts(tmp_path, met
     assert steps(tmp_path) == [4]
 
 
+def test_an_infinity_right_after_a_restart_is_no_mask(tmp_path):
+    tk.Checkpointer(tmp_path, background=False).save(1, model={"w": torch.ones(2)})
+    with pytest.warns(tk.TensorkeepWarning, match="held NaN or infinity"):
+        tk.Checkpointer(tmp_path, background=False).save(2, model={"w": torch.ones(2) / 0})
+
+
 def test_a_background_save_warns_at_the_next_call(tmp_path):
     checkpointer = tk.Checkpointer(tmp_path)
     checkpointer.save(1, model={"w": torch.tensor(math.nan)}, losses=torch.tensor(math.nan))

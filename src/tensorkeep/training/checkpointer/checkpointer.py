@@ -101,7 +101,7 @@ class Checkpointer:
         path = self._directory.path_for(step, store.suffix)
         stateful = tuple(name for name, obj in objects.items() if has_state(obj))
         prepare = self._housekeeping.prepare
-        header = self._stores.decide(
+        header, usual_non_finite = self._stores.decide(
             partial(prepare, path, step, numbers, stateful, self._resumption)
         )
         with about(name_of(path)):
@@ -113,7 +113,7 @@ class Checkpointer:
 
         def finish() -> None:
             with about(name_of(path)):
-                self._warnings.note_weights(write())
+                self._warnings.note_weights(write(), usual_non_finite)
             self._resumption = None
             tidy = partial(self._housekeeping.finish, path, header)
             self._warnings.pending += self._stores.decide(tidy)
@@ -137,7 +137,7 @@ class Checkpointer:
         `strict=False`, what is missing on either side is reported and is no error.
         """
         _warn(self._finish_save())
-        if not isinstance(strict, bool):  # an object that was saved under this name
+        if has_state(strict):  # an object that was saved under this name
             objects["strict"], strict = strict, True
         given = {name: obj for name, obj in objects.items() if obj is not None}
         if plain := [name for name, obj in given.items() if not has_state(obj)]:

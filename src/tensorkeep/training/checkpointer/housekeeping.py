@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorkeep.errors import printable
 from tensorkeep.training.checkpointer.directory import RunDirectory, SavedCheckpoint
@@ -11,6 +11,11 @@ from tensorkeep.training.checkpointer.history import History, Resumption
 from tensorkeep.training.checkpointer.resume_point import check_free
 from tensorkeep.training.checkpointer.retention import Retention
 from tensorkeep.training.stores.header import Header
+
+
+class NextSave(NamedTuple):
+    header: Header
+    usual_non_finite: int | None  # the fewest such tensors that the run has had, if it is known
 
 
 class Housekeeping:
@@ -26,13 +31,13 @@ class Housekeeping:
         metrics: dict[str, Any],
         objects: tuple[str, ...],
         resumption: Resumption | None,
-    ) -> Header:
-        """The header of the next checkpoint, or an error if it may not be saved."""
+    ) -> NextSave:
+        """Raises if that step may not be saved."""
         self._directory.make()
         self._directory.forget(path)  # whatever is about to be replaced gets a fresh look
         history = History(self._directory, resumption)
         check_free(history, step, path)
-        return Header(
+        header = Header(
             step=step,
             metrics=metrics,
             id=secrets.token_hex(8),
@@ -41,6 +46,9 @@ class Housekeeping:
             serial=max((header.serial for header in history.headers.values()), default=0) + 1,
             abandoned=tuple(sorted(history.headers[entry].serial for entry in history.abandoned)),
         )
+        earlier = (history.headers[entry] for entry in history.live)
+        counts = (each.non_finite for each in earlier if each.rollbacks is not None)
+        return NextSave(header, min(counts, default=None))
 
     def finish(self, path: str, header: Header) -> list[str]:
         """Record any rollback and prune, now that `path` is durable. Returns what to warn of."""

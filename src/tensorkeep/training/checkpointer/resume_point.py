@@ -87,7 +87,8 @@ def _doubts(history: History, retention: Retention, chosen: SavedCheckpoint) -> 
     if history.is_abandoned(chosen):
         return [f"{chosen.name} was abandoned by a rollback, but no other checkpoint is sound"]
     finite = next(entry for entry in retention.finite_first(history) if not entry.damage)
-    if finite is chosen:
+    headers = history.headers
+    if retention.divergence(headers[finite]) == retention.divergence(headers[chosen]):
         return []
     return [
         f"the weights or metrics in {chosen.name} are not finite. To go back to the last "

@@ -17,7 +17,7 @@ class SaveWarnings:
         self.pending: list[str] = []
         self._retention = retention
         self._doubts_metric = retention.keep_best > 0  # until metrics show how it is spelled
-        self._masks: frozenset[str] | None = None  # tensors that were infinite from the start
+        self._masks: frozenset[str] = frozenset()  # tensors that were infinite from the start
 
     def about_call(self, header: Header, options: list[str]) -> Iterator[str]:
         if options:
@@ -36,8 +36,8 @@ class SaveWarnings:
             value = str(header.metrics[name]).replace("nan", "NaN")
             yield f"the metric {name!r} is {value} at step {header.step}. {_KEPT}"
 
-    def note_weights(self, found: NonFinite) -> None:
-        if self._masks is None:
+    def note_weights(self, found: NonFinite, usual: int | None) -> None:
+        if usual is None or found.count <= usual:
             self._masks = found.infinite
         if paths := sorted(found.nan | (found.infinite - self._masks)):
             self.pending.append(f"{listing(paths, 3)} held NaN or infinity when saved. {_KEPT}")

@@ -18,13 +18,14 @@ from torch.optim import Optimizer
 
 from tensorkeep.errors import MismatchError, listing
 from tensorkeep.frameworks.torch.digest import tensor_digests
+from tensorkeep.training.live.copy import memory_order
 from tensorkeep.training.live.name_alignment import NameAlignment
 from tensorkeep.training.model.dry_run import call_leniently
 from tensorkeep.training.stores.ranks import Ranks
 from tensorkeep.training.stores.stateful import LiveState
 
 Digests = dict[str, str]  # by key in the state dict
-_SAMPLES = 251  # a prime, so that they do not all fall into one column
+_SAMPLES = 256
 
 
 @dataclass
@@ -111,13 +112,22 @@ def compare_base(model: Module, recorded: Digests, strict: bool) -> tuple[Digest
     return same, others
 
 
-def _parameters(model: Module) -> dict[str, Parameter]:
+def _parameters(model: Module) -> dict[str, torch.Tensor]:
+    """With the parts of frozen ones, such as "weight.absmax" of a bitsandbytes layer."""
     state = call_leniently(model.state_dict, keep_vars=True)
-    items = state.items() if isinstance(state, dict) else ()
-    return {key: each for key, each in items if isinstance(each, Parameter) and not is_lazy(each)}
+    found: dict[str, torch.Tensor] = {}
+    for key, each in state.items() if isinstance(state, dict) else ():
+        if type(key) is not str or not isinstance(each, torch.Tensor) or is_lazy(each):
+            continue
+        owners = (found.get(key[:at]) for at, char in enumerate(key) if char == ".")
+        if isinstance(each, Parameter) or any(
+            o is not None and not o.requires_grad for o in owners
+        ):
+            found[key] = each
+    return found
 
 
-def _is_as_known(parameter: Parameter | None, known: _Known) -> bool:
+def _is_as_known(parameter: torch.Tensor | None, known: _Known) -> bool:
     if parameter is None or parameter.requires_grad or parameter.is_meta:
         return False
     if (stamp := _stamp(parameter)) == known.stamp:
@@ -138,10 +148,11 @@ def _stamp(tensor: Any) -> object:
     if tensor.layout is not torch.strided or tensor.is_quantized or not tensor.numel():
         return id(tensor), version
     with torch._C.DisableTorchFunctionSubclass():
-        places = torch.arange(_SAMPLES, device=tensor.device) * (tensor.numel() - 1)
-        index = torch.unravel_index(places // (_SAMPLES - 1), torch.atleast_1d(tensor).shape)
-        sample = torch.atleast_1d(tensor.detach())[index].view(torch.uint8).cpu()
-    return version, tensor.data_ptr(), tensor.shape, tensor.stride(), sample.numpy().tobytes()
+        flat = tensor.detach().permute(memory_order(tensor.stride())).reshape(-1)
+        # An odd step, so that the samples do not all fall into one column.
+        sample = flat[:: len(flat) // _SAMPLES | 1].clone(memory_format=torch.contiguous_format)
+        values = sample.cpu().view(torch.uint8).numpy().tobytes()
+    return version, tensor.data_ptr(), tensor.shape, tensor.stride(), values
 
 
 def _is_sharded(tensor: torch.Tensor) -> bool:

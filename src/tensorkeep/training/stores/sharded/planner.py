@@ -8,13 +8,20 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint._dedup_save_plans import dedup_save_plans
+from torch.distributed.checkpoint.default_planner import (
+    DefaultSavePlanner,
+    create_default_global_save_plan,
+)
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemType
 
 from tensorkeep.api.save import save
 from tensorkeep.core.tree.nodes import Global, Node, Table
 from tensorkeep.distributed.writer import capture_shard
 from tensorkeep.errors import UnsavableError
+from tensorkeep.formats.dcp.coverage import coverage_fault
+from tensorkeep.formats.dcp.metadata import Chunk
 from tensorkeep.training.stores.sharded.flatten import Entries, is_sharded
 from tensorkeep.training.stores.snapshot import Snapshots
 from tensorkeep.training.stores.weights_only import plain_tree
@@ -54,6 +61,17 @@ class SnapshotPlanner(DefaultSavePlanner):
 
     def create_local_plan(self) -> SavePlan:
         return self._plan
+
+    def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
+        """As stock's, whose check for overlaps may compare every pair of a tensor's shards."""
+        plans, metadata = create_default_global_save_plan(dedup_save_plans(all_plans))
+        for name, entry in metadata.state_dict_metadata.items():
+            if isinstance(entry, TensorStorageMetadata):
+                chunks = [Chunk(each.offsets, each.sizes) for each in entry.chunks]
+                if fault := coverage_fault(entry.size, [c for c in chunks if 0 not in c.sizes]):
+                    raise UnsavableError(f"tensor {name!r} cannot be saved: {fault}", paths=[name])
+        paths = {name: path for plan in all_plans[::-1] for name, path in plan.planner_data.items()}
+        return plans, replace(metadata, planner_data=paths)
 
     def resolve_data(self, write_item: WriteItem) -> Any:
         tree = self._copies[write_item.index]
