@@ -116,7 +116,8 @@ def _plan(root: Node, rules: _Rules) -> list[_Step]:
 
 def _refuse_clashes(steps: list[_Step]) -> None:
     """Two values may have one new path only if they had one old path."""
-    named = [step for step in steps if step.visit.child.name is not None and step.path]
+    # An empty key adds nothing to its path, so it does not clash with the dict that holds it.
+    named = [step for step in steps if step.visit.child.name and step.path]
     sources: dict[str, dict[str, None]] = defaultdict(dict)
     for step in named:
         sources[step.path][step.visit.path.partition("#")[0]] = None
