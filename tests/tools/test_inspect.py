@@ -12,7 +12,7 @@ from torch import nn
 
 import tensorkeep as tk
 from tensorkeep.frameworks.materialize import Materializer
-from tensorkeep.tools.inspect.listing import _NUMPY_DATA
+from tensorkeep.pickling.numpy_arrays import DATA_NAMES
 from tests.classes import Config, Net
 from tests.formats.fixtures import FIXTURES, weights
 from tests.support import CountingFile, corpus, run_python, stock_dumps
@@ -66,7 +66,6 @@ def test_plain_values():
         "best": "0.5",
         "betas": "(0.9, 0.99)",
         "log": "list of 100 values",
-        "mean": "numpy int16[2, 3]",
         "out": "Path('/runs/a')",
         "ok": None,
     }
@@ -138,7 +137,7 @@ def test_no_tensor_is_read():
 
 
 def test_the_shortcut_for_numpy_agrees_with_load():
-    assert not any(map(Materializer().is_foreign, _NUMPY_DATA))
+    assert not any(map(Materializer().is_foreign, DATA_NAMES))
 
 
 def test_the_plain_command_imports_nothing_slow(tmp_path):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorkeep.api.realize import realize
 from tensorkeep.core.compaction.apply import narrow
-from tensorkeep.core.tensors.views import AnyTensor, Tensor
+from tensorkeep.core.tensors.views import AnyTensor, Tensor, without_array_form
 from tensorkeep.errors import UsageError, about, printable
 from tensorkeep.formats.document import Document
 from tensorkeep.frameworks.stand_ins import StandIn
@@ -100,7 +100,9 @@ class LazyTensor(StandIn):
     def _read(self, **options: Any) -> Any:
         with about(self._document.name):
             self._document.sources[0].check_usable()
-            return realize(narrow(replace(self._tensor, attributes=None)), **options)
+            return realize(
+                narrow(without_array_form(replace(self._tensor, attributes=None))), **options
+            )
 
 
 def _indexed(tensor: Tensor, index: Any) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 
 from tensorkeep.api.lazy import LazyTensor
 from tensorkeep.core.tensors.storage import Storage
-from tensorkeep.core.tensors.views import AnyTensor, flat_view
+from tensorkeep.core.tensors.views import AnyTensor, Tensor, flat_view
 from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.errors import about, printable
 from tensorkeep.files.places import Place, StorageOptions
@@ -75,6 +75,9 @@ class _LazyMaterializer(Materializer):
 
     def make_tensor(self, node: AnyTensor) -> LazyTensor:
         return self._lazy.setdefault(node, LazyTensor(self._document, node))
+
+    def make_array(self, node: Tensor) -> Any:
+        return super().make_array(node) if node.is_pickled_array else self.make_tensor(node)
 
     def set_tensor_attributes(self, tensor: LazyTensor, attributes: dict[str, Any]) -> None:
         # They may share objects with the rest of the tree, which saving it must keep shared.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tensorkeep.api.trust import Trust
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.formats.document import Document
 
@@ -54,6 +55,9 @@ def realize(
         maker.memory.storages.update(in_memory or {})
     if trust:
         trust.refuse_foreign(maker, table, document.reading.side_effects if document else [])
+    if arrays := [view for view in table.views if view.array]:
+        maker.copies |= _stored_arrays(arrays, verify=verify, mapped=mapped, progress=progress)
+        table = Table([view for view in table.views if not view.array], [], table.bare, [])
     if in_memory is not None:
         table = Table([view for view in table.views if view.storage not in in_memory], [], [], [])
     maker.read(table, verify=verify, mapped=mapped, progress=progress)
@@ -61,3 +65,11 @@ def realize(
     if trust:
         trust.report_opaque(maker.opaque_names, document.name if document else "", python=python)
     return made
+
+
+def _stored_arrays(arrays: list[Tensor], **options: Any) -> dict[int, Any]:
+    """Those outside the pickle, by the ids of their nodes. They never pass through torch."""
+    from tensorkeep.frameworks.numpy import NumpyMaterializer
+
+    stored = [array for array in arrays if not array.is_pickled_array]
+    return NumpyMaterializer().read_arrays(stored, **options) if stored else {}

@@ -40,6 +40,11 @@ class Materializer(Copier):
     def make_tensor(self, node: AnyTensor) -> Any:
         return node
 
+    def make_array(self, node: Tensor) -> Any:
+        from tensorkeep.frameworks.arrays import copied_array
+
+        return copied_array(node)
+
     def make_storage(self, node: Storage) -> Any:
         return node
 
@@ -67,6 +72,8 @@ class Materializer(Copier):
 
     def leaf(self, node: Node) -> Any:
         kind = type(node)
+        if kind is Tensor and node.array:
+            return self.make_array(node)
         if kind is Tensor or kind is Composite:
             return DESCEND if node.attributes else self.make_tensor(node)
         if kind is Global:

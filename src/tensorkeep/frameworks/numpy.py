@@ -18,6 +18,7 @@ from tensorkeep.core.tree.copier import Steps
 from tensorkeep.core.tree.nodes import Call, Table
 from tensorkeep.files.filling import fill
 from tensorkeep.files.sources import FileSource
+from tensorkeep.frameworks.arrays import in_saved_byte_order, strided_array
 from tensorkeep.frameworks.materialize import Materializer
 from tensorkeep.frameworks.stand_ins import MetaArray, StandIn
 from tensorkeep.frameworks.storages import mappable, roots
@@ -49,6 +50,11 @@ class NumpyMaterializer(Materializer):
                 unread.append((storage, self._buffers[storage].data))
         meter = Meter(progress, sum(storage.nbytes for storage, _ in unread), "reading")
         fill(unread, verify=verify, meter=meter)
+
+    def read_arrays(self, arrays: list[Tensor], **options: Any) -> dict[int, Array]:
+        """Arrays that are still in their file, by the ids of their nodes. See `read`."""
+        self.read(Table(arrays, [], [], []), **options)
+        return {id(node): in_saved_byte_order(self._view(node), node) for node in arrays}
 
     def as_key(self, container: Any, key: Any) -> Any:
         return super().as_key(container, _hashable(key))
@@ -82,14 +88,11 @@ class NumpyMaterializer(Materializer):
         self._budget.spend_bytes(size)
 
     def _view(self, tensor: Tensor) -> Array:
-        buffer, dtype, size = self._buffers[tensor.storage], tensor.dtype, tensor.dtype.itemsize
-        if 0 in tensor.shape:
-            return np.empty(tensor.shape, dtype.numpy)
-        if dtype.per_byte > 1:
+        buffer, per_byte = self._buffers[tensor.storage], tensor.dtype.per_byte
+        if per_byte > 1 and 0 not in tensor.shape:
             self._budget.spend_bytes(len(buffer))
-            buffer = unpacked(buffer, dtype.per_byte)
-        strides = [stride * size for stride in tensor.strides]
-        return np.ndarray(tensor.shape, dtype.numpy, buffer, tensor.offset * size, strides)
+            buffer = unpacked(buffer, per_byte)
+        return strided_array(tensor, buffer)
 
     def _dequantized(self, tensor: Tensor) -> Array:
         quantizer: Any = tensor.quantizer

@@ -13,6 +13,7 @@ from tensorkeep.core.limits import Budget
 from tensorkeep.core.tree.nodes import SEQUENCES, Call, Global, How, Node
 from tensorkeep.pickling import torch_reading
 from tensorkeep.pickling.containers import Containers
+from tensorkeep.pickling.numpy_arrays import FROM_BUFFER, as_array
 from tensorkeep.pickling.shortcut import TENSOR_FUNCTION
 from tensorkeep.pickling.strings import Python2Strings
 
@@ -67,6 +68,7 @@ class Interpreter:
             **(makers or {}),
         }
         self._depth = 0
+        self._spells_bytes_as_text = False
 
     def call(self, callee: Node, how: How, args: Node, kwargs: Node = None) -> Node:
         if type(args) is not tuple or not (kwargs is None or type(kwargs) is dict):
@@ -83,13 +85,20 @@ class Interpreter:
             raise TypeError(f"a {type(callee).__name__} cannot be called")
         call = Call(callee, how, args, kwargs or None)
         self._strings.restore_arguments(call)
-        return call
+        return self._array_or(call) if type(callee) is Global and callee in FROM_BUFFER else call
 
-    def set_state(self, call: Call, state: Node) -> None:
+    def set_state(self, call: Call, state: Node) -> Node:
+        """What the call stands for with that state: itself, or a numpy array."""
         if type(call.state) is dict and type(state) is dict and state is not call.state:
             state = self._containers.make(dict, [*call.state.items(), *state.items()])
         call.state = state
         self._strings.restore_state(call)
+        return self._array_or(call) if type(state) is tuple else call
+
+    def _array_or(self, call: Call) -> Node:
+        if array := as_array(call, as_text=self._spells_bytes_as_text):
+            self._budget.spend_bytes(array.nbytes)  # many arrays may be made of the same bytes
+        return array or call
 
     def _pay_for_copies(self, args: tuple[Node, ...]) -> None:
         """Makers copy the lists and dicts that they find in a tuple, such as a tensor's state."""
@@ -123,14 +132,14 @@ class Interpreter:
         """numpy's own reduction, and then the attributes of a subclass."""
         if len(args) != 4 or args[3] or type(made := self._inner_call(*args[:2])) is not Call:
             return NotImplemented
-        self.set_state(made, args[2])
-        return made
+        return self.set_state(made, args[2])
 
     def _encode(self, *args: Node) -> Node:
         """How protocols 0 to 2 spell bytes. Any other codec would be looked up by importing it."""
         if len(args) != 2 or type(args[0]) is not str or args[1] not in ("latin1", "latin-1"):
             return NotImplemented
         self._budget.spend_bytes(len(args[0]))
+        self._spells_bytes_as_text = True
         return args[0].encode("latin-1")
 
 

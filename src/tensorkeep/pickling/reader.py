@@ -11,6 +11,7 @@ import copyreg
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from tensorkeep.core.limits import Budget
@@ -209,8 +210,9 @@ class _Reader(Scanner):
         state = self._stack.pop()
         target = self._target()
         if type(target) is Call:
-            self._interpreter.set_state(target, state)
-        elif type(target) is Tensor:
+            if (made := self._interpreter.set_state(target, state)) is not target:
+                self._replace_top(made)
+        elif type(target) is Tensor and not target.array:
             torch_reading.set_tensor_state(target, state)
         elif type(target) is OrderedDict:
             self._containers.set_attributes(target, state)
@@ -242,6 +244,14 @@ class _Reader(Scanner):
         values = self._stack[start:]
         del self._stack[start:]
         return values
+
+    def _replace_top(self, node: Node) -> None:
+        """An array is known for one only from its state, by when the memo has the bare call."""
+        old, self._stack[-1] = self._stack[-1], node
+        for slot in islice(reversed(self._memo), _SLOTS_OF_AN_ARRAY):
+            if self._memo[slot] is old:
+                self._memo[slot] = node
+                return
 
     def _target(self) -> Node:
         target = self._stack[-1]
@@ -276,6 +286,7 @@ class _Reader(Scanner):
 
 
 _LONGEST_NAME = 1000
+_SLOTS_OF_AN_ARRAY = 32  # at most, from its call to the end of its state
 _SINGLETONS = {TENSOR_FUNCTION: TENSOR_FUNCTION}
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from tensorkeep.core.tree.nodes import Call, Global, Node
+from tensorkeep.pickling.numpy_arrays import RECONSTRUCT, SCALAR, calls
 
 # Where such a string is binary: an index into the arguments, or into the state.
 _BINARY_ARGUMENT = {
-    Global("numpy.core.multiarray", "scalar"): 1,
+    **dict.fromkeys(SCALAR, 1),
     **{Global("datetime", name): 0 for name in ("date", "time", "datetime")},
 }
 _LONGEST_NAME = 4096  # since a pickle can pass the same one any number of times
-_ARRAY = Global("numpy.core.multiarray", "_reconstruct")
 
 
 class Python2Strings:
@@ -49,7 +49,7 @@ class Python2Strings:
             call.args = self._as_bytes(call.args, _BINARY_ARGUMENT[call.callee])
 
     def restore_state(self, call: Call) -> None:
-        if self._raw and call.callee == _ARRAY and type(call.state) is tuple:
+        if self._raw and calls(call, RECONSTRUCT) and type(call.state) is tuple:
             call.state = self._as_bytes(call.state, len(call.state) - 1)
 
     def _as_bytes(self, values: tuple[Node, ...], at: int) -> tuple[Node, ...]:

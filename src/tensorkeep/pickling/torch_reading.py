@@ -143,10 +143,14 @@ def _meta(dtype: Node, shape: Node, strides: Node, requires_grad: Node) -> Tenso
 
 
 def _parameter(data: Node, requires_grad: Node, _hooks: Node = None, state: Node = None) -> Node:
-    if not is_tensor(data):
+    if not _is_torch_tensor(data):
         return NotImplemented
     parameter = replace(data, parameter=True, requires_grad=bool(requires_grad))
     return _with_state(parameter, state)
+
+
+def _is_torch_tensor(node: Node) -> bool:
+    return type(node) is Composite or (type(node) is Tensor and not node.array)
 
 
 def _with_state(tensor: AnyTensor, state: Node) -> AnyTensor:
@@ -166,7 +170,7 @@ def from_type(
 ) -> Node:
     """A tensor with attributes, or of a subclass."""
     inner = call(function, args)
-    if type(cls) is Global and cls in (TENSOR, PARAMETER) and is_tensor(inner):
+    if type(cls) is Global and cls in (TENSOR, PARAMETER) and _is_torch_tensor(inner):
         return _with_state(replace(inner, parameter=cls == PARAMETER), state)
     if type(cls) is not Global:
         raise TypeError("the class of a tensor has no name")
@@ -202,8 +206,8 @@ def _channel_values(values: Node) -> Tensor:
 
 def _plain(part: Node) -> Tensor:
     tensor = expect(part, Tensor, "part of a tensor")
-    if tensor.quantizer:
-        raise TypeError("part of a tensor is itself quantized")
+    if tensor.quantizer or tensor.array:
+        raise TypeError("part of a tensor is itself quantized, or a numpy array")
     return replace(tensor, requires_grad=False, parameter=False, attributes=None)
 
 

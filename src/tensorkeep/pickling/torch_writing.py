@@ -11,6 +11,7 @@ from tensorkeep.core.tensors.storage import MetaStorage, Storage
 from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor
 from tensorkeep.core.tree.nodes import Call, Global, Node, Table
 from tensorkeep.errors import UnsavableError
+from tensorkeep.pickling.numpy_arrays import array_call
 from tensorkeep.pickling.torch_reading import (
     FROM_TYPE,
     LAYOUT,
@@ -69,6 +70,8 @@ class TensorSpelling:
             inner = node.args[0]
             made = inner if type(inner) is Call and inner.how == "call" else self.call(inner)
             return _from_type(made, node.callee, node.state)
+        if isinstance(node, Tensor) and node.array:
+            return array_call(node)
         if node.parameter:
             data = replace(node, parameter=False, requires_grad=False, attributes=None)
             args = (self.call(data), node.requires_grad, NO_HOOKS)

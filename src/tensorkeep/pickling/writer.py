@@ -220,7 +220,7 @@ class _Writer:
         can serve for all that follow.
         """
         storage, dtype, out, written = tensor.storage, tensor.dtype, self._out, self._written
-        if tensor.attributes or tensor.quantizer or tensor.conj or tensor.neg:
+        if tensor.attributes or tensor.quantizer or tensor.conj or tensor.neg or tensor.array:
             return self._rebuilt(tensor)
         if self._spelling.declared_dtypes.get(storage) is not dtype:
             return self._rebuilt(tensor)

@@ -6,9 +6,11 @@ import struct
 from contextlib import suppress
 
 from tensorkeep.core.report import size_text
+from tensorkeep.core.roles.arrays import is_array
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor
 from tensorkeep.core.tree.nodes import ATOMS, SEQUENCES, Call, Global, Node
+from tensorkeep.pickling.numpy_arrays import RECONSTRUCT, SCALAR, calls
 
 Texts = dict[tuple[int, int], str | None]  # by a node's id and the depth left
 _LONGEST = 60
@@ -26,7 +28,8 @@ def tensor_text(tensor: AnyTensor | Storage) -> str:
     if isinstance(tensor, Storage):
         return f"storage of {tensor.dtype or 'bytes'}"
     notes = [note for note in (tensor.layout, tensor.device) if note not in ("strided", "cpu")]
-    return " ".join([f"{tensor.dtype}{list(tensor.shape)}", *map(shortened, notes)])
+    text = " ".join([f"{tensor.dtype}{list(tensor.shape)}", *map(shortened, notes)])
+    return f"numpy {text}" if is_array(tensor) else text
 
 
 def value_text(node: Node, known: Texts | None = None, depth: int = 2) -> str | None:
@@ -66,17 +69,16 @@ def _value_text(node: Node, known: Texts, depth: int) -> str | None:
 
 
 def numpy_text(node: Node) -> str | None:
-    """For a numpy scalar, or an array whose elements are not objects."""
+    """For a numpy scalar, or an array that is no tensor and holds no objects."""
     if type(node) is not Call or not node.name.startswith("numpy."):
         return None
-    function = node.name.rpartition(".")[2]
     with suppress(TypeError, ValueError, LookupError, AttributeError, struct.error):
-        if function == "scalar":
+        if calls(node, SCALAR):
             dtype, data = node.args
             order = ">" if dtype.state[1] == ">" else "<"
             raw = data.encode("latin1") if type(data) is str else data
             return f"{struct.unpack(order + _NUMPY_CODES[_code(dtype)], raw)[0]:.9g}"
-        if function == "_reconstruct":
+        if calls(node, RECONSTRUCT):
             shape, dtype, _, data = node.state[-4:]
         else:
             data, dtype, shape, _ = node.args

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any, Literal, NamedTuple, get_args
 
+from tensorkeep.core.roles.arrays import ArrayWeights, is_array
 from tensorkeep.core.roles.moments import judge_by_paths, judge_slots, slot_in_state
 from tensorkeep.core.roles.optimizer_state import (
     is_optimizer_state,
@@ -23,6 +24,7 @@ Use = Literal[
     "uncertain",  # in or beside an optimizer, but perhaps weights, such as master weights
     "optimizer",
     "other",  # the state of a random number generator or a scheduler
+    "array",  # a numpy array that is no model's, in a checkpoint that has weights
     "attribute",  # in a module, but neither registered nor known to be scratch
     "gradient",
     "scratch",
@@ -67,7 +69,7 @@ def classify(root: Node) -> list[Used]:
             elif use in ("weight", "uncertain") and _is_random_state(visit):
                 use, place = "other", visit
             found.append(Used(visit, use, place))
-    return _with_verdicts(found, list(flat_states))
+    return _with_data_arrays(_with_verdicts(found, list(flat_states)))
 
 
 def optimizer_fields(node: Node) -> dict[Any, Node]:
@@ -96,6 +98,15 @@ def _with_verdicts(found: list[Used], flat_states: list[str]) -> list[Used]:
             use = "optimizer" if _is_hyperparameter(visit, place) else "uncertain"
         settled.append(Used(visit, verdicts.get(id(visit), use), place))
     return settled
+
+
+def _with_data_arrays(found: list[Used]) -> list[Used]:
+    """Where such arrays are all there is, they are what the file is for, and count as weights."""
+    of_models, weights = ArrayWeights(), [each.visit for each in found if each.use == "weight"]
+    data = {id(visit) for visit in weights if is_array(visit.value) and visit not in of_models}
+    if len(data) in (0, len(weights)):
+        return found
+    return [each._replace(use="array") if id(each.visit) in data else each for each in found]
 
 
 def _branch(visit: Visit, outer: tuple[Use, Visit] | None) -> tuple[Use, Visit] | None:

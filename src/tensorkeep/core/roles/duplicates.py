@@ -55,6 +55,8 @@ def _safe_to_tie(root: Node) -> list[Storage]:
             unsafe.add(tensor)
         elif type(tensor) is not Tensor or use != "weight" or visit.path.endswith(_STATISTICS):
             unsafe.update(view.storage for view in tensor.views())
+        elif tensor.array:  # a pickle cannot say that two arrays share memory
+            unsafe.add(tensor.storage)
         elif not tensor.is_meta and _is_large(tensor):
             large[tensor.storage] = None
     return [storage for storage in large if storage not in unsafe]

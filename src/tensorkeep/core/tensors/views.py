@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorkeep.core.limits import check_expansion
 from tensorkeep.core.tensors.boxes import Box
@@ -25,6 +25,14 @@ MOST_DIMS = 64
 _TOO_LARGE = 1 << 59  # so that a count of 16-byte elements still fits in 63 bits
 
 
+class ArrayForm(NamedTuple):
+    """How a numpy array was saved."""
+
+    package: str = "numpy._core"  # of the function that rebuilds it; "numpy.core" before numpy 2
+    big_endian: bool = False  # as numpy loads it; its storage is little-endian like any other
+    as_text: bool = False  # which is how pickle's protocols 0 to 2 spell bytes
+
+
 @dataclass(eq=False, slots=True, repr=False)
 class Tensor:
     """A strided view of a storage. Offset and strides count elements, as in torch."""
@@ -40,6 +48,7 @@ class Tensor:
     conj: bool = False  # the stored values are to be read conjugated...
     neg: bool = False  # ...or negated
     quantizer: Quantizer | None = None
+    array: ArrayForm | None = None  # if it loads as a numpy array, and is written back as one
 
     @classmethod
     def contiguous(cls, storage: Storage, dtype: DType, shape: Shape) -> Tensor:
@@ -66,6 +75,11 @@ class Tensor:
     @property
     def is_meta(self) -> bool:
         return type(self.storage) is MetaStorage
+
+    @property
+    def is_pickled_array(self) -> bool:
+        """Whether it is an array whose bytes came into memory with the pickle."""
+        return self.array is not None and type(self.storage.roots()[0]) is MemoryStorage
 
     @property
     def nbytes(self) -> int:
@@ -193,9 +207,15 @@ def emptied(tensor: AnyTensor) -> Tensor:
     """A tensor without elements, to stand where `tensor` was dropped."""
     nothing = MetaStorage(0) if tensor.is_meta else MemoryStorage(memoryview(b""), tensor.device)
     empty = Tensor(nothing, tensor.dtype, (0,), (1,), 0, tensor.requires_grad, tensor.parameter)
+    empty.array = tensor.array if type(tensor) is Tensor else None
     if tensor.dtype.kind == "quantized":
         return replace(empty, quantizer=Quantizer("per_tensor_affine", 1.0, 0))
     return empty
+
+
+def without_array_form(tensor: AnyTensor) -> AnyTensor:
+    """The same values as a tensor of torch's."""
+    return replace(tensor, array=None) if type(tensor) is Tensor and tensor.array else tensor
 
 
 def flat_view(storage: Storage) -> Tensor:

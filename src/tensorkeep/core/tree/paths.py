@@ -24,7 +24,7 @@ MODULE_REGISTRIES: dict[str, Role] = {
 # Calls that only move their first argument or make it a parameter, so that it keeps their path.
 _MOVERS = {
     Global("torch._utils", f"_rebuild_{name}")
-    for name in ("device_tensor_from_cpu_tensor", "parameter")
+    for name in ("device_tensor_from_cpu_tensor", "device_tensor_from_numpy", "parameter")
 }
 # Modules that keep in their first argument the module that they run, and their own attributes.
 _COMPILED = {Global("torch._dynamo.eval_frame", "OptimizedModule")}

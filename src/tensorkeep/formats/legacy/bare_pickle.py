@@ -51,7 +51,11 @@ def read(source: Source, options: ReadOptions) -> Document:
     document.trailing_bytes = source.size - cursor.position
     if type(tree) is int and document.trailing_bytes:
         raise CorruptError("it begins as a torch stream does, but with the wrong magic number")
-    held = sum(s.nbytes for s in document.table.by_storage() if type(s) is MemoryStorage)
+    held = sum(
+        storage.nbytes
+        for storage, views in document.table.by_storage().items()
+        if type(storage) is MemoryStorage and not (views and views[0].array)
+    )  # arrays count as part of the pickle, as they do in other formats
     document.structure_bytes = max(cursor.position - held, 0)
     source.consumed(cursor.position)
     return document

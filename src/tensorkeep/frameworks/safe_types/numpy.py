@@ -17,6 +17,7 @@ import numpy as np
 from tensorkeep.core.tensors.views import MOST_DIMS
 from tensorkeep.core.tree.nodes import Global
 from tensorkeep.frameworks.safe_types.registry import Known, SafeType, only, require
+from tensorkeep.pickling import numpy_arrays
 
 _TYPE_CODE = re.compile(r"[biufcmMOSUV]\d{0,9}")
 _TIME_UNIT = re.compile(r"[A-Za-z]{1,7}")
@@ -165,17 +166,11 @@ def _scalar_types() -> dict[Global, Any]:
 
 KNOWN = Known(
     {
-        Global("numpy", "dtype"): SafeType(_dtype, _restore_dtype),
+        numpy_arrays.DTYPE: SafeType(_dtype, _restore_dtype),
         Global("numpy._core._internal", "_convert_to_stringdtype_kwargs"): SafeType(_string_dtype),
-        **{
-            Global(f"numpy.{core}.{module}", name): kind
-            for core in ("core", "_core")
-            for module, name, kind in (
-                ("multiarray", "_reconstruct", SafeType(_blank_array, _restore_array)),
-                ("multiarray", "scalar", SafeType(_scalar)),
-                ("numeric", "_frombuffer", SafeType(_from_buffer)),
-            )
-        },
+        **dict.fromkeys(numpy_arrays.RECONSTRUCT, SafeType(_blank_array, _restore_array)),
+        **dict.fromkeys(numpy_arrays.SCALAR, SafeType(_scalar)),
+        **dict.fromkeys(numpy_arrays.FROM_BUFFER, SafeType(_from_buffer)),
     },
-    {Global("numpy", "ndarray"): np.ndarray, **_scalar_types()},
+    {numpy_arrays.NDARRAY: np.ndarray, **_scalar_types()},
 )

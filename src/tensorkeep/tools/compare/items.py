@@ -17,13 +17,14 @@ import numpy as np
 
 from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.limits import Budget
-from tensorkeep.core.tensors.dtypes import DTYPES
-from tensorkeep.core.tensors.storage import MemoryStorage, Storage
-from tensorkeep.core.tensors.views import Tensor, flat_view
+from tensorkeep.core.roles.arrays import is_array
+from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tensors.views import flat_view
 from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Node, is_tensor, nodes, parts
 from tensorkeep.core.tree.paths import module_fields, walk
 from tensorkeep.frameworks.materialize import Materializer
 from tensorkeep.frameworks.stand_ins import TorchName, TorchSize
+from tensorkeep.pickling.numpy_arrays import as_array, modern_name
 from tensorkeep.tools.compare.set_order import with_ordered_sets
 
 # A "branch" holds other items. A "link" is a branch whose items are listed under another path.
@@ -158,12 +159,15 @@ class _Classifier:
 
     def _classify(self, node: Node) -> Content:
         kind = type(node)
+        array = node if is_array(node) else as_array(node)  # a captured one is still a call
+        if array:
+            return Content("tensor", "numpy array", array)
         if is_tensor(node):
             return Content("tensor", "tensor", node)
         if isinstance(node, Storage):
             return Content("tensor", "storage", flat_view(node))
         if kind is Global:
-            return Content("value", "name", _modern(node))
+            return Content("value", "name", modern_name(node))
         if kind is Call:
             return self._ordinary(node) or Content("branch", _class_name(node), None)
         if isinstance(node, dict):
@@ -175,7 +179,7 @@ class _Classifier:
         return Content("branch", kind.__name__, None)
 
     def _ordinary(self, call: Call) -> Content | None:
-        """A numpy array, a date, a path or the like, whichever way its pickle spelled it."""
+        """An array of text, a date, a path or the like, whichever way its pickle spelled it."""
         name = call.callee
         if type(name) is not Global or name.module.partition(".")[0] not in _VALUE_PACKAGES:
             return None
@@ -184,16 +188,9 @@ class _Classifier:
         made = self._maker.copy(call)
         if not isinstance(made, _VALUE_TYPES):
             return None
-        if type(made) is not np.ndarray:
-            return Content("value", type(made).__name__, made)
-        if made.dtype.hasobject:
+        if type(made) is np.ndarray and made.dtype.hasobject:
             return None
-        dtype = DTYPES.get(made.dtype.name)
-        if dtype is None:
-            return Content("value", "ndarray", made)
-        flat = np.ravel(made).astype(dtype.numpy, copy=False)
-        storage = MemoryStorage(flat.view(np.uint8).data)
-        return Content("tensor", "numpy array", Tensor.contiguous(storage, dtype, made.shape))
+        return Content("value", type(made).__name__, made)
 
     @cached_property
     def _maker(self) -> Materializer:
@@ -203,10 +200,5 @@ class _Classifier:
         return Materializer(budget=Budget(sum(sizes.values())))
 
 
-def _modern(name: Global) -> Global:
-    """numpy 2 moved what its pickles name."""
-    return name._replace(module=name.module.replace("numpy.core.", "numpy._core.", 1))
-
-
 def _class_name(call: Call) -> str:
-    return str(_modern(Global.parse(call.name)))
+    return str(modern_name(Global.parse(call.name)))

@@ -11,7 +11,7 @@ from tensorkeep.core.compaction.apply import compact
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.roles.classify import USES, Use, Used
 from tensorkeep.core.roles.duplicates import identical_storages
-from tensorkeep.core.tensors.storage import MetaStorage, Storage
+from tensorkeep.core.tensors.storage import MemoryStorage, MetaStorage, Storage
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Node, Table, is_tensor
 from tensorkeep.core.tree.paths import Visit, walk
@@ -64,8 +64,11 @@ def tensor_entries(
 ) -> list[Entry]:
     """Entries that add up to the bytes that the tree's storages take in their file."""
     users: dict[Storage, list[tuple[Used, Tensor | None]]] = {}
+    plain_data = _plain_data(used)
     for user in used:
         value = user.visit.value
+        if value in plain_data:
+            continue
         if isinstance(value, Storage):
             users.setdefault(_base(value), []).append((user, None))
         else:
@@ -89,14 +92,20 @@ def tensor_entries(
         for entry in found if base in originals else ():
             if entry.kind == "weight":
                 entry.kind, entry.original = "duplicate", originals[base]
-        entries += rescaled(found, base.nbytes)
+        entries += rescaled(found, _size_in_file(on_it[0][1], base))
     return entries
 
 
-def pickle_entries(tree: Node, nbytes: int) -> list[Entry]:
-    """Divide a pickle between its large values, by estimate, and the structure around them."""
+def pickle_entries(tree: Node, used: Sequence[Used], nbytes: int) -> list[Entry]:
+    """Divide a pickle between its large values, by estimate, and the structure around them.
+
+    The arrays that `tensor_entries` has counted are left out.
+    """
+    plain_data = _plain_data(used)
+    counted = {each.visit.value for each in used if _is_pickled(each.visit.value)} - plain_data
+    nbytes = max(nbytes - sum(_size_in_file(each, _base(each.storage)) for each in counted), 0)
     least = max(_LEAST_NOTABLE, nbytes // _NOTABLE_SHARE)
-    entries = list(_large_values(tree, least)) if nbytes > least else []
+    entries = list(_large_values(tree, least, plain_data)) if nbytes > least else []
     rest = nbytes - sum(entry.nbytes for entry in entries)
     if rest < 0:
         return rescaled(entries, nbytes)
@@ -124,6 +133,22 @@ def _shares(sizes: Sequence[int], total: int) -> list[int]:
 
 def _base(storage: Storage) -> Storage:
     return storage.roots()[0]
+
+
+def _is_pickled(value: Node) -> bool:
+    return type(value) is Tensor and value.is_pickled_array
+
+
+def _plain_data(used: Sequence[Used]) -> set[Tensor]:
+    """The pickled arrays that have no use but as data. They are told like any pickled value."""
+    arrays = [each for each in used if _is_pickled(each.visit.value)]
+    otherwise_used = {each.visit.value for each in arrays if each.use != "array"}
+    return {each.visit.value for each in arrays} - otherwise_used
+
+
+def _size_in_file(view: Tensor | None, base: Storage) -> int:
+    is_text = view and view.array and view.array.as_text
+    return _size_as_text(base.memory) if is_text and type(base) is MemoryStorage else base.nbytes
 
 
 def _storage_of(user: Used, view: Tensor | None) -> Storage:
@@ -169,7 +194,7 @@ class _Tally:
     entries_before: int
 
 
-def _large_values(tree: Node, least: int) -> list[Entry]:
+def _large_values(tree: Node, least: int, plain_data: set[Tensor]) -> list[Entry]:
     """The smallest branches without tensors that take at least `least` bytes."""
     entries: list[Entry] = []
     counted: set[int] = set()
@@ -182,7 +207,8 @@ def _large_values(tree: Node, least: int) -> list[Entry]:
             # An array is one thing, and so is a branch whose large parts are a minority.
             is_unit = numpy_text(value) or 2 * sum(e.nbytes for e in below) < done.nbytes
             if done.nbytes >= least and not done.has_tensors and is_unit:
-                text = value_text(value) or kind_text(value)
+                text = tensor_text(value) if is_tensor(value) else value_text(value)
+                text = text or kind_text(value)
                 entries[done.entries_before :] = [
                     Entry("pickled", done.visit.path, done.nbytes, text)
                 ]
@@ -200,15 +226,22 @@ def _large_values(tree: Node, least: int) -> list[Entry]:
             size, repeated = 2, visit.depth
         elif size is None:
             counted.add(id(value))
-            size = _pickled_size(value)
-        tallies.append(_Tally(visit, size, is_tensor(value), len(entries)))
+            size = _pickled_size(value, plain_data)
+        has_tensors = is_tensor(value) and value not in plain_data
+        tallies.append(_Tally(visit, size, has_tensors, len(entries)))
     close(0)
     return entries
 
 
-def _pickled_size(value: Node) -> int:
-    if type(value) is bytes and value:
-        # Protocol 2 spells a byte above 127 as two. A sample tells how many there are.
-        sample = value[:: len(value) // 4096 | 1]
-        return len(value) * len(sample.decode("latin1").encode()) // len(sample)
+def _pickled_size(value: Node, plain_data: set[Tensor]) -> int:
+    if type(value) is Tensor and value in plain_data:
+        return _size_in_file(value, _base(value.storage))
+    if type(value) is bytes:
+        return _size_as_text(memoryview(value))
     return len(value) + 5 if type(value) is str else 4
+
+
+def _size_as_text(data: memoryview) -> int:
+    """Protocol 2 spells a byte above 127 as two. A sample tells how many there are."""
+    sample = data[:: len(data) // 4096 | 1].tobytes()
+    return len(data) * len(sample.decode("latin1").encode()) // max(len(sample), 1)

@@ -16,6 +16,7 @@ from tensorkeep.formats.document import Document
 from tensorkeep.formats.held import open_held
 from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.frameworks.capture import capture
+from tensorkeep.pickling.numpy_arrays import with_arrays
 from tensorkeep.pickling.writer import write_pickle
 from tensorkeep.tools.describe import shortened
 from tensorkeep.tools.explain import accounting
@@ -99,10 +100,11 @@ class ExplainReport(Report):
 def explain_live(obj: object, progress: Progress) -> ExplainReport:
     tree = capture(obj)
     pickled = write_pickle(tree)
+    tree = with_arrays(tree)
     subject = _Subject(f"<{type(obj).__name__}>", "live", ZipFile(pickled).size)
     used = OptimizerState(tree).used
     entries = accounting.tensor_entries(tree, used, progress)
-    entries += accounting.pickle_entries(tree, len(pickled.data))
+    entries += accounting.pickle_entries(tree, used, len(pickled.data))
     return _report(subject, _with_container(entries, subject.nbytes), used, LiveFixes(), [])
 
 
@@ -116,7 +118,7 @@ def explain_document(document: Document, progress: Progress, copies: bool = True
         entries = accounting.rescaled(entries, document.file_bytes - document.structure_bytes)
     if document.format.holds_trees:  # or else its header is all container
         entries += accounting.pickle_entries(
-            tree, max(document.structure_bytes - held.tensor_bytes, 0)
+            tree, used, max(document.structure_bytes - held.tensor_bytes, 0)
         )
     entries += [
         Entry("extra", name, accounting.stored_bytes(record), "a record of the zip file")

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tensorkeep.core.report import count_text, size_text
+from tensorkeep.core.roles.arrays import is_array
 from tensorkeep.core.roles.classify import Used
 from tensorkeep.core.roles.quantized import QuantizedLayers
 from tensorkeep.core.roles.scratch import DECLARATION
@@ -120,7 +121,8 @@ class Findings:
         sizes: Counter[str] = Counter()
         for entry in weights:
             visit = entry.users[0].visit
-            if is_tensor(visit.value) and quantized.layer_of(visit) is None:
+            is_castable = is_tensor(visit.value) and not is_array(visit.value)
+            if is_castable and quantized.layer_of(visit) is None:
                 sizes[visit.value.dtype.name] += entry.nbytes
         saving = sizes["float32"] // 2 + sizes["float64"] * 3 // 4
         if saving < max(self._total // 10, _LEAST_WORTH_TELLING):

@@ -19,21 +19,12 @@ from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.held import open_held
+from tensorkeep.pickling import numpy_arrays
 from tensorkeep.tools.describe import Texts, kind_text, shortened, tensor_text, value_text
 from tensorkeep.tools.inspect.folding import OutlineNode, draw
 
 _MOST_METADATA = 12
 _LONGEST_TEXT = 1000  # that JSON gives whole
-# Asking about these would import numpy, which takes longer than all the rest.
-_NUMPY_DATA = {
-    Global("numpy", "dtype"),
-    Global("numpy", "ndarray"),
-    *(
-        Global(f"numpy.{core}.multiarray", name)
-        for core in ("core", "_core")
-        for name in ("_reconstruct", "scalar")
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -247,7 +238,8 @@ def _fits_json(value: Node) -> bool:
 
 
 def _foreign(names: set[Global]) -> set[Global]:
-    if not (doubtful := names - _NUMPY_DATA):
+    # Asking about numpy's own would import it, which takes longer than all the rest.
+    if not (doubtful := names - numpy_arrays.DATA_NAMES):
         return set()
     from tensorkeep.frameworks.materialize import Materializer
 

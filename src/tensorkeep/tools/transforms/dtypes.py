@@ -12,6 +12,7 @@ import numpy as np
 
 from tensorkeep.core.progress import Meter, Progress
 from tensorkeep.core.report import Line, count_text, table
+from tensorkeep.core.roles.arrays import ArrayWeights
 from tensorkeep.core.roles.classify import Use, classify
 from tensorkeep.core.roles.counters import Counters
 from tensorkeep.core.roles.quantized import QuantizedLayers
@@ -22,6 +23,7 @@ from tensorkeep.core.tree.copier import substitute
 from tensorkeep.core.tree.nodes import Node, Table, is_tensor
 from tensorkeep.core.tree.selection import Matcher
 from tensorkeep.errors import UsageError, listing
+from tensorkeep.pickling.numpy_arrays import TYPE_CODES
 from tensorkeep.values.cast import cast_storage, floating_dtype, rounded
 from tensorkeep.values.stream import Workload, in_reading_order, pieces, unrepeated
 
@@ -100,6 +102,11 @@ def cast(root: Node, rules: Rules, *, lua: bool = False, progress: Progress = Fa
                 targets.update(dict.fromkeys(group, dtype))
     casts = _survey(targets, paths, progress)
     notes = list(requests.notes(targets, rules.default))
+    if foreign := [paths[view] for view in targets if _needs_ml_dtypes(view, targets[view])]:
+        notes.append(
+            "numpy lacks the new dtype, so wherever these stay arrays, loading them needs the "
+            f"package ml_dtypes: {listing(foreign, 3)}"
+        )
     if stuck:
         notes.append(f"Not cast, as their memory is also saved as another type: {listing(stuck)}")
     elif not casts and not notes:
@@ -117,6 +124,10 @@ def cast_lines(casts: list[Cast]) -> Iterator[str | Line]:
         yield from table([(each.path, f"{each.flushed:,}") for each in flushed], "<>")
 
 
+def _needs_ml_dtypes(view: Tensor, dtype: DType) -> bool:
+    return view.array is not None and dtype not in TYPE_CODES
+
+
 def _pairs(dtype: object) -> list[tuple[str, object]]:
     if isinstance(dtype, Mapping):
         return list(dtype.items())
@@ -132,7 +143,8 @@ class _Requests:
         self.paths: dict[Tensor, str] = {}
         self.quantized: dict[Tensor, str] = {}
         self.uncertain: dict[Tensor, str] = {}
-        counters = Counters()
+        self.data_arrays: dict[Tensor, str] = {}
+        counters, array_weights = Counters(), ArrayWeights()
         used = classify(root)
         layers = QuantizedLayers([each.visit for each in used])
         for visit, use, _ in used:
@@ -147,6 +159,8 @@ class _Requests:
                 self.by_view.setdefault(view, []).append(_Request(path, named, named=True))
             elif not rules.default:
                 continue
+            elif view.array and use in ("weight", "array") and visit not in array_weights:
+                self.data_arrays.setdefault(view, path)
             elif layer is not None and use in uses:
                 self.quantized.setdefault(view, path)
             elif use == "uncertain" and not is_counter:
@@ -167,6 +181,7 @@ class _Requests:
         for views, reason in (
             (self.quantized, "they are quantized weights or belong to them"),
             (self.uncertain, "they may be an optimizer's state or master weights"),
+            (self.data_arrays, "they are numpy arrays that may be data and not weights"),
         ):
             left = [view for view in views if view not in targets and view.dtype is not default]
             if left:
@@ -217,7 +232,8 @@ def _versions(targets: dict[Tensor, DType]) -> dict[int, Tensor]:
         if key not in storages:
             converted = cast_storage(*key)
             storages[key] = MetaStorage(converted.nbytes) if view.is_meta else converted
-        versions[id(view)] = replace(view, storage=storages[key], dtype=dtype)
+        form = view.array and view.array._replace(big_endian=False)
+        versions[id(view)] = replace(view, storage=storages[key], dtype=dtype, array=form)
     return versions
 
 

@@ -16,6 +16,7 @@ from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tree.nodes import Call, Node, is_tensor
 from tensorkeep.core.tree.paths import Visit, is_module, walk
 from tensorkeep.core.tree.selection import Matcher, Selection, select
+from tensorkeep.pickling.numpy_arrays import ARRAY_MAKERS, calls
 from tensorkeep.tools.transforms.master_weights import StoredWeights
 from tensorkeep.values.stream import bytes_behind
 
@@ -148,7 +149,7 @@ class _Branch:
         self._pair_groups_with_state()
         rest = [child for child in self.children if not child.goes]
         self.has_state = any(child.has_state for child in self.children)
-        self.must_stay = _is_array(value) or is_module(value) or not self.visit.entered
+        self.must_stay = calls(value, ARRAY_MAKERS) or is_module(value) or not self.visit.entered
         self.must_stay |= any(child.must_stay for child in rest)
         self.has_data = _is_data(value) or any(child.has_data for child in rest)
         is_named = suggests_optimizer(self.visit.child.name or "")
@@ -183,10 +184,6 @@ def _branches_of_state(root: Node, state: set[object]) -> Iterator[Visit]:
 def _identity(visit: Visit) -> object:
     """The same in every walk. A path alone spells the key "a.b" like "b" within "a"."""
     return visit.path, visit.child.slot
-
-
-def _is_array(node: Node) -> bool:
-    return type(node) is Call and node.name.endswith(("._reconstruct", "._frombuffer"))
 
 
 def _is_data(node: Node) -> bool:

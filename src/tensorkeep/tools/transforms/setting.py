@@ -16,6 +16,7 @@ from tensorkeep.core.tree.paths import Visit, edit, walk
 from tensorkeep.core.tree.selection import suggestion
 from tensorkeep.errors import UsageError
 from tensorkeep.frameworks.capture import capture
+from tensorkeep.pickling.numpy_arrays import with_arrays
 from tensorkeep.tools.describe import kind_text, tensor_text, value_text
 from tensorkeep.values.stream import all_values
 
@@ -44,11 +45,12 @@ def set_values(root: Node, values: Mapping[str, object]) -> tuple[Node, list[Cha
 
 def _like(visit: Visit, value: object) -> Node:
     """`value` in the form that the code which loads it expects."""
-    old, new = visit.value, capture(value)
+    old, new = visit.value, with_arrays(capture(value))
     if _is_scalar(old) and type(new) in (bool, int, float):
         return _scalar(visit, new)
     if type(old) is Tensor and type(new) is Tensor and old.shape == new.shape:
-        return replace(new, parameter=old.parameter, requires_grad=old.requires_grad)
+        form = {name: getattr(old, name) for name in ("parameter", "requires_grad", "array")}
+        return replace(new, **form)
     if Table.of(old).by_storage() or visit.child.role == "key":
         raise UsageError(
             f"{visit.path!r} is {_text(old)}, and not a plain value that can become {_text(new)}",

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from operator import methodcaller
 from typing import NamedTuple
 
+from tensorkeep.core.roles.arrays import ArrayWeights, is_array
 from tensorkeep.core.tensors.storage import Storage
-from tensorkeep.core.tensors.views import AnyTensor
+from tensorkeep.core.tensors.views import AnyTensor, without_array_form
 from tensorkeep.core.tree.copier import substitute
 from tensorkeep.core.tree.keys import rename
 from tensorkeep.core.tree.nn_modules import flatten_module, is_packed
@@ -73,12 +74,24 @@ def flat_tensors(root: Node, left_out: list[LeftOut]) -> dict[str, AnyTensor]:
             while name in tensors:
                 number += 1
                 name = f"{item.path}#{number}"
-            tensors[name] = item.content.value
+            tensors[name] = without_array_form(item.content.value)
         elif item not in holders and item.parent in holders:
             left_out.append(
                 LeftOut(item.path or "<all>", f"it is not a tensor: {describe(item.content)}")
             )
     return tensors
+
+
+def with_torch_weights(root: Node) -> tuple[Node, list[str]]:
+    """The tree with tensors for the arrays that `load_state_dict` would be given, and their paths.
+
+    Those of a .npy or .npz file become tensors too, since a pickle would hold them in memory.
+    """
+    weights = ArrayWeights()
+    arrays = [visit for visit in walk(root) if is_array(visit.value)]
+    chosen = [visit for visit in arrays if visit in weights or not visit.value.is_pickled_array]
+    versions = {id(visit.value): without_array_form(visit.value) for visit in chosen}
+    return substitute(root, versions), [visit.path for visit in chosen]
 
 
 def without_prefixes(root: Node, prefixes: Sequence[str]) -> Node:

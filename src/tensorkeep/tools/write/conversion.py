@@ -56,6 +56,9 @@ class Conversion:
         foreign = not self._document.python and Table.of(tree).others
         if sharded or foreign or not self._format.holds_trees:
             return state_dicts.flat_tensors(tree, self.left_out)
+        tree, arrays = state_dicts.with_torch_weights(tree)
+        if arrays:
+            self.notes.append(f"numpy arrays became tensors: {listing(arrays, 3) or 'the one'}")
         return tree
 
     def _for_safetensors(self, tensors: dict[str, AnyTensor]) -> dict[str, Tensor]:

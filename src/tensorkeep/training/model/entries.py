@@ -9,7 +9,7 @@ import torch
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.core.tensors.views import Tensor, without_array_form
 from tensorkeep.core.tree import keys
 from tensorkeep.core.tree.nodes import Call, Global
 from tensorkeep.core.tree.selection import Matcher, Patterns
@@ -20,7 +20,14 @@ from tensorkeep.training.live.copy import read
 from tensorkeep.training.live.name_alignment import NameAlignment
 from tensorkeep.training.live.subclasses import allowed_for, has_own_copy
 from tensorkeep.training.model.dry_run import call_leniently
-from tensorkeep.training.model.find_state import State, find_state, metadata_of, state_at, unwrapped
+from tensorkeep.training.model.find_state import (
+    State,
+    find_state,
+    is_live_array,
+    metadata_of,
+    state_at,
+    unwrapped,
+)
 from tensorkeep.training.model.peft import adapter_keys
 
 
@@ -64,6 +71,7 @@ class Entries:
         self._saved_as = dict(zip(names.values(), self.saved_names, strict=True))
         permissions = Permissions(self._allow)
         state = {new: _as_loaded(saved[old], permissions) for old, new in names.items()}
+        state |= {name: _as_tensor(state[name]) for name in state if not _is_extra_state(name)}
         self.metadata = self._metadata(saved, alignment)
         if document:
             rest = {name: value for name, value in state.items() if not _is_streamed(value)}
@@ -134,7 +142,20 @@ class Entries:
 
 
 def _is_streamed(value: Any) -> bool:
-    return type(value) is Tensor and not (value.quantizer or value.is_meta)
+    return type(value) is Tensor and not (value.quantizer or value.is_meta or value.array)
+
+
+def _is_extra_state(name: str) -> bool:
+    """It goes to the module's own code, which expects what it saved."""
+    return name.rpartition(".")[2] == "_extra_state"
+
+
+def _as_tensor(value: Any) -> Any:
+    """A numpy array, in the file or in memory, as the tensor that it stands for."""
+    if is_live_array(value):
+        native = value.astype(value.dtype.newbyteorder("="), order="C", copy=False)
+        return torch.from_numpy(native if native.flags.writeable else native.copy())
+    return without_array_form(value) if type(value) is Tensor else value
 
 
 def _as_loaded(saved: Any, permissions: Permissions) -> Any:

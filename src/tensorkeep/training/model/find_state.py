@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from tensorkeep.core.tree import keys
@@ -14,6 +15,7 @@ from tensorkeep.core.tree.opaque import Opaque
 from tensorkeep.core.tree.paths import children, is_module, tensors_by_path
 from tensorkeep.errors import MismatchError, listing
 from tensorkeep.frameworks.stand_ins import StandIn
+from tensorkeep.pickling.numpy_arrays import BY_TYPE_CODE
 
 State = Mapping[str, Any]
 _USUAL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net", "weights")
@@ -62,6 +64,10 @@ def unwrapped(value: Any) -> Any:
     return data if is_tensor(data) else value  # a wrapper subclass has no data of its own
 
 
+def is_live_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.str[1:] in BY_TYPE_CODE
+
+
 def _candidates(root: Any) -> Iterator[tuple[str, State]]:
     level, seen = [("", root)], {id(root)}
     for _ in range(_DEEPEST + 1):
@@ -79,7 +85,8 @@ def _candidates(root: Any) -> Iterator[tuple[str, State]]:
 
 def _is_tensor(value: Any) -> bool:
     is_subclass = type(value) is Call and (value.how == "subclass" or value.name in _LAZY_CLASSES)
-    return isinstance(value, torch.Tensor) or is_subclass or is_tensor(unwrapped(value))
+    is_live = isinstance(value, torch.Tensor) or is_live_array(value)
+    return is_live or is_subclass or is_tensor(unwrapped(value))
 
 
 def _entries(node: Any) -> State:

@@ -62,5 +62,5 @@ def _places(state: Any, *, scalars: bool) -> list[tuple[Any, Any, Tensor]]:
 
 def _is_plain(value: Any) -> bool:
     return type(value) is Tensor and not (
-        value.quantizer or value.is_meta or value.attributes or value.parameter
+        value.quantizer or value.is_meta or value.attributes or value.parameter or value.array
     )

@@ -13,8 +13,8 @@ from tensorkeep.core.tree.paths import walk
 from tensorkeep.errors import TensorkeepWarning, UnsavableError, listing, printable
 from tensorkeep.frameworks.capture import capture
 from tensorkeep.frameworks.materialize import Materializer
+from tensorkeep.pickling.numpy_arrays import SCALAR, calls
 
-_NUMPY_SCALAR = {Global(f"numpy.{core}.multiarray", "scalar") for core in ("core", "_core")}
 _NOT_PLAIN = frozenset({Call, Global, Unsavable, frozenset})
 
 
@@ -63,7 +63,7 @@ def _is_inside_refused(visit: Any) -> bool:
 
 class _PythonNumbers(Copier):
     def leaf(self, node: Node) -> Any:
-        if type(node) is Call and type(node.callee) is Global and node.callee in _NUMPY_SCALAR:
+        if calls(node, SCALAR):
             scalar = Materializer().copy(node)
             if scalar.dtype.kind not in "mM":  # as a number, a time would lose its unit
                 value = scalar.item()

@@ -1,0 +1,172 @@
+"""numpy's pickled names, and its arrays as tensor nodes and back. numpy itself is not imported.
+
+An array of numbers is a `Tensor` with an `ArrayForm`. One of objects, text, times or records has no
+counterpart among tensors, and stays the `Call` that makes it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cache
+from math import prod
+
+from tensorkeep.core.tensors.dtypes import DTYPES, DType
+from tensorkeep.core.tensors.storage import MemoryStorage, Storage, SwappedStorage
+from tensorkeep.core.tensors.views import MOST_DIMS, ArrayForm, Tensor, row_major_strides
+from tensorkeep.core.tree.copier import Copier
+from tensorkeep.core.tree.nodes import Call, Global, Node
+
+
+def _in_both_cores(module: str, name: str) -> frozenset[Global]:
+    """numpy 2 renamed `core` to `_core`."""
+    return frozenset(Global(f"numpy.{core}.{module}", name) for core in ("core", "_core"))
+
+
+DTYPE = Global("numpy", "dtype")
+NDARRAY = Global("numpy", "ndarray")
+RECONSTRUCT = _in_both_cores("multiarray", "_reconstruct")
+FROM_BUFFER = _in_both_cores("numeric", "_frombuffer")  # from protocol 5 on
+SCALAR = _in_both_cores("multiarray", "scalar")
+ARRAY_MAKERS = RECONSTRUCT | FROM_BUFFER
+DATA_NAMES = ARRAY_MAKERS | SCALAR | {DTYPE, NDARRAY}
+
+_BYTEARRAY = Global("builtins", "bytearray")
+BY_TYPE_CODE = {"b1": DTYPES["bool"]} | {
+    f"{kind[0]}{size}": DTYPES[f"{kind}{8 * size}"]
+    for kind, sizes in {
+        "float": (2, 4, 8), "int": (1, 2, 4, 8), "uint": (1, 2, 4, 8), "complex": (8, 16),
+    }.items()
+    for size in sizes
+}  # fmt: skip
+TYPE_CODES = {dtype: code for code, dtype in BY_TYPE_CODE.items()}
+_ML_DTYPES = {
+    Global("ml_dtypes", name): dtype
+    for name, dtype in DTYPES.items()
+    if name.startswith(("bfloat", "float8"))
+}
+
+
+def calls(node: Node, names: frozenset[Global]) -> bool:
+    return type(node) is Call and type(node.callee) is Global and node.callee in names
+
+
+def modern_name(name: Global) -> Global:
+    return name._replace(module=name.module.replace("numpy.core.", "numpy._core.", 1))
+
+
+def array_on(
+    storage: Storage, dtype: DType, shape: tuple[int, ...], form: ArrayForm, *, fortran: bool
+) -> Tensor:
+    strides = row_major_strides(shape[::-1])[::-1] if fortran else row_major_strides(shape)
+    return Tensor(storage, dtype, shape, strides, array=form)
+
+
+def as_array(call: Node, *, as_text: bool = False) -> Tensor | None:
+    """The tensor that a finished call stands for, if it makes an array of numbers."""
+    if not calls(call, ARRAY_MAKERS) or call.items or call.entries or call.kwargs or call.setter:
+        return None
+    axes = None
+    match call.callee in RECONSTRUCT, call.args, call.state:
+        case True, (Global("numpy", "ndarray"), *_), (1, shape, described, fortran, data):
+            keeps_byte_order = False  # numpy swaps the bytes as it unpickles them
+        case False, (data, described, shape, "C" | "F" as order), None:
+            fortran, keeps_byte_order = order == "F", True
+        case False, (data, described, shape, "K", axes), None:
+            fortran, keeps_byte_order = False, True
+        case _:
+            return None
+    dtype, is_big_endian = _element_type(described)
+    data = _bytes_of(data)
+    if not dtype or data is None or not _are_counts(shape) or type(fortran) not in (bool, int):
+        return None
+    if prod(shape) * dtype.itemsize != len(data):
+        return None
+    storage: Storage = MemoryStorage(memoryview(data), dtype=dtype, owner=data)
+    package = call.callee.module.rpartition(".")[0]
+    form = ArrayForm(package, is_big_endian and keeps_byte_order, as_text)
+    storage = SwappedStorage(storage) if is_big_endian else storage
+    array = array_on(storage, dtype, shape, form, fortran=bool(fortran))
+    return array if axes is None else _transposed(array, axes)
+
+
+def with_arrays(root: Node) -> Node:
+    """A captured tree with its arrays as tensors, as it would be read back from a file."""
+    return _ArrayFinder().copy(root)
+
+
+def array_call(array: Tensor) -> Call:
+    """The call by which numpy pickles such an array. It reads the array's values."""
+    assert array.array
+    package, is_big_endian, _ = array.array
+    fortran = is_fortran(array)
+    flipped = replace(array, shape=array.shape[::-1], strides=array.strides[::-1])
+    stored = (flipped if fortran else array).row_major()
+    dtype = _dtype_call(array.dtype, is_big_endian)
+    if is_big_endian:
+        swapped = SwappedStorage(stored)
+        swapped.word = array.dtype.word
+        data = Call(_BYTEARRAY, args=(swapped.read(),))
+        args = (data, dtype, array.shape, "F" if fortran else "C")
+        return Call(Global(f"{package}.numeric", "_frombuffer"), args=args)
+    owner = stored.owner if type(stored) is MemoryStorage else None
+    is_whole = type(owner) is bytes and len(owner) == stored.nbytes
+    state = (1, array.shape, dtype, fortran, owner if is_whole else stored.read())
+    callee = Global(f"{package}.multiarray", "_reconstruct")
+    return Call(callee, args=(NDARRAY, (0,), b"b"), state=state)
+
+
+def is_fortran(array: Tensor) -> bool:
+    column_major = row_major_strides(array.shape[::-1])[::-1]
+    return array.strides == column_major != row_major_strides(array.shape)
+
+
+class _ArrayFinder(Copier):
+    def leaf(self, node: Node) -> Node:
+        return as_array(node, as_text=True) or super().leaf(node)
+
+
+def _element_type(described: Node) -> tuple[DType | None, bool]:
+    """Also whether it is big-endian. A dtype with fields or metadata is none of ours."""
+    if type(described) is not Call or described.callee != DTYPE or not described.args:
+        return None, False
+    code = described.args[0]
+    if type(code) is str:
+        dtype = BY_TYPE_CODE.get(code)
+    else:
+        dtype = _ML_DTYPES.get(code) if type(code) is Global else None
+    match described.state:
+        case None:
+            return dtype, False
+        case (3, "<" | ">" | "|" | "=" as order, None, None, None, *_):
+            return dtype, order == ">" and dtype is not None and dtype.itemsize > 1
+    return None, False
+
+
+@cache
+def _dtype_call(dtype: DType, is_big_endian: bool) -> Call:
+    if dtype not in TYPE_CODES:
+        return Call(DTYPE, args=(Global("ml_dtypes", dtype.name), False, True))
+    order = "|" if dtype.itemsize == 1 else ">" if is_big_endian else "<"
+    state = (3, order, None, None, None, -1, -1, 0)
+    return Call(DTYPE, args=(TYPE_CODES[dtype], False, True), state=state)
+
+
+def _bytes_of(data: Node) -> bytes | None:
+    if type(data) is Call and data.callee == _BYTEARRAY and len(data.args) < 2:
+        data = data.args[0] if data.args else b""
+    return data if type(data) is bytes else None
+
+
+def _are_counts(values: Node) -> bool:
+    return (
+        type(values) is tuple
+        and len(values) <= MOST_DIMS
+        and all(type(count) is int and 0 <= count < 1 << 59 for count in values)
+    )
+
+
+def _transposed(array: Tensor, axes: Node) -> Tensor | None:
+    if not _are_counts(axes) or sorted(axes) != list(range(len(array.shape))):
+        return None
+    shape, strides = (tuple(each[axis] for axis in axes) for each in (array.shape, array.strides))
+    return replace(array, shape=shape, strides=strides)
