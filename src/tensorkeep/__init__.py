@@ -23,6 +23,7 @@ from tensorkeep.errors import (
 )
 
 if TYPE_CHECKING:
+    from tensorkeep.api.create import CheckpointWriter, create
     from tensorkeep.api.lazy import LazyTensor
     from tensorkeep.api.load import load, loads
     from tensorkeep.api.open import Checkpoint, open
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
+    "api.create": ["CheckpointWriter", "create"],
     "api.lazy": ["LazyTensor"],
     "api.load": ["load", "loads"],
     "api.open": ["Checkpoint", "open"],
@@ -83,6 +85,7 @@ __all__ = [
     "ArchiveReport",
     "AverageReport",
     "Checkpoint",
+    "CheckpointWriter",
     "Checkpointer",
     "ConvertReport",
     "CorruptError",
@@ -115,6 +118,7 @@ __all__ = [
     "archive",
     "average",
     "convert",
+    "create",
     "diff",
     "dumps",
     "edit",

@@ -20,7 +20,13 @@ from tensorkeep.cli.app import build_app
 HERE = Path(__file__).parent
 INTERFACE = HERE / "interface.txt"
 MODULES = ("tensorkeep", "tensorkeep.distributed")
-_MADE_BY_US = ("Checkpoint", "LazyTensor", "Opaque", "Restored")  # their constructors are private
+_MADE_BY_US = (
+    "Checkpoint",
+    "CheckpointWriter",
+    "LazyTensor",
+    "Opaque",
+    "Restored",
+)  # their constructors are private
 
 
 def _parameters(name, function):

@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 from tensorkeep.files import system, without_rename
 from tensorkeep.files.sinks import DescriptorSink, FileSink, Sink
-from tensorkeep.files.temporary import Temporary
+from tensorkeep.files.temporary import HIDDEN, Temporary
 
 _READABLE_BY_ALL = stat.S_IRGRP | stat.S_IROTH
 
@@ -25,6 +25,23 @@ def write_path(path: str, *, durable: bool | None = None) -> Iterator[Sink]:
         yield sink
 
 
+def temporary_for(path: str, stem: str) -> Temporary | None:
+    """A file that `commit` can put in the place of `path`, if that can be replaced at all."""
+    with _blaming(path):
+        old, target = _stat(path), os.path.realpath(path)
+        if old and (_is_awaited(old) or not _is_replaceable(path, target, old)):
+            return None
+        _require_writable(path, target, old)
+        return _temporary_beside(target, old, stem)
+
+
+def commit(temporary: Temporary, sink: FileSink, path: str, durable: bool | None) -> None:
+    with _blaming(path):
+        old = _stat(path)
+        durable = old is not None if durable is None else durable
+        _commit(temporary, sink, os.path.realpath(path), old, durable=durable)
+
+
 def _writer(path: str, durable: bool | None) -> AbstractContextManager[Sink]:
     old = _stat(path)
     target = os.path.realpath(path)
@@ -32,23 +49,32 @@ def _writer(path: str, durable: bool | None) -> AbstractContextManager[Sink]:
         return _filling(path, durable=bool(durable))
     if old and not _is_replaceable(path, target, old):
         return _streaming(path)
+    _require_writable(path, target, old)
+    durable = old is not None if durable is None else durable
+    may_rename = old or not without_rename.is_known_of(os.path.dirname(target))
+    if may_rename and (temporary := _temporary_beside(target, old)):
+        return _replacing(target, old, temporary, durable=durable)
+    if old:
+        return without_rename.staging_elsewhere(target, old, durable=durable)
+    return without_rename.creating(target, durable=durable)
+
+
+def _require_writable(path: str, target: str, old: os.stat_result | None) -> None:
     if not os.path.basename(path):
         raise IsADirectoryError(errno.EISDIR, "The path names a folder, not a file")
     if old and _is_write_protected(target):
         raise PermissionError(errno.EACCES, "The file is write-protected")
-    durable = old is not None if durable is None else durable
-    folder = os.path.dirname(target)
-    if not old and without_rename.is_known_of(folder):
-        return without_rename.creating(target, durable=durable)
+
+
+def _temporary_beside(
+    target: str, old: os.stat_result | None, stem: str = HIDDEN
+) -> Temporary | None:
     try:
-        temporary = Temporary(folder, _first_mode(old))
+        return Temporary(os.path.dirname(target), _first_mode(old), stem)
     except OSError as error:
         if error.errno not in without_rename.REFUSALS:
             raise
-        if old:
-            return without_rename.staging_elsewhere(target, old, durable=durable)
-        return without_rename.creating(target, durable=durable)
-    return _replacing(target, old, temporary, durable=durable)
+        return None
 
 
 @contextmanager
@@ -58,12 +84,18 @@ def _replacing(
     with temporary:
         sink = FileSink(temporary.fd, temporary.path, durable=durable)
         yield sink
-        if old:
-            _inherit(temporary, old)
-        if durable:
-            system.sync(temporary.fd)
-        if not without_rename.try_rename(temporary, target):
-            without_rename.commit(temporary, sink, target, durable=durable)
+        _commit(temporary, sink, target, old, durable=durable)
+
+
+def _commit(
+    temporary: Temporary, sink: FileSink, target: str, old: os.stat_result | None, *, durable: bool
+) -> None:
+    if old:
+        _inherit(temporary, old)
+    if durable:
+        system.sync(temporary.fd)
+    if not without_rename.try_rename(temporary, target):
+        without_rename.commit(temporary, sink, target, durable=durable)
     if durable:
         system.sync_folder(os.path.dirname(target))
     temporary.clear_kept_for(target)

@@ -38,6 +38,7 @@ class Output:
         self._buffer = self._new_buffer()
         self._used = 0
         self._wants_thread = sink.threadsafe and size > _BUFFERS * _BUFFER and threads.cores() > 1
+        self._spares = 1 if sink.block else _BUFFERS - 1
         self._thread: threading.Thread | None = None
         self._full: SimpleQueue[tuple[memoryview, int] | None] = SimpleQueue()
         self._free: SimpleQueue[memoryview] = SimpleQueue()
@@ -66,9 +67,18 @@ class Output:
         storage.confirm(crc)
         return crc
 
+    def flush(self) -> None:
+        """Return once the sink has all that was written so far."""
+        self._send()
+        if self._thread:
+            for buffer in [self._free.get() for _ in range(self._spares)]:
+                self._free.put(buffer)
+        if self._failure:
+            raise self._failure
+
     def __enter__(self) -> Output:
         if self._wants_thread:
-            for _ in range(1 if self._sink.block else _BUFFERS - 1):
+            for _ in range(self._spares):
                 self._free.put(self._new_buffer())
             self._thread = threads.start(self._drain)
         return self
@@ -76,7 +86,7 @@ class Output:
     def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
         try:
             if failure is None:
-                self._flush()
+                self._send()
             else:
                 self._failure = failure  # tells the thread to skip what is queued
         finally:
@@ -97,12 +107,12 @@ class Output:
     def _take(self, wanted: int) -> memoryview:
         """The next bytes of the output, to be filled: as many of `wanted` as the buffer has."""
         if self._used == self._capacity:
-            self._flush()
+            self._send()
         room = self._buffer[self._used : self._used + wanted]
         self._used += len(room)
         return room
 
-    def _flush(self) -> None:
+    def _send(self) -> None:
         if self._failure:
             raise self._failure
         if self._thread:

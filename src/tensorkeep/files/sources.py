@@ -34,6 +34,7 @@ class Source:
 
     path: str | None = None  # if it is a local file
     folder: Folder | None = None  # that it is in, if it is remote
+    version: object = None  # changes when the content does, where the system tells
     slow = False  # whether each read waits on a network
     workers = 1  # reads that are worth running at once
     request_bytes = 1 << 20  # a good size for one read
@@ -121,7 +122,7 @@ class FileSource(Source):
         self._release = weakref.finalize(self, system.close, self.fd)
         self._opened = os.fstat(self.fd)
         super().__init__(path, self._opened.st_size)
-        self.workers = min(cores(), 8)
+        self.workers, self.version = min(cores(), 8), self._opened.st_mtime_ns
         try:
             self.fingerprint = fingerprint or Fingerprint(self.fd, self._opened, path)
         except BaseException as error:

@@ -24,7 +24,8 @@ from zlib_ng.zlib_ng import crc32
 from tensorkeep.files import system
 from tensorkeep.files.sinks import DescriptorSink
 
-_NAME = re.compile(r"\.tensorkeep-[0-9a-f]{8}-\d+\.tmp(\.\w+)?")
+HIDDEN = ".tensorkeep"
+_NAME = re.compile(r"(\.tensorkeep|.*\.partial)-[0-9a-f]{8}-\d+\.tmp(\.\w+)?")
 _NOTE = ".whole"
 _FREE_IN_A_ROW = 8  # where the search for the dead ends
 _LOCK_PAUSES = (0.001, 0.004, 0.016, 0.064)  # seconds; a writer that clears needs far less
@@ -34,9 +35,10 @@ _NEW = os.O_RDWR | os.O_CREAT | os.O_EXCL
 class Temporary:
     """A new file that is removed at the end of its `with` block, unless it was renamed or kept."""
 
-    def __init__(self, folder: str, mode: int) -> None:
+    def __init__(self, folder: str, mode: int, stem: str = HIDDEN) -> None:
+        """It clears away only dead files of the same `stem`."""
         host = crc32(socket.gethostname().encode())
-        self._stem = os.path.join(folder, f".tensorkeep-{host:08x}")
+        self._stem = os.path.join(folder, f"{stem}-{host:08x}")
         self._saw_kept = _clear_dead(self._stem)
         self._is_kept = self.is_locked = False
         for number in itertools.count():
@@ -80,6 +82,10 @@ class Temporary:
         finally:
             system.close(fd)
         system.sync_folder(os.path.dirname(self.path))
+        self._is_kept = True
+
+    def keep(self) -> None:
+        """Leave the file where it is, until another with its stem is made."""
         self._is_kept = True
 
     def stop_keeping(self) -> None:

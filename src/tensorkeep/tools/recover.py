@@ -23,6 +23,7 @@ from tensorkeep.core.tree.copier import substitute
 from tensorkeep.core.tree.nodes import Node, Table, is_tensor
 from tensorkeep.core.tree.paths import walk
 from tensorkeep.errors import UsageError, listing
+from tensorkeep.files import partial, places
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.catalog import SAFETENSORS, ZIP, Annex
 from tensorkeep.formats.document import Document
@@ -105,6 +106,9 @@ def recover(
         force: Replace `dst` if it exists. `src` is never replaced.
     """
     destination = Destination(dst, storage_options)
+    unfinished = partial.left_beside(src)
+    if unfinished and not places.exists(src):  # type: ignore[arg-type]
+        src = unfinished.pop(0)
     with Rewrite(src, progress, storage_options, salvage=True) as job:
         document = job.source
         _require_suitable(src, destination, document, force)
@@ -116,6 +120,8 @@ def recover(
         zeros = TrailingZeros(document)
         recovered, doubtful, lost = losses.by_path(document.tree, zeros)
         notes = [*zeros.notes(), *_notes(document, damage)]
+        if unfinished:
+            notes.append(f"An unfinished `create` left {listing(unfinished)}, which is not in this")
         if destination.format is SAFETENSORS:
             tree = {name: tensor for name, tensor in tree.items() if not tensor.is_meta}
             format, annex = SAFETENSORS, Annex(metadata=document.metadata)

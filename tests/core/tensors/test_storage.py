@@ -12,13 +12,16 @@ from hypothesis import strategies as st
 import tensorkeep
 from tensorkeep.core.compaction.apply import compact
 from tensorkeep.core.tensors import mapped, storage
+from tensorkeep.core.tensors.boxes import Box
 from tensorkeep.core.tensors.dtypes import DTYPES
 from tensorkeep.core.tensors.mapped import MappedStorage
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.files.parts import InParts
+from tensorkeep.files.rows import RowsStorage
 from tensorkeep.files.sources import MemorySource
 from tensorkeep.files.stored import StoredRange
 from tensorkeep.formats.detect import open_document
+from tensorkeep.formats.zip.journal import SegmentedStorage
 from tensorkeep.frameworks.capture import capture
 from tensorkeep.frameworks.torch.accelerators import DeviceStorage
 from tensorkeep.frameworks.torch.download import DownloadedStorage
@@ -48,6 +51,12 @@ def computed_storages():
         return storage.MemoryStorage(memoryview(BASE.tobytes()), dtype=dtype)
 
     matrix = torch.arange(120.0).view(10, 12)
+    yield RowsStorage(raw(), Box(0, ((3, 14),), 6), np.array([200, 4, 4, 90]))
+    segmented = SegmentedStorage()
+    segmented.source = MemorySource(BASE.tobytes())
+    for start, size in ((5, 10), (15, 3), (40, 0), (100, 50)):
+        segmented.extend(start, size, None)
+    yield segmented
     yield storage.WindowStorage(raw(), 7, 100)
     yield storage.UncheckedStorage(raw(), BASE.nbytes)
     yield storage.SwappedStorage(raw(DTYPES["int32"]))
@@ -91,7 +100,7 @@ def test_any_range_equals_that_slice_of_the_whole(every_storage, monkeypatch):
 
 def test_that_contract_covers_every_kind_of_storage(every_storage):
     for module in pkgutil.walk_packages(tensorkeep.__path__, "tensorkeep."):
-        if not module.name.startswith(("tensorkeep.__main__", "tensorkeep.integrations.")):
+        if not module.name.endswith(("__main__", ".lightning", ".windows")):
             importlib.import_module(module.name)
     kinds = [storage.Storage]
     for kind in kinds:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tensorkeep.core.compaction.plan import Plan, plan
@@ -31,6 +31,14 @@ def compact_with_table(root: Node) -> tuple[Node, Table]:
     table = Table.of(root)
     smaller = compact(root, table)
     return smaller, table if smaller is root else Table.of(smaller)
+
+
+def on_storages(root: Node, table: Table, copies: Mapping[Storage, Storage]) -> Node:
+    """The tree with the same views, on a copy of each storage."""
+    versions: dict[int, Node] = {id(storage): copy for storage, copy in copies.items()}
+    moved = (view for view in table.views if view.storage in copies)
+    versions.update((id(view), replace(view, storage=copies[view.storage])) for view in moved)
+    return substitute(root, versions)
 
 
 def narrow(root: Node) -> Node:

@@ -143,7 +143,9 @@ class Store:
         if version and (disk_cache := self.connection.disk_cache):
             fetch = disk_cache.around(urls.split_caches(self.url)[1], version, size, fetch)
         folder = RemoteFolder(self.parent())
-        return RemoteSource(self.name, size, fetch, self.connection, folder, head)
+        source = RemoteSource(self.name, size, fetch, self.connection, folder, head)
+        source.version = version
+        return source
 
     def _forget_copies(self) -> None:
         if disk_cache := self.connection.disk_cache:

@@ -16,6 +16,7 @@ from tensorkeep.core.tensors.storage import (
 )
 from tensorkeep.errors import CorruptError
 from tensorkeep.files.sources import Source
+from tensorkeep.files.stored import StoredRange
 from tensorkeep.formats.zip.directory import Record
 from tensorkeep.formats.zip.records import Records
 from tensorkeep.pickling.strings import storage_name, text
@@ -56,6 +57,11 @@ class Archive:
     def size_of(self, name: str) -> int | None:
         record = self._listed.get(self._path(name))
         return None if record is None else record.size
+
+    def end_of(self, name: str) -> int:
+        """Where the bytes of a record end in the file, or 0 if they are not stored as they are."""
+        storage = self.records.storage(self._listed[self._path(name)])
+        return storage.start + storage.nbytes if isinstance(storage, StoredRange) else 0
 
     def read(self, name: str) -> bytes:
         """The checked bytes of a record that is not a storage."""

@@ -10,11 +10,13 @@ from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.legacy.embedded import embedded_storages
 from tensorkeep.formats.torchscript import model_json
 from tensorkeep.formats.torchscript import reader as torchscript
+from tensorkeep.formats.zip import layout
 from tensorkeep.formats.zip.archive import Archive
 from tensorkeep.formats.zip.listing import ZipListing
 from tensorkeep.formats.zip.records import has_header
 from tensorkeep.pickling.reader import read_pickle
 
+_FIRST_NOTE = layout.FIRST_NOTE.decode()
 # These describe the container that they are in, so they would be wrong in any other.
 _BOOKKEEPING = (
     *("version", ".data/version", ".data/serialization_id"),
@@ -50,7 +52,11 @@ def read_listing(listed: ZipListing, options: ReadOptions) -> Document:
 def _read_archive(source: Source, archive: Archive, options: ReadOptions) -> Document:
     archive.big_endian = _is_big_endian(source, archive, options)
     reading, scripted = options.reading(source), True
-    if "data.pkl" not in archive:
+    if "data.pkl" not in archive and options.salvage and _FIRST_NOTE in archive:
+        from tensorkeep.formats.zip.journal import replay
+
+        tree, scripted = replay(source, archive, reading), False
+    elif "data.pkl" not in archive:
         tree = model_json.read(archive, reading)
     elif torchscript.matches(archive, data := archive.read("data.pkl")):
         tree = torchscript.read(archive, data, reading, salvage=options.salvage)
@@ -65,14 +71,18 @@ def _read_archive(source: Source, archive: Archive, options: ReadOptions) -> Doc
         reading,
         checksummed=archive.checksummed,
         structure_bytes=archive.structure_bytes,
-        extras={name: kept for name, kept in rest.items() if name not in _BOOKKEEPING},
-        bookkeeping={name: kept for name, kept in rest.items() if name in _BOOKKEEPING},
+        extras={name: kept for name, kept in rest.items() if not _is_bookkeeping(name)},
+        bookkeeping={name: kept for name, kept in rest.items() if _is_bookkeeping(name)},
     )
     for view in document.table.views if archive.big_endian else ():
         # An untyped storage does not say how wide its words are, but its tensors do.
         if type(view.storage) is SwappedStorage and view.storage.dtype is None:
             view.storage.word = max(view.storage.word, view.dtype.word)
     return document
+
+
+def _is_bookkeeping(name: str) -> bool:
+    return name in _BOOKKEEPING or name.startswith(_FIRST_NOTE[:-1])
 
 
 def _is_big_endian(source: Source, archive: Archive, options: ReadOptions) -> bool:
@@ -95,11 +105,15 @@ def _is_big_endian(source: Source, archive: Archive, options: ReadOptions) -> bo
 def _roots(listed: ZipListing) -> list[bytes]:
     """The folders that hold the description of a tree, each with its slash."""
     names = {record.path for record in listed.records}
-    return _folders_of(b"data.pkl", names) or [
-        root
-        for root in _folders_of(b"model.json", names)
-        if root + b"version" in names or root + b"tensors/0" in names
-    ]
+    return (
+        _folders_of(b"data.pkl", names)
+        or _folders_of(layout.FIRST_NOTE, names)
+        or [
+            root
+            for root in _folders_of(b"model.json", names)
+            if root + b"version" in names or root + b"tensors/0" in names
+        ]
+    )
 
 
 def _root(listed: ZipListing) -> bytes:

@@ -47,7 +47,7 @@ def scan_records(source: Source) -> list[Record]:
     """The records whose extent can be told, in file order. Their bytes may still be damaged."""
     scan = _Scan(source)
     headers = _unambiguous(list(scan.outermost()))
-    if not any(header.name.endswith(_STRUCTURE) for header in headers):
+    if not any(header.name.endswith((*_STRUCTURE, layout.FIRST_NOTE)) for header in headers):
         raise CorruptError(
             "the record that gives the tensors their names and shapes is lost, so nothing can be "
             "recovered",

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-from zlib_ng.zlib_ng import crc32
+from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.tensors.storage import MemoryStorage, Storage
@@ -36,8 +36,8 @@ from tensorkeep.formats.zip.layout import (
 )
 from tensorkeep.pickling.writer import Pickled, write_pickle
 
-_ROOT = b"archive/"  # never the file's name, so that the bytes do not depend on it
-STORAGE_NAME = _ROOT + b"data/%d"
+ROOT = b"archive/"  # never the file's name, so that the bytes do not depend on it
+STORAGE_NAME = ROOT + b"data/%d"
 _FLAGS = layout.HAS_DESCRIPTOR | layout.UTF8_NAME
 _VERSION = 45  # of the specification: the first with zip64
 _NEW_YEAR_1980 = 0x21 << 16  # the earliest valid date
@@ -87,6 +87,30 @@ class ZipStream:
     def add(self, name: bytes, storage: Storage) -> None:
         self.write_placed(self._layout.place([(name, storage)]))
 
+    def begin(self, name: bytes) -> None:
+        """Start a record of any length, for `extend` to fill and `end` to close."""
+        header, self._overhead = self._layout.header_of_open_record(name)
+        self._output.write(header)
+        self._name, self._start, self._size, self._crc = name, self._layout.end + len(header), 0, 0
+
+    def extend(self, storage: Storage) -> tuple[int, int]:
+        """Returns where in the file its bytes are, and their CRC-32."""
+        start, crc = self._start + self._size, self._output.copy(storage)
+        self._size, self._crc = (
+            self._size + storage.nbytes,
+            crc32_combine(self._crc, crc, storage.nbytes),
+        )
+        return start, crc
+
+    def end(self) -> None:
+        self._output.write(DESCRIPTOR_64.pack(DESCRIPTOR_MARK, self._crc, self._size, self._size))
+        self._directory.append(_central(self._name, self._crc, self._size, self._layout.end))
+        self._layout.close_record(self._overhead + self._size, len(self._directory[-1]))
+
+    def forget_records(self) -> None:
+        """Free the directory of a file that will never be finished."""
+        self._directory.clear()
+
     def write_placed(self, records: Iterable[_Record]) -> None:
         output, directory = self._output, self._directory
         for name, storage, offset, header in records:
@@ -115,7 +139,7 @@ def description(
     notes = {b"data.pkl": pickle, b"version": b"3\n", b".storage_alignment": b"%d" % alignment}
     if byteorder_record:
         notes[b"byteorder"] = b"little"
-    return [(_ROOT + name, MemoryStorage(memoryview(data))) for name, data in notes.items()]
+    return [(ROOT + name, MemoryStorage(memoryview(data))) for name, data in notes.items()]
 
 
 def _extra_records(extras: Mapping[str, Storage], storages: int) -> Iterator[tuple[bytes, Storage]]:
@@ -126,7 +150,7 @@ def _extra_records(extras: Mapping[str, Storage], storages: int) -> Iterator[tup
                 f"its extra record {name!r} has no place in the new file",
                 "`tensorkeep convert` writes the checkpoint without it",
             )
-        yield _ROOT + name.encode("utf-8", "surrogateescape"), storage
+        yield ROOT + name.encode("utf-8", "surrogateescape"), storage
 
 
 class _Layout:
@@ -139,6 +163,22 @@ class _Layout:
     @property
     def size(self) -> int:
         return self._directory_offset + self._directory_size + len(self.end_records())
+
+    @property
+    def end(self) -> int:
+        """Of the records so far."""
+        return self._directory_offset
+
+    def header_of_open_record(self, name: bytes) -> tuple[bytes, int]:
+        """With room for any size. Also returns the record's size in the file, less its data's."""
+        at = self.end % self._alignment
+        before, after, rest = _local_header(len(name), at, self._alignment, True)
+        return before + name + after, rest
+
+    def close_record(self, size: int, directory_size: int) -> None:
+        self._count += 1
+        self._directory_offset += size
+        self._directory_size += directory_size
 
     def place(self, records: Iterable[tuple[bytes, Storage]]) -> list[_Record]:
         offset, directory_size, placed = self._directory_offset, self._directory_size, []
