@@ -125,10 +125,12 @@ def test_memory_that_cannot_be_pinned_only_warns(tmp_path, monkeypatch):
         return 2
 
     monkeypatch.setattr(torch.cuda.cudart(), "cudaHostRegister", refuse)
-    tensor = numbers(16).cuda()
-    with pytest.warns(tk.TensorkeepWarning, match="could not pin 64 bytes"):
-        checkpointer = saved(tmp_path, tensor=tensor)
-    assert torch.equal(checkpointer.restore().values["tensor"] * 2, tensor + tensor)
+    tensors = [numbers(16, seed).cuda() for seed in range(10)]
+    with pytest.warns(tk.TensorkeepWarning, match="could not pin 640 bytes"), costs() as cost:
+        checkpointer = saved(tmp_path, tensors=tensors)
+    assert cost["waits"] == 2
+    assert not counters.failed_call
+    assert_same(checkpointer.restore().values["tensors"], tensors)
 
 
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])

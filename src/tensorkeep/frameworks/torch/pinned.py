@@ -19,7 +19,7 @@ _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 
 
 class PinnedBuffer:
-    """`size` bytes for copies from CUDA devices. If they cannot be pinned, copies are slower."""
+    """`size` bytes for copies from CUDA devices. They are usable even if pinning fails."""
 
     def __init__(self, size: int, device: torch.device) -> None:
         # Shared pages, like those that CUDA allocates itself. Private ones would be copied by each
@@ -31,6 +31,10 @@ class PinnedBuffer:
         if _pin(self.tensor, device):
             self._unpin = weakref.finalize(self, _unpin, self.tensor, device, os.getpid())
             self._unpin.atexit = False  # CUDA may be gone by then
+
+    @property
+    def is_pinned(self) -> bool:
+        return self._unpin is not None
 
     def release(self) -> None:
         """No copy may be running. The bytes stay readable for whoever still holds `tensor`."""

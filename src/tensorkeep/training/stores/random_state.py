@@ -66,14 +66,16 @@ def _set_on_devices(
     """Returns the devices that the run used, and whose state has nowhere to go."""
     kinds = {kind_of(device) for device in saved}
     usable = {kind for kind in kinds if _start(kind)}
-    sources = {d: d for d in saved if kind_of(d) in usable and is_present(d)}
-    # In reverse, so that where two states claim one device, the first object's wins.
+    copies = [
+        (device, device) for device in saved if kind_of(device) in usable and is_present(device)
+    ]
+    # The moves come last and in reverse, so that of two claims on a device the first object's wins.
     moves = reversed(Relocation(devices or {}, objects).moves.items())
-    sources |= {new: old for old, new in moves if old in saved}
-    for device, source in sources.items():
+    copies += [(new, old) for old, new in moves if old in saved]
+    for device, source in copies:
         _module(device).set_rng_state(saved[source], torch.device(device))
     used = [*saved] if devices is None else in_use(devices)
-    return [device for device in used if device in saved and device not in sources.values()]
+    return [device for device in used if device in saved and device not in dict(copies).values()]
 
 
 def _start(kind: str) -> bool:

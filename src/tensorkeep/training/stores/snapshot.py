@@ -44,6 +44,8 @@ class Snapshots:
         places = _lay_out(others, self._reserve)
         if on_cuda:
             places |= _lay_out(on_cuda, partial(self._reserve_pinned, next(iter(on_cuda.values()))))
+        if self._pinned and not self._pinned.is_pinned:  # then each direct copy would wait
+            others, on_cuda = storages, {}
         try:
             for storage in on_cuda:
                 buffer, start = places[storage]
