@@ -15,6 +15,7 @@ from tensorkeep.core.compaction.apply import compact
 from tensorkeep.core.tensors.storage import Storage, UncheckedStorage
 from tensorkeep.core.tensors.views import AnyTensor, Tensor
 from tensorkeep.core.tree.nodes import Node
+from tensorkeep.errors import CorruptError
 from tensorkeep.files.filling import fill
 from tensorkeep.files.memory import fresh_memory_at
 from tensorkeep.formats.document import Document
@@ -65,10 +66,30 @@ def copy_all(pairs: Iterable[tuple[torch.Tensor, Saved]]) -> None:
     Of a tensor that is still in its file, a DTensor gets only this rank's part. Pass all pairs at
     once, so that copies to an accelerator are batched.
     """
+    pairs = list(pairs)
+    try:
+        _copy_all(_batchable(pairs))
+    except CorruptError as error:
+        for target, saved in () if error.paths else pairs:
+            _blame(target, saved)
+        raise
+
+
+def _blame(target: torch.Tensor, saved: Saved) -> None:
+    """A shard does not know its tensor. If one of these is damaged, raise in the tensor's name."""
+    if isinstance(saved, Tensor):
+        try:
+            for _, shard in local_parts(target, saved) or ():
+                shard.storage.verify()
+        except CorruptError as error:
+            raise saved.storage.damaged(error.cause) from None
+
+
+def _copy_all(pairs: Iterable[tuple[torch.Tensor, Saved]]) -> None:
     uploads: list[Upload] = []
     direct: list[tuple[Storage, memoryview]] = []
     in_parts: dict[Storage, None] = {}
-    for target, saved in _batchable(pairs):
+    for target, saved in pairs:
         if not (isinstance(saved, Tensor) and _streams(saved) and is_strided(target)):
             target.copy_(sharded_like(target, read_tensor(saved)))
             continue

@@ -1,0 +1,71 @@
+"""Each rank of a mesh in turn, in one process. No rank has to talk to another."""
+
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, debug, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
+
+import tensorkeep as tk
+from tensorkeep.distributed import Writer
+from tensorkeep.formats.detect import open_document
+from tensorkeep.training.live.copy import copy_all
+from tests import sharding
+from tests.support import needs_new_torch
+
+pytestmark = needs_new_torch
+SHAPES = [(8, 6), (7, 5), (1, 3)]
+PLACEMENTS = [
+    *itertools.product([Shard(0), Shard(1), Replicate()], repeat=2),
+    (_StridedShard(0, split_factor=2), Shard(0)),  # FSDP over tensor parallelism
+    (_StridedShard(0, split_factor=2), Replicate()),  # which is no single block
+]
+
+
+@pytest.fixture(params=range(4))
+def mesh(request):
+    fake = pytest.importorskip("torch.testing._internal.distributed.fake_pg")
+    dist.init_process_group("fake", store=fake.FakeStore(), rank=request.param, world_size=4)
+    yield init_device_mesh("cpu", (2, 2))
+    dist.destroy_process_group()
+    debug._clear_sharding_prop_cache()  # which would give the next rank this one's mesh
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    root = tmp_path_factory.mktemp("saved")
+    state = {str(shape): torch.randn(shape[::-1]).t() for shape in SHAPES}
+    torch.save(state, root / "whole.pt")
+    cuts = {"(8, 6)": sharding.grid((8, 6), [4]), "(7, 5)": sharding.grid((7, 5), [3], [1, 4])}
+    for name in ("sharded", "damaged"):
+        sharding.save(state, None, cuts, Writer(root / name))
+    sharding.flip(root / "damaged", state["(8, 6)"][4:])
+    return root, state
+
+
+@pytest.mark.parametrize("name", ["whole.pt", "sharded"])
+def test_a_rank_gets_what_torch_would_give_it(saved, mesh, name):
+    root, state = saved
+    with open_document(root / name) as document:
+        for (key, whole), placements in itertools.product(state.items(), PLACEMENTS):
+            wanted = distribute_tensor(whole.double(), mesh, placements, src_data_rank=None)
+            target = torch.zeros_like(wanted)
+            copy_all([(target, document.tree[key])])
+            assert torch.equal(target.to_local(), wanted.to_local()), (key, placements)
+
+
+def test_a_rank_reads_and_checks_only_its_own_shards(saved, mesh):
+    root, state = saved
+    wanted = distribute_tensor(state["(8, 6)"], mesh, [Shard(0), Shard(1)], src_data_rank=None)
+    target = torch.zeros_like(wanted)
+    with open_document(root / "damaged") as document:
+        pairs = [(target, document.tree["(8, 6)"])]
+        if mesh.get_coordinate()[0] == 0:
+            copy_all(pairs)
+            assert torch.equal(target.to_local(), wanted.to_local())
+        else:
+            with pytest.raises(tk.CorruptError, match=r"\(8, 6\)"):
+                copy_all(pairs)
