@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Iterable
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
+from tensorkeep.core.tree.keys import OWN_KEY
 from tensorkeep.core.tree.nodes import is_tensor
 from tensorkeep.core.tree.paths import walk
 from tensorkeep.formats.document import Document
@@ -36,6 +39,7 @@ class Position(NamedTuple):
     series: Hashable  # equal for the files of a run that replace one another
     step: int | None
     modified: float | None
+    serial: int  # a Checkpointer counts its saves; 0 for other files
 
 
 def position_of(found: Found) -> Position:
@@ -48,18 +52,25 @@ def position_of(found: Found) -> Position:
     step, pattern = _step_in(_VARIANT.sub("", name))
     modified = max((file.modified for file in found.files if file.modified), default=None)
     kind = _layout(found) if step is None else (pattern, below)
-    return Position(run, (run, variants, kind), step, modified)
+    return Position(run, (run, variants, kind), step, modified, _serial(found))
 
 
 def superseded(positions: Iterable[tuple[str, Position]]) -> set[str]:
     """The paths of those that have a later one in their series, by step or else by time."""
-    series: dict[Hashable, list[tuple[float, str]]] = {}
+    series: dict[Hashable, list[tuple[float, int, str]]] = {}
     for path, position in positions:
         when = position.modified if position.step is None else position.step
         if when is not None:
-            series.setdefault(position.series, []).append((when, path))
-    latest = {key: max(members)[0] for key, members in series.items()}
-    return {path for key, members in series.items() for when, path in members if when < latest[key]}
+            series.setdefault(position.series, []).append((when, position.serial, path))
+    older = set()
+    for members in series.values():
+        last_serial = -1  # among the later ones
+        for _, tied in groupby(sorted(members, reverse=True), key=itemgetter(0)):
+            serials = {path: serial for _, serial, path in tied}
+            # After a rollback, a higher step that was saved earlier has been abandoned.
+            older |= {path for path, serial in serials.items() if serial <= last_serial}
+            last_serial = max(last_serial, *serials.values())
+    return older
 
 
 def has_optimizer(document: Document) -> bool:
@@ -73,6 +84,13 @@ def _step_in(name: str) -> tuple[int | None, str]:
     spans = {found.span(1) for found in matches}
     pattern = re.sub(r"\d+", lambda number: "#" if number.span() in spans else number[0], name)
     return (int(matches[0][1]) if matches else None), pattern
+
+
+def _serial(found: Found) -> int:
+    tree = found.document.tree if found.document else None
+    own = tree.get(OWN_KEY) if isinstance(tree, dict) else None
+    serial = own.get("serial") if isinstance(own, dict) else None
+    return max(serial, 0) if type(serial) is int else 0
 
 
 def _layout(found: Found) -> Hashable:
