@@ -146,7 +146,7 @@ def _notes(explained: list[Explained], items: list[Reclaimable]) -> Iterator[str
     if len(items) > 1:
         yield "These savings may overlap, so they do not add up."
     if any(each.is_member for each in explained):
-        yield "Checkpoints in archives count as they are stored, and no fix is offered for them."
+        yield "No fix is offered for checkpoints in an archive, which may take less room than this."
     told = {item.kind for item in items} | {"optimizer"}
     rest: Counter[str] = Counter()
     for each in explained:
