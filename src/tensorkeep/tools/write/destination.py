@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tensorkeep.core.progress import Meter, Progress
+from tensorkeep.core.progress import Meter
 from tensorkeep.core.tensors.storage import CHUNK
 from tensorkeep.errors import UsageError
 from tensorkeep.files import places
@@ -68,8 +68,10 @@ class Destination:
         with places.open_sink(self.place, durable=durable, storage_options=options) as sink:
             if isinstance(sink, FileSink) and not self.codec:
                 size = draft.file.size
-                draft.file.write(sink, _share(meter, size))
-                draft.check(sink.read_back(), _share(meter, size))
+                with meter.part(size) as progress:
+                    draft.file.write(sink, progress)
+                with meter.part(size) as progress:
+                    draft.check(sink.read_back(), progress)
             else:
                 size = _write_through_a_file(draft, sink, meter, self.codec)
             if last_use:
@@ -81,9 +83,14 @@ def _write_through_a_file(draft: Draft, sink: Sink, meter: Meter, codec: Codec |
     """An upload or a stream cannot be read back, so it gets a copy of a file that was."""
     with tempfile.TemporaryDirectory(prefix="tensorkeep-") as folder:
         path = os.path.join(folder, "draft")
-        with open(path, "wb") as file, StreamSink(file) as staged:
-            draft.file.write(staged, _share(meter, draft.file.size))
-        draft.check(path, _share(meter, draft.file.size))
+        with (
+            open(path, "wb") as file,
+            StreamSink(file) as staged,
+            meter.part(draft.file.size) as progress,
+        ):
+            draft.file.write(staged, progress)
+        with meter.part(draft.file.size) as progress:
+            draft.check(path, progress)
         compressor, size = codec.compressor() if codec else None, 0
         if not compressor:
             sink.expect(draft.file.size)
@@ -96,15 +103,3 @@ def _write_through_a_file(draft: Draft, sink: Sink, meter: Meter, codec: Codec |
 def _send(sink: Sink, data: bytes) -> int:
     sink.write(memoryview(data))
     return len(data)
-
-
-def _share(meter: Meter, size: int) -> Progress:
-    """Counts a whole pass, whatever its own total, as `size` bytes of `meter`."""
-    counted = 0
-
-    def report(done: int, total: int) -> None:
-        nonlocal counted
-        before, counted = counted, size * done // total
-        meter.advance(counted - before)
-
-    return report
