@@ -46,11 +46,10 @@ def rename_only_to_free_names(patch):
 
 
 def take_no_new_files(patch):
-    patch.setattr(atomic, "Temporary", type("", (atomic.Temporary,), {"__init__": _read_only}))
+    class InReadOnlyFolder(atomic.Temporary):
+        __init__ = refusal(errno.EROFS)
 
-
-def _read_only(*_):
-    raise OSError(errno.EROFS, "Read-only file system")
+    patch.setattr(atomic, "Temporary", InReadOnlyFolder)
 
 
 def whole_copies(folder):

@@ -57,7 +57,7 @@ class Temporary:
                 if self._claim():
                     return
             except BaseException:
-                self.__exit__()
+                self.discard()
                 raise
             self._close()
 
@@ -102,6 +102,9 @@ class Temporary:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.discard()
+
+    def discard(self) -> None:
         is_unwanted = self._open and not self._is_kept
         try:
             with suppress(OSError):

@@ -65,7 +65,7 @@ def commit(temporary: Temporary, finished: FileSink, target: str, *, durable: bo
         _doubtful_devices.add(os.stat(temporary.path).st_dev)
         with creating(target, durable=durable) as sink:
             _copy(finished, sink)
-    temporary.__exit__()
+    temporary.discard()
     if os.path.exists(temporary.path):
         _warn(f"{temporary.path} is a spare copy of {target}, and could not be removed")
 
