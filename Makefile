@@ -13,11 +13,11 @@ WINDOWS_TESTS ?= tests/platforms/test_windows.py tests/api/test_load.py tests/ap
 	tests/files/test_without_rename.py tests/tools/write tests/tools/test_recover.py \
 	tests/tools/test_shrink.py tests/training/checkpointer/test_checkpointer.py
 FUZZ_SECONDS ?= 300
-FUZZERS := $(addprefix fuzz-,zip pickle legacy tar safetensors t7 archive)
+FUZZERS := $(addprefix fuzz-,zip pickle legacy tar safetensors t7 archive tka)
 
 .PHONY: test-mounts test-windows test-versions
 .PHONY: test-device test-gpu bench-gpu
-.PHONY: demo test lint test-stacks test-slow test-package test-oldest bench fuzz seeds $(FUZZERS)
+.PHONY: demo test lint test-stacks test-slow test-package test-oldest bench bench-archive fuzz seeds $(FUZZERS)
 
 demo: $(VENV)/.base
 	@$(BIN)/python examples/demo.py $(if $(value FILE),"$$DEMO_FILE")
@@ -69,6 +69,9 @@ test-oldest:
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-archive: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.archive $(ARGS)
 
 fuzz: $(FUZZERS)
 

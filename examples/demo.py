@@ -67,6 +67,34 @@ def write_bloated(path):
     torch.save({"adapter": adapter, "epoch": 3}, path)
 
 
+def write_run(folder):
+    """A short fine-tune of a model's last layer, which saves all of the model at each step."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(6)))
+    model[:-1].requires_grad_(False)
+    optimizer = torch.optim.AdamW(model[-1].parameters(), 1e-4)
+    folder.mkdir()
+    for step in range(1, 51):
+        inputs = torch.randn(8, 512)
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(model(inputs), inputs).backward()
+        optimizer.step()
+        if step % 10 == 0:
+            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+            torch.save(state, folder / f"step-{step}.pt")
+
+
+def archive_a_run(folder):
+    write_run(folder / "run")
+    saved = torch.load(folder / "run" / "step-30.pt")["model"]
+    run(folder, "explain", "run")
+    run(folder, "archive", "run", "run.tka", "--remove")
+    print('\n>>> tensorkeep.load("run.tka/step-30.pt")')
+    loaded = tensorkeep.load(folder / "run.tka" / "step-30.pt")["model"]
+    if not all(torch.equal(loaded[name], tensor) for name, tensor in saved.items()):
+        sys.exit("the step came back changed")
+    print(f"All {len(loaded)} tensors of its model equal those that were saved.")
+
+
 def run(folder, *words):
     print(f"\n$ tensorkeep {shlex.join(words)}", flush=True)
     if status := subprocess.run(
@@ -77,7 +105,7 @@ def run(folder, *words):
 
 def main(file=None):
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+        folder, is_tour = Path(name), not file
         if file:
             file = str(Path(file).absolute())
         else:
@@ -87,6 +115,8 @@ def main(file=None):
         run(folder, "explain", file)
         run(folder, "shrink", file, smaller)
         run(folder, "diff", file, smaller)
+        if is_tour:
+            archive_a_run(folder)
 
 
 if __name__ == "__main__":

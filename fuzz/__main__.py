@@ -20,8 +20,12 @@ with atheris.instrument_imports(include=["tensorkeep"]):
         ):
             __import__(module.name)
     from tensorkeep import dumps, loads
+    from tensorkeep.files.sources import MemorySource
     from tensorkeep.files.stored import StoredRange
+    from tensorkeep.formats.tka.archive import TkaArchive
+    from tensorkeep.formats.tka.contents import Contents
 
+from tests.formats.tka.handmade import resealed
 from tests.handmade import zipped
 
 # A mutation almost never has the right checksum, which would hide all that lies behind the check.
@@ -51,8 +55,19 @@ def exercise(data):
         dumps(file.tree)
 
 
+def exercise_archive(data):
+    with contextlib.suppress(tensorkeep.TensorkeepError):
+        archive = TkaArchive(Contents(MemorySource(resealed(data))))
+        archive.find_damage()
+        for name, item in list(archive.contents.items.items())[:9]:
+            if item.is_file:
+                archive.open(name).peek(item.size // 3, 1 << 16)
+
+
+TARGETS = {"pickle": lambda data: exercise(as_checkpoint(data)), "tka": exercise_archive}
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    prepare = as_checkpoint if sys.argv.pop(1) == "pickle" else bytes
-    atheris.Setup(sys.argv, lambda data: exercise(prepare(data)))
+    target = TARGETS.get(sys.argv.pop(1), exercise)
+    atheris.Setup(sys.argv, target)
     atheris.Fuzz()

@@ -10,6 +10,7 @@ import zipfile
 from pathlib import Path
 
 import tensorkeep
+from fuzz.tka import archives
 from tests.api.samples import SAFE
 from tests.api.test_round_trip import TRUSTED
 from tests.formats.fixtures import FIXTURES, legacy, tarred, weights, zipped
@@ -45,7 +46,7 @@ def nested():
 
 def main(root):
     warnings.simplefilter("ignore")
-    for number, (target, data) in enumerate([*pickles(), *files(), *nested()]):
+    for number, (target, data) in enumerate([*pickles(), *files(), *nested(), *archives()]):
         if len(data) <= 16_384:
             (root / target).mkdir(parents=True, exist_ok=True)
             (root / target / f"seed-{number}").write_bytes(data)

@@ -19,6 +19,7 @@ from functools import cache
 import safetensors.torch
 import torch
 
+import tensorkeep as tk
 from tests.support import stock_dumps
 
 MAGIC = 0x1950A86A20F9469CFC6C
@@ -227,6 +228,14 @@ def _packed(dumps):
     return {"config.yaml": b"size: 3\n", "weights.ckpt": dumps(weights())}
 
 
+def _archived(folder):
+    (run := folder / "run").mkdir()
+    (run / "weights.ckpt").write_bytes(stock_dumps(weights()))
+    tk.archive(run, folder / "run.tka", remove=True)
+    run.rmdir()
+    return folder / "run.tka"
+
+
 FIXTURES = {
     "zip": _file(lambda: stock_dumps(weights())),
     "zip-deflated": _file(lambda: zipped(_stock_records(), method=zipfile.ZIP_DEFLATED)),
@@ -250,6 +259,7 @@ FIXTURES = {
     "zip-shards": _shards("pytorch_model.bin", stock_dumps, by_index=True),
     "t7": _file(lambda: t7(weights())),
     "dcp": _distributed,
+    "zip-in-tka": _archived,
     "zip-in-zip": _file(lambda: zipped(_packed(stock_dumps))),
     "legacy-in-zip-deflated": _file(lambda: zipped(_packed(legacy), method=zipfile.ZIP_DEFLATED)),
     "safetensors-in-tar": _file(

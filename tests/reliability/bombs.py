@@ -13,6 +13,7 @@ import zipfile
 from pathlib import Path
 
 import tensorkeep as tk
+from tests.formats.tka import handmade as tka
 from tests.handmade import tensor_opcodes, zipped
 
 V2 = b"\x80\x02"
@@ -69,6 +70,10 @@ def packed_zeros():
 
 
 BOMBS = {
+    "tka of a huge file": tka.huge_file,
+    "tka of many large files": tka.many_large_files,
+    "tka with a huge index": tka.huge_index,
+    "tka with a long chain": tka.long_chain,
     "memo index": lambda: zipped(V2 + b"Nr\xff\xff\xff\x7f."),
     "declared length": lambda: zipped(b"\x80\x04\x8e" + struct.pack("<Q", 1 << 40)),
     "declared frame": lambda: zipped(b"\x80\x04\x95" + struct.pack("<Q", 1 << 40) + b"N."),

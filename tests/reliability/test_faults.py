@@ -89,7 +89,49 @@ class CheckpointerCycle:
         return record.step
 
 
-JOBS = [Save(), ShrinkInPlace(), ShardedConvert(), CheckpointerCycle()]
+class ArchiveAndRemove:
+    """At any moment, each checkpoint is in the run's folder or in its archive."""
+
+    def old(self, folder):
+        (folder / "run").mkdir()
+        tk.save(state(1), folder / "run" / "1.pt")
+        tk.archive(folder / "run", folder / "run.tka", remove=True)
+        tk.save(state(2), folder / "run" / "2.pt")
+
+    def new(self, folder):
+        tk.archive(folder / "run", folder / "run.tka", add=True, remove=True)
+
+    def version(self, folder):
+        assert version_of(folder / "run.tka" / "1.pt") == 1
+        try:
+            return version_of(folder / "run.tka" / "2.pt")
+        except FileNotFoundError:
+            assert version_of(folder / "run" / "2.pt") == 2
+            return 1
+
+
+class Extract:
+    def old(self, folder):
+        (folder / "run").mkdir()
+        tk.save(state(2), folder / "run" / "model.pt")
+        tk.archive(folder / "run", folder / "run.tka")
+        tk.save(state(1), folder / "run" / "model.pt")
+
+    def new(self, folder):
+        assert tk.extract(folder / "run.tka", folder / "run", force=True).complete
+
+    def version(self, folder):
+        return version_of(folder / "run" / "model.pt")
+
+
+JOBS = [
+    ArchiveAndRemove(),
+    Extract(),
+    Save(),
+    ShrinkInPlace(),
+    ShardedConvert(),
+    CheckpointerCycle(),
+]
 each_job = pytest.mark.parametrize("job", JOBS, ids=lambda job: type(job).__name__)
 
 

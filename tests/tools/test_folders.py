@@ -144,7 +144,7 @@ def test_explain_reads_no_tensors(tmp_path, monkeypatch):
     sizes, real = [], FileSource.read_into
     monkeypatch.setattr(FileSource, "read_into", lambda *a: sizes.append(len(a[2])) or real(*a))
     assert len(tk.explain(tmp_path).files) == 3
-    assert 0 < sum(sizes) < disk_use(tmp_path) // 20
+    assert 0 < sum(sizes) < disk_use(tmp_path) // 15  # with the samples for the estimate
 
 
 @posix

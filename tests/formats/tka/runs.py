@@ -64,8 +64,7 @@ def digests(items):
     }
 
 
-def write_every_transform(folder):
-    shape = (64, 128)
+def write_every_transform(folder, shape=(64, 128)):
     noise = torch.rand(shape, generator=torch.Generator().manual_seed(5)) + 0.5
     for step, weight in enumerate(drifting(2, shape, torch.float64)):
         state = {"master": weight.float(), "bf16": weight.float().bfloat16()}

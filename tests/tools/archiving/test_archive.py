@@ -194,6 +194,17 @@ def test_a_fault_of_ours_is_caught_by_reading_back(fault, run, tka, monkeypatch)
     assert (snapshot(run), tka.exists()) == (want, False)
 
 
+def test_a_bad_copy_of_the_old_archive_is_caught(run, tka, monkeypatch):
+    tk.archive(run, tka)
+    old, real = tka.read_bytes(), system.write
+    monkeypatch.setattr(
+        system, "write", lambda fd, d: real(fd, bytes(d).replace(old[999:1009], b"0" * 10))
+    )
+    with pytest.raises(tk.UnsavableError, match="copy of the old archive"):
+        tk.archive(run, tka, add=True, remove=True)
+    assert (tka.read_bytes(), len(contents(run))) == (old, 9)
+
+
 def test_equal_checksums_are_not_taken_for_equal_bytes(tmp_path, tka, out):
     (run := tmp_path / "run").mkdir()
     (run / "a").write_text("plumless")

@@ -28,6 +28,7 @@ from tensorkeep.formats.tka.writer import Writer
 from tensorkeep.tools.archiving.additions import Additions, introduce
 from tensorkeep.tools.archiving.coder import Coder
 from tensorkeep.tools.archiving.comparison import compare
+from tensorkeep.tools.archiving.copies import begin_alike
 from tensorkeep.tools.archiving.originals import Originals
 from tensorkeep.tools.archiving.pipeline import Pipeline
 from tensorkeep.tools.archiving.plain_file import GrowingFile
@@ -181,6 +182,8 @@ def _store(
     writer.finish()
     changed = sorted(coder.changed)
     del coder  # its tables are large, and reading back has its own
+    if old and old.index and not begin_alike(old.source, file, old.index.offset):
+        raise _unsound("its copy of the old archive differs")
     names = {each.item.name for each in additions.to_code}.difference(changed)
     equal = _read_back(file, writer.items, names, originals, meter)
     return _Stored(writer.items, file.size, changed, equal)

@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
+from tensorkeep.core.tensors.storage import CHUNK
 from tensorkeep.errors import TensorkeepError
 from tensorkeep.files.sources import Source
 from tensorkeep.formats.tka.chunks import DEEPEST, ChunkReader, ChunkRef
@@ -41,6 +42,18 @@ class CopyingReader(ChunkReader):
                 if (len(data), crc32(data)) == (ref.size, ref.crc):
                     return data
         return self.decode(ref, deepest)
+
+
+def begin_alike(a: Source, b: Source, size: int) -> bool:
+    """Whether both have the same first `size` bytes."""
+    ours, theirs = (np.empty(CHUNK, np.uint8).data for _ in range(2))
+    for offset in range(0, size, CHUNK):
+        ours, theirs = ours[: size - offset], theirs[: size - offset]
+        a.read_into(offset, ours)
+        b.read_into(offset, theirs)
+        if not same_bytes(ours, theirs):
+            return False
+    return True
 
 
 def same_bytes(a: memoryview, b: memoryview) -> bool:

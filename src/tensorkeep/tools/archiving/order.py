@@ -9,9 +9,9 @@ from typing import Any
 from tensorkeep.formats.tka.listing import Item
 
 _NUMBER = re.compile(r"[0-9a-f]{16,}|[0-9]+(?:\.[0-9]+)?")  # a long one is some random name
-_DIGITS = re.compile(r"([0-9]+)")
+_DIGITS = re.compile(r"([0-9]{1,18})")
 _STEPS = [
-    re.compile(rf"{word}[-_=]?([0-9]+)", re.IGNORECASE)
+    re.compile(rf"{word}[-_=]?([0-9]{{1,18}})", re.IGNORECASE)
     for word in (r"(?:steps?|iter(?:ation)?|updates?)", "epoch", "")
 ]
 

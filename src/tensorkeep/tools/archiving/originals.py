@@ -172,7 +172,9 @@ class Originals:
                 if entry.kind == "other":
                     self.special.append(name)
                 elif places.child(top.name, name) != places.name_of(archive_path or ""):
-                    self.by_name[name] = _Elsewhere(listed.folder, entry, name)
+                    self.by_name[name] = original = _Elsewhere(listed.folder, entry, name)
+                    if entry.kind == "file" and not entry.size:  # a web listing has no sizes
+                        original.look_again()
 
 
 def _names_in(folder: str, *, may_be_gone: bool) -> list[str]:

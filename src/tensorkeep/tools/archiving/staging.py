@@ -15,6 +15,7 @@ from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.files.sinks import DescriptorSink, FileSink, Sink
 from tensorkeep.files.sources import FileSource, Source
 from tensorkeep.formats.tka.contents import Contents, open_contents
+from tensorkeep.tools.archiving.copies import begin_alike
 from tensorkeep.tools.archiving.plain_file import GrowingFile
 
 _TAIL = 4096  # bytes, which hold the index's checksum or its end
@@ -73,8 +74,7 @@ class Staging:
 
     def _confirm(self, draft: Source) -> None:
         with closing(places.open_source(self._place, self._options)) as stored:
-            offsets = range(0, draft.size + 1, 4 * CHUNK)
-            if any(stored.peek(at, 4 * CHUNK) != draft.peek(at, 4 * CHUNK) for at in offsets):
+            if stored.size != draft.size or not begin_alike(stored, draft, draft.size):
                 raise UnsavableError(
                     "the store gives back other bytes than were sent, so no original was removed",
                     "Archive the folder again, with --force",
