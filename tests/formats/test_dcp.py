@@ -17,10 +17,10 @@ from tensorkeep.distributed import Writer
 from tensorkeep.files import system
 from tensorkeep.files.sources import MemorySource
 from tensorkeep.formats.dcp import reader
-from tensorkeep.formats.dcp.coverage import coverage_fault
-from tensorkeep.formats.dcp.metadata import Chunk, read_index
+from tensorkeep.formats.dcp.metadata import read_index
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import ReadOptions
+from tensorkeep.formats.pieces.chunks import Chunk, coverage_fault
 from tests.sharding import Marker, editing, flip, grid, save
 from tests.support import CORPUS, assert_same, needs_corpus, needs_posix, run_python
 

@@ -20,6 +20,7 @@ from tensorkeep.files.places import Place, StorageOptions, is_remote, path_of
 from tensorkeep.formats.archives.paths import open_source
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.formats.single_piece import warn_of_piece
 
 if TYPE_CHECKING:
     from tensorkeep.frameworks.torch.map_location import MapLocation
@@ -68,6 +69,8 @@ def load(
     options = ReadOptions(encoding, byteorder, storage_options=storage_options)
     if not needs_stock and (document := _open_unless_it_must_run(f, options, trust)):
         with document, collector_paused():
+            if not trust.for_stock_caller:
+                warn_of_piece(document)
             tree = select(document.tree, only=only).tree
             return realize(
                 narrow(tree) if only and not mmap else tree,

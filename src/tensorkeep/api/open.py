@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from types import MappingProxyType
@@ -17,12 +18,18 @@ from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.held import open_held
+from tensorkeep.formats.single_piece import warn_of_piece
 from tensorkeep.frameworks.materialize import Materializer
 
 
 def open(f: Place, *, storage_options: StorageOptions = None) -> Checkpoint:
     """Read the structure of a checkpoint of any format. It runs no code and needs no torch."""
-    return Checkpoint(open_document(f, ReadOptions(storage_options=storage_options)))
+    with ExitStack() as on_failure:
+        options = ReadOptions(storage_options=storage_options)
+        document = on_failure.enter_context(open_document(f, options))
+        warn_of_piece(document)
+        on_failure.pop_all()
+    return Checkpoint(document)
 
 
 class Checkpoint:

@@ -30,10 +30,11 @@ from tensorkeep.files.filling import fill
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.memory import memory_at
 from tensorkeep.files.places import Path, StorageOptions
-from tensorkeep.formats.dcp.assembly import read_shard, stores_its_values
 from tensorkeep.formats.dcp.contents import DataFiles, index_names, read_indexes
-from tensorkeep.formats.dcp.coverage import coverage_fault
-from tensorkeep.formats.dcp.metadata import Chunk, Extent, Index, Sharded
+from tensorkeep.formats.dcp.metadata import Extent, Index, Sharded
+from tensorkeep.formats.dcp.tensors import read_shard
+from tensorkeep.formats.pieces.assembly import stores_its_values
+from tensorkeep.formats.pieces.chunks import Chunk, coverage_fault
 from tensorkeep.frameworks.torch.dtypes import to_torch
 from tensorkeep.frameworks.torch.materialize import TorchMaterializer
 from tensorkeep.frameworks.torch.ring import queues_copies

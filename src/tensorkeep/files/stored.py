@@ -14,7 +14,7 @@ class StoredRange(Storage):
     overrides `find`, so that opening a file need not read every header.
     """
 
-    __slots__ = ("_sound", "crc", "high", "low", "source")
+    __slots__ = ("_found", "crc", "high", "low", "source")
 
     def __init__(
         self,
@@ -32,7 +32,7 @@ class StoredRange(Storage):
         self.low = start
         self.high = start + nbytes
         self.crc = crc
-        self._sound = False
+        self._found: int | None = None  # the CRC-32 of its bytes when they were last read
 
     @property
     def origin(self) -> Origin:
@@ -55,13 +55,16 @@ class StoredRange(Storage):
         return self.crc is not None
 
     def confirm(self, crc: int) -> None:
+        self._found = crc
         if self.crc is not None and crc != self.crc:
             raise self.damaged(checksum_failure(crc, self.crc))
-        self._sound = True
 
     def verify(self) -> None:
-        if not self._sound:
+        """Many tensors may lie in one large record, so it is read once, sound or not."""
+        if self._found is None:
             super().verify()
+        else:
+            self.confirm(self._found)
 
 
 def checksum_failure(found: int, recorded: int) -> str:

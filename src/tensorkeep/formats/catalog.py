@@ -82,4 +82,6 @@ TORCHSCRIPT = Format("torchscript", "TorchScript", language="torchscript", holds
 LEGACY = Format("legacy", "a legacy .pt file", successor=ZIP)
 TAR = Format("tar", "a tar checkpoint", successor=ZIP)
 PICKLE = Format("pickle", "a pickle", successor=ZIP, same_loader=False)
+ZERO = Format("zero", "a DeepSpeed checkpoint", successor=ZIP, same_loader=False)
+RANKS = Format("ranks", "a set of files of ranks", successor=ZIP, same_loader=False)
 DCP = Format("dcp", "a distributed checkpoint", successor=ZIP, same_loader=False)

@@ -21,16 +21,21 @@ from tensorkeep.formats.dcp import reader as dcp
 from tensorkeep.formats.document import Document, FileReader, FolderReader, ReadOptions
 from tensorkeep.formats.legacy import bare_pickle
 from tensorkeep.formats.legacy import reader as legacy
-from tensorkeep.formats.recording import RecordingFolder
+from tensorkeep.formats.ranks import reader as ranks
+from tensorkeep.formats.recording import RecordingFolder, pattern_of
+from tensorkeep.formats.safetensors import pieces as safetensors_pieces
 from tensorkeep.formats.safetensors import reader as safetensors
+from tensorkeep.formats.single_piece import piece_note
 from tensorkeep.formats.t7 import reader as t7
+from tensorkeep.formats.zero import latest as zero_run
+from tensorkeep.formats.zero import reader as zero
 
 # safetensors is first because it begins with a length, which could spell any other mark.
 _MARKED: list[FileReader] = [safetensors, legacy]
 _CONTAINERS = [containers.ZIP, containers.TAR]
 _GUESSED: list[FileReader] = [bare_pickle, t7]  # they have no magic number to go by
-SET_FORMATS: list[FolderReader] = [dcp]  # whose checkpoint is several files of a folder
-_FOLDER_FORMATS: list[FolderReader] = [*SET_FORMATS, shards]
+# Their checkpoint is several files of a folder.
+SET_FORMATS: list[FolderReader] = [dcp, zero, safetensors_pieces, ranks]
 _MOST_CODECS = 2  # a server may compress a compressed file
 _PICKLE_MARK = re.compile(rb"\x80(\x02[]}(c]|\x03[]}(c]|[\x04\x05]\x95)")
 
@@ -81,11 +86,19 @@ def is_checkpoint_by_mark(source: Source) -> bool:
     return bool(_first_match(_MARKED, head, source) or containers.ZIP.matches(head, source))
 
 
+def formats_for_folder(names: list[str]) -> list[FolderReader]:
+    """What a folder may stand for, best first. A whole model goes before the pieces beside it."""
+    return [dcp, shards] if shards.has_model(names) else [*SET_FORMATS, zero_run, shards]
+
+
 def _finish(document: Document, options: ReadOptions) -> None:
     try:
         document.become_origin(salvaged=options.salvage)
         if not options.salvage:
             document.check()
+        if note := piece_note(document):
+            document.piece_note = note
+            document.notes.append(note)
     except BaseException:
         document.close()
         raise
@@ -100,9 +113,11 @@ def _folder_indexed_by(source: Source) -> Folder | None:
 
 def _read_folder(folder: Folder, options: ReadOptions) -> Document:
     names = folder.names()
-    for candidate in _FOLDER_FORMATS:
-        if candidate.matches_folder(names):
-            view = RecordingFolder(folder, names)
+    for candidate in formats_for_folder(names):
+        if sets := candidate.find_sets(folder, names):
+            if len(sets) > 1:
+                raise wrong_files.several_sets(folder.name, list(map(pattern_of, sets)))
+            view = RecordingFolder(folder, sets[0])
             document = candidate.read_folder(view, options, partial(_read_part, options=options))
             used = {path.partition("/")[0] for path in view.opened}
             document.passed_over = wrong_files.likely_checkpoints(n for n in names if n not in used)

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from tensorkeep.core.limits import Budget
 from tensorkeep.core.tensors.storage import LostStorage, Storage
@@ -32,6 +32,24 @@ class ReadOptions:
         return Reading(Budget(source.stored_size), self.encoding)
 
 
+UnusedKind = Literal[
+    "optimizer",
+    "rounded",  # a 16-bit copy of weights that the tree has
+    "replica",  # equal to what the tree has
+    "other",  # not known to be any of those, so that a rewritten file must keep it
+    "description",  # of how the pieces fit
+]
+
+
+class Unused(NamedTuple):
+    """Tensors in the files of a checkpoint in pieces that are no part of its tree."""
+
+    kind: UnusedKind
+    path: str  # the name of their file, or for "other" a key to keep `value` under
+    value: Node
+    storages: list[Storage]
+
+
 @dataclass(eq=False)
 class Document:
     """An open checkpoint: its tree, whose storages are still in the file."""
@@ -50,6 +68,9 @@ class Document:
     folder: str | None = None  # if the caller named one, and not a file
     archive: str | None = None  # the name of the archive that it is in
     passed_over: list[str] = field(default_factory=list)  # other checkpoints in that folder
+    unused: list[Unused] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # what its reader has to tell of the tree
+    piece_note: str | None = None  # among the notes, if it is one rank's file of a larger whole
     python: bool = field(init=False)  # whether its classes are Python's, and so may be allowed
 
     def __post_init__(self) -> None:
@@ -169,8 +190,11 @@ ReadFile = Callable[[Source], Document]  # reads one file of any format, uncheck
 class FolderReader(Protocol):
     """A module that reads checkpoints of several files."""
 
-    def matches_folder(self, names: list[str]) -> bool:
-        """Whether a folder with these files in it looks like this format."""
+    def find_sets(self, folder: Folder, names: list[str]) -> list[list[str]]:
+        """The checkpoint in this format that these files stand for, as the names of its files.
+
+        There may be none, or several with an equal claim.
+        """
 
     def read_folder(self, folder: Folder, options: ReadOptions, read_file: ReadFile) -> Document:
-        """Read the structure, and none of the tensors' bytes."""
+        """Read the structure, and none of the tensors' bytes. `folder` lists only one set."""

@@ -16,8 +16,9 @@ from tensorkeep.files.walk import Listed, walk
 from tensorkeep.formats import data_sets, detect, shards, wrong_files
 from tensorkeep.formats.archives.cost import ArchiveCost
 from tensorkeep.formats.archives.folder import ArchiveFolder
-from tensorkeep.formats.document import Document, FolderReader, ReadOptions
-from tensorkeep.formats.recording import RecordingFolder
+from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.formats.pieces.piece_set import NotAssembledError
+from tensorkeep.formats.recording import RecordingFolder, pattern_of
 
 _DEEPEST_ARCHIVE = 3
 
@@ -86,7 +87,6 @@ class Search:
             self._cost = self._cost or ArchiveCost(top.contents.source)
             if damage := top.contents.damage:
                 yield Found("", top.name, [], lambda: top, error=damage, is_folder=True)
-        # A run's folder may stand for its newest step, which must be found under its own name.
         for at in reversed(folders):
             yield from _each_closed(self._sets(at))
         # An index comes before its shards, and a file before the symlinks to it.
@@ -99,12 +99,15 @@ class Search:
         whole = partial(Found, at.path, at.folder.name, [], lambda: at.folder, is_folder=True)
         if at.error:
             yield whole(error=at.error)
+        own = detect.formats_for_folder(self._free_names(at))  # which the folder stands for
         for reader in detect.SET_FORMATS:
-            while reader.matches_folder(names := self._free_names(at)):
-                if (found := self._set(at, names, reader)) is None:
+            while sets := reader.find_sets(at.folder, names := self._free_names(at)):
+                pattern = "" if reader in own and len(sets) == 1 else pattern_of(sets[0])
+                if (found := self._set(at, sets[0], pattern)) is None:
                     break
                 yield found
-                if not found.files or self._free_names(at) == names:
+                own = []
+                if self._free_names(at) == names:
                     break
         if error := shards.lack_of_index(self._free_names(at)):
             error.file = at.folder.name
@@ -113,15 +116,22 @@ class Search:
     def _free_names(self, at: Listed) -> list[str]:
         return [entry.name for entry in at.entries if _path(at, entry) not in self._taken]
 
-    def _set(self, at: Listed, names: list[str], reader: FolderReader) -> Found | None:
-        """The files that a reader opens are one checkpoint. None if another set has them."""
-        folder = RecordingFolder(at.folder, names)
-        found = Found(at.path, folder.name, [], lambda: folder, is_folder=True)
+    def _set(self, at: Listed, names: list[str], pattern: str) -> Found | None:
+        """These files and all that their reader opens, named by `pattern` or else by the folder.
+
+        None if another set has them, or if they are better looked at one by one.
+        """
+        name = places.child(at.folder.name, pattern) if pattern else at.folder.name
+        folder = RecordingFolder(at.folder, names, name)
+        path = posixpath.join(at.path, pattern) if pattern else at.path
+        found = Found(path, name, [], lambda: folder, is_folder=not pattern)
         try:
             found.document = detect.open_document(folder, self._options)
+        except NotAssembledError:
+            return None
         except (TensorkeepError, OSError) as error:
             found.error = error
-            folder.opened += [name for name in names if reader.matches_folder([name])]
+            folder.opened += names
         paths = self._known(at, folder.opened)
         if self._taken.isdisjoint(paths):
             return self._take(found, paths)

@@ -48,8 +48,12 @@ def read_index(source: Source, read_file: ReadFile) -> Document:
     return _read_shards(source, folder, read_file)
 
 
-def matches_folder(names: list[str]) -> bool:
-    return bool(_candidates(names)) or any(map(_SHARD.fullmatch, names))
+def find_sets(folder: Folder, names: list[str]) -> list[list[str]]:
+    return [names] if has_model(names) or any(map(_SHARD.fullmatch, names)) else []
+
+
+def has_model(names: list[str]) -> bool:
+    return bool(_candidates(names))
 
 
 def read_folder(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Document:

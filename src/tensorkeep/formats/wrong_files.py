@@ -111,6 +111,13 @@ def several_checkpoints(archive: str, paths: list[str]) -> FormatError:
     )
 
 
+def several_sets(folder: str, patterns: list[str]) -> FormatError:
+    return FormatError(
+        f"it holds the files of several checkpoints, such as {listing(patterns)}",
+        f"Name one in quotes, as in {places.child(folder, patterns[0])!r}",
+    )
+
+
 def no_checkpoint(archive: Archive) -> FormatError:
     what = f"an archive of {listing(archive.members, 4) or 'nothing'}"
     return _not_a_checkpoint(what, "None of the files in it is one")

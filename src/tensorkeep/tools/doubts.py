@@ -99,6 +99,7 @@ def recovery_marks(document: Document) -> list[str]:
 
 
 def doubt_notes(document: Document) -> Iterator[str]:
+    yield from document.notes
     yield from TrailingZeros(document).notes()
     for mark in recovery_marks(document):
         yield f"{document.name} was written by `tensorkeep recover`: {mark}"

@@ -105,6 +105,7 @@ def edit(
     destination = None if dst is None else Destination(dst, storage_options)
     with Rewrite(src, progress, storage_options) as job:
         format = _new_format(lossless_format(job.source, "edit"), destination)
+        job.settle_unused()
         if destination:
             prepare_destination(destination, src, job.source, force=force or dry_run, lossy=True)
         if drop:

@@ -119,7 +119,7 @@ def recover(
         extras = {name: s for name, s in document.extras.items() if not damage.of_storage(s)}
         zeros = TrailingZeros(document)
         recovered, doubtful, lost = losses.by_path(document.tree, zeros)
-        notes = [*zeros.notes(), *_notes(document, damage)]
+        notes = [*document.notes, *zeros.notes(), *_notes(document, damage)]
         if unfinished:
             notes.append(f"An unfinished `create` left {listing(unfinished)}, which is not in this")
         if destination.format is SAFETENSORS:
@@ -239,6 +239,8 @@ def _doubts(
 
 
 def _notes(document: Document, damage: Damage) -> Iterator[str]:
+    if lost := [each.path for each in document.unused if each.kind in ("optimizer", "other")]:
+        yield f"Beside the weights, it has state that is not carried over: {listing(lost, 3)}"
     if _lacks_checksums(damage):
         yield "The source lacks checksums, so missing bytes were found but changed ones cannot be"
     if document.trailing_bytes:

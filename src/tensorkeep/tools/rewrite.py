@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Protocol
 
 from tensorkeep.core.progress import Meter, Progress
 from tensorkeep.core.tree.nodes import Node
+from tensorkeep.errors import listing
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.detect import open_document
-from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.formats.document import Document, ReadOptions, keep_both
 from tensorkeep.tools.doubts import doubt_notes, foreign_code_notes
 from tensorkeep.tools.transforms import dtypes, records, removal, renaming
 from tensorkeep.tools.write.destination import Written
@@ -56,6 +58,19 @@ class Rewrite(ExitStack):
         self.tree, dropped, notes = removal.remove(self.tree, reason, selector)
         self.dropped += dropped
         self.notes += notes
+
+    def settle_unused(self) -> None:
+        """Of what a set's files hold beside its tree, keep the unknown and drop optimizer state."""
+        unused = self.source.unused
+        for each in unused:
+            if each.kind == "optimizer":
+                size = sum(storage.nbytes for storage in each.storages)
+                self.dropped.append(removal.Dropped(each.path, each.kind, len(each.storages), size))
+        if others := {each.path: each.value for each in unused if each.kind == "other"}:
+            self.tree = copy.copy(self.tree) if isinstance(self.tree, dict) else {"tree": self.tree}
+            for path, value in others.items():
+                keep_both(self.tree, path, value, "unused")
+            self.notes.append(f"Its files also hold {listing(others, 4)}, kept under those keys")
 
     def cast(self, rules: dtypes.Rules) -> None:
         lua = self.source.format.language == "lua"

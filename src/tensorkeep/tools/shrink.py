@@ -131,7 +131,9 @@ def shrink(
     lossy = bool(drop or only or drop_scratch or drop_optimizer or dedupe or rules)
     destination = None if dst is None else Destination(dst, storage_options)
     with Rewrite(src, progress, storage_options) as job:
-        document, format = job.source, lossless_format(job.source, "shrink")
+        document = job.source
+        format = lossless_format(document, "shrink", drop_optimizer=drop_optimizer)
+        job.settle_unused()
         if dedupe and not format.holds_ties:
             raise UsageError(
                 f"{format.title} cannot tie tensors",

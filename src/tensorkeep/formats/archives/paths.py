@@ -16,6 +16,7 @@ from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.files.sources import Source
 from tensorkeep.formats.archives.folder import ArchiveFolder
 from tensorkeep.formats.archives.kinds import KINDS, open_archive
+from tensorkeep.formats.recording import RecordingFolder
 
 
 def open_place(
@@ -25,6 +26,8 @@ def open_place(
     if isinstance(place, Folder):
         return place
     path = places.path_of(place) or ""
+    if "*" in path and (matching := _matching(path, storage_options)):
+        return matching
     if urls.is_url(path) and (found := _inside(path, storage_options)):
         return found
     try:
@@ -70,6 +73,17 @@ def archive_above(url: str, storage_options: StorageOptions) -> str | None:
         is_there = places.exists(file, storage_options)
         if is_there and not places.open_folder(file, storage_options):
             return places.name_of(file)
+    return None
+
+
+def _matching(path: str, storage_options: StorageOptions) -> Folder | None:
+    """`run/optim_rank_*.pt` stands for a folder of only those files."""
+    if "*" not in (pattern := places.base_name(path)) or os.path.exists(path):
+        return None
+    if folder := open_folder(places.sibling(path, "") or ".", storage_options):
+        if (view := RecordingFolder.matching(folder, pattern)).names() not in ([], [pattern]):
+            return view
+        view.close()
     return None
 
 

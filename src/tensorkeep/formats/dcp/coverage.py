@@ -1,47 +1,5 @@
-"""Whether shards cover a tensor exactly once, in time linear in the number of shards."""
+"""The old place of `coverage_fault`."""
 
-from __future__ import annotations
+from tensorkeep.formats.pieces.chunks import coverage_fault
 
-import secrets
-from collections import defaultdict
-from collections.abc import Collection
-from math import prod
-
-from tensorkeep.core.tensors.views import Shape
-from tensorkeep.formats.dcp.metadata import Chunk, whole_chunk
-
-
-def coverage_fault(shape: Shape, chunks: Collection[Chunk]) -> str | None:
-    """What is wrong, unless each element of the tensor is in exactly one chunk."""
-    if len(chunks) == 1 and whole_chunk(shape) in chunks:
-        return None
-    for offsets, sizes in chunks:
-        if not len(offsets) == len(sizes) == len(shape) or not all(
-            0 <= start < start + size <= count
-            for start, size, count in zip(offsets, sizes, shape, strict=True)
-        ):
-            return (
-                f"its shard of shape {list(sizes)} at {list(offsets)} does not lie within its "
-                f"shape {list(shape)}"
-            )
-    held, needed = sum(prod(chunk.sizes) for chunk in chunks), prod(shape)
-    if held < needed:
-        return f"its shards cover only {held:,} of its {needed:,} elements"
-    if held > needed or (needed and not _weigh_the_same(shape, chunks)):
-        return "its shards overlap, so they do not cover each element once"
-    return None
-
-
-def _weigh_the_same(shape: Shape, chunks: Collection[Chunk]) -> bool:
-    """Compare volumes after moving each cut along each axis to a random place.
-
-    An exact cover still adds up to the whole. Any other makes the difference a polynomial in those
-    places that is not zero, and the chance of hitting a root of it is below 2**-120.
-    """
-    moved: dict[tuple[int, int], int] = defaultdict(lambda: secrets.randbits(127))
-
-    def volume(chunk: Chunk) -> int:
-        sides = enumerate(zip(chunk.offsets, chunk.sizes, strict=True))
-        return prod(moved[axis, at + size] - moved[axis, at] for axis, (at, size) in sides)
-
-    return sum(map(volume, chunks)) == volume(whole_chunk(shape))
+__all__ = ["coverage_fault"]

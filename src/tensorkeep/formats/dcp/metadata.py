@@ -16,6 +16,7 @@ from tensorkeep.core.tree.nodes import Call, Global, Node
 from tensorkeep.errors import CorruptError, FormatError
 from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import checksum_failure
+from tensorkeep.formats.pieces.chunks import Chunk as Chunk
 from tensorkeep.pickling.reader import Reading, read_pickle
 from tensorkeep.pickling.torch_reading import expect, ints
 
@@ -32,13 +33,6 @@ class Extent(NamedTuple):
     offset: int
     length: int
     crc: int | None = None  # our writer adds it for values, whose bytes may be anything
-
-
-class Chunk(NamedTuple):
-    """A rectangular part of a tensor."""
-
-    offsets: Shape
-    sizes: Shape
 
 
 @dataclass
@@ -74,10 +68,6 @@ class Index:
             for entry in self.entries.values()
             for extent in (entry.shards.values() if isinstance(entry, Sharded) else (entry,))
         ]
-
-
-def whole_chunk(shape: Shape) -> Chunk:
-    return Chunk((0,) * len(shape), shape)
 
 
 def sealed(pickled: bytes) -> bytes:

@@ -12,19 +12,21 @@ from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import CorruptError
 from tensorkeep.files.folders import Folder
 from tensorkeep.formats import catalog
-from tensorkeep.formats.dcp.assembly import AssembledStorage, read_shard, shard_failure
 from tensorkeep.formats.dcp.contents import DataFiles, check_apart, index_names, read_indexes
-from tensorkeep.formats.dcp.coverage import coverage_fault
 from tensorkeep.formats.dcp.metadata import Extent, Index, Sharded
 from tensorkeep.formats.dcp.nesting import nested
+from tensorkeep.formats.dcp.tensors import assembled, read_shard
 from tensorkeep.formats.document import Document, ReadFile, ReadOptions
+from tensorkeep.formats.pieces.assembly import AssembledStorage, shard_failure
+from tensorkeep.formats.pieces.chunks import coverage_fault
 from tensorkeep.pickling.reader import Reading
 
 _UNSHARDED_PARTS = ("common.pt", "meta.pt")  # where Megatron and Lightning keep the rest
 
 
-def matches_folder(names: list[str]) -> bool:
-    return bool(index_names(names)) or any(name.endswith(".distcp") for name in names)
+def find_sets(folder: Folder, names: list[str]) -> list[list[str]]:
+    found = [*index_names(names), *(name for name in names if name.endswith(".distcp"))]
+    return [[*found, *(name for name in _UNSHARDED_PARTS if name in names)]] if found else []
 
 
 def read_folder(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Document:
@@ -94,11 +96,11 @@ def _tensor(entry: Sharded, contents: DataFiles) -> Node:
         try:
             return read_shard(entry, chunk, contents)
         except CorruptError as error:
-            fault = shard_failure(chunk, extent, error)
+            fault = shard_failure(chunk, extent.file, error)
     if fault:
         lost = LostStorage(prod(entry.shape) * entry.dtype.itemsize, "cpu", entry.dtype, fault)
         return Tensor.contiguous(lost, entry.dtype, entry.shape)
-    return Tensor.contiguous(AssembledStorage(entry, contents), entry.dtype, entry.shape)
+    return assembled(entry, contents)
 
 
 def _value(

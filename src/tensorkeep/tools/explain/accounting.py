@@ -15,6 +15,7 @@ from tensorkeep.core.tensors.storage import MemoryStorage, MetaStorage, Storage
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Node, Table, is_tensor
 from tensorkeep.core.tree.paths import Visit, walk
+from tensorkeep.formats.document import Unused, UnusedKind
 from tensorkeep.tools.describe import kind_text, numpy_text, tensor_text, value_text
 
 CATEGORIES = {
@@ -29,6 +30,7 @@ CATEGORIES = {
 EntryKind = (
     Use
     | Literal["unreached", "duplicate", "pickled", "structure", "extra", "trailing", "container"]
+    | UnusedKind
 )
 _CATEGORY_OF: dict[EntryKind, str] = {
     "weight": "weights",
@@ -38,7 +40,17 @@ _CATEGORY_OF: dict[EntryKind, str] = {
     "gradient": "scratch",
     "unreached": "unreached",
     "duplicate": "duplicates",
+    "replica": "duplicates",
+    "rounded": "weights",
+    "description": "container",
     "container": "container",
+}
+_UNUSED_TEXTS: dict[UnusedKind, str] = {
+    "optimizer": "one rank's optimizer state",
+    "rounded": "the model's own copy of the weights",
+    "replica": "a copy of what another rank saved",
+    "other": "tensors beside the joined state",
+    "description": "how the pieces fit together",
 }
 _LEAST_NOTABLE = 4 << 10  # of a pickled value, and also at least...
 _NOTABLE_SHARE = 50  # ...this fraction of the pickle
@@ -110,6 +122,11 @@ def pickle_entries(tree: Node, used: Sequence[Used], nbytes: int) -> list[Entry]
     if rest < 0:
         return rescaled(entries, nbytes)
     return [*entries, Entry("structure", "", rest, "names, shapes and small values")]
+
+
+def unused_entries(unused: Iterable[Unused]) -> Iterator[Entry]:
+    for kind, path, _, storages in unused:
+        yield Entry(kind, path, sum(map(stored_bytes, storages)), _UNUSED_TEXTS[kind])
 
 
 def stored_bytes(storage: Storage) -> int:

@@ -124,11 +124,12 @@ def explain_document(document: Document, progress: Progress, copies: bool = True
         Entry("extra", name, accounting.stored_bytes(record), "a record of the zip file")
         for name, record in document.extras.items()
     ]
+    entries += accounting.unused_entries(document.unused)
     entries.append(Entry("trailing", "", document.trailing_bytes, "what follows the checkpoint"))
     entries = _with_container(entries, document.file_bytes)
 
     size = document.stored_bytes
-    notes = [f"{note}." for note in held.notes]
+    notes = [f"{note}." for note in (*document.notes, *held.notes)]
     if size != document.file_bytes:
         entries = accounting.rescaled(entries, size)
         notes.append(
@@ -137,8 +138,13 @@ def explain_document(document: Document, progress: Progress, copies: bool = True
         )
     shrinkable = document.format.rewritten_as is not None
     shrinkable &= not (document.trailing_bytes or held.paths)
+    needs = "--drop-optimizer" if any(each.kind == "optimizer" for each in document.unused) else ""
     fixes = FileFixes(
-        document.name, document.format, shrinkable=shrinkable, is_module=is_module(tree)
+        document.name,
+        document.format,
+        shrinkable=shrinkable,
+        is_module=is_module(tree),
+        needs=needs,
     )
     if document.format.holds_code:
         notes.append("Its fixes go through `convert`, which keeps the state dict but not the code.")

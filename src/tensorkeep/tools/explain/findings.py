@@ -246,7 +246,7 @@ def _warning(kind: str, path: str, cause: str, fix: str) -> Finding:
 
 def _place(entry: Entry) -> str:
     """The path under which an entry is told: a whole optimizer or attribute is one finding."""
-    if entry.kind not in ("optimizer", "scratch", "attribute"):
+    if entry.kind not in ("optimizer", "scratch", "attribute") or not entry.users:
         return entry.path
     place = entry.users[0].place
     if entry.kind == "optimizer" and is_tensor(place.value):  # its keys are flat

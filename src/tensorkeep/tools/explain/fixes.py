@@ -14,18 +14,25 @@ _SAVE_OPTIONS = {"--drop-scratch": "drop_scratch=True"}
 
 
 class FileFixes:
-    def __init__(self, name: str, format: Format, *, shrinkable: bool, is_module: bool) -> None:
-        """What is not `shrinkable` is converted first, which makes a module its state dict."""
+    def __init__(
+        self, name: str, format: Format, *, shrinkable: bool, is_module: bool, needs: str = ""
+    ) -> None:
+        """What is not `shrinkable` is converted first, which makes a module its state dict.
+
+        Args:
+            needs: A flag without which `shrink` refuses this checkpoint.
+        """
+        self._needs = needs
         self._source = f"./{name}" if name.startswith("-") else name
         self._format = format
         self._shrinkable = shrinkable
         self._is_module = is_module
         # Beside a local file, and in the current folder for a URL or a member of an archive.
         local = self._source.rstrip("/" + os.sep) if os.path.exists(name) else base_name(name)
-        self._stem, self._suffix = os.path.splitext(local)
+        self._stem, self._suffix = os.path.splitext(local.replace("*", "all"))
 
     def shrink(self, flag: str = "", drop: Sequence[str] = ()) -> str:
-        options = flag.split()
+        options = list(dict.fromkeys([*flag.split(), *self._needs.split()]))
         for pattern in drop:
             options += [f"--drop={pattern}"] if pattern.startswith("-") else ["--drop", pattern]
         if self._shrinkable and (self._format.holds_ties or flag != "--dedupe"):

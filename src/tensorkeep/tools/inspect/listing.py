@@ -127,7 +127,7 @@ def inspect(
             document.python,
             outline,
             list(_remarks(document, abridged)),
-            [*document.passed_over_notes, *held.notes],
+            [*document.notes, *document.passed_over_notes, *held.notes],
         )
 
 

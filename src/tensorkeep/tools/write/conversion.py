@@ -125,6 +125,13 @@ def _beside_the_tree(document: Document, format: Format) -> Iterator[LeftOut]:
     for name in document.metadata if format.holds_trees else ():
         if name != "format":
             yield LeftOut(f"<metadata {name}>", "a .pt file has no place for metadata")
+    reasons = {
+        "optimizer": "its optimizer state is only for resuming",
+        "other": "it is no part of the joined state",
+    }
+    for each in document.unused:
+        if each.kind in reasons:
+            yield LeftOut(f"<{each.path}>", reasons[each.kind], each.kind == "other")
     if document.trailing_bytes:
         yield LeftOut("<rest>", f"{document.trailing_bytes:,} bytes follow the first checkpoint")
     for call in document.reading.side_effects:

@@ -9,12 +9,18 @@ from tensorkeep.formats.document import Document
 from tensorkeep.tools.write.destination import Destination
 
 
-def lossless_format(document: Document, command: str) -> Format:
+def lossless_format(document: Document, command: str, *, drop_optimizer: bool = False) -> Format:
     """The one that keeps all of `document`. If there is none, `command` refuses it."""
     if (format := document.format.rewritten_as) is None:
         raise UsageError(
             f"it is {document.format.title}, which {command} cannot write",
             "`tensorkeep convert` writes its tensors to a .pt or .safetensors file",
+        )
+    if not drop_optimizer and any(each.kind == "optimizer" for each in document.unused):
+        raise UsageError(
+            "its optimizer state is cut into pieces that one file cannot stand for, so it would be "
+            "lost",
+            "`tensorkeep shrink --drop-optimizer` and `tensorkeep convert` write the weights alone",
         )
     if document.trailing_bytes:
         raise UsageError(

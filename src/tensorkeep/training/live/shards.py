@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from tensorkeep.core.tensors.views import Tensor, row_major_strides
-from tensorkeep.formats.dcp.assembly import AssembledStorage, overlap
-from tensorkeep.formats.dcp.metadata import Chunk
+from tensorkeep.formats.pieces.assembly import AssembledStorage
+from tensorkeep.formats.pieces.chunks import Chunk, overlap
 from tensorkeep.training.live.meta import is_strided
 
 

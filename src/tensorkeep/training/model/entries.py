@@ -80,6 +80,7 @@ class Entries:
         self.misfits = [name for name in state if self._is_ignored_misfit(name, state[name])]
         self.state = {name: value for name, value in state.items() if name not in self.misfits}
         self._refuse_uninitialized()
+        self._refuse_shards()
 
     def is_ignored(self, name: str) -> bool:
         """A pattern may begin at any dot, so that "attn.bias" stands for every layer's."""
@@ -139,6 +140,14 @@ class Entries:
                     "Load it into a model that has not run either, or pass over it with ignore=",
                     paths=[name],
                 )
+
+    def _refuse_shards(self) -> None:
+        """Without a process group, nothing can make a whole tensor of one rank's DTensor."""
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return
+        for name, saved in self.state.items():
+            if hasattr(saved, "device_mesh") and name in self._live:
+                raise MismatchError(f"{name!r} is one rank's part of a DTensor", paths=[name])
 
 
 def _is_streamed(value: Any) -> bool:

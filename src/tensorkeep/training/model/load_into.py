@@ -10,7 +10,7 @@ import torch
 from torch.nn import Module
 
 from tensorkeep.core.tree.selection import Patterns
-from tensorkeep.errors import MismatchError, UsageError, listing
+from tensorkeep.errors import MismatchError, UnsafeError, UsageError, listing
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
@@ -58,7 +58,12 @@ def load_into(
     if isinstance(f, Mapping | Module) or hasattr(f, "pickled"):
         return loading.run(f, key)
     with open_document(f, ReadOptions(storage_options=storage_options)) as document:
-        return loading.run(document.tree, key, document)
+        try:
+            return loading.run(document.tree, key, document)
+        except (MismatchError, UnsafeError) as error:
+            if document.piece_note:
+                raise type(error)(error.cause, document.piece_note, paths=error.paths) from None
+            raise
 
 
 class Loading:

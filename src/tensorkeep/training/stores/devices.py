@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tensorkeep.core.tree.nodes import Node, Table
-from tensorkeep.formats.dcp.assembly import AssembledStorage
+from tensorkeep.formats.pieces.assembly import AssembledStorage
 
 Devices = dict[str, list[str]]  # for each object's name, its accelerators in order of first use
 _CURRENT = ""  # in place of a name: the current device of each kind that has started

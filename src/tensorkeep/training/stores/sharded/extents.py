@@ -14,8 +14,8 @@ from tensorkeep.errors import CorruptError, about
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import StorageOptions
 from tensorkeep.formats.dcp.contents import DataFiles, check_apart, index_names, read_indexes
-from tensorkeep.formats.dcp.coverage import coverage_fault
 from tensorkeep.formats.dcp.metadata import Extent, Index, Sharded
+from tensorkeep.formats.pieces.chunks import coverage_fault
 from tensorkeep.training.stores.base import equal_shares
 
 Share = list[tuple[Extent, str]]  # each with the name of its entry

@@ -8,34 +8,41 @@ pass.
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import accumulate
 from math import prod
-from operator import add, mul
+from operator import mul
+from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
 from tensorkeep.core.tensors.boxes import Box
+from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.core.tensors.storage import CHUNK, Origin, Storage
-from tensorkeep.core.tensors.views import Tensor, row_major_strides
-from tensorkeep.core.tree.nodes import Call, Node, is_tensor
-from tensorkeep.errors import CorruptError, FormatError
-from tensorkeep.formats.dcp.contents import DataFiles
-from tensorkeep.formats.dcp.metadata import Chunk, Extent, Sharded
+from tensorkeep.core.tensors.views import Shape, Tensor, row_major_strides
+from tensorkeep.core.tree.nodes import Node
+from tensorkeep.errors import CorruptError
+from tensorkeep.formats.pieces.chunks import Chunk, overlap
+
+
+class Shard(NamedTuple):
+    chunk: Chunk
+    file: str  # for messages
+    load: Callable[[], Tensor]  # gives the elements of the chunk, and is called at first use
 
 
 class AssembledStorage(Storage):
-    """The elements of `tensor` in row-major order. Its shards must cover it exactly."""
+    """The elements of a tensor in row-major order. Its shards must cover it exactly."""
 
     __slots__ = ("_origin", "_reaches", "_shards", "_starts", "shape")
 
-    def __init__(self, tensor: Sharded, contents: DataFiles) -> None:
-        super().__init__(prod(tensor.shape) * tensor.dtype.itemsize, "cpu", tensor.dtype)
-        self.shape, self._origin = tensor.shape, contents.origin
-        shards = (_Shard(tensor, chunk, contents) for chunk in tensor.shards)
-        self._shards = sorted(shards, key=lambda shard: shard.place.start)
+    def __init__(self, dtype: DType, shape: Shape, shards: Iterable[Shard], origin: Origin) -> None:
+        super().__init__(prod(shape) * dtype.itemsize, "cpu", dtype)
+        self.shape, self._origin = shape, origin
+        placed = (_PlacedShard(shard, dtype, shape) for shard in shards)
+        self._shards = sorted(placed, key=lambda shard: shard.place.start)
         self._starts = [shard.place.start for shard in self._shards]
         self._reaches = list(accumulate((shard.place.end for shard in self._shards), max))
 
@@ -79,39 +86,15 @@ class AssembledStorage(Storage):
         return found
 
     @contextmanager
-    def _blaming(self, shard: _Shard) -> Iterator[None]:
+    def _blaming(self, shard: _PlacedShard) -> Iterator[None]:
         try:
             yield
         except CorruptError as error:
-            raise self.damaged(shard_failure(shard.chunk, shard.extent, error)) from None
+            raise self.damaged(shard_failure(shard.chunk, shard.file, error)) from None
 
 
-def overlap(first: Chunk, second: Chunk) -> Chunk | None:
-    starts = tuple(map(max, first.offsets, second.offsets))
-    ends = map(min, map(add, *first), map(add, *second))
-    sizes = tuple(end - start for start, end in zip(starts, ends, strict=True))
-    return Chunk(starts, sizes) if all(size > 0 for size in sizes) else None
-
-
-def shard_failure(chunk: Chunk, extent: Extent, error: CorruptError) -> str:
-    return f"in its shard at {list(chunk.offsets)} in {extent.file!r:.200}, {error.cause}"
-
-
-def read_shard(tensor: Sharded, chunk: Chunk, contents: DataFiles) -> Node:
-    """The tree of one shard, which is a tensor unless a class of tensors saved it its own way."""
-    node = contents.tree_of(tensor.shards[chunk])
-    if type(node) is Call and node.how == "subclass" and is_tensor(node.args[0]):
-        node = node.args[0]
-    if type(node) is Call:
-        return node
-    if not is_tensor(node) or node.is_meta:
-        raise CorruptError("there is no tensor with values")
-    if node.dtype is not tensor.dtype or node.shape != chunk.sizes:
-        raise CorruptError(
-            f"there is a {node.dtype}{list(node.shape)} where a {tensor.dtype}{list(chunk.sizes)} "
-            "is declared"
-        )
-    return node
+def shard_failure(chunk: Chunk, file: str, error: CorruptError) -> str:
+    return f"in its shard at {list(chunk.offsets)} in {file!r:.200}, {error.cause}"
 
 
 def stores_its_values(node: Node) -> bool:
@@ -119,12 +102,11 @@ def stores_its_values(node: Node) -> bool:
     return type(node) is Tensor and not (node.conj or node.neg or node.quantizer)
 
 
-class _Shard:
-    def __init__(self, tensor: Sharded, chunk: Chunk, contents: DataFiles) -> None:
-        self.chunk, self.extent = chunk, tensor.shards[chunk]
-        self._tensor, self._contents = tensor, contents
-        size = tensor.dtype.itemsize
-        strides = [stride * size for stride in row_major_strides(tensor.shape)]
+class _PlacedShard:
+    def __init__(self, shard: Shard, dtype: DType, shape: Shape) -> None:
+        chunk, size = shard.chunk, dtype.itemsize
+        self.chunk, self.file, self._load, self._dtype = chunk, shard.file, shard.load, dtype
+        strides = [stride * size for stride in row_major_strides(shape)]
         start = sum(map(mul, chunk.offsets, strides))
         self.place = Box.of(start, zip(chunk.sizes, strides, strict=True), size)
         self._summed = (0, 0)  # bytes from the start, and their CRC; one value, for threads' sake
@@ -143,7 +125,7 @@ class _Shard:
             begin += piece.nbytes
 
     def tensor(self) -> Tensor:
-        return Tensor.contiguous(self._storage, self._tensor.dtype, self.chunk.sizes)
+        return Tensor.contiguous(self._storage, self._dtype, self.chunk.sizes)
 
     def verify(self) -> None:
         count, crc = self._summed
@@ -154,16 +136,7 @@ class _Shard:
 
     @cached_property
     def _storage(self) -> Storage:
-        node = read_shard(self._tensor, self.chunk, self._contents)
-        if not stores_its_values(node):
-            kind = node.name if type(node) is Call else "view that torch resolves lazily"
-            raise FormatError(
-                f"a shard in {self.extent.file!r:.200} is a {kind:.200}, which only torch can put "
-                "together",
-                "Load it with tensorkeep.distributed.Reader",
-            )
-        storage: Storage = node.row_major()
-        return storage
+        return self._load().row_major()
 
     def _read(self, offset: int, out: memoryview) -> None:
         self._storage.read_into(offset, out)

@@ -1,0 +1,1 @@
+"""What all checkpoints in pieces share: tensors that are put together from shards."""
