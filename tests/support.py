@@ -56,6 +56,14 @@ def stock_loads(data, **options):
     return torch.load(io.BytesIO(data), **{"weights_only": True, **options})
 
 
+def torchfile_load(path, **options):
+    """An independent reader of Torch7, told that a long has 8 bytes, which on Windows it lacks."""
+    import torchfile
+
+    torchfile.xrange = range  # that option still uses Python 2's name
+    return torchfile.load(path, force_8bytes_long=True, **options)
+
+
 def run_python(code, *args, env=None):
     """Run `code` in a fresh process and return what it prints."""
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]

@@ -6,7 +6,6 @@ import struct
 import numpy as np
 import pytest
 import torch
-import torchfile
 
 import tensorkeep as tk
 from tensorkeep.errors import TruncatedError
@@ -15,7 +14,7 @@ from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.t7 import reader
 from tests.formats import t7_files as lua
 from tests.formats.t7_files import Function, Int, Long, Object, Table, array
-from tests.support import CountingFile, corpus, digest, run_python
+from tests.support import CountingFile, corpus, digest, run_python, torchfile_load
 
 pytestmark = pytest.mark.filterwarnings("ignore::tensorkeep.errors.OpaqueWarning")
 each_mode = pytest.mark.parametrize("mode", lua.MODES)
@@ -27,7 +26,7 @@ def load(*objects, mode="binary"):
 
 def test_the_hand_made_bytes_are_torch7(tmp_path):
     (tmp_path / "net.t7").write_bytes(lua.dumps(lua.network()))
-    net = torchfile.load(tmp_path / "net.t7", force_8bytes_long=True)
+    net = torchfile_load(tmp_path / "net.t7")
     assert net.modules[0].bias.tolist() == [1, 1.125]
 
 

@@ -15,7 +15,7 @@ from tensorkeep.formats.t7.writer import T7File
 from tensorkeep.frameworks.capture import capture
 from tests.formats import t7_files as lua
 from tests.formats.t7_files import Function, Long, Object, Table, array
-from tests.support import corpus, digest
+from tests.support import corpus, digest, torchfile_load
 
 pytestmark = pytest.mark.filterwarnings("ignore::tensorkeep.errors.OpaqueWarning")
 
@@ -37,9 +37,7 @@ def rewritten(data, change=lambda tree: tree):
 def oracle(tmp_path):
     def load(data):
         (tmp_path / "written.t7").write_bytes(data)
-        return torchfile.load(
-            tmp_path / "written.t7", use_list_heuristic=False, force_8bytes_long=True
-        )
+        return torchfile_load(tmp_path / "written.t7", use_list_heuristic=False)
 
     return load
 

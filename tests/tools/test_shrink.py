@@ -9,7 +9,6 @@ import pytest
 import safetensors
 import safetensors.torch
 import torch
-import torchfile
 
 import tensorkeep as tk
 from tensorkeep.core.tensors.dtypes import DTYPES
@@ -21,7 +20,15 @@ from tensorkeep.formats.t7.writer import T7File
 from tensorkeep.tools.write import draft as drafts
 from tests.classes import Colour, Config, Net, Pair
 from tests.formats.fixtures import FIXTURES, FOLDERS, legacy, records_of, weights, zipped
-from tests.support import assert_same, corpus, digest, needs_posix, stock_dumps, storage_id
+from tests.support import (
+    assert_same,
+    corpus,
+    digest,
+    needs_posix,
+    stock_dumps,
+    storage_id,
+    torchfile_load,
+)
 
 REFUSED = {name for name in FIXTURES if name.startswith("torchscript")}
 
@@ -60,9 +67,7 @@ def test_each_format_comes_out_as_promised(kind, tmp_path, dst):
     family = kind.partition("-")[0]
     assert report.format == (family if family in ("t7", "safetensors") else "zip")
     if report.format == "t7":
-        got = torchfile.load(
-            dst, use_list_heuristic=False, utf8_decode_strings=True, force_8bytes_long=True
-        )
+        got = torchfile_load(dst, use_list_heuristic=False, utf8_decode_strings=True)
         got = {key: torch.tensor(value) for key, value in got.items()}
     elif report.format == "safetensors":
         got = safetensors.torch.load_file(dst)
@@ -230,7 +235,7 @@ def test_a_torch7_net_loses_its_scratch_and_keeps_its_weights(tmp_path, dst):
     with open(tmp_path / "net.t7", "wb") as file:
         T7File(Call(Global("nn", "Linear"), "new", state=fields)).write(StreamSink(file))
     report = tk.shrink(tmp_path / "net.t7", dst, drop_scratch=True)
-    got = torchfile.load(dst, use_list_heuristic=False, force_8bytes_long=True)
+    got = torchfile_load(dst, use_list_heuristic=False)
     assert (got.weight.size, got.output.size, got.gradInput.size) == (6, 0, 0)
     assert [each.path for each in report.dropped] == ["output", "gradInput"]
 

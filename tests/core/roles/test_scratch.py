@@ -4,7 +4,6 @@ import sys
 
 import pytest
 import torch
-import torchfile
 from torch import nn
 
 import tensorkeep as tk
@@ -16,7 +15,7 @@ from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.t7.writer import T7File
 from tensorkeep.frameworks.capture import capture
 from tests.classes import Config, Pair, Tagged
-from tests.support import ROOT, assert_same, corpus, stock_dumps, stock_loads
+from tests.support import ROOT, assert_same, corpus, stock_dumps, stock_loads, torchfile_load
 
 
 class Caching(nn.Linear):
@@ -142,10 +141,7 @@ def test_a_real_graph_is_cleared_as_torchfile_sees_it(entry, tmp_path):
         for name, tree in (("a", document.tree), ("b", without_scratch(document.tree).tree)):
             with open_sink(tmp_path / name) as sink:
                 T7File(tree).write(sink)
-    before, after = (
-        torchfile.load(tmp_path / name, use_list_heuristic=False, force_8bytes_long=True)
-        for name in "ab"
-    )
+    before, after = (torchfile_load(tmp_path / name, use_list_heuristic=False) for name in "ab")
 
     def arrays(net, keys):
         found = []
