@@ -73,7 +73,7 @@ def load(
                 warn_of_piece(document)
             tree = select(document.tree, only=only).tree
             return realize(
-                narrow(tree) if only and not mmap else tree,
+                narrow(tree, verify=verify) if only and not mmap else tree,
                 trust,
                 document,
                 framework=framework,

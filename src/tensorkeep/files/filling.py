@@ -78,11 +78,12 @@ class _Filling:
         self._meter.advance(sum(storage.nbytes for storage, _ in batch))
 
     def read_derived(self, storage: Storage, memory: memoryview) -> None:
-        crc = 0
+        crc, is_summed = 0, self._verify and storage.checksummed
         for offset in range(0, storage.nbytes, CHUNK):
             piece = memory[offset : offset + CHUNK]
             storage.read_into(offset, piece)
-            crc = crc32(piece, crc)
+            if is_summed:
+                crc = crc32(piece, crc)
             self._meter.advance(len(piece))
         if self._verify:
             storage.confirm(crc)

@@ -13,11 +13,12 @@ import threading
 from contextlib import suppress
 from queue import SimpleQueue
 
-from zlib_ng.zlib_ng import crc32
+from zlib_ng.zlib_ng import crc32_combine
 
 from tensorkeep.core.progress import Meter, Progress
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.files import threads
+from tensorkeep.files.chunk_sums import RunningSum
 from tensorkeep.files.sinks import Sink
 
 _BUFFER = 1 << 20  # about a core's own cache; twice this was 15% slower
@@ -56,14 +57,16 @@ class Output:
             room[:] = rest[: len(room)]
             rest = rest[len(room) :]
 
-    def copy(self, storage: Storage) -> int:
-        """Write all of `storage` and return its CRC-32. A damaged one raises."""
-        done = crc = 0
+    def copy(self, storage: Storage, summed: RunningSum | None = None) -> int:
+        """Write all of `storage`, add it to `summed`, and return its CRC-32. Damage raises."""
+        summed = summed or RunningSum()
+        done, before = 0, summed.crc
         while done < storage.nbytes:
             room = self._take(storage.nbytes - done)
             storage.read_into(done, room)
-            crc = crc32(room, crc)
+            summed.add(room)
             done += len(room)
+        crc = summed.crc ^ crc32_combine(before, 0, done) if before else summed.crc
         storage.confirm(crc)
         return crc
 

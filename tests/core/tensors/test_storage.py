@@ -1,6 +1,7 @@
 import importlib
 import pkgutil
 import random
+import zlib
 from contextlib import ExitStack
 
 import numpy as np
@@ -16,6 +17,7 @@ from tensorkeep.core.tensors.boxes import Box
 from tensorkeep.core.tensors.dtypes import DTYPES
 from tensorkeep.core.tensors.mapped import MappedStorage
 from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.files.chunk_sums import ChunkCheckedStorage, ChunkSums
 from tensorkeep.files.parts import InParts
 from tensorkeep.files.rows import RowsStorage
 from tensorkeep.files.sources import MemorySource
@@ -59,6 +61,8 @@ def computed_storages():
     yield segmented
     yield storage.WindowStorage(raw(), 7, 100)
     yield storage.UncheckedStorage(raw(), BASE.nbytes)
+    sums = [zlib.crc32(raw().read()[:end]) for end in range(16, BASE.nbytes + 16, 16)]
+    yield ChunkCheckedStorage(raw(), ChunkSums(16, sums), bytearray(len(sums)))
     yield storage.SwappedStorage(raw(DTYPES["int32"]))
     yield compact(capture([matrix[1:, 2:5], matrix[0, 7:]]))[0].storage
     yield capture(matrix.T).row_major()

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tensorkeep.core.compaction.plan import Plan, plan
 from tensorkeep.core.tensors.boxes import Box
-from tensorkeep.core.tensors.storage import GatheredStorage, Storage, UncheckedStorage
+from tensorkeep.core.tensors.storage import GatheredStorage, Storage
 from tensorkeep.core.tensors.views import Shape, Tensor, dense_count
 from tensorkeep.core.tree.copier import substitute
 from tensorkeep.core.tree.nodes import Node, Table
@@ -41,19 +41,21 @@ def on_storages(root: Node, table: Table, copies: Mapping[Storage, Storage]) -> 
     return substitute(root, versions)
 
 
-def narrow(root: Node) -> Node:
+def narrow(root: Node, *, verify: bool = True) -> Node:
     """As `compact`, for reading part of a file.
 
-    A checksum covers a whole storage. Where that is much more than the part, the part goes
-    unchecked, or else one row would cost as much as the whole tensor.
+    A checksum covers a whole storage. Where that is much more than the part, only the part's
+    chunks are checked, if the file has sums for them. One row must not cost the whole tensor.
     """
     versions: dict[int, Tensor] = {}
     for views, moved in _moves(Table.of(root)):
-        part = moved[0].storage
-        if views[0].storage.nbytes - part.nbytes > _WORTH_SKIPPING:
-            unchecked = UncheckedStorage(part, part.nbytes)
+        whole, part = views[0].storage, moved[0].storage
+        assert isinstance(part, GatheredStorage)
+        if whole.nbytes - part.nbytes > _WORTH_SKIPPING:
+            if verify:
+                part = GatheredStorage(whole.for_partial_reads(), part.boxes, part.positions)
             versions.update(
-                (id(view), replace(new, storage=unchecked))
+                (id(view), replace(new, storage=part))
                 for view, new in zip(views, moved, strict=True)
             )
     return substitute(root, versions)

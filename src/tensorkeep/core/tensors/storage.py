@@ -60,6 +60,10 @@ class Storage:
             for _ in self.chunks():
                 pass
 
+    def for_partial_reads(self) -> Storage:
+        """The same bytes, for reading a few. Each read is checked if that needs little more."""
+        return UncheckedStorage(self, self.nbytes, self.dtype)
+
     def chunks(self, size: int = CHUNK, *, verify: bool = True) -> Iterator[memoryview]:
         """All bytes, in one buffer that each step overwrites. Damage is raised at the end."""
         buffer = memoryview(bytearray(min(size, self.nbytes)))
@@ -189,6 +193,9 @@ class UncheckedStorage(DerivedStorage):
 
     def read_into(self, offset: int, out: memoryview) -> None:
         self.parent.read_into(offset, out)
+
+    def gather_into(self, box: Box, out: memoryview) -> None:
+        self.parent.gather_into(box, out)
 
     @property
     def checksummed(self) -> bool:

@@ -18,6 +18,7 @@ from tensorkeep.errors import CorruptError
 from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import StoredRange
 from tensorkeep.formats.zip.directory import Record
+from tensorkeep.formats.zip.layout import CHUNK_TABLE
 from tensorkeep.formats.zip.records import Records
 from tensorkeep.pickling.strings import storage_name, text
 from tensorkeep.pickling.torch_reading import storage_dtype
@@ -38,6 +39,8 @@ class Archive:
             if not path.endswith(b"/"):
                 self._listed[path] = record
         self._unused = dict(self._listed)
+        if table := self._listed.get(root + CHUNK_TABLE):
+            self.records.use_chunk_table(table)
 
     def __contains__(self, name: str) -> bool:
         return self._path(name) in self._unused

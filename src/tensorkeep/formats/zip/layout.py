@@ -36,4 +36,5 @@ STORED, DEFLATED = 0, 8
 ENCRYPTED, HAS_DESCRIPTOR, UTF8_NAME = 0x1, 0x8, 0x800
 OVERFLOW = 0xFFFFFFFF  # in a 32-bit field: see the zip64 extra field
 
+CHUNK_TABLE = b".chunk_sums"
 FIRST_NOTE = b".journal/0"  # of a file that `create` wrote, whose pickle comes last

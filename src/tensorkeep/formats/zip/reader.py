@@ -20,7 +20,7 @@ _FIRST_NOTE = layout.FIRST_NOTE.decode()
 # These describe the container that they are in, so they would be wrong in any other.
 _BOOKKEEPING = (
     *("version", ".data/version", ".data/serialization_id"),
-    *(".format_version", ".storage_alignment"),
+    *(".format_version", ".storage_alignment", layout.CHUNK_TABLE.decode()),
 )
 
 

@@ -11,9 +11,11 @@ from tensorkeep.core import limits
 from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.core.tensors.storage import CHUNK, DerivedStorage, LostStorage, Storage
 from tensorkeep.errors import FormatError
+from tensorkeep.files.chunk_sums import MOST_CHECKED_WHOLE, ChunkCheckedStorage, ChunkSums
 from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import StoredRange, checksum_failure
 from tensorkeep.formats.zip import layout
+from tensorkeep.formats.zip.chunk_table import ChunkTable
 from tensorkeep.formats.zip.directory import Record
 from tensorkeep.formats.zip.layout import LOCAL
 
@@ -30,6 +32,11 @@ class Records(Source):
         self._inflated = 0
         self._spool: tempfile.SpooledTemporaryFile[bytes] | None = None
         self._lock = threading.Lock()
+        self._chunk_table = ChunkTable()
+
+    def use_chunk_table(self, record: Record) -> None:
+        if record.method == layout.STORED:  # if it was deflated, so were the storages
+            self._chunk_table = ChunkTable(self.storage(record))
 
     def storage(self, record: Record, location: str = "cpu", dtype: DType | None = None) -> Storage:
         header, name, method, recorded, stored_size, size, limit = record
@@ -40,7 +47,9 @@ class Records(Source):
             return LostStorage(record.size, location, dtype, cause)
         # Stock writes 0 where it skips the checksum. Real data can have that too, so it must pass.
         if method == layout.STORED and size == stored_size:
-            return _Stored(self._source, record, end, location, dtype, recorded or None)
+            stored = _Stored(self._source, record, end, location, dtype, recorded or None)
+            stored.chunk_table = self._chunk_table
+            return stored
         if record.method == layout.STORED:
             return LostStorage(record.size, location, dtype, "its record has two different sizes")
         if record.method != layout.DEFLATED:
@@ -81,7 +90,8 @@ def has_header(source: Source, record: Record) -> bool:
 
 
 class _Stored(StoredRange):
-    __slots__ = ("_name", "_start")
+    __slots__ = ("_chunks", "_name", "_start", "chunk_table")
+    chunk_table: ChunkTable
 
     def __init__(
         self,
@@ -96,6 +106,18 @@ class _Stored(StoredRange):
         self.high = end if end < self.high + _LONGEST_HEADER else self.high + _LONGEST_HEADER
         self._name = record.name
         self._start: int | None = None
+        self._chunks: tuple[ChunkSums, bytearray] | None = None
+
+    def for_partial_reads(self) -> Storage:
+        if self._chunks is None and self.crc is not None:
+            sums: ChunkSums | None = ChunkSums(MOST_CHECKED_WHOLE, [self.crc])
+            if self.nbytes > MOST_CHECKED_WHOLE:
+                sums = self.chunk_table.sums_of(self.nbytes, self.crc)
+            if sums:
+                self._chunks = (sums, bytearray(len(sums.sums)))
+        if self._chunks is None:
+            return super().for_partial_reads()
+        return ChunkCheckedStorage(self, *self._chunks)
 
     @property
     def start(self) -> int:

@@ -8,18 +8,20 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
 from functools import lru_cache
 from typing import Any
 
-from zlib_ng.zlib_ng import crc32, crc32_combine
+from zlib_ng.zlib_ng import crc32
 
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.tensors.storage import MemoryStorage, Storage
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.errors import UsageError
+from tensorkeep.files.chunk_sums import MOST_CHECKED_WHOLE, RunningSum
 from tensorkeep.files.output import Output
 from tensorkeep.files.sinks import Sink
-from tensorkeep.formats.zip import layout
+from tensorkeep.formats.zip import chunk_table, layout
 from tensorkeep.formats.zip.layout import (
     CENTRAL,
     CENTRAL_MARK,
@@ -37,7 +39,9 @@ from tensorkeep.formats.zip.layout import (
 from tensorkeep.pickling.writer import Pickled, write_pickle
 
 ROOT = b"archive/"  # never the file's name, so that the bytes do not depend on it
-STORAGE_NAME = ROOT + b"data/%d"
+_STORAGES = ROOT + b"data/"
+STORAGE_NAME = _STORAGES + b"%d"
+_CHUNK_TABLE = ROOT + layout.CHUNK_TABLE
 _FLAGS = layout.HAS_DESCRIPTOR | layout.UTF8_NAME
 _VERSION = 45  # of the specification: the first with zip64
 _NEW_YEAR_1980 = 0x21 << 16  # the earliest valid date
@@ -61,7 +65,14 @@ class ZipFile:
         records += _extra_records(extras or {}, len(pickled.storages))
         self._layout = _Layout(alignment)
         self._records = self._layout.place(records)
-        self.size = self._layout.size
+        finished = copy(self._layout)
+        if large := [
+            storage.nbytes
+            for name, storage in records
+            if storage.nbytes > MOST_CHECKED_WHOLE and name.startswith(_STORAGES)
+        ]:
+            finished.place([(_CHUNK_TABLE, Storage(chunk_table.table_size(large)))])
+        self.size = finished.size
 
     @classmethod
     def of(
@@ -71,7 +82,7 @@ class ZipFile:
 
     def write(self, sink: Sink, progress: Progress = False) -> None:
         with Output(sink, self.size, progress) as output:
-            stream = ZipStream(output, self._layout)
+            stream = ZipStream(output, copy(self._layout))
             stream.write_placed(self._records)
             stream.finish()
 
@@ -83,6 +94,7 @@ class ZipStream:
         self._output = output
         self._layout = layout or _Layout(64)
         self._directory: list[bytes] = []
+        self._chunk_table = bytearray()
 
     def add(self, name: bytes, storage: Storage) -> None:
         self.write_placed(self._layout.place([(name, storage)]))
@@ -91,25 +103,24 @@ class ZipStream:
         """Start a record of any length, for `extend` to fill and `end` to close."""
         header, self._overhead = self._layout.header_of_open_record(name)
         self._output.write(header)
-        self._name, self._start, self._size, self._crc = name, self._layout.end + len(header), 0, 0
+        self._name, self._start, self._summed = name, self._layout.end + len(header), RunningSum()
 
     def extend(self, storage: Storage) -> tuple[int, int]:
         """Returns where in the file its bytes are, and their CRC-32."""
-        start, crc = self._start + self._size, self._output.copy(storage)
-        self._size, self._crc = (
-            self._size + storage.nbytes,
-            crc32_combine(self._crc, crc, storage.nbytes),
-        )
-        return start, crc
+        start = self._start + self._summed.size
+        return start, self._output.copy(storage, self._summed)
 
     def end(self) -> None:
-        self._output.write(DESCRIPTOR_64.pack(DESCRIPTOR_MARK, self._crc, self._size, self._size))
-        self._directory.append(_central(self._name, self._crc, self._size, self._layout.end))
-        self._layout.close_record(self._overhead + self._size, len(self._directory[-1]))
+        crc, size = self._summed.crc, self._summed.size
+        self._output.write(DESCRIPTOR_64.pack(DESCRIPTOR_MARK, crc, size, size))
+        self._directory.append(_central(self._name, crc, size, self._layout.end))
+        self._layout.close_record(self._overhead + size, len(self._directory[-1]))
+        self._keep_sums(self._name, self._summed)
 
     def forget_records(self) -> None:
         """Free the directory of a file that will never be finished."""
         self._directory.clear()
+        self._chunk_table.clear()
 
     def write_placed(self, records: Iterable[_Record]) -> None:
         output, directory = self._output, self._directory
@@ -121,14 +132,21 @@ class ZipStream:
                 output.write(header + data + DESCRIPTOR.pack(DESCRIPTOR_MARK, crc, size, size))
             else:
                 output.write(header)
-                crc = output.copy(storage)
+                crc = output.copy(storage, summed := RunningSum())
+                self._keep_sums(name, summed)
                 descriptor = DESCRIPTOR if size < OVERFLOW else DESCRIPTOR_64
                 output.write(descriptor.pack(DESCRIPTOR_MARK, crc, size, size))
             directory.append(_central(name, crc, size, offset))
 
     def finish(self) -> None:
+        if self._chunk_table:
+            self.add(_CHUNK_TABLE, MemoryStorage(memoryview(self._chunk_table)))
         self._output.write(b"".join(self._directory))
         self._output.write(self._layout.end_records())
+
+    def _keep_sums(self, name: bytes, summed: RunningSum) -> None:
+        if summed.size > MOST_CHECKED_WHOLE and name.startswith(_STORAGES):
+            self._chunk_table += chunk_table.entry(summed)
 
 
 def description(

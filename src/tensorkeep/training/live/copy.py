@@ -16,6 +16,7 @@ from tensorkeep.core.tensors.storage import Storage, UncheckedStorage
 from tensorkeep.core.tensors.views import AnyTensor, Tensor
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import CorruptError
+from tensorkeep.files.chunk_sums import ChunkCheckedStorage
 from tensorkeep.files.filling import fill
 from tensorkeep.files.memory import fresh_memory_at
 from tensorkeep.formats.document import Document
@@ -97,7 +98,10 @@ def _copy_all(pairs: Iterable[tuple[torch.Tensor, Saved]]) -> None:
         order = memory_order(saved.strides)
         storage, view = _in_order(saved, order), target.detach().permute(order)
         if storage is not saved.storage:
-            in_parts[saved.storage] = None
+            if isinstance(checked := saved.storage.for_partial_reads(), ChunkCheckedStorage):
+                storage = _in_order(replace(saved, storage=checked), order)
+            else:
+                in_parts[saved.storage] = None
         if view.is_cpu and view.is_contiguous() and view.dtype == dtype_of(saved):
             direct.append((storage, fresh_memory_at(view.data_ptr(), storage.nbytes)))
             torch.autograd.graph.increment_version(target)
