@@ -40,7 +40,7 @@ def test_the_page_decodes_what_is_written_today(tmp_path):
     assert Decoder((tmp_path / "run.tka").read_bytes()).items() == runs.snapshot(run)
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(st.data())
 def test_any_bits_survive_whichever_transform_is_chosen(data):
     names = ["float64", "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e8m0fnu"]

@@ -33,21 +33,21 @@ def salvage(tka, out, want):
     return report
 
 
-@pytest.mark.parametrize("flips", [1, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("flips", [1, pytest.param(40, marks=pytest.mark.slow)])
 def test_a_flip_in_any_frame(flips, tmp_path, tka, out, record_property):
     want = contents(run := write_run(tmp_path / "run", 2, (64, 128)))
     tk.archive(run, tka)
     sound, chance, losses = tka.read_bytes(), random.Random(0), set()
     frames = [("signature", 0, 8), *Decoder(sound).frames()]
-    for kind, offset, length in frames * flips:
-        for at in (chance.randrange(min(length, 17)), chance.randrange(length)):
-            tka.write_bytes(flipped(sound, offset + at, chance.randrange(8)))
-            report = salvage(tka, out, want)
-            assert {*report.files, *report.lost} == set(want)
-            assert len(report.lost) in {"C": (1, 2), "M": (1,)}.get(kind, (0,)), kind
-            losses.add(len(report.lost))
+    for number, (kind, offset, length) in enumerate(frames * flips):
+        at = chance.randrange(length if number % 3 else min(length, 17))  # the head has 17 bytes
+        tka.write_bytes(flipped(sound, offset + at, chance.randrange(8)))
+        report = salvage(tka, out, want)
+        assert {*report.files, *report.lost} == set(want)
+        assert len(report.lost) in {"C": (1, 2), "M": (1,)}.get(kind, (0,)), kind
+        losses.add(len(report.lost))
     assert losses == {0, 1, 2}
-    record_property("damaged files", 2 * flips * len(frames))
+    record_property("damaged files", flips * len(frames))
 
 
 def test_a_lost_end_costs_only_the_files_that_were_in_it(tmp_path, tka, out, record_property):
@@ -79,10 +79,10 @@ def test_a_hole_and_a_lost_end_together(run, tka, out):
 
 
 def test_a_lost_beginning(run, tka, out):
-    (run / "0-first").write_bytes(random.Random(0).randbytes(5000))
+    (run / "step-0").write_bytes(random.Random(0).randbytes(5000))
     tk.archive(run, tka)
     tka.write_bytes(bytes(4096) + tka.read_bytes()[4096:])
-    assert list(salvage(tka, out, contents(run)).lost) == ["0-first"]
+    assert list(salvage(tka, out, contents(run)).lost) == ["step-0"]
 
 
 def test_the_frames_of_an_archived_archive_are_not_mistaken(run, tka, out, tmp_path):

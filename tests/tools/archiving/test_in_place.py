@@ -76,11 +76,11 @@ def test_every_command(archived, run, tmp_path):
         ["edit", member, str(tmp_path / "edited.pt"), "--drop", "step"],
         ["average", member, original, "--output", str(tmp_path / "mean.pt")],
         ["archive", f"{tka}/checkpoint-100", str(tmp_path / "part.tka")],
+        ["diff", str(tmp_path / "part.tka" / "optimizer.pt"), original],
         ["extract", tka, str(tmp_path / "out")],
     ):
         assert main([*words, *flags]) == 0, words
     assert contents(tmp_path / "out") == contents(run)
-    assert tk.diff(tmp_path / "part.tka" / "optimizer.pt", original).identical
 
 
 def test_nothing_is_written_into_an_archive(archived, run, out):

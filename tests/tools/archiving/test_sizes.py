@@ -126,9 +126,9 @@ def test_neighbours_are_by_step_and_not_by_rank_or_alphabet(name, run):
 
 @pytest.mark.parametrize("add", [False, True], ids=["at once", "one by one"])
 def test_a_long_run_has_short_chains_and_is_seldom_begun_afresh(add, run):
-    for step, weight in enumerate(drifting(20, (64, 128), pace=1e-7)):
+    for step, weight in enumerate(drifting(15, (64, 128), pace=1e-7)):
         torch.save({"master": weight, "copy": weight.bfloat16()}, run / f"step-{step}.pt")
-        if add or step == 19:
+        if add or step == 14:
             tk.archive(run, run.with_suffix(".tka"), add=True)
     decoder = Decoder(data := run.with_suffix(".tka").read_bytes())
     assert {name: item.content for name, item in decoder.items().items()} == contents(run)

@@ -86,12 +86,11 @@ class Coder:
         crc, previous = crc32(data), kin.previous.written(index) if kin.previous else None
         if equal := self._equal_to(data, crc, previous):
             return _Coded(data, crc, equal)
-        base, link = None, Link()
+        found = None
         with suppress(CorruptError):  # an archive that is added to may be damaged
-            found = self._master(data, stream, index, kin.master) or self._earlier(
-                data, stream, previous
-            )
-            base, link = found or (base, link)
+            found = self._master(data, stream, index, kin.master)
+            found = found or self._earlier(data, stream, previous)
+        base, link = found or (None, Link())
         transform, planes = encoder.encode(data, stream.layout(index), base)
         link = link if transform.method.has_base else Link()
         return _Coded(data, crc, pack_chunk(transform, link, len(data), crc, planes))

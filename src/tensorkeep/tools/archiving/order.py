@@ -7,25 +7,23 @@ import re
 from typing import Any
 
 from tensorkeep.formats.tka.listing import Item
+from tensorkeep.tools.folders.runs import step_in
+from tensorkeep.tools.folders.survey import in_natural_order
 
 _NUMBER = re.compile(r"[0-9a-f]{16,}|[0-9]+(?:\.[0-9]+)?")  # a long one is some random name
-_DIGITS = re.compile(r"([0-9]{1,18})")
-_STEPS = [
-    re.compile(rf"{word}[-_=]?([0-9]{{1,18}})", re.IGNORECASE)
-    for word in (r"(?:steps?|iter(?:ation)?|updates?)", "epoch", "")
-]
 
 
 def step_order(item: Item) -> list[tuple[Any, ...]]:
     """A key that sorts the files of each run by step.
 
     Within one step, larger files come first, so that masters precede their narrower copies.
-    Files without a number, such as `last.pt`, follow the others in the order of their times.
+    Files without a step, such as `last.pt`, follow the others in the order of their times.
     """
     *folders, file = item.name.split("/")
-    time = 0 if _DIGITS.search(file) else item.mtime_ns
-    steps = [(_step_in(folder), 0, 0, _natural(folder)) for folder in folders]
-    return [*steps, (_step_in(file), -item.size.bit_length(), time, _natural(file))]
+    step = _step_of(file)
+    time = item.mtime_ns if step == math.inf else 0
+    way = [(_step_of(folder), 0, 0, in_natural_order(folder)) for folder in folders]
+    return [*way, (step, -item.size.bit_length(), time, in_natural_order(file))]
 
 
 def series_of(name: str) -> list[str]:
@@ -44,9 +42,6 @@ def _freed(name: str) -> str:
     return _NUMBER.sub("*", name)
 
 
-def _step_in(name: str) -> float:
-    return next((int(found[1]) for step in _STEPS if (found := step.search(name))), math.inf)
-
-
-def _natural(name: str) -> list[Any]:
-    return [int(part) if at % 2 else part for at, part in enumerate(_DIGITS.split(name))]
+def _step_of(name: str) -> float:
+    step, _ = step_in(name)
+    return math.inf if step is None else step

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from typing import NamedTuple
 
+from tensorkeep.core.limits import limits
 from tensorkeep.core.tensors.dtypes import UINT8, DType
 from tensorkeep.core.tree.paths import paths_by_storage
 from tensorkeep.errors import LimitError, TensorkeepError
@@ -17,7 +18,9 @@ from tensorkeep.formats.dcp.metadata import METADATA, Extent, Sharded, read_inde
 from tensorkeep.formats.detect import open_document
 
 WORTH_OPENING = 16 << 10  # bytes of a file
-_MOST_STRUCTURE = 24 << 20
+# Reading a file's structure takes memory, so a file with more than this is kept as bytes.
+_MOST_STRUCTURE = 32 << 20
+_LIMITS = {"header_bytes": 12_000_000, "records": 100_000, "path_bytes": 16 << 20}
 _LEAST_COLUMNS = 16
 
 
@@ -42,7 +45,7 @@ class TensorFinder:
         if file.size < WORTH_OPENING or codec_of(file.peek(0, 16)):
             return []
         found: list[StoredTensor] = []
-        with suppress(TensorkeepError):
+        with suppress(TensorkeepError), limits(**_LIMITS):
             for prefix, extent in self._shards_in(name) or [("", Extent(name, 0, file.size))]:
                 found += list(_tensors_in(_Structure(file, extent.offset, extent.length), prefix))
         apart: list[StoredTensor] = []

@@ -49,7 +49,7 @@ def position_of(found: Found) -> Position:
     at = numbered[-1] if numbered else len(steps) - 1
     run, name, below = "/".join(steps[:at]), steps[at], tuple(steps[at + 1 :])
     variants = tuple(_VARIANT.findall(name))
-    step, pattern = _step_in(_VARIANT.sub("", name))
+    step, pattern = step_in(_VARIANT.sub("", name))
     modified = max((file.modified for file in found.files if file.modified), default=None)
     kind = _layout(found) if step is None else (pattern, below)
     return Position(run, (run, variants, kind), step, modified, _serial(found))
@@ -77,7 +77,7 @@ def has_optimizer(document: Document) -> bool:
     return any(used.use == "optimizer" for used in OptimizerState(document.tree).used)
 
 
-def _step_in(name: str) -> tuple[int | None, str]:
+def step_in(name: str) -> tuple[int | None, str]:
     """The step, and the name without what changes from step to step."""
     name = _METRIC.sub("#", name)
     matches = [found for pattern in _STEP if (found := pattern.search(name))]
