@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import operator
+from copy import deepcopy
 from dataclasses import replace
-from math import prod
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
+from tensorkeep.api.indexing import indexed
+from tensorkeep.api.open_file import OpenFile
 from tensorkeep.api.realize import realize
 from tensorkeep.core.compaction.apply import narrow
-from tensorkeep.core.tensors.views import AnyTensor, Tensor, without_array_form
+from tensorkeep.core.tensors.storage import Storage, UncheckedStorage
+from tensorkeep.core.tensors.views import AnyTensor, Tensor, flat_view, without_array_form
+from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import UsageError, about, printable
-from tensorkeep.formats.document import Document
 from tensorkeep.frameworks.stand_ins import StandIn
 
 if TYPE_CHECKING:
@@ -19,17 +23,21 @@ if TYPE_CHECKING:
 
     from tensorkeep.frameworks.torch.map_location import MapLocation
 
+_DLPACK_CPU = (1, 0)
+
 
 class LazyTensor(StandIn):
     """Reads nothing until `numpy()` or `torch()`, and then only its own bytes.
 
-    Indexing with integers, slices, None and `...` gives another lazy tensor.
+    Indexing gives another lazy tensor. It pickles as a reference to its file.
     """
 
-    def __init__(self, document: Document, node: AnyTensor, saved_as: object = None) -> None:
-        self._document = document
-        self._tensor = node
-        self._node = saved_as or node
+    def __init__(
+        self, file: OpenFile, tensor: AnyTensor, whole: Node, indices: tuple[Any, ...]
+    ) -> None:
+        """`tensor` is what `indices`, in turn, select of the file's node `whole`."""
+        self._file, self._tensor, self._whole, self._indices = file, tensor, whole, indices
+        self._node = tensor if indices else whole
 
     @property
     def dtype(self) -> str:
@@ -91,43 +99,48 @@ class LazyTensor(StandIn):
             or (tensor.quantizer and tensor.quantizer.axis is not None)
         ):
             raise UsageError(f"a {self.layout} tensor is read whole: index its numpy() or torch()")
-        return LazyTensor(self._document, _indexed(tensor, index))
+        selected = indexed(tensor, index)
+        is_listed = selected.storage is not tensor.storage  # and the caller may reuse the list
+        indices = (*self._indices, deepcopy(index) if is_listed else index)
+        return LazyTensor(self._file, selected, self._whole, indices)
+
+    def __getitems__(self, rows: list[int]) -> list[_torch.Tensor]:
+        """A DataLoader fetches a whole batch through this."""
+        return list(self[rows].torch())
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """This is how `torch.as_tensor` takes it."""
+        return self.torch().detach().resolve_conj().resolve_neg().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _find_again, (self._file, self._file.numbers[id(self._whole)], self._indices)
 
     def __repr__(self) -> str:
         notes = [note for note in (self.layout, self.device) if note not in ("strided", "cpu")]
         return printable(f"<LazyTensor {' '.join([f'{self.dtype}{list(self.shape)}', *notes])}>")
 
+    def _is_gathered(self, tensor: Tensor) -> bool:
+        whole = flat_view(self._whole) if isinstance(self._whole, Storage) else self._whole
+        return tensor.storage is not whole.storage
+
     def _read(self, **options: Any) -> Any:
-        with about(self._document.name):
-            self._document.sources[0].check_usable()
-            return realize(
-                narrow(without_array_form(replace(self._tensor, attributes=None))), **options
-            )
+        tensor = replace(self._tensor, attributes=None)
+        if isinstance(tensor, Tensor) and self._is_gathered(tensor):
+            # As for a slice, checking the whole storage would cost far more than these rows.
+            tensor.storage = UncheckedStorage(tensor.storage, tensor.storage.nbytes)
+        with about(self._file.document.name):
+            self._file.document.sources[0].check_usable()
+            return realize(narrow(without_array_form(tensor)), **options)
 
 
-def _indexed(tensor: Tensor, index: Any) -> Tensor:
-    steps = list(index) if isinstance(index, tuple) else [index]
-    spare = len(tensor.shape) - sum(step is not None and step is not ... for step in steps)
-    ellipses = [at for at, step in enumerate(steps) if step is ...] or [len(steps)]
-    if spare < 0 or len(ellipses) > 1:
-        raise IndexError(f"too many indices for a tensor of shape {list(tensor.shape)}")
-    steps[ellipses[0] : ellipses[0] + 1] = [slice(None)] * spare
-    axes = iter(zip(tensor.shape, tensor.strides, strict=True))
-    offset, dims = tensor.offset, []
-    for step in steps:
-        count, stride = (1, 1) if step is None else next(axes)
-        if step is None or isinstance(step, slice):
-            taken = range(count)[step or slice(None)]
-            if taken.step < 0:
-                raise UsageError("a lazy tensor takes only positive steps, as torch's do")
-            dims.append((len(taken), stride * min(taken.step, max(count, 1))))
-            offset += taken.start * stride
-        elif isinstance(step, bool) or not hasattr(step, "__index__"):
-            raise TypeError("a lazy tensor takes integers, slices, None and ... as indices")
-        elif -count <= (position := operator.index(step)) < count:
-            offset += position % count * stride
-        else:
-            raise IndexError(f"index {position} is out of range for a dimension of size {count}")
-    shape, strides = tuple(n for n, _ in dims), tuple(stride for _, stride in dims)
-    offset = offset if prod(shape) else 0
-    return replace(tensor, shape=shape, strides=strides, offset=offset, parameter=False)
+def lazy_node(file: OpenFile, node: Node) -> LazyTensor:
+    """For a tensor or a bare storage of the file."""
+    tensor = flat_view(node) if isinstance(node, Storage) else node
+    return LazyTensor(file, tensor, node, ())
+
+
+def _find_again(file: OpenFile, number: int, indices: tuple[Any, ...]) -> LazyTensor:
+    return reduce(operator.getitem, indices, lazy_node(file, file.nodes[number]))

@@ -9,15 +9,15 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
-from tensorkeep.api.lazy import LazyTensor
+from tensorkeep.api.lazy import LazyTensor, lazy_node
+from tensorkeep.api.open_file import OpenFile
 from tensorkeep.core.tensors.storage import Storage
-from tensorkeep.core.tensors.views import AnyTensor, Tensor, flat_view
+from tensorkeep.core.tensors.views import AnyTensor, Tensor
 from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.errors import about, printable
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
-from tensorkeep.formats.held import open_held
 from tensorkeep.formats.single_piece import warn_of_piece
 from tensorkeep.frameworks.materialize import Materializer
 
@@ -29,15 +29,16 @@ def open(f: Place, *, storage_options: StorageOptions = None) -> Checkpoint:
         document = on_failure.enter_context(open_document(f, options))
         warn_of_piece(document)
         on_failure.pop_all()
-    return Checkpoint(document)
+    return Checkpoint(OpenFile(document, f, storage_options))
 
 
 class Checkpoint:
     """An open checkpoint. Its tensors can be read, from any thread, until it is closed."""
 
-    def __init__(self, document: Document) -> None:
-        self._document = document
-        self._maker = _LazyMaterializer(document)
+    def __init__(self, file: OpenFile | Document) -> None:
+        self._file = file if isinstance(file, OpenFile) else OpenFile(file)
+        self._document = self._file.document
+        self._maker = _LazyMaterializer(self._file)
 
     @property
     def format(self) -> str:
@@ -58,7 +59,7 @@ class Checkpoint:
     def tensors(self) -> Mapping[str, LazyTensor]:
         """Every tensor by its path. One that was saved under two paths is the same object."""
         with about(self._document.name):
-            found = tensors_by_path(open_held(self._document).tree)
+            found = tensors_by_path(self._file.listed_tree)
         return MappingProxyType({path: self._maker.make_tensor(t) for path, t in found.items()})
 
     def close(self) -> None:
@@ -70,18 +71,21 @@ class Checkpoint:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Checkpoint, (self._file,)
+
     def __repr__(self) -> str:
         return f"<Checkpoint {printable(self._document.name)} ({self.format})>"
 
 
 class _LazyMaterializer(Materializer):
-    def __init__(self, document: Document) -> None:
-        super().__init__(budget=document.reading.budget)
-        self._document = document
+    def __init__(self, file: OpenFile) -> None:
+        super().__init__(budget=file.document.reading.budget)
+        self._file = file
         self._lazy: dict[AnyTensor, LazyTensor] = {}
 
     def make_tensor(self, node: AnyTensor) -> LazyTensor:
-        return self._lazy.setdefault(node, LazyTensor(self._document, node))
+        return self._lazy.setdefault(node, lazy_node(self._file, node))
 
     def make_array(self, node: Tensor) -> Any:
         return super().make_array(node) if node.is_pickled_array else self.make_tensor(node)
@@ -91,4 +95,4 @@ class _LazyMaterializer(Materializer):
         tensor._standing_for_(replace(tensor._saved_as_(), attributes=attributes))
 
     def make_storage(self, node: Storage) -> LazyTensor:
-        return LazyTensor(self._document, flat_view(node), node)
+        return lazy_node(self._file, node)
