@@ -63,6 +63,7 @@ def read_flat(folder: Folder, names: list[str], options: ReadOptions) -> tuple[D
     except BaseException:
         contents.close()
         raise
+    contents.version = index.save_id
     document = Document(catalog.DCP, tree, [contents], reading, checksummed=contents.checksummed)
     document.folder, document.structure_bytes = folder.name, index_bytes
     return document, index
