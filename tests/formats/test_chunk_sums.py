@@ -78,9 +78,9 @@ def test_damage_shows_in_the_slices_that_touch_it_and_in_no_others(tmp_path, wri
     damage_row(path, 500)
     with tk.open(path) as checkpoint:
         lazy = checkpoint.tensors["w"]
-        for index in (0, 999, slice(3, 400), slice(600, None), (slice(0, 300), 5)):
+        for index in (0, 999, [9, 990, 2], slice(3, 400), slice(600, None), (slice(0, 300), 5)):
             assert torch.equal(lazy[index].torch(), WEIGHT[index])
-        for index in (500, slice(100, 900), (slice(None), 2)):
+        for index in (500, [1, 500], slice(100, 900), (slice(None), 2)):
             with pytest.raises(tk.CorruptError, match="CRC-32") as caught:
                 lazy[index].numpy()
             assert list(caught.value.paths) == ["w"]

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tensorkeep.core.tensors.boxes import Box
 from tensorkeep.core.tensors.storage import CHUNK, DerivedStorage, GatheredStorage, Storage
+from tensorkeep.files.chunk_sums import ChunkCheckedStorage
 from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import StoredRange
 from tensorkeep.files.threads import run_all
@@ -22,6 +23,8 @@ class RowsStorage(DerivedStorage):
     __slots__ = ("_row", "_starts")
 
     def __init__(self, parent: Storage, row: Box, starts: NDArray[np.int64]) -> None:
+        if isinstance(checked := parent.for_partial_reads(), ChunkCheckedStorage):
+            parent = checked
         super().__init__(parent, row.nbytes * len(starts))
         self._row, self._starts = row, starts
 
