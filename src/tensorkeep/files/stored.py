@@ -54,6 +54,11 @@ class StoredRange(Storage):
     def checksummed(self) -> bool:
         return self.crc is not None
 
+    @property
+    def confirmed_crc(self) -> int | None:
+        """The CRC-32 of its bytes, if they have been read whole and were not found damaged."""
+        return self._found if self.crc in (None, self._found) else None
+
     def confirm(self, crc: int) -> None:
         self._found = crc
         if self.crc is not None and crc != self.crc:

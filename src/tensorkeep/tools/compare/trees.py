@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
+from math import prod
 from typing import Any, Literal
 
 from tensorkeep.core.progress import Meter, Progress
 from tensorkeep.core.tensors.views import AnyTensor
 from tensorkeep.core.tree.nodes import Node
+from tensorkeep.files.threads import cores, run_all
+from tensorkeep.tools.compare.checksums import WORTH_A_THREAD, Pair, exact_copies
 from tensorkeep.tools.compare.child_order import other_order
 from tensorkeep.tools.compare.distance import Comparer, TensorDistance
 from tensorkeep.tools.compare.items import Content, Item, describe, list_contents, same_value
@@ -19,6 +23,7 @@ DifferenceKind = Literal[
     "removed", "added", "type", "value", "dtype", "shape", "layout", "values", "sharing", "order"
 ]
 ItemsByPath = Mapping[tuple[str, int], Item]
+_MOST_THREADS = 4  # each holds a few buffers
 
 
 @dataclass(frozen=True)
@@ -39,16 +44,26 @@ class Comparison:
     )  # each pair whose values were compared
 
 
-def compare_trees(a: Node, b: Node, progress: Progress = False) -> Comparison:
+def compare_trees(
+    a: Node, b: Node, progress: Progress = False, *, just_copied: bool = False
+) -> Comparison:
     """Strides, devices, `requires_grad`, the order of keys and the kind of dict do not count.
 
-    The order of a module's children does.
+    The order of a module's children does. If `b` was `just_copied` from `a`, checksums stand in for
+    values where they can, and the rest is compared on several cores.
     """
-    return compare_contents(list_contents(a), list_contents(b), rtol=0, atol=0, progress=progress)
+    items = list_contents(a), list_contents(b)
+    return compare_contents(*items, rtol=0, atol=0, progress=progress, just_copied=just_copied)
 
 
 def compare_contents(
-    a: ItemsByPath, b: ItemsByPath, *, rtol: float, atol: float, progress: Progress
+    a: ItemsByPath,
+    b: ItemsByPath,
+    *,
+    rtol: float,
+    atol: float,
+    progress: Progress,
+    just_copied: bool = False,
 ) -> Comparison:
     result = Comparison()
     tensors: tuple[dict[str, AnyTensor], dict[str, AnyTensor]] = ({}, {})
@@ -67,7 +82,7 @@ def compare_contents(
 
     views = [view for side in tensors for tensor in side.values() for view in tensor.views()]
     workload = Workload({view.storage for view in views if not view.is_meta})
-    _compare_values(*tensors, Comparer(rtol, atol, workload), progress, result)
+    _compare_values(*tensors, Comparer(rtol, atol, workload), progress, result, just_copied)
     for side, (before, after) in enumerate((tensors, tensors[::-1])):
         for path, other_path in lost_ties(before, after):
             words = (f"shares memory with {other_path!r}", "does not")
@@ -81,13 +96,31 @@ def _compare_values(
     comparer: Comparer,
     progress: Progress,
     result: Comparison,
+    just_copied: bool,
 ) -> None:
     sizes = {path: bytes_behind(a[path]) + bytes_behind(b[path]) for path in a}
     meter = Meter(progress, sum(sizes.values()), "comparing")
-    measured: dict[tuple[AnyTensor, AnyTensor], TensorDistance | None] = {}
+    measured: dict[Pair, TensorDistance | None] = {}
+    ahead: set[str] = set()  # the paths that are measured before their turn
+
+    def measure_ahead(pair: Pair, path: str, is_copy: bool) -> None:
+        same = TensorDistance(path, prod(pair[0].shape))
+        measured[pair] = same if is_copy else comparer.measure(path, *pair)
+        ahead.add(path)
+        meter.advance(sizes[path])
+
+    if just_copied:
+        paths = {(a[path], b[path]): path for path in a}
+        copies, large = exact_copies(paths), []
+        for pair, path in paths.items():
+            if pair in copies:
+                measure_ahead(pair, path, True)
+            elif sizes[path] >= WORTH_A_THREAD and not any(map(_is_hollow, pair)):
+                large.append(partial(measure_ahead, pair, path, False))
+        run_all(large, min(cores(), _MOST_THREADS))
     for path, one in a.items():
         pair = (one, b[path])
-        hollow = [any(view.is_meta for view in tensor.views()) for tensor in pair]
+        hollow = [_is_hollow(tensor) for tensor in pair]
         kind: DifferenceKind | None = "values" if hollow[0] != hollow[1] else None
         if not any(hollow):
             if pair not in measured:
@@ -98,7 +131,12 @@ def _compare_values(
         if kind:
             words = [describe(Content("tensor", "tensor", tensor)) for tensor in pair]
             result.differences.append(Difference(kind, path, *words))
-        meter.advance(sizes[path])
+        if path not in ahead:
+            meter.advance(sizes[path])
+
+
+def _is_hollow(tensor: AnyTensor) -> bool:
+    return any(view.is_meta for view in tensor.views())
 
 
 def _differences(a: Item, b: Item, values: dict[tuple[int, int], bool]) -> Iterator[Difference]:

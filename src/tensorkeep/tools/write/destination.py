@@ -67,7 +67,7 @@ class Destination:
         (draft,), options = drafts, self.storage_options
         with places.open_sink(self.place, durable=durable, storage_options=options) as sink:
             if isinstance(sink, FileSink) and not self.codec:
-                size = draft.file.size
+                size, sink.will_be_read = draft.file.size, True
                 with meter.part(size) as progress:
                     draft.file.write(sink, progress)
                 with meter.part(size) as progress:

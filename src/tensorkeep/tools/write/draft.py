@@ -44,7 +44,9 @@ class Draft:
             return error.cause
         with closing(written):
             try:
-                found = compare_trees(self.expected, written.tree, progress=progress).differences
+                found = compare_trees(
+                    self.expected, written.tree, progress, just_copied=True
+                ).differences
             except CorruptError as error:
                 if error.file != written.name:
                     raise
