@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import tensorkeep as tk
-from tensorkeep.files import sinks, system
+from tensorkeep.files import io_choice, system
 from tests.support import needs_posix, run_python
 
 # Root may write anything, so these run as nobody: after the imports, which may need root.
@@ -216,7 +216,8 @@ def test_direct_writes_and_their_fallbacks(path, monkeypatch, mishap):
             data = data[:4096] if mishap == "short" else data
         return real(fd, data)
 
-    monkeypatch.setattr(sinks, "_DIRECT_BLOCK", 1 << 20)
+    monkeypatch.setattr(io_choice, "DIRECT_BLOCK", 1 << 20)
+    monkeypatch.setattr(io_choice, "LEAST_FILE", 8 << 20)
     monkeypatch.setattr(system, "write", write)
     tk.save(tensor := torch.rand(3_000_001), path)
     assert path.read_bytes() == tk.dumps(tensor)

@@ -9,6 +9,7 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from tensorkeep.core.progress import Meter
 from tensorkeep.core.tensors.storage import CHUNK, Storage
+from tensorkeep.files.memory import prefault
 from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import StoredRange
 from tensorkeep.files.threads import run_all
@@ -92,6 +93,7 @@ class _Filling:
         crc, step = 0, storage.source.request_bytes
         for at in range(0, len(memory), step):
             piece = memory[at : at + step]
+            prefault(piece)
             storage.read_into(offset + at, piece)
             if self._verify and storage.checksummed:
                 crc = crc32(piece, crc)  # while the piece is still in the cache

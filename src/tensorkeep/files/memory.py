@@ -12,6 +12,7 @@ from tensorkeep.files import system
 # ctypes for each tensor. Only slices over memory that the caller keeps alive are ever touched.
 _ADDRESS_SPACE = memoryview((ctypes.c_ubyte * sys.maxsize).from_address(0)).cast("B")
 _HUGE_PAGE = 2 << 20
+_POPULATE_WRITE = 23  # advice that Linux takes since 5.14, and refuses harmlessly before
 
 
 def memory_at(address: int, size: int) -> memoryview:
@@ -28,3 +29,15 @@ def fresh_memory_at(address: int, size: int) -> memoryview:
         skip = -address % mmap.PAGESIZE
         advise(ctypes.c_void_p(address + skip), ctypes.c_size_t(size - skip), mmap.MADV_HUGEPAGE)
     return memory_at(address, size)
+
+
+def prefault(memory: memoryview) -> None:
+    """Get the pages of memory that is about to be filled in one call, and not by a fault each.
+
+    Huge pages cover neither the ends of a tensor nor a small one, and some systems have none.
+    """
+    if memory and (advise := system.libc_function("madvise")):
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        before = address % mmap.PAGESIZE
+        size = ctypes.c_size_t(before + len(memory))
+        advise(ctypes.c_void_p(address - before), size, _POPULATE_WRITE)

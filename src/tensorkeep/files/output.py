@@ -17,12 +17,13 @@ from zlib_ng.zlib_ng import crc32_combine
 
 from tensorkeep.core.progress import Meter, Progress
 from tensorkeep.core.tensors.storage import Storage
-from tensorkeep.files import threads
+from tensorkeep.files import io_choice, threads
 from tensorkeep.files.chunk_sums import RunningSum
 from tensorkeep.files.sinks import Sink
 
-_BUFFER = 1 << 20  # about a core's own cache; twice this was 15% slower
+_BUFFER = io_choice.CACHED_BLOCK
 _BUFFERS = 3
+_BLOCK_BUFFERS = 2  # for a sink that wants large blocks
 
 
 class Output:
@@ -35,11 +36,14 @@ class Output:
             sink.expect(size)
         self._sink = sink
         self._meter = Meter(progress, size, "writing")
-        self._capacity = sink.block or max(min(size, _BUFFER), 1)
+        self._usual_capacity = max(min(size, _BUFFER), 1)
+        self._block = sink.block  # that the buffers in use are for
         self._buffer = self._new_buffer()
+        self._capacity = len(self._buffer)
         self._used = 0
         self._wants_thread = sink.threadsafe and size > _BUFFERS * _BUFFER and threads.cores() > 1
-        self._spares = 1 if sink.block else _BUFFERS - 1
+        self._spares = 0
+        self._set_aside: dict[int | None, list[memoryview]] = {}  # the buffers for other blocks
         self._thread: threading.Thread | None = None
         self._full: SimpleQueue[tuple[memoryview, int] | None] = SimpleQueue()
         self._free: SimpleQueue[memoryview] = SimpleQueue()
@@ -73,16 +77,13 @@ class Output:
     def flush(self) -> None:
         """Return once the sink has all that was written so far."""
         self._send()
-        if self._thread:
-            for buffer in [self._free.get() for _ in range(self._spares)]:
-                self._free.put(buffer)
+        self._add_spares(self._take_spares())
         if self._failure:
             raise self._failure
 
     def __enter__(self) -> Output:
         if self._wants_thread:
-            for _ in range(self._spares):
-                self._free.put(self._new_buffer())
+            self._add_spares(self._new_spares())
             self._thread = threads.start(self._drain)
         return self
 
@@ -100,17 +101,40 @@ class Output:
             raise self._failure
 
     def _new_buffer(self) -> memoryview:
-        if not self._sink.block:
-            return memoryview(bytearray(self._capacity))
-        pages = mmap.mmap(-1, self._capacity, mmap.MAP_PRIVATE)
+        if not self._block:
+            return memoryview(bytearray(self._usual_capacity))
+        pages = mmap.mmap(-1, self._block, mmap.MAP_PRIVATE)
         with suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)  # so that one write is a few requests to the disk
         return memoryview(pages)
+
+    def _new_spares(self) -> list[memoryview]:
+        count = _BLOCK_BUFFERS if self._block else _BUFFERS
+        return [self._new_buffer() for _ in range(count - 1)] if self._wants_thread else []
+
+    def _add_spares(self, spares: list[memoryview]) -> None:
+        self._spares = len(spares)
+        for buffer in spares:
+            self._free.put(buffer)
+
+    def _take_spares(self) -> list[memoryview]:
+        """Waits until the thread has written them all."""
+        return [self._free.get() for _ in range(self._spares)]
+
+    def _change_buffers(self) -> None:
+        """The sink now wants writes of another size."""
+        self._set_aside[self._block] = [self._buffer, *self._take_spares()]
+        self._block = self._sink.block
+        buffers = self._set_aside.get(self._block) or [self._new_buffer(), *self._new_spares()]
+        self._buffer, self._capacity = buffers[0], len(buffers[0])
+        self._add_spares(buffers[1:])
 
     def _take(self, wanted: int) -> memoryview:
         """The next bytes of the output, to be filled: as many of `wanted` as the buffer has."""
         if self._used == self._capacity:
             self._send()
+            if self._sink.block != self._block:
+                self._change_buffers()
         room = self._buffer[self._used : self._used + wanted]
         self._used += len(room)
         return room

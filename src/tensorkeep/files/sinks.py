@@ -5,18 +5,19 @@ from __future__ import annotations
 import errno
 import io
 import os
+from time import perf_counter
 from typing import IO
 
-from tensorkeep.files import system
+from tensorkeep.files import io_choice, system
+from tensorkeep.files.io_choice import PathChooser
 from tensorkeep.files.sources import FileSource
 
 _WORTH_PREALLOCATING = 1 << 20
-_DIRECT_BLOCK = 16 << 20
 
 
 class Sink:
     threadsafe = False  # whether another thread may do the writing
-    block: int | None = None  # set by `expect` if it wants writes of this size, page-aligned
+    block: int | None = None  # set for as long as it wants writes of this size, page-aligned
 
     def expect(self, size: int) -> None:
         """Hear how many bytes will come."""
@@ -49,28 +50,41 @@ class FileSink(DescriptorSink):
     """A new regular file. It can be read back before it is committed."""
 
     threadsafe = True
+    will_be_read = False  # at once, so that skipping the page cache would gain nothing
 
     def __init__(self, fd: int, path: str, *, durable: bool, preallocate: bool = True) -> None:
         super().__init__(fd)
         self._path = path
         self._durable, self._preallocate = durable, preallocate
         self._written = 0
+        self._chooser: PathChooser | None = None
+        self._is_direct = False  # the descriptor's mode
 
     def expect(self, size: int) -> None:
-        if self._preallocate and size >= _WORTH_PREALLOCATING:
-            system.preallocate(self.fd, size)
-        # Bytes that must reach the disk anyway get there sooner if they skip the page cache.
-        if self._durable and size >= 8 * _DIRECT_BLOCK and system.bypass_cache(self.fd, True):
-            self.block = _DIRECT_BLOCK
+        is_worth_it = self._preallocate and size >= _WORTH_PREALLOCATING
+        is_reserved = is_worth_it and system.preallocate(self.fd, size)
+        if size < io_choice.LEAST_FILE:
+            return
+        if self._durable:
+            # Bytes that must reach the disk anyway get there sooner if they skip the page cache.
+            if self._set_direct(True):
+                self.block = io_choice.DIRECT_BLOCK
+        elif is_reserved and not self.will_be_read:
+            # Mixing the paths reorders writes, which is safe where the whole file has its space.
+            self._chooser = PathChooser(size)
 
     def write(self, data: memoryview) -> None:
-        start, end = self._written, self._written + len(data)
-        if self.block:
-            data = data[self._write_directly(data) :]
-        super().write(data)
-        if self._durable and not self.block:
-            system.start_writeback(self.fd, start, end - start)
-        self._written = end
+        start, size, began = self._written, len(data), perf_counter()
+        direct = self._write_directly(data) if size == self.block else 0
+        if direct < size:
+            self._set_direct(False)
+            super().write(data[direct:])
+            if self._durable:
+                system.start_writeback(self.fd, start, size)
+        self._written += size
+        if self._chooser:
+            self._chooser.observe(direct == size, size, perf_counter() - began)
+            self.block = io_choice.DIRECT_BLOCK if self._chooser.is_direct else None
 
     def read_back(self) -> FileSource:
         """Open what was written. Nothing more may be written after this."""
@@ -78,22 +92,26 @@ class FileSink(DescriptorSink):
         try:
             return FileSource(self._path)
         except PermissionError:  # SMB lets only the descriptor that holds a lock read the file
-            system.bypass_cache(self.fd, False)
+            self._set_direct(False)
             return FileSource(self._path, os.dup(self.fd))
 
     def _write_directly(self, data: memoryview) -> int:
-        """As much as direct I/O takes. The file's odd end, or any refusal, turns it off."""
+        """As much as direct I/O takes. Any refusal turns it off for good."""
         count = 0
         try:
-            if len(data) == self.block:
+            if self._set_direct(True):
                 count = system.write(self.fd, data)
         except OSError as error:
             if error.errno != errno.EINVAL:
                 raise
-        if count != self.block:
-            self.block = None
-            system.bypass_cache(self.fd, False)
+        if count != len(data):
+            self.block = self._chooser = None
         return count
+
+    def _set_direct(self, on: bool) -> bool:
+        if on != self._is_direct:
+            self._is_direct = system.bypass_cache(self.fd, on)
+        return self._is_direct
 
     def skip(self, size: int) -> None:
         self._written = os.lseek(self.fd, size, os.SEEK_CUR)  # a hole; more is always written

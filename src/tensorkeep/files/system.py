@@ -58,18 +58,20 @@ def write(fd: int, data: memoryview) -> int:
     return os.write(fd, data)
 
 
-def preallocate(fd: int, size: int) -> None:
-    """Reserve space where that is cheap: writes get faster, and a full disk fails at once."""
+def preallocate(fd: int, size: int) -> bool:
+    """Reserve space if that is cheap, and say so: writes get faster, and a full disk fails now."""
     # Not os.posix_fallocate: where the file system lacks the call, glibc writes every block.
     allocate = libc_function("fallocate64") or libc_function("fallocate")
     if allocate is None:
-        return
+        return False
     import ctypes
 
     if allocate(fd, 0, ctypes.c_int64(0), ctypes.c_int64(size)) != 0:
         code = ctypes.get_errno()
         if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise OSError(code, os.strerror(code))
+        return False
+    return True
 
 
 def start_writeback(fd: int, offset: int, size: int) -> None:
