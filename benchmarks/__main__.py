@@ -3,13 +3,12 @@
 import argparse
 import json
 import multiprocessing
-import statistics
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks import measure, report
-from benchmarks.workloads import ROWS
+from benchmarks.rows import EVERYDAY, ROWS, STATES
 
 
 def in_a_fresh_process(function, *args):
@@ -17,42 +16,48 @@ def in_a_fresh_process(function, *args):
         return pool.submit(function, *args).result()
 
 
-def run(name, rounds, parent):
+def run(name, options):
+    """The samples of one row, by state and contestant."""
     row = ROWS[name]
-    samples = {contestant: [] for contestant in row.jobs}
-    with tempfile.TemporaryDirectory(dir=parent) as folder:
+    order = [each for each in row.jobs if each.split(",")[0] in ("tensorkeep", *options.against)]
+    order = order if options.against else list(row.jobs)
+    states = [state for state in row.states if options.only in (None, state)]
+    results = {s: {each: {"seconds": [], "extra_bytes": []} for each in order} for s in states}
+    with tempfile.TemporaryDirectory(dir=options.folder.resolve()) as folder:
         if row.prepare:
-            in_a_fresh_process(measure.prepare, name, Path(folder))
-        order = list(row.jobs)
-        for _ in range(min(rounds, 3) if row.large else rounds):
-            for contestant in order:
-                sample = in_a_fresh_process(measure.measure, name, contestant, Path(folder))
-                samples[contestant].append(sample)
-            order = order[1:] + order[:1]  # going first or last can be worth 1.4x
-    return {
-        contestant: {
-            "seconds": [seconds for seconds, _ in taken],
-            "extra_bytes": statistics.median(extra for _, extra in taken),
-        }
-        for contestant, taken in samples.items()
-    }
+            in_a_fresh_process(measure.prepare, name, Path(folder), order)
+        for state in states:
+            for _ in range(min(options.rounds, 3) if row.large else options.rounds):
+                for each in order:
+                    sample = (name, each, state, Path(folder))
+                    seconds, extra = in_a_fresh_process(measure.measure, *sample)
+                    results[state][each]["seconds"].append(seconds)
+                    results[state][each]["extra_bytes"].append(extra)
+                order = order[1:] + order[:1]  # going first or last can be worth 1.4x
+    return results
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"by default all of: {', '.join(ROWS)}")
+    parser.add_argument("--everyday", action="store_true", help=f"run {', '.join(EVERYDAY)}")
+    parser.add_argument("--against", nargs="+", default=(), metavar="RIVAL", help="by default all")
+    parser.add_argument("--only", choices=STATES, help="by default both")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--quick", action="store_true", help="skip the rows that need 22 GB")
     parser.add_argument("--folder", default="build", type=Path, help="on the disk to measure")
     options = parser.parse_args()
+    if unknown := set(options.rows) - set(ROWS):
+        parser.error(f"there is no row {', '.join(sorted(unknown))}")
+    names = [*(EVERYDAY if options.everyday else ()), *options.rows] or ROWS
     options.folder.mkdir(exist_ok=True)
     multiprocessing.set_forkserver_preload(["benchmarks.measure"])
     results = {}
     print(report.HEADER, flush=True)
-    for name in options.rows or [n for n in ROWS if not (options.quick and ROWS[n].large)]:
-        results[name] = run(name, options.rounds, options.folder.resolve())
+    for name in [name for name in names if not (options.quick and ROWS[name].large)]:
+        results[name] = run(name, options)
         print(report.line(ROWS[name], results[name]), flush=True)
-    (options.folder / "performance.json").write_text(json.dumps(results))
+        (options.folder / "performance.json").write_text(json.dumps(results))
     report.chart(results, options.folder / "performance.svg")
 
 

@@ -4,12 +4,12 @@ import os
 import shutil
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
-from tensorizer import TensorDeserializer, TensorSerializer
 
 import tensorkeep
 from tensorkeep.files.memory import fresh_memory_at, memory_at
@@ -36,12 +36,16 @@ def load_raw(path):
 
 
 def save_tensorizer(state, path):
+    from tensorizer import TensorSerializer
+
     serializer = TensorSerializer(str(path))
     serializer.write_state_dict(state)
     serializer.close()
 
 
 def load_tensorizer(path):
+    from tensorizer import TensorDeserializer
+
     with TensorDeserializer(str(path), device="cpu") as reader:
         return dict(reader)
 
@@ -78,6 +82,8 @@ LOAD = {
     "dcp": load_dcp,
     "raw": load_raw,
 }
+if not find_spec("tensorizer"):
+    del SAVE["tensorizer"], LOAD["tensorizer"]
 
 
 def files_of(path):

@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.contestants import LOAD, SAVE, remove
-from benchmarks.workloads import ROWS
+from benchmarks.rows import ROWS
+from benchmarks.workloads import OwnTime
 
 
 def _memory(field):
@@ -20,7 +21,7 @@ def _memory(field):
 def _wake_memory(size):
     """A virtual machine may hand idle pages back to its host, and pay up to 4x to get them again.
 
-    Which contestant meets such pages is luck, so use and free some just before each is timed.
+    Which contestant meets such pages is luck, so use and free some just before a warmed sample.
     """
     with mmap.mmap(-1, size, mmap.MAP_PRIVATE) as memory:
         memory.madvise(mmap.MADV_HUGEPAGE)
@@ -29,25 +30,28 @@ def _wake_memory(size):
         del bytes_
 
 
-def prepare(row, folder):
-    ROWS[row].prepare(folder)
+def prepare(row, folder, contestants):
+    ROWS[row].prepare(folder, contestants)
 
 
-def measure(row, contestant, folder):
+def measure(row, contestant, state, folder):
     """Seconds, and the peak of resident memory beyond the job's input and result."""
     library = contestant.split(",")[0]
-    if library in SAVE:  # so that first-use imports do not count against anyone
+    if state == "warmed" and library in SAVE:  # so that first-use imports do not count
         SAVE[library]({"w": torch.ones(4)}, folder / "warm")
         LOAD[library](folder / "warm")
         remove(folder / "warm")
     job = ROWS[row].jobs[contestant](folder)
     os.sync()
     gc.collect()
-    _wake_memory(ROWS[row].working_bytes)
+    if state == "warmed":
+        _wake_memory(ROWS[row].working_bytes)
+    else:
+        time.sleep(ROWS[row].idle_seconds)
     Path("/proc/self/clear_refs").write_text("5")
     before, start = _memory("VmRSS"), time.perf_counter()
     result = job()
-    seconds = time.perf_counter() - start
+    seconds = float(result) if type(result) is OwnTime else time.perf_counter() - start
     extra = _memory("VmHWM") - before - ROWS[row].loaded_bytes
     del result
     if checkpointer := getattr(getattr(job, "func", None), "__self__", None):

@@ -2,11 +2,10 @@
 
 from statistics import median
 
-from benchmarks.workloads import ROWS
+from benchmarks.rows import ROWS, STATES
 
 HEADER = (
-    "| work | tensorkeep, ms (range) | extra MiB | others, ms (range): our speed-up | targets |\n"
-    "| --- | --- | --- | --- | --- |"
+    "| work | warmed, ms (range): our speed-up | unwarmed | extra MiB |\n| --- | --- | --- | --- |"
 )
 _CHARTED = ["save", "sync", "load", "save-small", "load-small", "save-gpt2", "load-gpt2", "views"]
 _COLOURS = {"tensorkeep": "#1f6feb", "safetensors": "#e3a008", "torch": "#8b949e"}
@@ -17,26 +16,36 @@ def _times(result):
     return f"{median(seconds) * 1e3:,.0f} ({min(seconds) * 1e3:,.0f}-{max(seconds) * 1e3:,.0f})"
 
 
+def _cell(results, targets):
+    """Everyone's time in one state, with our speed-up and whether that meets its target."""
+    lines = []
+    for name, result in results.items():
+        text = f"{name} {_times(result)}"
+        gain = median(result["seconds"]) / median(results["tensorkeep"]["seconds"])
+        if "tensorkeep" not in name:
+            text += f": **{gain:.2f}x**"
+        if least := targets.get(name):
+            text += f", {'holds' if gain >= least else '**misses**'} {least:.2g}"
+        lines.append(text)
+    return "<br>".join(lines)
+
+
 def line(row, results):
-    ours = results["tensorkeep"]
-    gains = {name: median(r["seconds"]) / median(ours["seconds"]) for name, r in results.items()}
-    others = [
-        f"{name} {_times(result)}" + ("" if "tensorkeep" in name else f": **{gains[name]:.2f}x**")
-        for name, result in results.items()
-        if name != "tensorkeep"
+    targets = {"warmed": row.targets, "unwarmed": row.unwarmed_targets or row.targets}
+    cells = [_cell(results.get(state, {}), targets[state]) for state in STATES]
+    extra = [
+        f"{name} {median(result['extra_bytes']) / 2**20:.0f}"
+        for name, result in next(iter(results.values()), {}).items()
+        if name in ("tensorkeep", "torch")
     ]
-    targets = [
-        f"{least:.2g}x {name}: {'holds' if gains[name] >= least else '**missed**'}"
-        for name, least in row.targets.items()
-    ]
-    extra = f"{ours['extra_bytes'] / 2**20:.0f}"
-    cells = (row.title, _times(ours), extra, "<br>".join(others), "<br>".join(targets))
-    return f"| {' | '.join(cells)} |"
+    return f"| {' | '.join([row.title, *cells, '<br>'.join(extra)])} |"
 
 
 def chart(results, path):
+    """Of the unwarmed times, which are what a user sees."""
     from matplotlib.figure import Figure
 
+    results = {name: row["unwarmed"] for name, row in results.items() if "unwarmed" in row}
     names = [name for name in _CHARTED if name in results]
     figure = Figure(figsize=(8, 0.62 * len(names) + 1), layout="constrained")
     axes = figure.subplots()
@@ -48,7 +57,7 @@ def chart(results, path):
         axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
     axes.set_yticks(range(len(names)), [ROWS[name].title for name in names])
     axes.invert_yaxis()
-    axes.set_xlabel("seconds, median (shorter is better)")
+    axes.set_xlabel("seconds, unwarmed, median (shorter is better)")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
     figure.savefig(path, metadata={"Date": None})

@@ -1,10 +1,12 @@
-"""The rows of the table. A row gives each contestant a function that sets up and returns a job."""
+"""What is saved and loaded, and functions that set up a job and return it to be timed."""
 
 import subprocess
 import sys
-from dataclasses import dataclass, field
+import time
 from functools import partial
+from statistics import median
 
+import numpy as np
 import safetensors
 import safetensors.torch
 import torch
@@ -12,20 +14,9 @@ import torch
 import tensorkeep
 from benchmarks.contestants import LOAD, SAVE, sync, touch
 
-EVERYONE = list(SAVE)
-RIVALS = ["tensorkeep", "torch", "safetensors"]
-GIB = 1 << 30
 
-
-@dataclass
-class Row:
-    title: str
-    jobs: dict  # contestant -> function(folder) -> the job to time
-    prepare: object = None  # function(folder), run once beforehand
-    loaded_bytes: int = 0  # of the result, which is not extra memory
-    targets: dict = field(default_factory=dict)  # rival -> least speed-up
-    large: bool = False
-    working_bytes: int = 5 * GIB // 2  # more than any contestant will take from the free memory
+class OwnTime(float):
+    """The seconds that a job reports, where only parts of it count."""
 
 
 def noise(count):
@@ -42,7 +33,7 @@ def small(count=20_000):
     return {f"layer.{index}.weight": noise(256) for index in range(count)}
 
 
-def many_runs(folder, count=1000):
+def many_runs(folder, _, count=1000):
     for step in range(count):
         (run := folder / "runs" / str(step // 50)).mkdir(parents=True, exist_ok=True)
         torch.save(small(30), run / f"step-{step}.pt")
@@ -92,9 +83,9 @@ def saving(make, names, *, synced=False):
 
 
 def writing(make, names):
-    def prepare(folder):
+    def prepare(folder, contestants):
         state = make()
-        for name in names:
+        for name in (name for name in names if name in (*contestants, "torch")):
             SAVE[name](state, folder / name)
             sync(folder / name)
 
@@ -143,7 +134,9 @@ def opening(path):
 
 
 def ten_gigabytes():
-    return {f"layer.{index}.weight": noise(8_333_333) for index in range(300)}
+    """Only one tensor is ever read, so the others need no memory behind them."""
+    state = {f"layer.{index}.weight": torch.empty(8_333_333) for index in range(300)}
+    return state | {"layer.150.weight": noise(8_333_333)}
 
 
 def checkpointer_pause(folder):
@@ -173,156 +166,84 @@ def command(*words):
     )
 
 
-PAIR = ["tensorkeep", "torch"]
-ROWS = {
-    "save": Row(
-        "save 1 GiB in 64 tensors",
-        saving(large, EVERYONE),
-        targets={"torch": 2, "safetensors": 1, "raw": 0.85},
-    ),
-    "sync": Row(
-        "the same, then fsync",
-        saving(large, EVERYONE, synced=True),
-        targets={"torch": 1.5, "safetensors": 1},
-    ),
-    "load": Row(
-        "load it", loading(EVERYONE), writing(large, EVERYONE), GIB, {"torch": 2, "safetensors": 1}
-    ),
-    "cold": Row(
-        "load it from a cold cache", loading(EVERYONE, cold=True), writing(large, EVERYONE), GIB
-    ),
-    "save-small": Row(
-        "save 20,000 tensors of 1 KB",
-        saving(small, RIVALS),
-        targets={"torch": 4, "safetensors": 3},
-    ),
-    "load-small": Row(
-        "load them (from stock's file)",
-        loading(RIVALS, stock_file=True),
-        writing(small, ["torch", "safetensors"]),
-        20_000 * 1024,
-        {"torch": 3, "safetensors": 0.8},
-    ),
-    "save-gpt2": Row(
-        "save GPT-2 with AdamW state, 1.5 GB",
-        {name: partial(saving_gpt2, name) for name in PAIR},
-        writing(gpt2_training_state, ["torch"]),
-        targets={"torch": 2},
-    ),
-    "load-gpt2": Row(
-        "load it", loading(PAIR), writing(gpt2_training_state, PAIR), 124_439_808 * 12, {"torch": 2}
-    ),
-    "views": Row(
-        "save 64 views that reach 6% of 1.6 GB",
-        {**saving(views, PAIR), "torch, cloned first": cloning_first(views, torch.save)},
-        targets={"torch": 20, "torch, cloned first": 1},
-    ),
-    "gather": Row(
-        "save 128 MiB of columns out of 1 GiB",
-        {**saving(columns, PAIR), "torch, cloned first": cloning_first(columns, torch.save)},
-    ),
-    "mmap": Row(
-        "map 1 GiB and touch every page",
-        {
-            "tensorkeep": on_file("torch", lambda path: touch(tensorkeep.load(path, mmap=True))),
-            "torch": on_file("torch", lambda path: touch(torch.load(path, mmap=True))),
-            "safetensors": on_file("safetensors", lambda p: touch(safetensors.torch.load_file(p))),
-        },
-        writing(large, ["torch", "safetensors"]),
-        GIB,
-        {"torch": 1},
-    ),
-    "one": Row(
-        "one 33 MB tensor out of 10 GB",
-        {
-            "tensorkeep": on_file("tensorkeep", one_of_ours),
-            "torch": on_file(
-                "tensorkeep", lambda p: touch(torch.load(p, mmap=True)["layer.150.weight"].clone())
-            ),
-            "safetensors": on_file("safetensors", one_of_safetensors),
-            "tensorkeep, open alone": on_file("tensorkeep", opening),
-        },
-        writing(ten_gigabytes, ["tensorkeep", "safetensors"]),
-        33_333_332,
-        {"torch": 1},
-        large=True,
-    ),
-    "into": Row(
-        "load 1 GiB into a live model",
-        {
-            "tensorkeep": loading_into(lambda model, path: tensorkeep.load_into(model, path)),
-            "torch": loading_into(lambda model, path: model.load_state_dict(torch.load(path))),
-        },
-        writing(lambda: torch.nn.ParameterList(large().values()).state_dict(), ["torch"]),
-    ),
-    "pause": Row(
-        "`Checkpointer.save` pause, 1 GiB",
-        {"tensorkeep": checkpointer_pause, "plain copy": plain_copy},
-        targets={"plain copy": 1 / 1.5},
-    ),
-    "shrink": Row(
-        "`shrink` 1 GiB, output verified",
-        {"tensorkeep": on_file("torch", lambda p: tensorkeep.shrink(p, p.with_name("output")))},
-        writing(large, ["torch"]),
-    ),
-    "convert": Row(
-        "`convert` 1 GiB to safetensors",
-        {
-            "tensorkeep": on_file(
-                "torch", lambda p: tensorkeep.convert(p, p.with_name("output.safetensors"))
-            )
-        },
-        writing(large, ["torch"]),
-    ),
-    "import": Row(
-        "a process that imports the library",
-        {
-            "tensorkeep": command("-c", "import tensorkeep"),
-            "bare Python": command("-c", ""),
-            "tensorkeep, and `save`": command("-c", "from tensorkeep import save"),
-        },
-    ),
-    "inspect": Row(
-        "`tensorkeep inspect`, start-up included",
-        {"tensorkeep": command("-m", "tensorkeep", "inspect", "torch")},
-        writing(partial(small, 1000), ["torch"]),
-    ),
-    "explain-folder": Row(
-        "`tensorkeep explain` of 1,000 files of 30 tensors",
-        {"tensorkeep": command("-m", "tensorkeep", "explain", "runs")},
-        many_runs,
-    ),
-    "save-10x": Row(
-        "save 10 GiB in 640 tensors",
-        saving(partial(large, 640), ["tensorkeep", "raw"]),
-        working_bytes=11 * GIB,
-        large=True,
-    ),
-    "load-10x": Row(
-        "load it",
-        loading(["tensorkeep"]),
-        writing(partial(large, 640), ["tensorkeep"]),
-        10 * GIB,
-        working_bytes=11 * GIB,
-        large=True,
-    ),
-    "save-small-10x": Row(
-        "save 200,000 tensors of 1 KB", saving(partial(small, 200_000), ["tensorkeep"]), large=True
-    ),
-    "load-small-10x": Row(
-        "load them (from stock's file)",
-        loading(["tensorkeep"], stock_file=True),
-        writing(partial(small, 200_000), ["torch"]),
-        200_000 * 1024,
-        large=True,
-    ),
-    "rows": Row(
-        "save 10,000 views of one storage",
-        saving(partial(rows_of_one_storage, 10_000), ["tensorkeep"]),
-    ),
-    "rows-10x": Row(
-        "save 100,000 views of one storage",
-        saving(partial(rows_of_one_storage, 100_000), ["tensorkeep"]),
-        large=True,
-    ),
-}
+def saving_in_a_loop(names, *, replacing=False):
+    """The median of three saves in a row. Removing the file before is not counted."""
+
+    def setup(name, folder):
+        state, path = large(), folder / "output"
+
+        def lap():
+            if not replacing:
+                path.unlink(missing_ok=True)
+            start = time.perf_counter()
+            SAVE[name](state, path)
+            return time.perf_counter() - start
+
+        return lambda: OwnTime(median(lap() for _ in range(3)))
+
+    return {name: partial(setup, name) for name in names}
+
+
+def appending(folder):
+    def job(batches):
+        with tensorkeep.create(folder / "output") as out:
+            for rows in batches:
+                out.append("features", rows)
+
+    return partial(job, features()["features"].split(4096))
+
+
+def features():
+    return {"features": noise(1 << 28).view(-1, 1024)}
+
+
+def samples():
+    return [{"image": noise(3072).view(3, 32, 32), "label": at % 10} for at in range(1000)]
+
+
+def save_each(name, items, folder):
+    folder.mkdir()
+    for number, item in enumerate(items):
+        SAVE[name](item, folder / f"{number}.pt")
+
+
+def saving_samples(name, folder):
+    return partial(save_each, name, samples(), folder / "output")
+
+
+def writing_samples(folder, contestants):
+    for name in contestants:
+        save_each(name, samples(), folder / name)
+
+
+def loading_samples(name, folder):
+    paths = sorted((folder / name).iterdir())
+    return lambda: [LOAD[name](path) for path in paths]
+
+
+def plain_dicts():
+    return [
+        {"id": at, "name": f"sample {at}", "score": at / 7, "tags": ["a", "b"], "seen": at % 2 == 0}
+        for at in range(50_000)
+    ]
+
+
+def floats():
+    return [at / 7 for at in range(1_000_000)]
+
+
+def array():
+    return {"array": np.random.default_rng(0).random(6_000_000)}
+
+
+def trusting(names):
+    return {name: on_file(name, partial(LOAD[name], weights_only=False)) for name in names}
+
+
+def saving_records(folder):
+    return partial(tensorkeep.save, array(), folder / "output", arrays="records")
+
+
+def writing_records(folder, _):
+    tensorkeep.save(array(), folder / "tensorkeep", arrays="records")
+    torch.save(array(), folder / "torch")
