@@ -9,13 +9,18 @@ import warnings
 import zipfile
 from pathlib import Path
 
+import numpy as np
+
 import tensorkeep
 from fuzz.tka import archives
 from tests.api.samples import SAFE
 from tests.api.test_round_trip import TRUSTED
 from tests.formats.fixtures import FIXTURES, legacy, tarred, weights, zipped
+from tests.formats.test_numpy import OTHERS, TENSORS, written
 from tests.frameworks.test_safe_types import VALUES
 from tests.support import stock_dumps
+
+_SHARED_FUZZERS = {"torchscript": "zip", "npz": "numpy", "pt2": "exported", "package": "exported"}
 
 
 def pickles():
@@ -33,7 +38,12 @@ def files():
             if (path := make(Path(folder))).is_file():
                 with tensorkeep.open(path) as checkpoint:
                     target = "archive" if "-in-" in name else checkpoint.format
-                    yield target.replace("torchscript", "zip"), path.read_bytes()
+                    yield _SHARED_FUZZERS.get(target, target), path.read_bytes()
+
+
+def arrays():
+    for array in (TENSORS | OTHERS).values():
+        yield "numpy", written(np.save, array)
 
 
 def nested():
@@ -46,7 +56,8 @@ def nested():
 
 def main(root):
     warnings.simplefilter("ignore")
-    for number, (target, data) in enumerate([*pickles(), *files(), *nested(), *archives()]):
+    seeds = [*pickles(), *files(), *arrays(), *nested(), *archives()]
+    for number, (target, data) in enumerate(seeds):
         if len(data) <= 16_384:
             (root / target).mkdir(parents=True, exist_ok=True)
             (root / target / f"seed-{number}").write_bytes(data)

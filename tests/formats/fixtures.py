@@ -16,8 +16,10 @@ import warnings
 import zipfile
 from functools import cache
 
+import numpy as np
 import safetensors.torch
 import torch
+import torch.package
 
 import tensorkeep as tk
 from tests.support import stock_dumps
@@ -220,6 +222,32 @@ def _distributed(folder):
     return folder
 
 
+def npz(tensors, save=np.savez):
+    buffer = io.BytesIO()
+    save(buffer, **{name: tensor.numpy() for name, tensor in tensors.items()})
+    return buffer.getvalue()
+
+
+def exported(model, *inputs):
+    buffer = io.BytesIO()
+    with warnings.catch_warnings(record=True):
+        warnings.simplefilter("ignore")
+        torch.export.save(torch.export.export(model, inputs), buffer)
+    return buffer.getvalue()
+
+
+def packaged(objects):
+    """`objects` by their package and resource names."""
+    buffer = io.BytesIO()
+    with warnings.catch_warnings(record=True), torch.package.PackageExporter(buffer) as exporter:
+        warnings.simplefilter("ignore")
+        exporter.extern("**")
+        for (package, resource), obj in objects.items():
+            exporter.save_pickle(package, resource, obj)
+        exporter.save_binary("notes", "raw.bin", b"\x80\x03 is no pickle")
+    return buffer.getvalue()
+
+
 def _stock_records():
     return records_of(stock_dumps(weights()))
 
@@ -259,6 +287,11 @@ FIXTURES = {
     "zip-shards": _shards("pytorch_model.bin", stock_dumps, by_index=True),
     "t7": _file(lambda: t7(weights())),
     "dcp": _distributed,
+    "npz": _file(lambda: npz(weights())),
+    "npz-deflated": _file(lambda: npz(weights(), np.savez_compressed)),
+    "pickle-of-arrays": _file(lambda: pickle.dumps({k: v.numpy() for k, v in weights().items()})),
+    "pt2": _file(lambda: exported(Net(), torch.ones(3))),
+    "package": _file(lambda: packaged({("model", "weights.pkl"): weights()})),
     "zip-in-tka": _archived,
     "zip-in-zip": _file(lambda: zipped(_packed(stock_dumps))),
     "legacy-in-zip-deflated": _file(lambda: zipped(_packed(legacy), method=zipfile.ZIP_DEFLATED)),
@@ -267,7 +300,10 @@ FIXTURES = {
     ),
     "legacy-in-tar-gzip": _file(lambda: gzip.compress(tarred(_packed(legacy)), mtime=0)),
 }
+ARRAYS = {"npz", "npz-deflated", "pickle-of-arrays"}  # which load as numpy's
 FOLDERS = {"safetensors-shards", "zip-shards", "dcp"}  # checkpoints of several files
 CHECKSUMMED = {
-    name for name in FIXTURES if name.startswith(("zip", "torchscript")) and name != "zip-no-crc"
+    name
+    for name in FIXTURES
+    if name.startswith(("zip", "torchscript", "npz", "pt2", "package")) and name != "zip-no-crc"
 } | {"legacy-in-zip-deflated", "legacy-in-tar-gzip", "legacy-bzip2", "safetensors-xz", "dcp"}

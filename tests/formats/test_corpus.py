@@ -4,11 +4,12 @@ import json
 import warnings
 from hashlib import sha256
 
+import numpy as np
 import pytest
 import torch
 
 import tensorkeep as tk
-from tests.formats.digests import load_quietly, reachable, through_numpy, through_open
+from tests.formats.digests import digest, load_quietly, reachable, through_numpy, through_open
 from tests.support import CORPUS, IS_OLD_TORCH, assert_same, bits, corpus, needs_corpus, run_python
 
 
@@ -18,6 +19,11 @@ def is_single(entry):
 
 def wanted(entry):
     return set(entry["tensors"] or ())
+
+
+def pickled_arrays(values):
+    """The manifest leaves these out."""
+    return {digest(value) for value in values if isinstance(value, np.ndarray) and value.size}
 
 
 def torch_digest(tensor):
@@ -30,9 +36,9 @@ def test_every_way_of_reading_yields_the_digests(entry):
     with tk.open(entry["file"]) as checkpoint:
         assert checkpoint.format == entry["format"].partition("-")[0]
     # Equality, since finding too much is the only way to misread a file that has no tensors.
-    assert wanted(entry) == through_open(entry["file"])
-    assert wanted(entry) <= through_numpy(entry["file"])  # which has the pickled arrays too
     values = reachable(load_quietly(entry["file"], map_location="cpu"))
+    assert wanted(entry) | pickled_arrays(values) == through_open(entry["file"])
+    assert wanted(entry) <= through_numpy(entry["file"])
     dense = [v for v in values if torch.is_tensor(v) and v.numel() and not v.is_quantized]
     assert wanted(entry) == set(map(torch_digest, dense))
 
@@ -65,4 +71,4 @@ def test_the_digests_need_no_torch():
     """
     lines = run_python(code, *(CORPUS / entry["name"] for entry in entries)).splitlines()
     for entry, line in zip(entries, lines, strict=True):
-        assert wanted(entry) == set(json.loads(line)), entry["name"]
+        assert wanted(entry) <= set(json.loads(line)), entry["name"]

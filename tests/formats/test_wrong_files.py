@@ -36,16 +36,16 @@ WRONG = {
     "GGUF": [b"GGUF\3\0\0\0" + bytes(16)],
     "ONNX.*onnx.load": [b"\x08\x08\x12\x07pytorch\x1a\x052.1.0", b"\x08\x0a\x3a\x7b\n"],
     "HDF5.*h5py": [b"\x89HDF\r\n\x1a\n" + bytes(64)],
-    r"\.npy.*numpy.load": [written_by(np.save)],
-    r"\.npz.*numpy.load": [written_by(np.savez), written_by(np.savez_compressed)],
     "zstd -d": [b"\x28\xb5\x2f\xfd\4\x58"],
     "flatbuffer.*torch.jit.load": [b",\0\0\0PTMF" + bytes(16)],
     "joblib.load": [b"\x80\x02cjoblib.numpy_pickle\nNumpyArrayWrapper\nq\0)\x81}b\0\0\x80?"],
     "open the whole checkpoint": [records_of(STOCK)["data.pkl"]],
     "archive of 'web/model.json'": [zipped({"model.json": b"{}"}, root="web/")],
     "empty zip": [zipped({})],
-    "torch.export.load": [zipped({"archive_format": b"pt2", "models/model.json": b"{}"})],
-    "PackageImporter": [zipped({".data/extern_modules": b"", ".data/version": b"6"})],
+    "AOTInductor": [zipped({"archive_format": b"pt2", "data/aotinductor/model/a.so": b""})],
+    "package archive without any pickled": [
+        zipped({".data/extern_modules": b"", ".data/version": b"6"})
+    ],
     "Keras": [zipped({"config.json": b"{}", "model.weights.h5": b""}, root="")],
     "archive of 'config.json', 'vocab.txt', not a checkpoint": [
         gzip.compress(tarred({"config.json": b"{}", "vocab.txt": b"cat"}))

@@ -38,7 +38,7 @@ def realize(
         in_memory: Storages that torch has already, and that are not to be read.
     """
     table = document.table if document and node is document.tree else Table.of(node)
-    python = document.python if document else True
+    python = document.python and document.format.may_run if document else True
     permissions = trust.permissions(python=python) if trust else None
     budget = document.reading.budget if document else None
     maker: NumpyMaterializer | TorchMaterializer

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
 from tensorkeep.core.progress import Progress
@@ -35,13 +35,14 @@ class Format:
     title: str  # in sentences
     suffixes: tuple[str, ...] = ()  # that ask for it as a destination; the first is the usual one
     lay_out: Callable[[Node, Annex], LaidOut] | None = None  # None if we only read it
-    successor: Format | None = None  # what stands for it, with nothing lost, if we only read it
+    successor: Format | None = None  # what can stand for it, with nothing lost
     same_loader: bool = True  # whether what reads this format also reads its successor
     language: Literal["python", "lua", "torchscript"] = "python"  # of the names of its classes
     holds_trees: bool = True  # or else only tensors by name
     holds_ties: bool = True
     holds_bfloat16: bool = True
     holds_code: bool = False
+    may_run: bool = True  # whether a caller who trusts the file can have its classes imported
     may_be_text: bool = False  # so that a tensor's size in the file is not its size in memory
     may_be_padded: bool = False  # with zeros after its end
 
@@ -70,6 +71,19 @@ def _t7(tree: Node, _: Annex) -> LaidOut:
     return T7File(tree)
 
 
+def _npy(tree: Node, annex: Annex) -> LaidOut:
+    from tensorkeep.formats.numpy.writer import NpyFile
+
+    return NpyFile(tree, annex.extras)
+
+
+def _npz(tree: Node, annex: Annex) -> LaidOut:
+    from tensorkeep.formats.numpy.writer import NpzFile
+
+    return NpzFile(tree, annex.extras)
+
+
+CONSTANTS = "CONSTANTS"  # the key of the tensors that belong to a model's code and not to its state
 ZIP = Format(
     "zip", "a .pt file", (".pt", ".pth", ".bin", ".ckpt", ".tar"), _zip, may_be_padded=True
 )
@@ -85,3 +99,10 @@ PICKLE = Format("pickle", "a pickle", successor=ZIP, same_loader=False)
 ZERO = Format("zero", "a DeepSpeed checkpoint", successor=ZIP, same_loader=False)
 RANKS = Format("ranks", "a set of files of ranks", successor=ZIP, same_loader=False)
 DCP = Format("dcp", "a distributed checkpoint", successor=ZIP, same_loader=False)
+NPY = Format(
+    "npy", "a .npy file", (".npy",), _npy, successor=ZIP,
+    holds_ties=False, holds_bfloat16=False, may_run=False,
+)  # fmt: skip
+NPZ = replace(NPY, name="npz", title="a .npz file", suffixes=(".npz",), lay_out=_npz)
+PT2 = Format("pt2", "a torch.export program", holds_code=True)
+PACKAGE = Format("package", "a torch.package archive", holds_code=True, may_run=False)

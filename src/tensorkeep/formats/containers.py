@@ -9,7 +9,9 @@ from tensorkeep.errors import FormatError, TensorkeepError
 from tensorkeep.files.sources import Source
 from tensorkeep.formats import tar_headers, wrong_files
 from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.formats.exported import package, pt2
 from tensorkeep.formats.legacy import tar
+from tensorkeep.formats.numpy import npz
 from tensorkeep.formats.zip import listing as zip_listing
 from tensorkeep.formats.zip import reader as zip_reader
 
@@ -43,5 +45,7 @@ class Container(NamedTuple):
         return None
 
 
-ZIP = Container(zip_listing.matches, zip_listing.list_zip, [zip_reader], wrong_files.other_zip)
+# A torch.package may have a `data.pkl` too, so it comes before the zip of `torch.save`.
+_IN_A_ZIP: list[ContentReader] = [npz, pt2, package, zip_reader]
+ZIP = Container(zip_listing.matches, zip_listing.list_zip, _IN_A_ZIP, wrong_files.other_zip)
 TAR = Container(tar_headers.matches, tar.list_tar, [tar], lambda _: None)

@@ -21,6 +21,7 @@ from tensorkeep.formats.dcp import reader as dcp
 from tensorkeep.formats.document import Document, FileReader, FolderReader, ReadOptions
 from tensorkeep.formats.legacy import bare_pickle
 from tensorkeep.formats.legacy import reader as legacy
+from tensorkeep.formats.numpy import npy
 from tensorkeep.formats.ranks import reader as ranks
 from tensorkeep.formats.recording import RecordingFolder, pattern_of
 from tensorkeep.formats.safetensors import pieces as safetensors_pieces
@@ -31,7 +32,7 @@ from tensorkeep.formats.zero import latest as zero_run
 from tensorkeep.formats.zero import reader as zero
 
 # safetensors is first because it begins with a length, which could spell any other mark.
-_MARKED: list[FileReader] = [safetensors, legacy]
+_MARKED: list[FileReader] = [safetensors, legacy, npy]
 _CONTAINERS = [containers.ZIP, containers.TAR]
 _GUESSED: list[FileReader] = [bare_pickle, t7]  # they have no magic number to go by
 # Their checkpoint is several files of a folder.

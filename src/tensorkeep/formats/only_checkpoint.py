@@ -11,7 +11,7 @@ from tensorkeep.formats.search import Failure, find_checkpoints
 
 
 def only_checkpoint(archive: ArchiveFolder, options: ReadOptions) -> Document:
-    """The one checkpoint of an archive. Those without tensors, such as settings, do not count."""
+    """The one checkpoint of an archive. Settings and numpy's files count only if they are alone."""
     if archive.contents.damage and not options.salvage:
         raise archive.contents.damage
     with ExitStack() as others:
@@ -34,18 +34,24 @@ def _candidates(
 ) -> tuple[dict[str, Document | Failure], list[str]]:
     """Up to two that the archive may stand for, left open, and the paths of all checkpoints."""
     best: dict[str, Document | Failure] = {}
-    best_has_tensors, paths = False, []
+    best_rank, paths = 0, []
     for found in find_checkpoints(archive, options):
         if not (result := found.document or found.error) or result is archive.contents.damage:
             continue
         paths.append(found.path + "/" * found.is_folder)
-        has_tensors = not found.document or bool(found.document.table.by_storage())
-        if has_tensors and not best_has_tensors:
+        if (rank := _rank(found.document)) > best_rank:
             cleanup.close()
-            best, best_has_tensors = {}, True
-        if has_tensors == best_has_tensors and len(best) < 2:
+            best, best_rank = {}, rank
+        if rank == best_rank and len(best) < 2:
             best[paths[-1]] = result
             if found.document:
                 cleanup.callback(found.document.close)
                 found.document = None  # so that the search leaves it open
     return best, sorted(paths)
+
+
+def _rank(document: Document | None) -> int:
+    """2 for tensors or an unreadable file, 1 for numpy arrays alone, and 0 for neither."""
+    if document is None or document.table.bare:
+        return 2
+    return max((1 if view.array else 2 for view in document.table.views), default=0)

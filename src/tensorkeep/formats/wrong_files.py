@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from tensorkeep.errors import CorruptError, FormatError, TensorkeepError, TruncatedError, listing
 from tensorkeep.files import places
+from tensorkeep.formats import joblib
 from tensorkeep.formats.archives.base import Archive
 
 _FETCH = "Fetch the file from its direct link, with any login that it needs"
@@ -23,7 +24,6 @@ _SIGNATURES = [
     (rb"lmgg|fmgg|tjgg", "a GGML model", "Read it with the program that it was made for"),
     (rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x3a\x42]", "an ONNX model", "Read it with onnx.load"),
     (rb"\x89HDF\r\n", "an HDF5 file", "Read it with h5py, or with Keras if it is a model"),
-    (rb"\x93NUMPY", "a NumPy .npy array", "Read it with numpy.load"),
     (rb"MATLAB \d", "a MATLAB file", "Read it with scipy.io.loadmat or h5py"),
     (rb"....TFL3", "a TensorFlow Lite model", "Read it with LiteRT"),
     (rb"....ET\d\d", "an ExecuTorch program", "Open the checkpoint that it was exported from"),
@@ -33,7 +33,7 @@ _SIGNATURES = [
         "If you trust it, load it with torch.jit.load and save it with torch.jit.save",
     ),
     (rb"\x28\xb5\x2f\xfd", "a Zstandard file", "Decompress it with `zstd -d`"),
-    (rb"\x04\x22\x4d\x18", "an LZ4 file", "Decompress it with `lz4 -d`"),
+    (rb"\x04\x22\x4d\x18", "an LZ4 file", "Decompress it with `lz4 -d`, or read it with joblib"),
     (rb"7z\xbc\xaf\x27\x1c", "a 7-Zip archive", _UNPACK),
     (rb"Rar!\x1a\x07", "a RAR archive", _UNPACK),
     (rb"PK\x05\x06", "an empty zip file", "Check what wrote it"),
@@ -65,7 +65,7 @@ def by_signature(head: bytes) -> TensorkeepError | None:
             "finished",
             "Fetch it again",
         )
-    return None
+    return joblib.compressed_refusal(head)
 
 
 def unknown_file(head: bytes) -> FormatError:
@@ -86,18 +86,8 @@ def unknown_file(head: bytes) -> FormatError:
 def other_zip(names: list[str]) -> TensorkeepError | None:
     """The error for a zip file without a checkpoint's pickle, unless it is a mere archive."""
     below_root = {name.partition("/")[2] for name in names}
-    if names and all(name.endswith(".npy") for name in names):
-        return _not_a_checkpoint("a NumPy .npz archive", "Read it with numpy.load")
     if "model.weights.h5" in names:
         return _not_a_checkpoint("a Keras model", "Read it with keras.saving.load_model")
-    if below_root & {"archive_format", "serialized_exported_program.json"} or (
-        "serialized_exported_program.json" in names
-    ):
-        return _not_a_checkpoint("a torch.export program", "If you trust it, use torch.export.load")
-    if ".data/extern_modules" in below_root:
-        return _not_a_checkpoint(
-            "a torch.package archive", "If you trust it, use torch.package.PackageImporter"
-        )
     if "version" in below_root and below_root & {"data/0", "byteorder"}:
         return CorruptError("the zip lacks its record 'data.pkl'", "Fetch the file again")
     return None

@@ -19,6 +19,7 @@ from tensorkeep.errors import CorruptError, TensorkeepError, UnsafeError
 from tensorkeep.frameworks.permissions import REFUSED, Permissions
 from tensorkeep.frameworks.safe_types.registry import Known, SafeType
 from tensorkeep.pickling.containers import Containers
+from tensorkeep.pickling.rebuilders import original_arguments
 
 _RECONSTRUCTOR = Global("copyreg", "_reconstructor")
 _DECLINED = (TypeError, ValueError, LookupError, ArithmeticError, AttributeError, RuntimeError)
@@ -53,6 +54,10 @@ class Materializer(Copier):
 
     def make_subclass(self, cls: Any, tensor: Any) -> Any:
         """`tensor` as an instance of an allowed class, or `REFUSED` if the framework has none."""
+        return REFUSED
+
+    def reduce_tensor(self, tensor: Any) -> Any:
+        """The function and arguments that pickle `tensor`, or `REFUSED` if it is not torch's."""
         return REFUSED
 
     def set_subclass_state(self, tensor: Any, state: Any) -> None:
@@ -101,7 +106,8 @@ class Materializer(Copier):
         if id(node) in self.copies:
             return self.copies[id(node)]
         live = Call(callee, node.how, node.args[:skip] + args, kwargs)
-        kind = self.known_for(name).kinds.get(name) if name and node.how != "subclass" else None
+        is_tensor = node.how in ("subclass", "rebuilt")
+        kind = self.known_for(name).kinds.get(name) if name and not is_tensor else None
         made = self._create_ordinary(kind, live) if kind else REFUSED
         if made is REFUSED:
             kind, made = None, self._create_foreign(name, live)
@@ -177,6 +183,10 @@ class Materializer(Copier):
             return REFUSED
         if live.how == "subclass":
             return self.make_subclass(target, live.args[0])
+        if live.how == "rebuilt":
+            reduced = self.reduce_tensor(live.args[0])
+            is_refused = reduced is REFUSED
+            return REFUSED if is_refused else target(*original_arguments(live.args, *reduced))
         if name is not None and name is not live.callee:
             if not isinstance(target, type) or not _is_plain_base(live, target):
                 return REFUSED

@@ -14,6 +14,7 @@ from tensorkeep.core.tree.nodes import SEQUENCES, Call, Global, How, Node
 from tensorkeep.pickling import torch_reading
 from tensorkeep.pickling.containers import Containers
 from tensorkeep.pickling.numpy_arrays import FROM_BUFFER, as_array
+from tensorkeep.pickling.rebuilders import as_rebuilt
 from tensorkeep.pickling.shortcut import TENSOR_FUNCTION
 from tensorkeep.pickling.strings import Python2Strings
 
@@ -83,6 +84,9 @@ class Interpreter:
                     return made
         elif type(callee) is not Call:
             raise TypeError(f"a {type(callee).__name__} cannot be called")
+        if how == "call" and (rebuilt := as_rebuilt(callee, args)):
+            self._pay_for_copies(args)
+            return rebuilt
         call = Call(callee, how, args, kwargs or None)
         self._strings.restore_arguments(call)
         return self._array_or(call) if type(callee) is Global and callee in FROM_BUFFER else call

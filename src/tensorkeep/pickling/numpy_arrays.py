@@ -28,7 +28,8 @@ RECONSTRUCT = _in_both_cores("multiarray", "_reconstruct")
 FROM_BUFFER = _in_both_cores("numeric", "_frombuffer")  # from protocol 5 on
 SCALAR = _in_both_cores("multiarray", "scalar")
 ARRAY_MAKERS = RECONSTRUCT | FROM_BUFFER
-DATA_NAMES = ARRAY_MAKERS | SCALAR | {DTYPE, NDARRAY}
+FROM_DESCR = Global("numpy.lib.format", "descr_to_dtype")  # see numpy_descr.py
+DATA_NAMES = ARRAY_MAKERS | SCALAR | {DTYPE, NDARRAY, FROM_DESCR}
 
 _BYTEARRAY = Global("builtins", "bytearray")
 BY_TYPE_CODE = {"b1": DTYPES["bool"]} | {
@@ -63,7 +64,9 @@ def array_on(
 
 def as_array(call: Node, *, as_text: bool = False) -> Tensor | None:
     """The tensor that a finished call stands for, if it makes an array of numbers."""
-    if not calls(call, ARRAY_MAKERS) or call.items or call.entries or call.kwargs or call.setter:
+    if not calls(call, ARRAY_MAKERS) or call.items or call.entries or call.kwargs:
+        return None
+    if call.setter or call.effects:
         return None
     axes = None
     match call.callee in RECONSTRUCT, call.args, call.state:
@@ -77,7 +80,7 @@ def as_array(call: Node, *, as_text: bool = False) -> Tensor | None:
             return None
     dtype, is_big_endian = _element_type(described)
     data = _bytes_of(data)
-    if not dtype or data is None or not _are_counts(shape) or type(fortran) not in (bool, int):
+    if not dtype or data is None or not are_counts(shape) or type(fortran) not in (bool, int):
         return None
     if prod(shape) * dtype.itemsize != len(data):
         return None
@@ -98,14 +101,10 @@ def array_call(array: Tensor) -> Call:
     """The call by which numpy pickles such an array. It reads the array's values."""
     assert array.array
     package, is_big_endian, _ = array.array
-    fortran = is_fortran(array)
-    flipped = replace(array, shape=array.shape[::-1], strides=array.strides[::-1])
-    stored = (flipped if fortran else array).row_major()
+    stored, fortran = saved_bytes(array), is_fortran(array)
     dtype = _dtype_call(array.dtype, is_big_endian)
     if is_big_endian:
-        swapped = SwappedStorage(stored)
-        swapped.word = array.dtype.word
-        data = Call(_BYTEARRAY, args=(swapped.read(),))
+        data = Call(_BYTEARRAY, args=(stored.read(),))
         args = (data, dtype, array.shape, "F" if fortran else "C")
         return Call(Global(f"{package}.numeric", "_frombuffer"), args=args)
     owner = stored.owner if type(stored) is MemoryStorage else None
@@ -113,6 +112,17 @@ def array_call(array: Tensor) -> Call:
     state = (1, array.shape, dtype, fortran, owner if is_whole else stored.read())
     callee = Global(f"{package}.multiarray", "_reconstruct")
     return Call(callee, args=(NDARRAY, (0,), b"b"), state=state)
+
+
+def saved_bytes(array: Tensor) -> Storage:
+    """Its elements in the order, and the byte order, in which numpy would save them."""
+    flipped = replace(array, shape=array.shape[::-1], strides=array.strides[::-1])
+    stored = (flipped if is_fortran(array) else array).row_major()
+    if not (array.array and array.array.big_endian):
+        return stored
+    swapped = SwappedStorage(stored)
+    swapped.word = array.dtype.word
+    return swapped
 
 
 def is_fortran(array: Tensor) -> bool:
@@ -157,7 +167,7 @@ def _bytes_of(data: Node) -> bytes | None:
     return data if type(data) is bytes else None
 
 
-def _are_counts(values: Node) -> bool:
+def are_counts(values: Node) -> bool:
     return (
         type(values) is tuple
         and len(values) <= MOST_DIMS
@@ -166,7 +176,7 @@ def _are_counts(values: Node) -> bool:
 
 
 def _transposed(array: Tensor, axes: Node) -> Tensor | None:
-    if not _are_counts(axes) or sorted(axes) != list(range(len(array.shape))):
+    if not are_counts(axes) or sorted(axes) != list(range(len(array.shape))):
         return None
     shape, strides = (tuple(each[axis] for axis in axes) for each in (array.shape, array.strides))
     return replace(array, shape=shape, strides=strides)

@@ -18,7 +18,7 @@ from tensorkeep.core.limits import Budget
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import ATOMS, Call, Global, How, Node, nodes
 from tensorkeep.errors import FormatError, ProgramError
-from tensorkeep.pickling import torch_reading
+from tensorkeep.pickling import effects, torch_reading
 from tensorkeep.pickling.containers import Containers
 from tensorkeep.pickling.interpret import Interpreter, Maker
 from tensorkeep.pickling.scanner import Fetch, Scanner
@@ -114,6 +114,9 @@ class _Reader(Scanner):
         top = self._stack.pop()
         if type(top) is Call and self._is_state_setter(top):
             top.args[0].setter, top.args[0].state = top.callee, top.args[1]
+        elif type(top) is Call and self._top_is_a_call() and effects.is_completion(top):
+            self._spend(len(self._stack[-1].effects) // 8)
+            self._stack[-1].effects += (top,)
         elif not self.data.startswith((b"g", b"h", b"j"), self.position):
             # Followed by a GET, it is the pickler's own second copy of an object in a cycle.
             self._discarded.append(top)
@@ -174,6 +177,8 @@ class _Reader(Scanner):
         target = self._target()
         if type(target) is Call:
             target.entries += entries
+        elif type(target) is dict and self.data.startswith(b"0", self.position):  # then POP
+            self._add_late_entries(target, entries)
         else:
             self._containers.add_entries(target, entries)
 
@@ -273,6 +278,15 @@ class _Reader(Scanner):
 
     def _instantiate(self, callee: Node, args: list[Node]) -> None:
         self._stack.append(self._interpreter.call(callee, "call" if args else "new", tuple(args)))
+
+    def _top_is_a_call(self) -> bool:
+        return bool(self._stack) and type(self._stack[-1]) is Call
+
+    def _add_late_entries(self, target: dict[Node, Node], entries: list[Any]) -> None:
+        if len(self._stack) > 1 and type(self._stack[-2]) is Call:
+            self._stack[-1] = effects.late_entries(target, self._containers.make(dict, entries))
+        else:
+            self._containers.add_entries(target, entries)
 
     def _is_state_setter(self, call: Call) -> bool:
         target = self._stack[-1] if self._stack else None

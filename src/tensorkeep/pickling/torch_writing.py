@@ -12,6 +12,7 @@ from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor
 from tensorkeep.core.tree.nodes import Call, Global, Node, Table
 from tensorkeep.errors import UnsavableError
 from tensorkeep.pickling.numpy_arrays import array_call
+from tensorkeep.pickling.rebuilders import original_arguments, takes_a_view
 from tensorkeep.pickling.torch_reading import (
     FROM_TYPE,
     LAYOUT,
@@ -66,6 +67,8 @@ class TensorSpelling:
 
     def call(self, node: AnyTensor | Call) -> Call:
         """The call that makes a tensor, or an instance of a subclass."""
+        if isinstance(node, Call) and node.how == "rebuilt":
+            return self._through_its_function(node)
         if isinstance(node, Call):
             inner = node.args[0]
             made = inner if type(inner) is Call and inner.how == "call" else self.call(inner)
@@ -82,6 +85,16 @@ class TensorSpelling:
         if node.requires_grad and not has_flag:
             made = _from_type(made, TENSOR, {"requires_grad": True})
         return _from_type(made, TENSOR, node.attributes) if node.attributes else made
+
+    def _through_its_function(self, node: Call) -> Call:
+        made = self.call(node.args[0])
+        if takes_a_view(node.args) and made.callee != rebuild("tensor_v2"):
+            raise UnsavableError(
+                f"{node.name} takes a tensor's dtype from its storage, and no storage can be "
+                f"declared as {node.args[0].dtype} here",
+                "Leave that tensor's dtype as it is",
+            )
+        return replace(node, how="call", args=original_arguments(node.args, made.callee, made.args))
 
     def _view(self, tensor: Tensor) -> tuple[Call, bool]:
         """The call, and whether it carries `requires_grad`."""

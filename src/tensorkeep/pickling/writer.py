@@ -188,7 +188,9 @@ class _Writer:
         return chain.from_iterable(batches(iter(values)))
 
     def _object(self, call: Call) -> _Steps:
-        return self._rebuilt(call) if call.how == "subclass" else self._call(call, call)
+        return (
+            self._rebuilt(call) if call.how in ("subclass", "rebuilt") else self._call(call, call)
+        )
 
     def _rebuilt(self, node: AnyTensor | Call) -> _Steps:
         return self._call(node, self._spelling.call(node))
@@ -212,6 +214,9 @@ class _Writer:
             elif call.state is not None:
                 yield call.state
                 self._out.append(pickle.BUILD)
+            for effect in call.effects:
+                yield effect
+                self._out.append(pickle.POP)
 
     def _tensor(self, tensor: Tensor) -> _Steps | None:
         """Most tensors differ from an earlier one only in their storage and offset.

@@ -11,6 +11,7 @@ from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor
 from tensorkeep.core.tree.nodes import ATOMS, SEQUENCES, Call, Global, Node
 from tensorkeep.pickling.numpy_arrays import RECONSTRUCT, SCALAR, calls
+from tensorkeep.pickling.numpy_descr import Described
 
 Texts = dict[tuple[int, int], str | None]  # by a node's id and the depth left
 _LONGEST = 60
@@ -78,6 +79,8 @@ def numpy_text(node: Node) -> str | None:
             order = ">" if dtype.state[1] == ">" else "<"
             raw = data.encode("latin1") if type(data) is str else data
             return f"{struct.unpack(order + _NUMPY_CODES[_code(dtype)], raw)[0]:.9g}"
+        if described := Described.of(node):
+            return shortened(f"numpy {described.descr!s:.40}{list(described.shape[:16])}")
         if calls(node, RECONSTRUCT):
             shape, dtype, _, data = node.state[-4:]
         else:

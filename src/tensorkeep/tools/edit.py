@@ -24,6 +24,7 @@ from tensorkeep.tools.transforms.setting import Changed, set_values
 from tensorkeep.tools.write.destination import Destination
 from tensorkeep.tools.write.draft import Draft
 from tensorkeep.tools.write.like_source import (
+    format_for,
     lossless_format,
     prepare_destination,
 )
@@ -132,7 +133,7 @@ def edit(
 def _new_format(own: Format, destination: Destination | None) -> Format:
     """That of the source, unless it holds only tensors and the name asks for another."""
     named = destination.format if destination else None
-    return named if named and not own.holds_trees else own
+    return named if named and not own.holds_trees else format_for(own, destination)
 
 
 def _annex(job: Rewrite, format: Format) -> Annex:

@@ -25,7 +25,7 @@ from tensorkeep.core.tree.paths import walk
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.files import partial, places
 from tensorkeep.files.places import Place, StorageOptions
-from tensorkeep.formats.catalog import SAFETENSORS, ZIP, Annex
+from tensorkeep.formats.catalog import NPZ, SAFETENSORS, ZIP, Annex
 from tensorkeep.formats.document import Document
 from tensorkeep.tools.damage import Damage
 from tensorkeep.tools.doubts import (
@@ -100,6 +100,7 @@ def recover(
 
     `dst` is a file that `torch.load` opens. If its name ends in `.safetensors`, as that of a
     safetensors source may, it lacks the lost tensors, since that format has no meta tensors.
+    So does a `.npz` file that is recovered to one.
     Unless checksums showed all of `src` to be intact, `dst` says so, and `verify` repeats it.
 
     Args:
@@ -125,6 +126,11 @@ def recover(
         if destination.format is SAFETENSORS:
             tree = {name: tensor for name, tensor in tree.items() if not tensor.is_meta}
             format, annex = SAFETENSORS, Annex(metadata=document.metadata)
+        elif document.format is NPZ and destination.name.lower().endswith(NPZ.suffixes):
+            tree = {
+                k: tree[k] for k, old in document.tree.items() if id(old) not in losses.stand_ins
+            }
+            format, annex = NPZ, Annex(extras)
         else:
             # Records that no tensor uses may bear the names that the new file's tensors get.
             kept = {k: s for k, s in extras.items() if not k.lower().startswith(("../", "data/"))}
@@ -187,7 +193,7 @@ class _Losses:
         if isinstance(tensor, Tensor) and tensor.layout == "strided" and not tensor.fault():
             hollow = self._hollow.setdefault(tensor.storage, MetaStorage(tensor.storage.nbytes))
             if hollow.nbytes < _LARGEST:
-                return replace(tensor, storage=hollow)
+                return replace(tensor, storage=hollow, array=None)
         # torch has no sparse, nested or quantized meta tensors that it can load.
         dtype = DTYPES["float32"] if tensor.dtype.kind == "quantized" else tensor.dtype
         dense = Tensor(MetaStorage(_LARGEST), dtype, tensor.shape, row_major_strides(tensor.shape))

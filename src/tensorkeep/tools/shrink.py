@@ -34,6 +34,7 @@ from tensorkeep.tools.transforms.removal import Dropped, dropped_lines
 from tensorkeep.tools.write.destination import Destination
 from tensorkeep.tools.write.draft import Draft
 from tensorkeep.tools.write.like_source import (
+    format_for,
     is_several_files,
     lossless_format,
     prepare_destination,
@@ -133,6 +134,7 @@ def shrink(
     with Rewrite(src, progress, storage_options) as job:
         document = job.source
         format = lossless_format(document, "shrink", drop_optimizer=drop_optimizer)
+        format = format_for(format, destination)
         job.settle_unused()
         if dedupe and not format.holds_ties:
             raise UsageError(

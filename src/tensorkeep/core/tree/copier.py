@@ -124,6 +124,8 @@ class Copier:
             copy.entries.append(((yield key), (yield value)))
         copy.state = yield source.state
         copy.setter = yield source.setter
+        if source.effects:
+            copy.effects = tuple((yield from self.each(source.effects)))
 
     def tensor(self, node: Tensor | Composite) -> Steps:
         copy = self.copies[id(node)] = replace(self.contents(node))

@@ -6,8 +6,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from tensorkeep.core.tree.children import contents
 from tensorkeep.core.tree.nn_modules import flatten_module
-from tensorkeep.core.tree.nodes import Node
+from tensorkeep.core.tree.nodes import Call, Node
 from tensorkeep.core.tree.paths import children, is_module, tensors_by_path, walk
 from tensorkeep.core.tree.selection import suggestion
 from tensorkeep.errors import UsageError, listing
@@ -22,7 +23,8 @@ def entries(node: Node) -> Mapping[str, Node]:
     if isinstance(node, Mapping) and all(type(name) is str for name in node):
         return node
     found: dict[str, Node] = {}
-    for child in children(node):
+    stands_for = contents(node) if type(node) is Call else None
+    for child in children(node) if stands_for is None else stands_for:
         inside = entries(child.value) if child.name is None else {child.name: child.value}
         for name, value in inside.items():
             found[f"{name}#{len(found)}" if name in found else name] = value  # such as 1 and "1"

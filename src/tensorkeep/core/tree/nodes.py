@@ -38,6 +38,7 @@ How = Literal[
     "call",  # callee(*args)
     "new",  # callee.__new__(callee, *args, **kwargs)
     "subclass",  # the tensor args[0], viewed as the class callee
+    "rebuilt",  # the tensor args[0], through the function callee: see pickling/rebuilders.py
     "reference",  # the callee itself; only inside an Opaque, since a tree has Global for it
 ]
 
@@ -59,6 +60,7 @@ class Call:
     entries: list[tuple[Node, Node]] = field(default_factory=list)
     state: Node = None
     setter: Node = None  # a function that applies the state, in place of __setstate__
+    effects: tuple[Node, ...] = ()  # calls that then complete it, and whose results are discarded
 
     @property
     def name(self) -> str:
@@ -101,7 +103,8 @@ def parts(node: Node) -> Iterable[Node]:
         return node  # type: ignore[no-any-return]
     if kind is Call:
         made_from = (node.callee, node.args, node.kwargs)
-        return (*made_from, *node.items, *chain(*node.entries), node.state, node.setter)
+        contents = (*node.items, *chain(*node.entries))
+        return (*made_from, *contents, node.state, node.setter, *node.effects)
     if kind is Composite:
         return (node.attributes, *node.views())
     return ()

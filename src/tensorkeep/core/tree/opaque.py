@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+from tensorkeep.core.tree.disguises import Slot, boxed_slot, contents_slot
 from tensorkeep.core.tree.foreign import allow_advice
 from tensorkeep.core.tree.nn_modules import flatten_module
 from tensorkeep.core.tree.nodes import Call
@@ -45,6 +46,9 @@ class Opaque:
             ) from None
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if contents_slot(self.pickled) and not name.startswith("_"):
+            self[name] = value
+            return
         holders = self.pickled.attribute_dicts()
         if not holders:
             raise AttributeError(f"{self!r} was saved without attributes, so it takes none")
@@ -64,6 +68,10 @@ class Opaque:
         raise KeyError(key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        if slot := contents_slot(self.pickled):
+            holder, key = _entry_slots(slot.value).get(key, (slot.value, key))
+            holder[key] = value
+            return
         entries = self.pickled.entries
         if not entries:
             raise TypeError(f"{self!r} was not saved as a mapping, so it takes no entries")
@@ -88,6 +96,8 @@ class Opaque:
         """The entries of a mapping, or else the attributes."""
         if self.pickled.entries:
             return list(self.pickled.entries)
+        if slot := contents_slot(self.pickled):
+            return [(key, entry.value) for key, entry in _entry_slots(slot.value).items()]
         return [entry for holder in self._holders() for entry in holder.items()]
 
     def keys(self) -> list[Any]:
@@ -140,6 +150,8 @@ class Opaque:
     def _sequence(self) -> Any:
         """The items of a list, of a numbered module such as Sequential, or of a named tuple."""
         call = self.pickled
+        if slot := contents_slot(call):
+            return self.values() if type(slot.value) is list else None
         if call.items or isinstance(call.state, list):
             return call.items or call.state
         if "0" in (layers := module_fields(call).get("_modules", {})):
@@ -149,3 +161,10 @@ class Opaque:
     def _how_to_allow(self) -> str:
         advice = "To get the real object, import {} and pass it to load() in allow=[...]"
         return allow_advice([self.pickled.name], advice, are_classes=self.pickled.how == "new")
+
+
+def _entry_slots(contents: Any) -> dict[Any, Slot]:
+    """Where each value is, of an object that stands for a dict or a list."""
+    keys = contents if isinstance(contents, dict) else range(len(contents))
+    records = {key: each.pickled if type(each := contents[key]) is Opaque else None for key in keys}
+    return {key: boxed_slot(record) or Slot(contents, key) for key, record in records.items()}

@@ -3,49 +3,31 @@
 from __future__ import annotations
 
 import copy
-from collections import OrderedDict, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from tensorkeep.core import limits
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor
+from tensorkeep.core.tree.children import (
+    MODULE_REGISTRIES,
+    Child,
+    children,
+    is_module,
+    module_fields,
+)
 from tensorkeep.core.tree.copier import substitute
-from tensorkeep.core.tree.nodes import ATOMS, SEQUENCES, Call, Global, Node, is_tensor
+from tensorkeep.core.tree.nodes import ATOMS, Call, Node, is_tensor
 
-# A "key" is a dict key, or another part of its holder that edits leave alone.
-Role = Literal["root", "entry", "key", "item", "attribute", "parameter", "buffer", "module"]
-MODULE_REGISTRIES: dict[str, Role] = {
-    "_parameters": "parameter",
-    "_buffers": "buffer",
-    "_modules": "module",
-}
-# Calls that only move their first argument or make it a parameter, so that it keeps their path.
-_MOVERS = {
-    Global("torch._utils", f"_rebuild_{name}")
-    for name in ("device_tensor_from_cpu_tensor", "device_tensor_from_numpy", "parameter")
-}
-# Modules that keep in their first argument the module that they run, and their own attributes.
-_COMPILED = {Global("torch._dynamo.eval_frame", "OptimizedModule")}
-_TRACED = {Global("torch.fx.graph_module", "reduce_graph_module")}
+__all__ = [
+    "GONE", "MODULE_REGISTRIES", "Child", "Visit", "children", "edit", "is_module", "module_fields",
+    "paths_by_storage", "tensors_by_path", "walk",
+]  # fmt: skip
+
 _SPARE_REVISITS = 20_000
 GONE: Any = object()
-
-
-class Child(NamedTuple):
-    """One step of a path: `value` is `holder[key]`, or a field of `holder` if that is a Call."""
-
-    name: str | None  # None where the step adds nothing to the path
-    value: Node
-    role: Role
-    holder: Node
-    key: Any
-
-    @property
-    def slot(self) -> tuple[int, Any]:
-        """The same for every path that leads through this place."""
-        return id(self.holder), (self.role == "key", self.key)
 
 
 class Visit(NamedTuple):
@@ -58,36 +40,6 @@ class Visit(NamedTuple):
     @property
     def value(self) -> Node:
         return self.child.value
-
-
-def children(node: Node) -> list[Child]:
-    """What a user would call the contents of `node`."""
-    if isinstance(node, dict):
-        return _named(node, "entry")
-    if type(node) in SEQUENCES:
-        return _numbered(node)
-    if type(node) is Call:
-        return _call_children(node)
-    if is_tensor(node) and node.attributes:
-        return _named(node.attributes, "attribute")
-    return []
-
-
-def module_fields(node: Node) -> dict[Any, Node]:
-    """The attributes of what was a `torch.nn.Module`, of whatever class. Of other nodes, none."""
-    if type(node) is not Call:
-        return {}
-    if _wraps(node, _COMPILED):
-        return {"_parameters": {}, "_modules": {"_orig_mod": node.args[0]}}
-    fields = node.args[0] if _wraps(node, _TRACED) else node.state
-    has_registries = isinstance(fields, dict) and all(
-        isinstance(fields.get(name), dict) for name in ("_parameters", "_modules")
-    )
-    return fields if has_registries else {}
-
-
-def is_module(node: Node) -> bool:
-    return bool(module_fields(node))
 
 
 def walk(root: Node) -> Iterator[Visit]:
@@ -227,74 +179,6 @@ class _Graph:
                 if not waiting[parent]:
                     finite.append(parent)
         return set(finite)
-
-
-def _named(mapping: dict[Any, Node], role: Role) -> list[Child]:
-    found: list[Child] = []
-    for index, (key, value) in enumerate(mapping.items()):
-        found += _entry(index, key, Child(key, value, role, mapping, key))
-    if type(mapping) is OrderedDict:
-        extra = [(name, value) for name, value in vars(mapping).items() if name != "_metadata"]
-        found += [Child(name, value, "key", mapping, name) for name, value in extra]
-    return found
-
-
-def _entry(index: int, key: Node, child: Child) -> tuple[Child, ...]:
-    """Name an entry by its key. A key that is no plain value gets a path of its own."""
-    if type(key) is str:
-        return (child,)
-    if (name := _key_name(key)) is not None:
-        return (child._replace(name=name),)
-    own_path = child._replace(name=f"<key {index}>", value=key, role="key")
-    return own_path, child._replace(name=f"<{index}>")
-
-
-def _key_name(key: Node) -> str | None:
-    if type(key) is bytes:
-        return key.decode("utf-8", "backslashreplace")
-    values = key if type(key) is tuple else (key,)
-    if all(type(v) in ATOMS and not (type(v) is int and v.bit_length() > 256) for v in values):
-        return str(key) if len(values) <= 16 else None
-    return None
-
-
-def _numbered(values: Any, prefix: str = "") -> list[Child]:
-    return [Child(f"{prefix}{at}", value, "item", values, at) for at, value in enumerate(values)]
-
-
-def _wraps(call: Call, callees: set[Global]) -> bool:
-    return bool(call.args) and type(call.callee) is Global and call.callee in callees
-
-
-def _call_children(call: Call) -> list[Child]:
-    found: list[Child] = []
-    attribute_dicts, module = call.attribute_dicts(), is_module(call)
-    if (call.args and call.how == "subclass") or _wraps(call, _MOVERS):
-        found.append(Child(None, call.args[0], "item", call.args, 0))
-    elif module and _wraps(call, _TRACED):
-        attribute_dicts = [call.args[0], *attribute_dicts]
-        found += _numbered(call.args, "args.")[1:]
-    elif _wraps(call, _COMPILED):
-        found.append(Child("_orig_mod", call.args[0], "item", call.args, 0))
-        found += _numbered(call.args, "args.")[1:]
-    else:
-        # The arguments of a named tuple are its items.
-        found += _numbered(call.args, "args." if call.items or call.entries or call.state else "")
-    found += _named(call.kwargs or {}, "attribute")
-    found += [Child(str(at), v, "item", call, ("items", at)) for at, v in enumerate(call.items)]
-    for at, (key, value) in enumerate(call.entries):
-        found += _entry(at, key, Child(key, value, "entry", call, ("entries", at)))
-    for attributes in attribute_dicts:
-        for child in _named(attributes, "attribute"):
-            role = MODULE_REGISTRIES.get(child.name or "") if module else None
-            found += (
-                _named(child.value, role) if role and isinstance(child.value, dict) else [child]
-            )
-    if call.state is not None and not attribute_dicts:
-        found.append(Child("state", call.state, "attribute", call, "state"))
-    if type(call.callee) is not Global:
-        found.append(Child("callee", call.callee, "key", call, "callee"))
-    return found
 
 
 def _join(parent: Visit | None, name: str | None) -> str:

@@ -38,7 +38,7 @@ class ZipArchive(Archive):
         record = self._listed[name]
         member: Source
         if record.method == layout.STORED:
-            member = _Stored(name, self._records.storage(record), self.source)
+            member = StorageSource(name, self._records.storage(record), self.source)
         elif record.method in ZIP_METHODS:
             raw = record._replace(method=layout.STORED, crc=0, size=record.stored_size)
             member = _Compressed(name, record, self._records.storage(raw), self._admit)
@@ -64,7 +64,7 @@ class ZipArchive(Archive):
         limits.check_expansion(self.source.stored_size, self._expanded_bytes, "its members")
 
 
-class _Stored(Source):
+class StorageSource(Source):
     """Read where it lies. Its checksum is of the whole, so that only `verify` can use it."""
 
     def __init__(self, name: str, stored: Storage, archive: Source) -> None:

@@ -9,9 +9,9 @@ from functools import partial
 from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.core.tensors.storage import MemoryStorage
 from tensorkeep.core.tree.nodes import Global, Node
-from tensorkeep.errors import CorruptError, FormatError
+from tensorkeep.errors import CorruptError
 from tensorkeep.files.sources import Source
-from tensorkeep.formats import catalog
+from tensorkeep.formats import catalog, joblib
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.legacy.cursor import Cursor
 from tensorkeep.formats.legacy.embedded import embedded_storages
@@ -43,9 +43,7 @@ def read(source: Source, options: ReadOptions) -> Document:
         tree = cursor.pickle(makers=embedded_storages(reading) | _listed_storages(reading))
     except CorruptError:
         if any(name.module.endswith("joblib.numpy_pickle") for name in reading.names):
-            raise FormatError(
-                "it is a joblib file, not a checkpoint", "If you trust it, use joblib.load"
-            ) from None
+            raise joblib.refusal() from None
         raise
     document = Document(catalog.PICKLE, tree, [source], reading)
     document.trailing_bytes = source.size - cursor.position

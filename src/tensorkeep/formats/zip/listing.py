@@ -25,6 +25,11 @@ class ZipListing(NamedTuple):
     def names(self) -> list[str]:
         return [record.path.decode("utf-8", "replace") for record in self.records]
 
+    @property
+    def is_from_torch_save(self) -> bool:
+        """Whether its first record says so, which spares going through very many names."""
+        return any(each.path.partition(b"/")[2] == b"data.pkl" for each in self.records[:1])
+
 
 def matches(head: bytes, source: Source) -> bool:
     return head.startswith(layout.LOCAL_MARK) or bool(_FIRST_NAME.match(head, layout.LOCAL.size))

@@ -18,6 +18,7 @@ from tensorkeep.core.tensors.views import MOST_DIMS
 from tensorkeep.core.tree.nodes import Global
 from tensorkeep.frameworks.safe_types.registry import Known, SafeType, only, require
 from tensorkeep.pickling import numpy_arrays
+from tensorkeep.pickling.numpy_descr import item_size
 
 _TYPE_CODE = re.compile(r"[biufcmMOSUV]\d{0,9}")
 _TIME_UNIT = re.compile(r"[A-Za-z]{1,7}")
@@ -29,6 +30,11 @@ def _dtype(code: Any, _align: Any = False, _copy: Any = True) -> np.dtype[Any]:
         return np.dtype(code)
     require(_TYPE_CODE.fullmatch(only(str, code)))
     return np.dtype("O" if code[0] == "O" else code)
+
+
+def _described_dtype(descr: Any) -> np.dtype[Any]:
+    require(item_size(descr) is not None)
+    return np.lib.format.descr_to_dtype(descr)
 
 
 def _string_dtype(coerce: Any, *missing: Any) -> Any:
@@ -168,6 +174,7 @@ KNOWN = Known(
     {
         numpy_arrays.DTYPE: SafeType(_dtype, _restore_dtype),
         Global("numpy._core._internal", "_convert_to_stringdtype_kwargs"): SafeType(_string_dtype),
+        numpy_arrays.FROM_DESCR: SafeType(_described_dtype),
         **dict.fromkeys(numpy_arrays.RECONSTRUCT, SafeType(_blank_array, _restore_array)),
         **dict.fromkeys(numpy_arrays.SCALAR, SafeType(_scalar)),
         **dict.fromkeys(numpy_arrays.FROM_BUFFER, SafeType(_from_buffer)),

@@ -103,6 +103,9 @@ class TorchMaterializer(Materializer):
         with torch._C.DisableTorchFunctionSubclass():
             return tensor.detach().as_subclass(cls).requires_grad_(tensor.requires_grad)
 
+    def reduce_tensor(self, tensor: Any) -> Any:
+        return tensor.__reduce_ex__(2) if isinstance(tensor, torch.Tensor) else REFUSED
+
     def set_subclass_state(self, tensor: Any, state: Any) -> None:
         if type(tensor).__setstate__ is not torch.Tensor.__setstate__:
             tensor.__setstate__(state)

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import methodcaller
 from typing import NamedTuple
 
+from tensorkeep.core.report import size_text
 from tensorkeep.core.roles.arrays import ArrayWeights, is_array
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor, without_array_form
 from tensorkeep.core.tree.copier import substitute
+from tensorkeep.core.tree.disguises import contents_slot, tensor_slot, wrapper_form
 from tensorkeep.core.tree.keys import rename
 from tensorkeep.core.tree.nn_modules import flatten_module, is_packed
 from tensorkeep.core.tree.nodes import Call, Node, is_tensor, nodes
-from tensorkeep.core.tree.paths import Visit, edit, is_module, walk
+from tensorkeep.core.tree.paths import Visit, children, edit, is_module, walk
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.tools.compare.items import Item, describe, list_contents
 
@@ -60,8 +62,24 @@ def without_modules(root: Node) -> Flattened:
     return Flattened(edit(root, changes), unregistered, packed)
 
 
+def without_containers(root: Node) -> tuple[Node, list[str]]:
+    """The tree with a flat dict for each TensorDict or the like, and the paths of those."""
+    changes: list[tuple[Visit, Node]] = []
+    outermost: Visit | None = None
+    for visit in walk(root):
+        outermost = outermost if outermost and visit.depth > outermost.depth else None
+        if not outermost and _stands_for_a_dict(visit.value):
+            outermost, flat = visit, _flat_entries(visit.value)
+            if any(map(is_tensor, flat.values())):
+                changes.append((visit, flat))
+    return edit(root, changes), [visit.path for visit, _ in changes]
+
+
 def flat_tensors(root: Node, left_out: list[LeftOut]) -> dict[str, AnyTensor]:
     """Every tensor by its path, with numpy arrays and bare storages as tensors."""
+    unknown = list(_unknown_bytes(root))
+    left_out += unknown
+    passed_over = {each.path for each in unknown}
     items = list(list_contents(root).values())
     holders: set[Item | None] = {None}
     for item in reversed(items):
@@ -69,6 +87,8 @@ def flat_tensors(root: Node, left_out: list[LeftOut]) -> dict[str, AnyTensor]:
             holders.update((item, item.parent))
     tensors: dict[str, AnyTensor] = {}
     for item in items:
+        if item.content.type == "storage" and item.path in passed_over:
+            continue
         if item.content.kind == "tensor":
             name, number = item.path or "tensor", 1
             while name in tensors:
@@ -111,6 +131,50 @@ def without_prefixes(root: Node, prefixes: Sequence[str]) -> Node:
     return root
 
 
+def _stands_for_a_dict(node: Node) -> bool:
+    slot = contents_slot(node) if type(node) is Call else None
+    return slot is not None and isinstance(slot.value, dict)
+
+
+def _flat_entries(container: Call) -> dict[str, Node]:
+    flat: dict[str, Node] = {}
+    inside: list[bool] = []  # for each depth, whether its entries are to be flattened
+    for visit in walk(container):
+        del inside[visit.depth :]
+        is_entry = not inside or (inside[-1] and visit.child.role != "key")
+        inside.append(is_entry and visit.entered and _stands_for_a_dict(visit.value))
+        if is_entry and not inside[-1]:
+            flat[f"{visit.path}#{len(flat)}" if visit.path in flat else visit.path] = visit.value
+    return flat
+
+
+def _unknown_bytes(root: Node) -> Iterator[LeftOut]:
+    """What only the code of a class can make sense of."""
+    makers: list[Call | None] = []  # for each depth, the nearest object that is no module
+    for visit in walk(root):
+        del makers[visit.depth :]
+        value, maker = visit.value, makers[-1] if makers else None
+        is_object = type(value) is Call and not _stands_for_a_dict(value)
+        makers.append((None if is_module(value) else value) if is_object else maker)
+        # As an argument it has only a position, where an attribute would have a name.
+        if maker and isinstance(value, Storage) and type(visit.child.holder) is tuple:
+            reason = (
+                f"only {maker.name:.200} knows what its {size_text(value.nbytes)} of bytes mean"
+            )
+            yield LeftOut(visit.path, reason, True)
+        elif form := _form_of_several_parts(value):
+            reason = f"only {value.name:.200} knows how its parts, which are kept, make a {form}"
+            yield LeftOut(visit.path, reason, True)
+
+
+def _form_of_several_parts(node: Node) -> str | None:
+    """Of a wrapper subclass that does not stand for one tensor."""
+    form = wrapper_form(node) if type(node) is Call and node.how == "subclass" else None
+    if not form or is_tensor(children(node)[0].value):
+        return None
+    return f"{form[0]:.40}{list(form[1])}"
+
+
 class _Detacher:
     """Gives plain tensors for parameters, as `state_dict()` does, and one for each that is tied."""
 
@@ -126,7 +190,7 @@ class _Detacher:
         """Whether a tensor with elements is here that no state dict has."""
         if not (is_tensor(visit.value) and visit.value.nbytes):
             return False
-        while visit.parent and visit.child.name is None:  # such as the tensor of a subclass
+        while visit.parent and not is_module(visit.parent.value):  # such as a part of a subclass
             visit = visit.parent
         return id(visit.value) not in self._plain
 
@@ -138,8 +202,8 @@ class _Detacher:
 
 
 def _is_weight(value: Node) -> bool:
-    is_subclass = type(value) is Call and value.how == "subclass"
-    return is_tensor(value) or is_subclass or isinstance(value, Storage)
+    is_disguised = type(value) is Call and tensor_slot(value) is not None
+    return is_tensor(value) or is_disguised or isinstance(value, Storage)
 
 
 def _begins(key: object, prefix: str) -> bool:

@@ -48,6 +48,10 @@ class Conversion:
                 "their own, and their plain values, such as scale and zero_point, are left out. "
                 "Load the real module and save its state_dict()"
             )
+        tree, containers = state_dicts.without_containers(tree)
+        if containers:
+            which = listing(containers, 3) if any(containers) else "It"
+            self.notes.append(f"{which} became a plain, flat dict, without its class's own fields")
         return tree
 
     def flattened(self, tree: Node, sharded: bool) -> Node:
@@ -118,7 +122,7 @@ def left_out_lines(left_out: list[LeftOut]) -> Iterator[str | Line]:
 
 def _beside_the_tree(document: Document, format: Format) -> Iterator[LeftOut]:
     if document.format.holds_code:
-        yield LeftOut("<code>", "only a TorchScript archive can hold a model's code")
+        yield LeftOut("<code>", "the new format cannot hold a model's code")
     for name in document.extras:
         if not (document.format.holds_code and name.startswith("code/")):
             yield LeftOut(f"<record {name}>", "it is an extra record of the zip")

@@ -37,6 +37,12 @@ def lossless_format(document: Document, command: str, *, drop_optimizer: bool = 
     return format
 
 
+def format_for(own: Format, destination: Destination | None) -> Format:
+    """The source's own, unless the name of the destination asks for what can stand for that."""
+    named = destination.format if destination else None
+    return named if named and named is own.successor else own
+
+
 def prepare_destination(
     destination: Destination, src: Place, document: Document, *, force: bool, lossy: bool
 ) -> None:

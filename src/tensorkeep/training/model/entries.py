@@ -14,6 +14,7 @@ from tensorkeep.core.tree import keys
 from tensorkeep.core.tree.nodes import Call, Global
 from tensorkeep.core.tree.selection import Matcher, Patterns
 from tensorkeep.errors import MismatchError, UsageError
+from tensorkeep.formats.catalog import CONSTANTS
 from tensorkeep.formats.document import Document
 from tensorkeep.frameworks.permissions import Permissions
 from tensorkeep.training.live.copy import read
@@ -58,6 +59,8 @@ class Entries:
         self.key, saved = (
             find_state(root, self._score) if key is None else (key, state_at(root, key))
         )
+        if document and document.format.holds_code and CONSTANTS in saved:
+            saved = keys.rename(saved, lambda name: None if name == CONSTANTS else name)
         self.saved_names = list(saved)
         if self._renames:
             renamer = keys.Renamer(self._renames)

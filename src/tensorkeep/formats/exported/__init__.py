@@ -1,0 +1,1 @@
+"""The weights in the archives of `torch.export` and `torch.package`, without their code."""
