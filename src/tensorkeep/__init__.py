@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from tensorkeep.tools.diff import DiffReport, diff
     from tensorkeep.tools.edit import EditReport, edit
     from tensorkeep.tools.explain import ExplainReport, explain
+    from tensorkeep.tools.history import HistoryReport, history
     from tensorkeep.tools.inspect.listing import InspectReport, inspect
     from tensorkeep.tools.recover import RecoverReport, recover
     from tensorkeep.tools.shrink import ShrinkReport, shrink
@@ -69,6 +70,7 @@ _HOMES = {
     "tools.diff": ["DiffReport", "diff"],
     "tools.edit": ["EditReport", "edit"],
     "tools.explain": ["ExplainReport", "explain"],
+    "tools.history": ["HistoryReport", "history"],
     "tools.inspect.listing": ["InspectReport", "inspect"],
     "tools.recover": ["RecoverReport", "recover"],
     "tools.shrink": ["ShrinkReport", "shrink"],
@@ -94,6 +96,7 @@ __all__ = [
     "ExplainReport",
     "ExtractReport",
     "FormatError",
+    "HistoryReport",
     "InspectReport",
     "LazyTensor",
     "LimitError",
@@ -124,6 +127,7 @@ __all__ = [
     "edit",
     "explain",
     "extract",
+    "history",
     "inspect",
     "join",
     "limits",

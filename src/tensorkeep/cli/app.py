@@ -22,6 +22,7 @@ COMMANDS = (
     "edit",
     "average",
     "diff",
+    "history",
     "verify",
     "recover",
     "archive",

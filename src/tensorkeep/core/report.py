@@ -5,19 +5,14 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
+from tensorkeep.core.lines import Line as Line
+from tensorkeep.core.lines import Row, as_html
+from tensorkeep.core.lines import Style as Style
 from tensorkeep.errors import printable
 
-Style = Literal["plain", "heading", "good", "bad", "faint"]
 _MOST_ROWS = 60
-
-
-class Line(NamedTuple):
-    """A line of a report, and how a terminal may set it off."""
-
-    text: str
-    style: Style = "plain"
 
 
 class Report:
@@ -38,6 +33,9 @@ class Report:
 
     def __repr__(self) -> str:
         return str(self)
+
+    def _repr_html_(self) -> str:
+        return as_html(self._lines())
 
 
 def lines_of(report: Report) -> Iterator[Line]:
@@ -88,6 +86,11 @@ def count_text(count: int, noun: str) -> str:
     return f"{count:,} {noun if count == 1 else noun + 's'}"
 
 
+def number_text(number: float | None) -> str:
+    """Four digits of a measurement, or all of an integer."""
+    return "" if number is None else f"{number:,}" if type(number) is int else f"{number:.4g}"
+
+
 def note_lines(notes: Iterable[str], indent: str = "") -> Iterator[Line]:
     return (Line(f"{indent}Note: {note}.", "faint") for note in notes)
 
@@ -101,6 +104,17 @@ def table(
         yield Line(f"  and {len(rows) - most:,} more, which --json lists", "faint")
 
 
+def headed_table(
+    header: Sequence[str], rows: Sequence[Sequence[str]], align: str, most: int, bad: int
+) -> Iterator[str | Line]:
+    """A `table` under a header, with its first `bad` rows set off."""
+    for at, line in enumerate(table([header, *rows], align, most + 1)):
+        if isinstance(line, Row) and at <= bad:
+            yield Line(line, "bad" if at else "heading")
+        else:
+            yield line
+
+
 def columns(rows: Iterable[Sequence[str]], align: str, indent: str = "  ") -> list[str]:
     """Rows as aligned lines. `align` has a "<" or ">" for each column."""
     cells = [[printable(cell) for cell in row] for row in rows]
@@ -109,12 +123,14 @@ def columns(rows: Iterable[Sequence[str]], align: str, indent: str = "  ") -> li
         max((len(cell) for cell in column if len(cell) <= 64), default=0)
         for column in zip(*cells, strict=True)
     ]
-    return [
-        indent
-        + "  ".join(
+    lines: list[str] = []
+    for row in cells:
+        padded = (
             f"{cell:{side}{width}}"
             for cell, side, width in zip(row, align, widths, strict=True)
             if width or cell
-        ).rstrip()
-        for row in cells
-    ]
+        )
+        line = Row(indent + "  ".join(padded).rstrip())
+        line.cells, line.align = row, align
+        lines.append(line)
+    return lines

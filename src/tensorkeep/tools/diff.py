@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
@@ -10,18 +11,19 @@ from dataclasses import dataclass
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
 from tensorkeep.core.tree import keys
-from tensorkeep.core.tree.nodes import Node
+from tensorkeep.core.tree.nodes import Node, Unsavable, nodes
 from tensorkeep.core.tree.paths import is_module, tensors_by_path
 from tensorkeep.core.tree.selection import Matcher, Patterns
 from tensorkeep.errors import UsageError, about, listing
-from tensorkeep.files.places import Place, StorageOptions
-from tensorkeep.formats.detect import open_document
+from tensorkeep.files.places import StorageOptions
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.held import open_held
 from tensorkeep.tools.compare.child_order import state_dict_order_notes
 from tensorkeep.tools.compare.distance import TensorDistance
 from tensorkeep.tools.compare.items import list_contents
+from tensorkeep.tools.compare.ranking import ranked
 from tensorkeep.tools.compare.trees import Difference, ItemsByPath, compare_contents
+from tensorkeep.tools.live import LIVE, open_or_capture
 from tensorkeep.tools.transforms.state_dicts import without_modules
 
 _MOST_SHOWN = 20  # of each kind
@@ -48,8 +50,9 @@ class DiffReport(Report):
     rtol: float
     atol: float
     differences: list[Difference]
+    """Those in values come first: weights before other tensors, by relative change."""
     tensors: list[TensorDistance]
-    """The distance between each pair of tensors whose values could be compared."""
+    """The distance between each pair of tensors whose values could be compared, in that order."""
     notes: list[str]
     """What else differs or was not compared, without counting as a difference."""
 
@@ -60,8 +63,6 @@ class DiffReport(Report):
             found = [difference for difference in self.differences if difference.kind == kind]
             if not found:
                 continue
-            if kind == "values":
-                found.sort(key=lambda d: -gaps[d.path].max_abs if d.path in gaps else 0)
             yield from ("", Line(f"{heading} ({len(found):,})", "heading"))
             yield from table([_row(d, gaps.get(d.path)) for d in found], "<<", _MOST_SHOWN)
         yield ""
@@ -77,16 +78,16 @@ class DiffReport(Report):
         if states["within"]:
             facts += f", {states['within']:,} within rtol={self.rtol:g}, atol={self.atol:g}"
         if states["within"] or states["beyond"]:
-            worst = max(self.tensors, key=lambda gap: gap.max_abs)
-            facts += f"; the largest difference is {worst.max_abs:.3g}, in {_shown(worst.path)}"
+            worst = next(gap for gap in self.tensors if gap.different)
+            facts += f"; {_shown(worst.path)} changed most"
         if self.same:
             return Line(f"The same: {facts}.", "good")
         return Line(f"{count_text(len(self.differences), 'difference')}: {facts}.", "bad")
 
 
 def diff(
-    a: Place,
-    b: Place,
+    a: object,
+    b: object,
     *,
     rtol: float = 0.0,
     atol: float = 0.0,
@@ -101,6 +102,9 @@ def diff(
 ) -> DiffReport:
     """Compare two checkpoints path by path, without torch and without running their code.
 
+    Each is a path, a URL, a binary file or a live object. A live module is compared with a state
+    dict by its tensors alone.
+
     Args:
         rtol, atol: Elements of tensors and numpy arrays may be `atol + rtol * |b|` apart. NaN
             equals NaN. Plain values must be equal.
@@ -113,7 +117,12 @@ def diff(
     if not (rtol >= 0 and atol >= 0):
         raise UsageError(f"tolerances must be zero or more, not rtol={rtol} and atol={atol}")
     options = ReadOptions(storage_options=storage_options)
-    with closing(open_document(a, options)) as first, closing(open_document(b, options)) as second:
+    with (
+        closing(open_or_capture(a, options)) as first,
+        closing(open_or_capture(b, options)) as second,
+    ):
+        modules = [d for d in (first, second) if is_module(d.tree)]
+        tensors_only |= len(modules) == 1 and modules[0].format is LIVE
         # Comparing the bytes is stricter, so a held checkpoint is opened only for its tensors.
         roots = [open_held(d).tree if tensors_only or key else d.tree for d in (first, second)]
         trees = keys.branch_of_each(roots, key or "")
@@ -125,6 +134,7 @@ def diff(
             sides = [{at: side[at] for at in side if at[0] not in spare} for side in sides]
         left, right = _selected(sides, Matcher(only), Matcher(ignore), tensors_only)
         found = compare_contents(left, right, rtol=rtol, atol=atol, progress=progress)
+        found = ranked(found, trees[0], left)
         notes = [*_tensor_notes(left, right), *_file_notes(first, second)]
         notes += state_dict_order_notes(*trees)
         if spare:
@@ -189,6 +199,9 @@ def _file_notes(a: Document, b: Document) -> Iterator[str]:
     if usual | a.metadata != usual | b.metadata:
         yield "the safetensors metadata differs"
     for side, document in (("A", a), ("B", b)):
+        parts = nodes(document.tree) if document.format is LIVE else ()
+        if count := sum(type(part) is Unsavable for part in parts):
+            yield f"not compared: {count_text(count, 'object')} in {side} that cannot be pickled"
         if document.passed_over:
             yield f"not compared: {listing(document.passed_over)}, beside the model in {side}"
         if document.extras:
@@ -204,11 +217,24 @@ def _row(difference: Difference, gap: TensorDistance | None) -> tuple[str, str]:
     if difference.kind == "sharing":
         text = f"A {difference.a}; B {difference.b}"
     elif difference.kind == "values" and gap:
-        text = (
-            f"up to {gap.max_abs:.3g} apart (relative {gap.max_rel:.3g}), "
-            f"in {gap.beyond_tolerance:,} of {count_text(gap.elements, 'element')}"
-        )
+        where = f"in {gap.beyond_tolerance:,} of {count_text(gap.elements, 'element')}"
+        if math.isinf(gap.max_abs):
+            text = f"NaN or infinity on one side; they differ {where}"
+        else:
+            text = f"{_change_text(gap)}; up to {gap.max_abs:.3g} apart, {where}"
     return _shown(difference.path), text
+
+
+def _change_text(gap: TensorDistance) -> str:
+    before, after = gap.norm_a or 0, gap.norm_b or 0
+    norms = f"norm {before:.4g} -> {after:.4g}"
+    if not (before and after):
+        return norms
+    if after >= 2 * before:
+        return f"{norms} ({after / before:,.0f} times as large)"
+    if before >= 2 * after:
+        return f"{norms} ({before / after:,.0f} times smaller)"
+    return f"{norms}, changed by {100 * gap.relative_change:.3g}%"
 
 
 def _shown(path: str) -> str:

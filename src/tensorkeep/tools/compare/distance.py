@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor
 from tensorkeep.values import sparse
+from tensorkeep.values.statistics import finite_norm
 from tensorkeep.values.stream import Array, Workload, in_reading_order, pieces, unrepeated
 
 
@@ -26,15 +27,38 @@ class TensorDistance:
     """The largest `|a - b|`."""
     max_rel: float = 0.0
     """The largest `|a - b| / |b|` where `b` is not zero."""
+    norm_a: float | None = None
+    """The norm of the finite elements of `a`. It is measured only if the tensors differ."""
+    norm_b: float | None = None
+    norm_difference: float = 0.0
+    """The norm of `b - a`, where that is finite."""
+    relative_change: float = 0.0
+    """`norm_difference / norm_a`, or 1 from zero. Infinite if a NaN or an infinity came or went."""
 
 
 class Comparer:
     def __init__(self, rtol: float, atol: float, workload: Workload) -> None:
         self._rtol, self._atol = rtol, atol
         self._workload = workload
+        self._skips_equal_pieces = True
+        self._has_skipped = False
 
     def measure(self, path: str, a: AnyTensor, b: AnyTensor) -> TensorDistance | None:
         """None if they are nested tensors whose components differ in number or shape."""
+        self._skips_equal_pieces, self._has_skipped = True, False
+        gap = self._measure(path, a, b)
+        if gap and gap.different and self._has_skipped:  # the norms need those pieces too
+            self._skips_equal_pieces = False
+            gap = self._measure(path, a, b)
+        if gap and gap.different:
+            # A bias that starts at zero must not outrank a weight that blew up.
+            change = gap.norm_difference / (gap.norm_a or gap.norm_b or 1)
+            gap.relative_change = change if math.isfinite(gap.max_abs) else math.inf
+        elif gap:
+            gap.norm_a = gap.norm_b = None
+        return gap
+
+    def _measure(self, path: str, a: AnyTensor, b: AnyTensor) -> TensorDistance | None:
         for tensor in (a, b):
             if isinstance(tensor, Composite):
                 self._workload.spend(list(tensor.views()))
@@ -81,10 +105,16 @@ class Comparer:
         return gap
 
     def _add(self, gap: TensorDistance, a: Array, b: Array, weight: int) -> None:
-        if a.dtype == b.dtype and np.array_equal(a.view(np.uint8), b.view(np.uint8)):
+        may_skip = self._skips_equal_pieces and a.dtype == b.dtype
+        if may_skip and np.array_equal(a.view(np.uint8), b.view(np.uint8)):
+            self._has_skipped = True
             return
         with np.errstate(all="ignore"):
             distance, size = _distance(a, b)
+            size_a = np.abs(a.astype(np.complex128 if a.dtype.kind == "c" else np.float64))
+            gap.norm_a = _extended(gap.norm_a, size_a, weight)
+            gap.norm_b = _extended(gap.norm_b, size, weight)
+            gap.norm_difference = _extended(gap.norm_difference, distance, weight)
             size[~np.isfinite(size)] = 1  # the distance there is zero or infinite
             beyond = (distance > self._atol + self._rtol * size) | np.isinf(distance)
             relative = np.divide(distance, size, out=np.zeros_like(size), where=size != 0)
@@ -92,6 +122,10 @@ class Comparer:
         gap.beyond_tolerance += weight * int(np.count_nonzero(beyond))
         gap.max_abs = max(gap.max_abs, float(distance.max(initial=0)))
         gap.max_rel = max(gap.max_rel, float(relative.max(initial=0)))
+
+
+def _extended(norm: float | None, magnitudes: Array, repeats: int) -> float:
+    return math.hypot(norm or 0, finite_norm(magnitudes) * math.sqrt(repeats))
 
 
 def _verify(tensor: AnyTensor) -> None:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import io
 from typing import cast
 
 from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.progress import Progress
 from tensorkeep.errors import about
 from tensorkeep.files.folders import Folder
-from tensorkeep.files.places import Place, StorageOptions, name_of, path_of
+from tensorkeep.files.places import Place, StorageOptions, name_of
 from tensorkeep.formats.archives.paths import open_place
 from tensorkeep.formats.detect import open_content
 from tensorkeep.formats.document import ReadOptions
 from tensorkeep.tools.explain.file import ExplainReport, explain_document, explain_live
 from tensorkeep.tools.explain.folder import explain_folder
+from tensorkeep.tools.live import is_live
 
 __all__ = ["ExplainReport", "explain"]
 
@@ -30,7 +30,7 @@ def explain(
     For a folder or an archive, the report sums the checkpoints below it. It then also has `files`,
     `runs`, `reclaimable`, `unreadable` and `not_looked_at`.
     """
-    if path_of(f) is None and not _is_file(f):
+    if is_live(f):
         with collector_paused():
             return explain_live(f, progress)
     place, options = cast("Place", f), ReadOptions(storage_options=storage_options)
@@ -42,7 +42,3 @@ def explain(
                 return explain_folder(content, options, progress)
             with collector_paused():
                 return explain_document(content, progress)
-
-
-def _is_file(f: object) -> bool:
-    return isinstance(f, io.IOBase) or (hasattr(f, "read") and hasattr(f, "close"))

@@ -5,17 +5,14 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
 from tensorkeep.errors import printable
-from tensorkeep.files.places import Place, StorageOptions, open_source
 
 _MOST_TILES = 20_000
 _MOST_ADVICE = 50
 _LONGEST_PATH = 400
-_SIGNATURE = b'<meta name="generator" content="tensorkeep explain">'
 
 
 class Tile(NamedTuple):
@@ -59,12 +56,6 @@ def page(
     }
     template = Path(__file__).with_suffix(".html").read_text("utf-8")
     return template.replace("__DATA__", json.dumps(data).replace("<", "\\u003c"))
-
-
-def is_page(place: Place, storage_options: StorageOptions = None) -> bool:
-    """Whether the file is empty or an earlier page, and so can be replaced without loss."""
-    with closing(open_source(place, storage_options)) as source:
-        return not source.size or _SIGNATURE in source.peek(0, 512)
 
 
 def _largest(tiles: Sequence[Tile]) -> list[Tile]:

@@ -23,6 +23,7 @@ class OutlineNode:
     name: str
     text: str = ""
     gist: str = ""  # what is still true of `text` among items that differ only in detail
+    value: str = ""  # of a scalar tensor
     note: str = ""
     nbytes: int = 0  # with all below it, once it is drawn
     tensors: int = 0
@@ -193,10 +194,15 @@ def _spans(digits: list[str]) -> str:
 def _common(group: list[OutlineNode]) -> str:
     texts = list(dict.fromkeys(item.text for item in group))
     if len(texts) == 1:
-        return texts[0]
+        values = list(dict.fromkeys(item.value for item in group))
+        return f"{texts[0]} = {_first_two(values)}" if all(values) else texts[0]
     if group[0].tensors and not group[0].children:
         return f"{group[0].gist}, {len(texts):,} shapes"
-    return shortened(f"{texts[0]}, {texts[1]}" + (", ..." if len(texts) > 2 else ""))
+    return _first_two(texts)
+
+
+def _first_two(texts: list[str]) -> str:
+    return shortened(", ".join(texts[:2]) + (", ..." if len(texts) > 2 else ""))
 
 
 def _size(group: list[OutlineNode]) -> str:

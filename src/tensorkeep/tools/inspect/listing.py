@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from math import prod
 
 from tensorkeep.core.gc import collector_paused
+from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text
 from tensorkeep.core.roles.scratch import is_lua_module
 from tensorkeep.core.tensors.storage import Storage
@@ -15,28 +16,18 @@ from tensorkeep.core.tree.nodes import Call, Global, Node, Table, is_tensor
 from tensorkeep.core.tree.paths import Visit, is_module, walk
 from tensorkeep.core.tree.selection import Matcher, Patterns
 from tensorkeep.errors import UsageError
-from tensorkeep.files.places import Place, StorageOptions
-from tensorkeep.formats.detect import open_document
+from tensorkeep.files.places import StorageOptions
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.held import open_held
 from tensorkeep.pickling import numpy_arrays
 from tensorkeep.tools.describe import Texts, kind_text, shortened, tensor_text, value_text
 from tensorkeep.tools.inspect.folding import OutlineNode, draw
+from tensorkeep.tools.inspect.tensors import TensorInfo, scalar_value
+from tensorkeep.tools.live import open_or_capture
 
 _MOST_METADATA = 12
+_MOST_SCALARS = 1000  # that are read without being asked for
 _LONGEST_TEXT = 1000  # that JSON gives whole
-
-
-@dataclass(frozen=True)
-class TensorInfo:
-    path: str
-    dtype: str
-    shape: tuple[int, ...]
-    layout: str
-    device: str
-    bytes: int
-    tied_to: str | None  # the first path that has the very same elements
-    shares_storage_with: str | None  # the first path on its storage, if that is another view
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,7 +42,7 @@ class InspectReport(Report):
     classes: list[str]  # and functions, that a full unpickle would run besides torch's for tensors
     foreign_classes: list[str]  # those of them that are not plain data, and so load as `Opaque`
     _python: bool
-    _outline: list[str]
+    _outline: Sequence[str | Line]
     _remarks: list[str]
     notes: list[str] = field(default_factory=list)
 
@@ -85,27 +76,42 @@ class InspectReport(Report):
 
 
 def inspect(
-    f: Place,
+    f: object,
     patterns: Patterns = (),
     *,
     depth: int | None = None,
     fold: bool = True,
+    stats: bool = False,
+    progress: Progress = False,
     storage_options: StorageOptions = None,
 ) -> InspectReport:
-    """List what a checkpoint of any format holds. It reads no tensor and runs no code.
+    """List what a checkpoint of any format holds, or a live object. It runs no file's code.
 
     Args:
         patterns: Shell patterns over the paths to list. By default, all.
         depth: How many levels of the tree the text shows.
         fold: Whether the text folds repeated layers and leaves out modules' plain attributes.
+        stats: Read the listed tensors, and give each its min, max, mean, std, norm, nans and infs.
+            Otherwise only scalars are read.
     """
     if depth is not None and depth < 1:
         raise UsageError("the depth must be at least 1")
     options = ReadOptions(storage_options=storage_options)
-    with open_document(f, options) as document, collector_paused():
+    with open_or_capture(f, options) as document, collector_paused():
         held = open_held(document)
-        listing = _Listing(held.tree, Matcher(patterns), brief=fold)
-        outline, abridged = draw(listing.root, depth=depth, fold=fold)
+        # Elsewhere a read may cost a request, or decompressing much more than the scalar.
+        reads_are_cheap = not (document.archive or any(each.slow for each in document.sources))
+        scalars = _MOST_SCALARS if reads_are_cheap else 0
+        listing = _Listing(held.tree, Matcher(patterns), brief=fold, scalars=scalars)
+        tensors = [info for info, _ in listing.tensors]
+        outline: Sequence[str | Line]
+        if stats:
+            from tensorkeep.tools.inspect import statistics  # which needs numpy
+
+            tensors = statistics.measured(held.tree, listing.tensors, progress)
+            outline, abridged = list(statistics.statistics_lines(tensors, fold=fold)), False
+        else:
+            outline, abridged = draw(listing.root, depth=depth, fold=fold)
         table = Table.of(held.tree) if held.paths else document.table
         others = table.others + Table.of(document.reading.side_effects).others
         names = {name for name in others if type(name) is Global}
@@ -119,7 +125,7 @@ def inspect(
             document.format.name,
             document.stored_bytes,
             document.checksummed,
-            listing.tensors,
+            tensors,
             listing.values,
             dict(document.metadata),
             sorted(map(str, names)),
@@ -134,9 +140,10 @@ def inspect(
 class _Listing:
     """The tensors and plain values that the patterns match, both flat and as an outline."""
 
-    def __init__(self, tree: Node, matcher: Matcher, *, brief: bool) -> None:
+    def __init__(self, tree: Node, matcher: Matcher, *, brief: bool, scalars: int) -> None:
         self.root = OutlineNode("")
-        self.tensors: list[TensorInfo] = []
+        self.tensors: list[tuple[TensorInfo, AnyTensor]] = []
+        self._scalars_left = scalars
         self.values: dict[str, object] = {}
         self._brief = brief and not matcher
         self._items: dict[int, OutlineNode] = {}  # by the id of a visit
@@ -169,11 +176,15 @@ class _Listing:
                 item = self._item(visit)
                 item.text, item.gist = text, "value"
         elif info:
-            self.tensors.append(info)
+            if not info.shape and self._scalars_left:
+                self._scalars_left -= 1
+                info = replace(info, value=scalar_value(value))
+            self.tensors.append((info, value))
             if in_lua_layer and not info.bytes:
                 return
             item = self._item(visit)
             item.text, item.gist, item.tensors = tensor_text(value), info.dtype, 1
+            item.value = "" if info.value is None else info.value_text
             if info.tied_to is not None:
                 item.note = f"tied to {shortened(info.tied_to)}"
             else:

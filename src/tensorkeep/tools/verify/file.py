@@ -7,11 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
-import numpy as np
-
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, Report, columns, count_text, note_lines, size_text
-from tensorkeep.core.tensors.views import AnyTensor, Tensor
 from tensorkeep.core.tree.nodes import Table
 from tensorkeep.errors import FETCH_OR_RECOVER, CorruptError, FormatError
 from tensorkeep.files.folders import Folder
@@ -24,16 +21,15 @@ from tensorkeep.formats.held import open_held
 from tensorkeep.tools.compare.items import list_contents
 from tensorkeep.tools.damage import Damage
 from tensorkeep.tools.doubts import doubt_notes, recovery_marks
-from tensorkeep.values import sparse
-from tensorkeep.values.stream import Workload, in_reading_order, pieces, unrepeated
+from tensorkeep.tools.statistics import measure
 
-Status = Literal["verified", "readable", "non-finite", "damaged", "unreadable"]
+Status = Literal["verified", "readable", "non-finite", "damaged", "unreadable", "unsafe"]
 Reopen = Callable[[], Place | Source | Folder]
 
 
 @dataclass(frozen=True)
 class Problem:
-    kind: Literal["structure", "tensor", "record", "non-finite"]
+    kind: Literal["structure", "tensor", "record", "non-finite", "unsafe"]
     path: str
     """Of the tensor, or the name of the record. Empty for the structure."""
     cause: str
@@ -57,12 +53,24 @@ class VerifyReport(Report):
     problems: list[Problem]
     notes: list[str]
     _has_advice: bool = False  # in the cause of some problem
+    safe: bool | None = None
+    """Whether a full unpickle would run only plain data and allowed names. None if not asked."""
 
     def _lines(self) -> Iterator[str | Line]:
+        yield from self._file_lines()
+        yield from self._safety_lines()
+
+    def _safety_lines(self) -> Iterator[Line]:
+        if self.safe:
+            yield Line("  Safe: unpickling runs nothing but plain data and allowed names.", "good")
+
+    def _file_lines(self) -> Iterator[str | Line]:
         what = f"{self.format}, {count_text(self.tensors, 'tensor')}"
         damaged = sum(problem.kind == "tensor" for problem in self.problems)
         if self.status == "verified":
             yield Line(f"{self.file}: verified ({what}; all checksums match)", "good")
+        elif self.status == "readable" and self.format is None:
+            yield f"{self.file}: holds NumPy arrays, which were searched only for code"
         elif self.status == "readable" and self.checksummed:
             yield f"{self.file}: readable ({what}), but recovered from a file that may be damaged"
         elif self.status == "readable":
@@ -144,11 +152,12 @@ class Audit:
         damage = Damage([*table.by_storage(), *records.values()], self._progress)
         views = [view for _, tensor in tensors for view in tensor.views() if not view.is_meta]
         reached = {view.storage for view in views}
-        search = _NonFinite(Workload(reached))
+        inexact = (t for _, t in tensors if self._finite and t.dtype.kind not in ("int", "bool"))
+        statistics = measure((t for t in inexact if not damage.of_tensor(t)), progress=False)
         for path, tensor in tensors:
             if cause := damage.of_tensor(tensor):
                 self._problems.append(Problem("tensor", prefix + path, cause))
-            elif self._finite and (cause := search.within(tensor)):
+            elif tensor in statistics and (cause := statistics[tensor].non_finite_text):
                 self._problems.append(Problem("non-finite", prefix + path, cause))
         for name, storage in records.items():
             if cause := damage.of_storage(storage):
@@ -193,46 +202,9 @@ class Audit:
         return VerifyReport(name, format_name, status, not problems, *facts, has_advice)
 
 
-class _NonFinite:
-    """Counts NaN and infinity, once for each tensor."""
-
-    def __init__(self, workload: Workload) -> None:
-        self._workload = workload
-        self._found: dict[AnyTensor, str | None] = {}
-
-    def within(self, tensor: AnyTensor) -> str | None:
-        if tensor not in self._found:
-            counts = np.sum([(0, 0), *map(self._count, _float_views(tensor))], axis=0, dtype=object)
-            found = [
-                f"{n:,} {word}" for n, word in zip(counts, ("NaN", "infinite"), strict=True) if n
-            ]
-            self._found[tensor] = " and ".join(found) or None
-        return self._found[tensor]
-
-    def _count(self, view: Tensor) -> tuple[int, int]:
-        distinct, weight = unrepeated(view)
-        self._workload.spend(distinct)
-        nans = infinities = 0
-        for (tile,) in in_reading_order(*distinct):
-            for values in pieces(tile):
-                with np.errstate(all="ignore"):
-                    if bad := len(values) - int(np.count_nonzero(np.isfinite(values))):
-                        nan = int(np.count_nonzero(np.isnan(values)))
-                        nans, infinities = nans + nan, infinities + bad - nan
-        return nans * weight, infinities * weight
-
-
-def _float_views(tensor: AnyTensor) -> list[Tensor]:
-    if tensor.dtype.kind not in ("float", "complex", "quantized"):
-        return []
-    if any(view.is_meta for view in tensor.views()):
-        return []
-    if isinstance(tensor, Tensor):
-        return [tensor]
-    return sparse.components(tensor) if tensor.layout == "nested" else [tensor.parts["values"]]
-
-
 def _subject(problem: Problem) -> str:
+    if problem.kind == "unsafe":
+        return problem.path
     if problem.kind == "structure":
         return "(structure)"
     return (

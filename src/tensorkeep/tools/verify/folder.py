@@ -18,7 +18,14 @@ from tensorkeep.formats.search import Failure, Found
 from tensorkeep.tools.folders.survey import OtherFile, Survey, failure_text, in_natural_order
 from tensorkeep.tools.verify.file import Audit, Problem, Status, VerifyReport
 
-_WORST_FIRST: tuple[Status, ...] = ("damaged", "unreadable", "non-finite", "readable", "verified")
+_WORST_FIRST: tuple[Status, ...] = (
+    "unsafe",
+    "damaged",
+    "unreadable",
+    "non-finite",
+    "readable",
+    "verified",
+)
 _MOST_SOUND_FILES = 30  # that get a line each
 
 NewAudit = Callable[[Progress], Audit]
@@ -40,7 +47,7 @@ class FolderVerifyReport(VerifyReport):
         sound = sum(report.ok for report in self.files)
         for report in self.files:
             if not report.ok or report.notes or sound <= _MOST_SOUND_FILES:
-                yield from report._lines()
+                yield from report._file_lines()
         if len(self.files) > 1:
             counts = Counter(report.status for report in self.files)
             tally = ", ".join(f"{counts[s]:,} {s}" for s in _WORST_FIRST if s in counts)
@@ -48,6 +55,7 @@ class FolderVerifyReport(VerifyReport):
             yield Line(text, "heading" if self.ok else "bad")
         of_files = {note for report in self.files for note in report.notes}
         yield from note_lines(note for note in self.notes if note not in of_files)
+        yield from self._safety_lines()
 
 
 def verify_folder(

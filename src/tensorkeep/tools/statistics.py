@@ -1,0 +1,120 @@
+"""The one pass that takes the statistics of tensors, on all cores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from math import prod
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from tensorkeep.core.progress import Meter, Progress
+from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor
+from tensorkeep.files.threads import cores, run_all
+from tensorkeep.values import sparse
+from tensorkeep.values.statistics import Statistics
+from tensorkeep.values.stream import PIECE, Values, Workload, in_reading_order, unrepeated
+
+_SPAN = 32 * PIECE  # elements in one job, so that one large tensor also uses all cores
+_MOST_WORKERS = 24  # each needs about 6 MB
+
+
+def measure(tensors: Iterable[AnyTensor], progress: Progress) -> dict[AnyTensor, Statistics]:
+    """Of each tensor that has numbers. Checksums are confirmed on the way."""
+    wanted = list(filter(_has_numbers, dict.fromkeys(tensors)))
+    storages = {view.storage for tensor in wanted for view in tensor.views()}
+    plan = _Plan(Workload(storages))
+    parts = {tensor: list(plan.parts_of(tensor)) for tensor in wanted}
+    meter = Meter(progress, sum(span.nbytes for span in plan.spans), "measuring")
+    run_all((partial(span.run, meter) for span in plan.spans), min(cores(), _MOST_WORKERS))
+    plan.confirm(storages)
+    return {
+        tensor: sum((part.statistics for part in parts[tensor]), Statistics()) for tensor in wanted
+    }
+
+
+class _Span:
+    """Some neighbouring elements of a tensor, each of which stands for `repeats` equal ones."""
+
+    def __init__(self, values: Values, start: int, repeats: int) -> None:
+        self.values, self._start, self._repeats = values, start, repeats
+        self._stop = min(start + _SPAN, values.size)
+        self.nbytes = (self._stop - start) * values.itemsize
+        self.statistics, self.crc = Statistics(), 0
+
+    def run(self, meter: Meter) -> None:
+        values, total = self.values, Statistics()
+        buffer = memoryview(bytearray(min(PIECE * values.itemsize, self.nbytes)))
+        for at in range(self._start, self._stop, PIECE):
+            raw = buffer[: (self._stop - at) * values.itemsize]
+            values.stored.read_into(at * values.itemsize, raw)
+            if values.whole and values.stored.checksummed:
+                self.crc = crc32(raw, self.crc)
+            total += Statistics.of(values.decode(raw, at))
+            meter.advance(len(raw))
+        self.statistics = total.repeated(self._repeats)
+
+
+class _Sparse:
+    """Repeated positions are summed, and the positions that are not stored count as zeros."""
+
+    def __init__(self, tensor: Composite) -> None:
+        pieces = (Statistics.of(values) for values, _ in sparse.aligned(tensor, tensor))
+        stored = sum(pieces, Statistics())
+        zeros = prod(tensor.shape) - stored.finite - stored.nans - stored.infs
+        self.statistics = stored + Statistics.of(np.zeros(1)).repeated(zeros)
+
+
+class _Plan:
+    def __init__(self, workload: Workload) -> None:
+        self.spans: list[_Span] = []
+        self._workload = workload
+        self._by_view: dict[object, list[_Span]] = {}  # so that a tied weight is read once
+        self._whole: dict[Storage, list[_Span]] = {}
+
+    def parts_of(self, tensor: AnyTensor) -> Iterator[_Span | _Sparse]:
+        if isinstance(tensor, Tensor):
+            yield from self._strided(tensor)
+            return
+        self._workload.spend(list(tensor.views()))
+        for view in tensor.views():
+            view.storage.verify()
+        sparse.check_indices(tensor)
+        if tensor.layout != "nested":
+            yield _Sparse(tensor)
+            return
+        for component in sparse.components(tensor):
+            yield from self._strided(component)
+
+    def confirm(self, storages: Iterable[Storage]) -> None:
+        """A storage that no tensor covers whole has to be read again for its checksum."""
+        for storage in storages:
+            if spans := self._whole.get(storage):
+                crc = 0
+                for span in spans:
+                    crc = crc32_combine(crc, span.crc, span.nbytes)
+                storage.confirm(crc)
+            else:
+                storage.verify()
+
+    def _strided(self, view: Tensor) -> list[_Span]:
+        layout = (view.dtype, view.offset, view.shape, view.strides)
+        key = (view.storage, *layout, view.conj, view.neg, view.quantizer)
+        if key not in self._by_view:
+            distinct, repeats = unrepeated(view)
+            self._workload.spend(distinct)
+            self._by_view[key] = []
+            for (tile,) in in_reading_order(*distinct):
+                values = Values(tile)
+                spans = [_Span(values, start, repeats) for start in range(0, values.size, _SPAN)]
+                self._by_view[key] += spans
+                self.spans += spans
+                if values.whole and values.stored.checksummed:
+                    self._whole[values.stored] = spans
+        return self._by_view[key]
+
+
+def _has_numbers(tensor: AnyTensor) -> bool:
+    return tensor.dtype.kind != "bits" and not any(view.is_meta for view in tensor.views())
