@@ -281,10 +281,10 @@ def test_without_preadv_as_on_windows(run, tka, out, monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_memory_does_not_grow_with_the_files_or_the_cores(tmp_path, tka, out):
     (run := tmp_path / "run").mkdir()
-    weight = torch.rand(100_000_000, dtype=torch.float64)
+    weight = torch.rand(70_000_000, dtype=torch.float64)
     for step in range(2):
         torch.save({"w": weight.add_(1e-9)}, run / f"{step}.pt")
-    torch.save({"pickled": weight[:80_000_000].numpy()}, run / "array.pt", pickle_protocol=4)
+    torch.save({"pickled": weight.numpy()}, run / "array.pt", pickle_protocol=4)
     code = """
         import sys, tensorkeep, tensorkeep.files.threads
         tensorkeep.files.threads.cores = lambda: 128

@@ -46,7 +46,7 @@ class Coder:
         self.neighbours = Neighbours()
         self.chunks = CopyingReader(written)
         self._writer, self._pipeline, self._meter = writer, pipeline, meter
-        self._by_content: Recent[ChunkRef] = Recent(100_000)
+        self._by_content: Recent[ChunkRef] = Recent(60_000)
 
     def know(self, file_map: FileMap) -> None:
         """Hear of chunks that the archive has already."""

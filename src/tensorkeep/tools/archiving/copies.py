@@ -29,7 +29,7 @@ class Copy(Protocol):
 class CopyingReader(ChunkReader):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        self._copies: Recent[tuple[Copy, int]] = Recent(200_000)
+        self._copies: Recent[tuple[Copy, int]] = Recent(150_000)
 
     def remember(self, ref: ChunkRef, copy: Copy, chunk: int) -> None:
         self._copies.put(ref.offset, (copy, chunk))

@@ -23,7 +23,7 @@ class Neighbours:
     """Its keys are hashes. Two that collide only make for a poor base."""
 
     def __init__(self) -> None:
-        self._by_series: Recent[_File] = Recent(60_000)  # which counts the streams
+        self._by_series: Recent[_File] = Recent(40_000)  # which counts the streams
         self._by_name: Recent[Stream] = Recent(20_000)
         self._by_signs: Recent[Stream] = Recent(20_000)
 

@@ -27,7 +27,7 @@ class Pipeline:
         self._workers: list[Thread] = []
         # Once glibc has seen a large block freed, it keeps that much for reuse. Otherwise each of
         # numpy's temporary arrays would be fresh pages, which doubles the time.
-        np.empty(16 << 20, np.uint8)
+        np.empty(6 << 20, np.uint8)
 
     def submit(self, job: Callable[[], Result], then: Callable[[Result], None]) -> None:
         """`job` runs on any thread, and `then` on this one, after those of all earlier jobs."""
@@ -78,7 +78,7 @@ class Pipeline:
                 threads.join(worker)
 
     def _has_room(self) -> bool:
-        return len(self._in_flight) < 2 * self._wanted + 8
+        return len(self._in_flight) < self._wanted + 8
 
     def _work(self) -> None:
         for job, future in iter(self._waiting.get, None):

@@ -15,7 +15,9 @@ from tensorkeep.files.sources import SliceSource, Source
 from tensorkeep.files.stored import StoredRange
 from tensorkeep.formats.compression import codec_of
 from tensorkeep.formats.dcp.metadata import METADATA, Extent, Sharded, read_index
-from tensorkeep.formats.detect import open_document
+from tensorkeep.formats.detect import open_content
+from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.formats.zip import listing as zip_listing
 
 WORTH_OPENING = 16 << 10  # bytes of a file
 # Reading a file's structure takes memory, so a file with more than this is kept as bytes.
@@ -79,7 +81,11 @@ class TensorFinder:
 
 
 def _tensors_in(source: _Structure, prefix: str) -> Iterator[StoredTensor]:
-    with open_document(source) as document:
+    if _has_large_pickle(source):
+        return
+    with open_content(source, ReadOptions()) as document:
+        if not isinstance(document, Document):  # it is an archive itself
+            return
         paths = paths_by_storage(document.tree)
         for number, (storage, views) in enumerate(document.table.by_storage().items()):
             if not isinstance(storage, StoredRange) or storage.source is not source:
@@ -91,6 +97,14 @@ def _tensors_in(source: _Structure, prefix: str) -> Iterator[StoredTensor]:
             columns = min((stride for stride in strides if stride >= _LEAST_COLUMNS), default=0)
             name = prefix + paths.get(storage, [f"#{number}"])[0]
             yield StoredTensor(source.offset + start, size, name, dtype, columns)
+
+
+def _has_large_pickle(source: Source) -> bool:
+    """The zip reader sets memory aside for a whole pickle before it reads any."""
+    if not zip_listing.matches(source.peek(0, 512), source):
+        return False
+    records = zip_listing.list_zip(source, ReadOptions()).records
+    return any(each.size > _MOST_STRUCTURE and each.path.endswith(b".pkl") for each in records)
 
 
 class _Structure(SliceSource):
@@ -107,8 +121,3 @@ class _Structure(SliceSource):
         if self._left < 0:
             raise LimitError("its structure is too large to look into")
         return super().read(offset, size)
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        if len(out) > _MOST_STRUCTURE:
-            raise LimitError("its structure is too large to look into")
-        super().read_into(offset, out)
