@@ -106,7 +106,6 @@ def test_a_flipped_bit_names_the_tensor_and_the_file(kind, tmp_path):
     assert "0.weight" in [problem.path for problem in tk.verify(tmp_path).problems]
 
 
-@pytest.mark.xfail(reason="verify does not read it yet")
 def test_verify_reads_the_optimizer_state_too(tmp_path):
     file = file_of_rank_1(written(tmp_path, zero_files(STATE, 2, 3)))
     data = bytearray(file.read_bytes())
@@ -114,7 +113,7 @@ def test_verify_reads_the_optimizer_state_too(tmp_path):
     file.write_bytes(data)
     assert_state(tk.load(tmp_path))
     (problem,) = tk.verify(tmp_path).problems
-    assert problem.path.startswith(file.name)
+    assert problem.path.startswith("optimizer#rank1")
 
 
 @every_kind
@@ -156,6 +155,7 @@ def test_optimizer_state_is_lost_only_on_request(tmp_path):
     report = tk.shrink(folder, tmp_path / "small.pt", drop_optimizer=True)
     assert not report.lossless
     assert [each.reason for each in report.dropped] == ["optimizer"] * 2
+    assert "no optimizer state" not in str(report)
     assert "optimizer state" in str(tk.convert(folder, tmp_path / "model.safetensors"))
 
 
@@ -258,6 +258,30 @@ def test_an_uneven_strided_cut_is_made_after_the_cut_that_follows_it():
             (runs,) = indices_held((11,), cuts)
             want = torch.arange(11).chunk(4)[tensor_parallel].chunk(2)[fsdp]
             assert [index for run in runs for index in run] == want.tolist()
+
+
+def test_a_mesh_as_older_versions_of_torch_saved_it(tmp_path):
+    def make(shard, rank):
+        tensor = shard(STATE["0.weight"], 0, 1)
+        older = {"mesh": torch.arange(4).view(2, 2), "_coordinate_on_dim": list(divmod(rank, 2))}
+        mesh = object.__new__(type(tensor.device_mesh))
+        vars(mesh).update(older)
+        vars(tensor._spec)["mesh"] = mesh
+        return {"w": tensor}
+
+    written(tmp_path, rank_files(make, (2, 2), "{}.pt"))
+    assert torch.equal(tk.load(tmp_path)["w"], STATE["0.weight"])
+
+
+def test_dropping_the_optimizer_of_a_rank_keeps_its_master_weights(tmp_path):
+    def make(shard, _):
+        state = {"exp_avg": shard(torch.ones(101), 0), "master_param": shard(STATE["0.bias"], 0)}
+        return {"state": {0: state}, "param_groups": [{"params": [0]}]}
+
+    folder = written(tmp_path / "set", rank_files(make))
+    for source in (folder, folder / "rank0.pt"):
+        tk.shrink(source, tmp_path / "small.pt", drop_optimizer=True, force=True)
+        assert STATE["0.bias"][:51].numpy().tobytes() in (tmp_path / "small.pt").read_bytes()
 
 
 def test_no_code_of_a_piece_runs(tmp_path):

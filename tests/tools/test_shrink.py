@@ -63,7 +63,7 @@ def test_it_removes_what_no_tensor_reaches(src, dst):
 @pytest.mark.parametrize("kind", sorted(FIXTURES.keys() - REFUSED))
 def test_each_format_comes_out_as_promised(kind, tmp_path, dst):
     (tmp_path / "in").mkdir()
-    report = tk.shrink(FIXTURES[kind](tmp_path / "in"), dst)
+    report = tk.shrink(FIXTURES[kind](tmp_path / "in"), dst, drop_optimizer=kind.startswith("zero"))
     family = kind.partition("-")[0]
     assert report.format == (family if family in ("t7", "safetensors") else "zip")
     if report.format == "t7":
@@ -187,7 +187,7 @@ def test_only_a_lossless_shrink_replaces_its_source_unasked(src, dst, lossy):
 def test_a_source_is_not_replaced_by_another_kind_of_file(kind, tmp_path):
     source = FIXTURES[kind](tmp_path)
     with pytest.raises(tk.UsageError, match="another kind"):
-        tk.shrink(source, source)
+        tk.shrink(source, source, drop_optimizer=kind.startswith("zero"))
 
 
 def test_a_compressed_file_stays_compressed_in_place(src):

@@ -45,7 +45,7 @@ class Unused(NamedTuple):
     """Tensors in the files of a checkpoint in pieces that are no part of its tree."""
 
     kind: UnusedKind
-    path: str  # the name of their file, or for "other" a key to keep `value` under
+    path: str  # for reports, and for "other" the key to keep `value` under
     value: Node
     storages: list[Storage]
 
@@ -62,7 +62,7 @@ class Document:
     structure_bytes: int = 0  # of the file that describe the tree: its pickle, or its header
     metadata: dict[str, str] = field(default_factory=dict)  # as safetensors has
     extras: dict[str, Storage] = field(default_factory=dict)  # records that the tree does not use
-    bookkeeping: dict[str, Storage] = field(default_factory=dict)  # those about the container
+    bookkeeping: dict[str, Storage] = field(default_factory=dict)  # those that only verify reads
     trailing_bytes: int = 0  # after this checkpoint in the same stream
     codec: Codec | None = None  # that the whole file is compressed with
     folder: str | None = None  # if the caller named one, and not a file
@@ -79,6 +79,10 @@ class Document:
     @property
     def annex(self) -> Annex:
         return Annex(self.extras, self.metadata, self.reading.protocol)
+
+    @property
+    def has_unused_optimizer(self) -> bool:
+        return any(each.kind == "optimizer" for each in self.unused)
 
     @property
     def name(self) -> str:

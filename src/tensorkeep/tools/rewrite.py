@@ -56,8 +56,9 @@ class Rewrite(ExitStack):
 
     def remove(self, reason: str, selector: removal.Selector) -> None:
         self.tree, dropped, notes = removal.remove(self.tree, reason, selector)
+        if dropped or all(each.reason != reason for each in self.dropped):
+            self.notes += notes  # which would deny what `settle_unused` has dropped
         self.dropped += dropped
-        self.notes += notes
 
     def settle_unused(self) -> None:
         """Of what a set's files hold beside its tree, keep the unknown and drop optimizer state."""

@@ -16,7 +16,7 @@ from tensorkeep.core.tree.nodes import Call, Global, Node
 from tensorkeep.errors import CorruptError, FormatError
 from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import checksum_failure
-from tensorkeep.formats.pieces.chunks import Chunk as Chunk
+from tensorkeep.formats.pieces.chunks import Chunk
 from tensorkeep.pickling.reader import Reading, read_pickle
 from tensorkeep.pickling.torch_reading import expect, ints
 

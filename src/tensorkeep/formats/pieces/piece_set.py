@@ -106,6 +106,8 @@ class PieceSet:
         dense = sum(size for size in sizes if not self.salvage)
         check_expansion(joined.file_bytes, dense, "its pieces")
         joined.notes, joined.unused = self.notes, list(self._unused(joined))
+        for each in joined.unused:
+            joined.bookkeeping |= {f"{each.path}/{at}": s for at, s in enumerate(each.storages)}
         self._on_failure.pop_all()
         return joined
 

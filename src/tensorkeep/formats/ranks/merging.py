@@ -16,7 +16,7 @@ from tensorkeep.errors import CorruptError, listing
 from tensorkeep.files.stored import StoredRange
 from tensorkeep.formats.pieces.chunks import Chunk
 from tensorkeep.formats.pieces.piece_set import Part, PieceSet, interpreting, mismatch
-from tensorkeep.formats.ranks.sharded import LocalPart, is_sharded, local_part
+from tensorkeep.formats.ranks.sharded import LocalPart, LocalParts, is_sharded
 
 Versions = dict[int, Node]  # what each rank has at one path
 _COUNTERS = {"step", "steps", "global_step", "global_steps", "epoch", "iteration", "iter_num"}
@@ -28,9 +28,9 @@ class Merger(Copier):
     Of any other value the first rank's is taken, and those that differ from it are set aside.
     """
 
-    def __init__(self, pieces: PieceSet, names: Mapping[int, str]) -> None:
+    def __init__(self, pieces: PieceSet, names: Mapping[int, str], parts: LocalParts) -> None:
         super().__init__()
-        self._pieces, self._names = pieces, names
+        self._pieces, self._names, self._parts = pieces, names, parts
         self._whole: dict[int, Tensor] = {}  # by the id of a sharded tensor
         self._extended: dict[int, Node] = {}  # by the id of a dict
         self._differing: dict[str, None] = {}
@@ -126,7 +126,7 @@ class Merger(Copier):
             if not is_sharded(node):
                 raise mismatch(self._names[rank], usual, f"its {path!r:.200} is not sharded")
             with interpreting(self._names[rank]):
-                held[rank] = local_part(node, self._pieces.budget)
+                held[rank] = self._parts.of(node)
         held = {rank: local for rank, local in held.items() if local.layout is not None} or held
         (first_rank, first), *others = held.items()
         for rank, local in others:

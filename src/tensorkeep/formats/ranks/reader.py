@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import closing, suppress
 from itertools import groupby, islice
 
-from tensorkeep.core.limits import Budget
 from tensorkeep.errors import TensorkeepError
 from tensorkeep.files.folders import Folder
 from tensorkeep.formats import catalog, containers
@@ -22,7 +20,7 @@ from tensorkeep.formats.pieces.piece_set import (
 )
 from tensorkeep.formats.ranks.merging import Merger
 from tensorkeep.formats.ranks.series import Series, series_among
-from tensorkeep.formats.ranks.sharded import LocalPart, is_sharded, local_part
+from tensorkeep.formats.ranks.sharded import LocalParts
 
 _MOST_TRIED = 32  # series of one folder, each of which costs the reading of a pickle or two
 _SAVED_BY_TORCH: list[FileReader] = [legacy, containers.ZIP]
@@ -42,17 +40,19 @@ def read_folder(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Do
     with PieceSet(folder, options, read_file) as pieces:
         for name in series.names.values():
             pieces.read(name)
-        return pieces.document(catalog.RANKS, Merger(pieces, _by_rank(pieces, series)).merge())
+        parts = LocalParts(pieces.budget)
+        tree = Merger(pieces, _by_rank(pieces, series, parts), parts).merge()
+        return pieces.document(catalog.RANKS, tree)
 
 
-def _by_rank(pieces: PieceSet, series: Series) -> dict[int, str]:
+def _by_rank(pieces: PieceSet, series: Series, parts: LocalParts) -> dict[int, str]:
     """The content of a file tells its rank, and its name only where the content does not."""
     names: dict[int, str] = {}
     peers, job = set(range(series.world_size or 0)), set()
     for number, name in series.names.items():
         rank = number
         with interpreting(name):
-            for local in _local_parts(pieces.files[name], pieces.budget):
+            for local in parts.within(pieces.files[name].table):
                 rank = rank if local.rank is None else local.rank
                 peers |= local.peers
                 job |= local.job
@@ -67,11 +67,6 @@ def _by_rank(pieces: PieceSet, series: Series) -> dict[int, str]:
             "stage, is missing"
         )
     return dict(sorted(names.items()))
-
-
-def _local_parts(piece: Document, budget: Budget) -> Iterator[LocalPart]:
-    sharded = (node for node in piece.table.others if is_sharded(node))
-    return (local_part(node, budget) for node in sharded)  # type: ignore[arg-type]
 
 
 def _is_set(folder: Folder, series: Series) -> bool:
@@ -89,7 +84,7 @@ def _ranks_in(folder: Folder, name: str) -> list[int | str]:
         for reader in (each for each in _SAVED_BY_TORCH if each.matches(head, source)):
             with reader.read(source, ReadOptions()) as piece, interpreting(name):
                 try:
-                    parts = islice(_local_parts(piece, piece.reading.budget), 1)
+                    parts = islice(LocalParts(piece.reading.budget).within(piece.table), 1)
                     return [name if local.rank is None else local.rank for local in parts]
                 except NotAssembledError:
                     return [name]

@@ -12,7 +12,7 @@ from typing import Any
 from tensorkeep.core.limits import Budget
 from tensorkeep.core.tensors.dtypes import DTYPES, DType
 from tensorkeep.core.tensors.views import Shape, Tensor, row_major_strides
-from tensorkeep.core.tree.nodes import Call, Global, Node
+from tensorkeep.core.tree.nodes import Call, Global, Node, Table
 from tensorkeep.formats.pieces.assembly import stores_its_values
 from tensorkeep.formats.pieces.chunks import Chunk
 from tensorkeep.formats.pieces.piece_set import NotAssembledError
@@ -41,15 +41,35 @@ def is_sharded(node: Node) -> bool:
     return name.startswith("torch.distributed.") and name.endswith((".DTensor", ".ShardedTensor"))
 
 
-def local_part(node: Call, budget: Budget) -> LocalPart:
-    is_dtensor = node.name.endswith(".DTensor")
-    return _of_dtensor(node, budget) if is_dtensor else _of_sharded_tensor(node, budget)
+class LocalParts:
+    """Reads each sharded tensor once, and each mesh, which all tensors of a file share."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._meshes: dict[Call, _Mesh] = {}
+        self._parts: dict[Call, LocalPart] = {}
+
+    def within(self, table: Table) -> Iterator[LocalPart]:
+        return (self.of(node) for node in table.others if type(node) is Call and is_sharded(node))
+
+    def of(self, node: Call) -> LocalPart:
+        if node not in self._parts:
+            if node.name.endswith(".DTensor"):
+                self._parts[node] = _of_dtensor(node, self._mesh_of(node), self._budget)
+            else:
+                self._parts[node] = _of_sharded_tensor(node, self._budget)
+        return self._parts[node]
+
+    def _mesh_of(self, dtensor: Call) -> _Mesh:
+        saved = expect(_fields(_fields(dtensor)["_spec"])["mesh"], Call, "a mesh")
+        if saved not in self._meshes:
+            self._meshes[saved] = _Mesh(_fields(saved), self._budget)
+        return self._meshes[saved]
 
 
-def _of_dtensor(node: Call, budget: Budget) -> LocalPart:
+def _of_dtensor(node: Call, mesh: _Mesh, budget: Budget) -> LocalPart:
     local, spec = _values(_fields(node)["_local_tensor"]), _fields(_fields(node)["_spec"])
     shape = _shape(expect(spec["tensor_meta"], Call, "a tensor's description").args[0])
-    mesh = _Mesh(_fields(spec["mesh"]), budget)
     blocks: dict[Chunk, Tensor] = {}
     layout = None
     if mesh.coordinate is not None:

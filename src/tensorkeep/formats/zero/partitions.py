@@ -48,7 +48,7 @@ def by_groups(
             found[name] = list(joined.between(start, start + prod(shape)))
             start += prod(shape) + max(padding, 0)
         # The whole group is padded to a multiple of twice the number of ranks.
-        if not start <= joined.size < start + 2 * len(ranks):
+        if -start // (2 * len(ranks)) != -joined.size // (2 * len(ranks)):
             raise _wrong_size(model, ranks[0], start, joined.size)
         _require_in_place(ranks, group, found)
         for name, parts in found.items():

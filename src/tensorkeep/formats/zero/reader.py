@@ -106,12 +106,13 @@ def _as_float32(buffer: Node) -> Node:
 
 
 def _set_rest_aside(pieces: PieceSet, ranks: list[OptimizerFile], models: list[ModelFile]) -> None:
-    for rank in ranks:
-        pieces.set_aside("optimizer", rank.name, pieces.files[rank.name].tree)
+    """Optimizer state does not go by the name of its file, lest someone delete that."""
+    for number, rank in enumerate(ranks):
+        pieces.set_aside("optimizer", f"optimizer#rank{number}", pieces.files[rank.name].tree)
     for number, model in enumerate(models):
         pieces.set_aside("rounded", model.name, [model.module, model.frozen])
         for key, value in model.fields.items():  # the trainer may add anything, such as an average
             if key in _FOR_RESUMING:
-                pieces.set_aside("optimizer", model.name, value)
+                pieces.set_aside("optimizer", f"{key}#rank{number}", value)
             elif type(key) is str:
                 pieces.set_aside("other", f"{key}#rank{number}" if number else key, value)

@@ -138,7 +138,9 @@ def explain_document(document: Document, progress: Progress, copies: bool = True
         )
     shrinkable = document.format.rewritten_as is not None
     shrinkable &= not (document.trailing_bytes or held.paths)
-    needs = "--drop-optimizer" if any(each.kind == "optimizer" for each in document.unused) else ""
+    needs = "--drop-optimizer" if document.has_unused_optimizer else ""
+    if needs:
+        notes.append("The files that hold its optimizer state hold its weights too. Keep them all.")
     fixes = FileFixes(
         document.name,
         document.format,
