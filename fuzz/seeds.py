@@ -15,7 +15,7 @@ import tensorkeep
 from fuzz.tka import archives
 from tests.api.samples import SAFE
 from tests.api.test_round_trip import TRUSTED
-from tests.formats.fixtures import FIXTURES, legacy, tarred, weights, zipped
+from tests.formats.fixtures import FIXTURES, PIECES, legacy, tarred, weights, zipped
 from tests.formats.test_numpy import OTHERS, TENSORS, written
 from tests.frameworks.test_safe_types import VALUES
 from tests.support import stock_dumps
@@ -54,9 +54,17 @@ def nested():
         yield "archive", zipped(members, method=method)
 
 
+def pieces():
+    """A set is fuzzed as a zip of its files."""
+    for name in PIECES:
+        with tempfile.TemporaryDirectory() as folder:
+            files = sorted(FIXTURES[name](Path(folder)).iterdir())
+            yield "pieces", zipped({file.name: file.read_bytes() for file in files}, root="")
+
+
 def main(root):
     warnings.simplefilter("ignore")
-    seeds = [*pickles(), *files(), *arrays(), *nested(), *archives()]
+    seeds = [*pickles(), *files(), *arrays(), *nested(), *pieces(), *archives()]
     for number, (target, data) in enumerate(seeds):
         if len(data) <= 16_384:
             (root / target).mkdir(parents=True, exist_ok=True)

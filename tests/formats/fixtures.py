@@ -22,6 +22,7 @@ import torch
 import torch.package
 
 import tensorkeep as tk
+from tests.formats import piece_files
 from tests.support import stock_dumps
 
 MAGIC = 0x1950A86A20F9469CFC6C
@@ -248,6 +249,11 @@ def packaged(objects):
     return buffer.getvalue()
 
 
+def _pieces(make):
+    files = cache(make)
+    return lambda folder: piece_files.written(folder, files())
+
+
 def _stock_records():
     return records_of(stock_dumps(weights()))
 
@@ -287,6 +293,10 @@ FIXTURES = {
     "zip-shards": _shards("pytorch_model.bin", stock_dumps, by_index=True),
     "t7": _file(lambda: t7(weights())),
     "dcp": _distributed,
+    "zero-stage-2": _pieces(lambda: piece_files.zero_files(weights(), 2)),
+    "zero-stage-3": _pieces(lambda: piece_files.zero_files(weights(), 3)),
+    "ranks": _pieces(lambda: piece_files.rank_files(piece_files.by_rows(weights()))),
+    "safetensors-pieces": _pieces(lambda: piece_files.safetensors_files(weights())),
     "npz": _file(lambda: npz(weights())),
     "npz-deflated": _file(lambda: npz(weights(), np.savez_compressed)),
     "pickle-of-arrays": _file(lambda: pickle.dumps({k: v.numpy() for k, v in weights().items()})),
@@ -301,9 +311,11 @@ FIXTURES = {
     "legacy-in-tar-gzip": _file(lambda: gzip.compress(tarred(_packed(legacy)), mtime=0)),
 }
 ARRAYS = {"npz", "npz-deflated", "pickle-of-arrays"}  # which load as numpy's
-FOLDERS = {"safetensors-shards", "zip-shards", "dcp"}  # checkpoints of several files
+PIECES = ("zero-stage-2", "zero-stage-3", "ranks", "safetensors-pieces")
+FOLDERS = {*PIECES, "safetensors-shards", "zip-shards", "dcp"}  # checkpoints of several files
 CHECKSUMMED = {
     name
     for name in FIXTURES
-    if name.startswith(("zip", "torchscript", "npz", "pt2", "package")) and name != "zip-no-crc"
+    if name.startswith(("zip", "zero", "ranks", "torchscript", "npz", "pt2", "package"))
+    and name != "zip-no-crc"
 } | {"legacy-in-zip-deflated", "legacy-in-tar-gzip", "legacy-bzip2", "safetensors-xz", "dcp"}

@@ -130,7 +130,7 @@ def _beside_the_tree(document: Document, format: Format) -> Iterator[LeftOut]:
         if name != "format":
             yield LeftOut(f"<metadata {name}>", "a .pt file has no place for metadata")
     reasons = {
-        "optimizer": "its optimizer state is only for resuming",
+        "optimizer": "it is optimizer state, which only resuming needs",
         "other": "it is no part of the joined state",
     }
     for each in document.unused:

@@ -16,7 +16,7 @@ def lossless_format(document: Document, command: str, *, drop_optimizer: bool = 
             f"it is {document.format.title}, which {command} cannot write",
             "`tensorkeep convert` writes its tensors to a .pt or .safetensors file",
         )
-    if not drop_optimizer and any(each.kind == "optimizer" for each in document.unused):
+    if document.has_unused_optimizer and not drop_optimizer:
         raise UsageError(
             "its optimizer state is cut into pieces that one file cannot stand for, so it would be "
             "lost",
