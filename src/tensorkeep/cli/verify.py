@@ -13,6 +13,7 @@ EXAMPLES = (
     "tensorkeep verify model.pt",
     "tensorkeep verify runs/",
     "tensorkeep verify checkpoints/*.pt --finite",
+    "tensorkeep verify download.ckpt --safe --allow my.Config",
 )
 
 
@@ -24,6 +25,13 @@ def command(
     finite: Annotated[
         bool, typer.Option("--finite", help="Also look for NaN and infinity.")
     ] = False,
+    safe: Annotated[
+        bool, typer.Option("--safe", help="Also fail if unpickling would run more than plain data.")
+    ] = False,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A dotted name that --safe accepts. May be repeated."),
+    ] = None,
     as_json: Json = False,
     storage_option: StorageOption = None,
 ) -> None:
@@ -39,7 +47,14 @@ def command(
     for file in files:
         try:
             with output.progress_bar(f"Checking {file}") as progress:
-                report = verify(file, finite=finite, progress=progress, storage_options=options)
+                report = verify(
+                    file,
+                    finite=finite,
+                    safe=safe,
+                    allow=allow or (),
+                    progress=progress,
+                    storage_options=options,
+                )
         except failures.FAILURES as error:
             failure = failures.report_failure(error)
             status = failure["status"]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tensorkeep.core.lines import Line as Line
-from tensorkeep.core.lines import Row, as_html
+from tensorkeep.core.lines import Row, as_html, framed
 from tensorkeep.core.lines import Style as Style
 from tensorkeep.errors import printable
 
@@ -35,7 +35,9 @@ class Report:
         return str(self)
 
     def _repr_html_(self) -> str:
-        return as_html(self._lines())
+        """A report that has a page of its own shows as that."""
+        to_html = getattr(self, "to_html", None)
+        return framed(to_html()) if to_html else as_html(self._lines())
 
 
 def lines_of(report: Report) -> Iterator[Line]:

@@ -69,6 +69,7 @@ class Interpreter:
             **(makers or {}),
         }
         self._depth = 0
+        self.calls: list[Call] | None = None  # gets each recorded call, if it is set
         self._spells_bytes_as_text = False
 
     def call(self, callee: Node, how: How, args: Node, kwargs: Node = None) -> Node:
@@ -86,9 +87,11 @@ class Interpreter:
             raise TypeError(f"a {type(callee).__name__} cannot be called")
         if how == "call" and (rebuilt := as_rebuilt(callee, args)):
             self._pay_for_copies(args)
+            self._record(rebuilt)
             return rebuilt
         call = Call(callee, how, args, kwargs or None)
         self._strings.restore_arguments(call)
+        self._record(call)
         return self._array_or(call) if type(callee) is Global and callee in FROM_BUFFER else call
 
     def set_state(self, call: Call, state: Node) -> Node:
@@ -103,6 +106,10 @@ class Interpreter:
         if array := as_array(call, as_text=self._spells_bytes_as_text):
             self._budget.spend_bytes(array.nbytes)  # many arrays may be made of the same bytes
         return array or call
+
+    def _record(self, call: Call) -> None:
+        if self.calls is not None:
+            self.calls.append(call)
 
     def _pay_for_copies(self, args: tuple[Node, ...]) -> None:
         """Makers copy the lists and dicts that they find in a tuple, such as a tensor's state."""

@@ -27,6 +27,15 @@ from tensorkeep.pickling.strings import Python2Strings
 
 
 @dataclass
+class Transcript:
+    """All that some pickles do, for judging them. A tree has only what they keep."""
+
+    pickles: list[bytes] = field(default_factory=list)
+    trees: list[Node] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)  # but those that make containers and tensors
+
+
+@dataclass
 class Reading:
     """What the pickles of one file share, and what they were found to hold besides their trees."""
 
@@ -36,6 +45,7 @@ class Reading:
     names: set[Global] = field(default_factory=set)  # every one that was mentioned
     protocol: int = 0
     side_effects: list[Call] = field(default_factory=list)  # calls that no tree holds
+    transcript: Transcript | None = None  # is filled if it is given
 
 
 def read_pickle(
@@ -49,6 +59,9 @@ def read_pickle(
     """The tree of the pickle that `data` begins, and its length. `fetch` continues `data`."""
     reader = _Reader(data, fetch, reading, persistent, makers or {})
     reader.scan(reading.budget)
+    if reading.transcript:
+        reading.transcript.pickles.append(reader.data[: reader.position])
+        reading.transcript.trees.append(reader.result)
     return reader.result, reader.position
 
 
@@ -70,6 +83,7 @@ class _Reader(Scanner):
         self._containers = Containers(reading.budget)
         self._strings = Python2Strings(reading.encoding)
         self._interpreter = Interpreter(self._containers, reading.budget, self._strings, makers)
+        self._interpreter.calls = reading.transcript.calls if reading.transcript else None
         self._stack: list[Node] = []
         self._marks: list[int] = []
         self._memo: dict[bytes | None, Node] = {None: None}  # None takes the shortcut's non-slots

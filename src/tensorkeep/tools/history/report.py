@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tensorkeep.core.lines import as_html, framed
+from tensorkeep.core.lines import as_html
 from tensorkeep.core.report import Line, Report, count_text, headed_table, note_lines, number_text
 from tensorkeep.tools.describe import shortened
 from tensorkeep.tools.history.divergence import Divergence
@@ -34,9 +34,6 @@ class HistoryReport(Report):
         """One self-contained page with a plot of the norms."""
         remarks = as_html([*self._verdict(), *note_lines(self.notes)])
         return page(self._title(), remarks, self.steps, self.norms, self.wrong)
-
-    def _repr_html_(self) -> str:
-        return framed(self.to_html())
 
     def _title(self) -> str:
         layers, steps = count_text(len(self.norms), "layer"), count_text(len(self.steps), "step")

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import partial
+from typing import Any
 
 from tensorkeep.core.progress import Progress
-from tensorkeep.errors import about
+from tensorkeep.errors import FormatError, TensorkeepError, UsageError, about
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Place, StorageOptions, name_of, path_of
 from tensorkeep.files.sources import SliceSource, Source
 from tensorkeep.formats.archives.paths import open_place
 from tensorkeep.formats.document import ReadOptions
+from tensorkeep.frameworks.permissions import Permissions
 from tensorkeep.tools.verify.file import Audit, VerifyReport
 from tensorkeep.tools.verify.folder import verify_folder
+from tensorkeep.tools.verify.safety.search import HazardSearch
+from tensorkeep.tools.verify.safety.verdict import with_hazards, without_checkpoint
 
 __all__ = ["VerifyReport", "verify"]
 
@@ -23,6 +27,8 @@ def verify(
     f: Place,
     *,
     finite: bool = False,
+    safe: bool = False,
+    allow: Any = (),
     progress: Progress = False,
     storage_options: StorageOptions = None,
 ) -> VerifyReport:
@@ -33,19 +39,40 @@ def verify(
 
     Args:
         finite: Also look for NaN and infinity in tensors and numpy arrays.
+        safe: Also fail if a full unpickle of any part would run anything but plain data. What
+            cannot be parsed then fails too, and does not raise.
+        allow: Dotted names, classes or functions that `safe` accepts. None is imported, and what
+            was given to `torch.serialization.add_safe_globals` does not count.
     """
+    if allow and not safe:
+        raise UsageError("allow has no effect without safe", "Pass --safe, or safe=True, too")
     options = ReadOptions(storage_options=storage_options)
+    with about(name_of(f)), closing(open_place(f, storage_options)) as opened:
+        if not safe:
+            return _check_for_damage(f, opened, finite, options, progress)
+        search = HazardSearch(Permissions(allow, torch_list=False))
+        search.start(opened)
+        try:
+            report = _check_for_damage(f, opened, finite, options, progress)
+        except TensorkeepError as error:
+            report = without_checkpoint(name_of(f))
+            if not (search.hazards or (search.has_arrays and isinstance(error, FormatError))):
+                search.could_not_check(name_of(f), error)
+        return with_hazards(report, list(search.hazards))
+
+
+def _check_for_damage(
+    f: Place, opened: Source | Folder, finite: bool, options: ReadOptions, progress: Progress
+) -> VerifyReport:
     new_audit = partial(Audit, finite, options)
-    with ExitStack() as stack, about(name_of(f)):
-        opened = stack.enter_context(closing(open_place(f, storage_options)))
-        if isinstance(opened, Folder):
-            return verify_folder(opened, options, new_audit, progress)
-        again: Callable[[], Place | Source] = lambda: f  # noqa: E731
-        if path_of(f) is None:  # it may have to be opened twice, and a pipe gives its bytes once
-            again = partial(SliceSource, opened, 0, opened.size)
-            opened = SliceSource(opened, 0, opened.size)
-        audit = new_audit(progress)
-        if isinstance(content := audit.open(opened, again), Folder):
-            with content:
-                return verify_folder(content, options, new_audit, progress)
-        return audit.finish(name_of(f), content)
+    if isinstance(opened, Folder):
+        return verify_folder(opened, options, new_audit, progress)
+    again: Callable[[], Place | Source] = lambda: f  # noqa: E731
+    if path_of(f) is None:  # it may have to be opened twice, and a pipe gives its bytes once
+        again = partial(SliceSource, opened, 0, opened.size)
+        opened = SliceSource(opened, 0, opened.size)
+    audit = new_audit(progress)
+    if isinstance(content := audit.open(opened, again), Folder):
+        with content:
+            return verify_folder(content, options, new_audit, progress)
+    return audit.finish(name_of(f), content)
