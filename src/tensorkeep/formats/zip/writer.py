@@ -236,8 +236,11 @@ def _local_header(
 ) -> tuple[bytes, bytes, int]:
     """The bytes before and after a record's name, and its size in the file less its data's."""
     extra = _wide(0, 0) if is_wide else b""  # announces the wide descriptor
-    gap = -(at + LOCAL.size + name_size + len(extra) + EXTRA.size) % alignment
-    extra += EXTRA.pack(layout.EXTRA_PADDING, gap) + b"Z" * gap
+    gap = -(at + LOCAL.size + name_size + len(extra)) % alignment
+    if gap < EXTRA.size:  # too little for a field, and readers skip it, as after Android's zipalign
+        extra += bytes(gap)
+    else:
+        extra += EXTRA.pack(layout.EXTRA_PADDING, gap - EXTRA.size) + b"Z" * (gap - EXTRA.size)
     fields = (_VERSION, _FLAGS, STORED, _NEW_YEAR_1980, 0, 0, 0, name_size, len(extra))
     descriptor = DESCRIPTOR_64 if is_wide else DESCRIPTOR
     size = LOCAL.size + name_size + len(extra) + descriptor.size
