@@ -5,23 +5,37 @@ from __future__ import annotations
 import pickle
 import struct
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tensorkeep.core.tree.nodes import Global
 from tensorkeep.errors import UnsavableError
 
+_SMALL_INTEGERS = [b"K%c" % value for value in range(256)]
+_pack_short, _pack_int = struct.Struct("<cH").pack, struct.Struct("<ci").pack
+
 
 def integer(value: int) -> bytes:
     if 0 <= value < 1 << 8:
-        return b"K%c" % value
+        return _SMALL_INTEGERS[value]
     if 0 <= value < 1 << 16:
-        return pickle.BININT2 + value.to_bytes(2, "little")
+        return _pack_short(b"M", value)
     if -(1 << 31) <= value < 1 << 31:
-        return pickle.BININT + value.to_bytes(4, "little", signed=True)
+        return _pack_int(b"J", value)
     # libtorch reads exactly 8 bytes here, and no other length.
     size = max(8, (value + (value < 0)).bit_length() // 8 + 1)
     head = pickle.LONG1 + bytes([size]) if size < 256 else pickle.LONG4 + size.to_bytes(4, "little")
     return head + value.to_bytes(size, "little", signed=True)
+
+
+def numbers(values: list[Any]) -> bytes | None:
+    """The opcodes of many floats or many integers at once, or None for any other values."""
+    kinds = set(map(type, values))
+    is_narrow = kinds == {int} and min(values) >= -(1 << 31) and max(values) < 1 << 31
+    if len(values) < 4 or not (is_narrow or kinds == {float}):
+        return None
+    # Before them come PROTO 2 and MARK, and after them TUPLE, BINPUT 0 and STOP.
+    return pickle.dumps(tuple(values), 2)[3:-4]
 
 
 def text(value: str) -> bytes:
@@ -58,8 +72,8 @@ def _counted(opcode: bytes, data: bytes) -> bytes:
 
 
 UNSHARED: dict[type, Callable[[Any], bytes]] = {
-    type(None): lambda _: pickle.NONE,
-    bool: lambda value: pickle.NEWTRUE if value else pickle.NEWFALSE,
+    type(None): {None: pickle.NONE}.__getitem__,
+    bool: (pickle.NEWFALSE, pickle.NEWTRUE).__getitem__,
     int: integer,
-    float: lambda value: pickle.BINFLOAT + struct.pack(">d", value),
+    float: partial(struct.Struct(">cd").pack, pickle.BINFLOAT),
 }

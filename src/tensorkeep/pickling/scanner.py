@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
-from typing import Any
+from operator import attrgetter
 
 from tensorkeep.core import limits
 from tensorkeep.errors import CorruptError, TensorkeepError, TruncatedError
 from tensorkeep.pickling.opcodes import LINE, OPCODES
 
 Fetch = Callable[[int, int], bytes]  # up to so many bytes from an offset; fewer at the end
-_Step = tuple[Callable[[Any], Any], int, bool, Callable[[bytes], Any] | None, Any]
+OPCODES_AT_ONCE = 1024
+_ACTIONS = sorted({opcode.action for opcode in OPCODES.values()})
+_ACTIONS_OF = attrgetter(*(f"do_{action}" for action in _ACTIONS))
+_STEPS = {code[0]: (_ACTIONS.index(each.action), *each[1:]) for code, each in OPCODES.items()}
 # What the actions raise when the pickle's stack, memo or values are not what the opcode needs.
 _MALFORMED = (LookupError, TypeError, ValueError, OverflowError, struct.error, DeprecationWarning)
 
@@ -25,18 +28,15 @@ class Scanner:
         self._fetch = fetch
 
     def scan(self, budget: limits.Budget) -> None:
-        steps: dict[int, _Step] = {
-            code[0]: (getattr(self, f"do_{action}"), *operand)  # type: ignore[misc]
-            for code, (action, *operand) in OPCODES.items()
-        }
-        data, start = self.data, 0
+        actions = _ACTIONS_OF(self)
+        data, start, count = self.data, 0, OPCODES_AT_ONCE
         try:
             while True:
-                for _ in range(1024):
+                for _ in range(count):
                     start = self.position
                     if start + 9 > len(data):
                         data = self._have(start + 9, at_least=start + 1)
-                    action, width, counted, decode, operand = steps[data[start]]
+                    action, width, counted, decode, operand = _STEPS[data[start]]
                     end = start + 1 + width
                     if width == LINE:
                         self.position = start + 1
@@ -52,15 +52,20 @@ class Scanner:
                                 data = self._have(end)
                             operand = data[begin:end]
                     self.position = end
-                    if action(decode(operand) if decode else operand):
+                    if actions[action](decode(operand) if decode else operand):
                         return
-                budget.spend(256)  # an opcode that makes no container costs a quarter of one
+                budget.spend(count // 4)  # an opcode that makes no container costs a quarter of one
+                count = self.read_ahead()
         except TensorkeepError:
             raise
         except _MALFORMED as error:
-            known = self.data[start] in steps
+            known = self.data[start] in _STEPS
             cause = _explain(error) if known else f"{self.data[start]:#04x} is not an opcode"
             raise CorruptError(f"the pickle is damaged at byte {start:,}: {cause}") from None
+
+    def read_ahead(self) -> int:
+        """A chance to take many opcodes in one step. Returns how many to scan before the next."""
+        return OPCODES_AT_ONCE
 
     def line(self) -> bytes:
         searched = self.position

@@ -23,7 +23,7 @@ _HOOKS = Global("collections", "OrderedDict")
 _MOST_AT_ONCE = 1000
 
 _GET = rb"h.|j...."
-_PUT = rb"(?:r(....))?"
+_PUT = rb"(?:r(....)|)"  # faster than with a question mark
 _INT = rb"(?:K.|M..|J....)"
 _TUPLE = rb"(%b\x85|%b{2}\x86|\)|%b{3}\x87|\(%b{0,64}t)" % ((_INT,) * 4)
 _TENSOR = re.compile(
@@ -72,14 +72,16 @@ def read_tensors(
             raise TypeError("a tensor's storage is not one")
         stack[-1] = tensor = Tensor.on(storage, storage.dtype or UINT8, shape, strides, offset)
         tensor.requires_grad = flag == b"\x88"
-        memo[key_slot] = key
-        memo[id_slot] = identity
-        memo[storage_slot] = storage
-        memo[shape_slot] = shape
-        memo[strides_slot] = strides
-        hooks: OrderedDict[int, Node] = OrderedDict()
-        memo[hooks_slot] = hooks
-        memo[args_slot] = (storage, offset, shape, strides, tensor.requires_grad, hooks)
+        if key_slot or id_slot or storage_slot or shape_slot or strides_slot:
+            memo[key_slot] = key
+            memo[id_slot] = identity
+            memo[storage_slot] = storage
+            memo[shape_slot] = shape
+            memo[strides_slot] = strides
+        if hooks_slot or args_slot:
+            hooks: OrderedDict[int, Node] = OrderedDict()
+            memo[hooks_slot] = hooks
+            memo[args_slot] = (storage, offset, shape, strides, tensor.requires_grad, hooks)
         memo[tensor_slot] = tensor
 
         position = name_end = match.end()

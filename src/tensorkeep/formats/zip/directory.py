@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import struct
+from itertools import repeat
+from operator import add
 from typing import NamedTuple
 
 from tensorkeep.core import limits
@@ -43,13 +45,14 @@ def read_zip(source: Source) -> tuple[list[Record], int]:
         raise _damaged("does not fit where it claims to be")
     limits.Budget(source.stored_size).spend(size // 8)  # it may have been decompressed
     data = source.read(offset, size)
-    found, at = [], 0
+    found, at, unpack, fixed = [], 0, CENTRAL.unpack_from, CENTRAL.size
     try:
-        while at < size and data[at : at + 4] == layout.CENTRAL_MARK:
-            fields = CENTRAL.unpack_from(data, at)
-            flags, method, _, crc, stored, full, name_size, extra_size, comment, header = fields[3:]
-            extra_at = at + CENTRAL.size + name_size
-            name = data[at + CENTRAL.size : extra_at]
+        while data.startswith(layout.CENTRAL_MARK, at):
+            _, _, _, flags, method, _, crc, stored, full, name_size, extra_size, comment, header = (
+                unpack(data, at)
+            )
+            extra_at = at + fixed + name_size
+            name = data[at + fixed : extra_at]
             at = extra_at + extra_size + comment
             if OVERFLOW in (stored, full, header):
                 extra = data[extra_at : extra_at + extra_size]
@@ -66,8 +69,8 @@ def read_zip(source: Source) -> tuple[list[Record], int]:
     if any(entry[3] for entry in found):  # stock can be told to write no checksums
         source.found_checksums(offset, data)
     found.sort()
-    ends = [entry[0] for entry in found[1:]] + [offset] * bool(found)
-    return [Record(*entry, end) for entry, end in zip(found, ends, strict=True)], zip_end
+    ends = [entry[:1] for entry in found[1:]] + [(offset,)]
+    return list(map(tuple.__new__, repeat(Record), map(add, found, ends))), zip_end
 
 
 def widen(extra: bytes, *fields: int) -> list[int]:
