@@ -81,6 +81,7 @@ def load(
                 verify=verify,
                 mapped=bool(mmap),
                 progress=progress,
+                last_use=True,
             )
     if only or framework != "torch":
         raise UsageError("only stock torch can load this, which has no only= or framework=")

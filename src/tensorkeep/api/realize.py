@@ -31,11 +31,13 @@ def realize(
     verify: bool = True,
     mapped: bool = False,
     progress: Progress = False,
+    last_use: bool = False,
 ) -> Any:
     """The live value of `node`, which is all or part of `document`. A tensor needs no `trust`.
 
     Args:
         in_memory: Storages that torch has already, and that are not to be read.
+        last_use: Nothing else will use the tree, so its plain data needs no copy.
     """
     table = document.table if document and node is document.tree else Table.of(node)
     python = document.python and document.format.may_run if document else True
@@ -61,6 +63,8 @@ def realize(
     if in_memory is not None:
         table = Table([view for view in table.views if view.storage not in in_memory], [], [], [])
     maker.read(table, verify=verify, mapped=mapped, progress=progress)
+    if last_use:
+        maker.share_plain_data()
     made = maker.copy(node)
     if trust:
         trust.report_opaque(maker.opaque_names, document.name if document else "", python=python)

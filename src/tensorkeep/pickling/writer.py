@@ -25,8 +25,8 @@ from tensorkeep.pickling.torch_writing import NO_HOOKS, TensorSpelling, Unshared
 
 _Steps = Iterator[Node]  # yields each node to be written at that point
 _BATCH = 1000
+_FEW = 16  # values, for which batches would cost more than the values do
 _ZERO = atoms.integer(0)
-_SHORT_TUPLES = (pickle.EMPTY_TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3)
 
 
 class Pickled(NamedTuple):
@@ -45,6 +45,14 @@ def write_pickle(root: Node, table: Table | None = None, *, protocol: int = 2) -
         way_out = f"Remove it, or leave it out with drop={path!r}" if path else "Remove it"
         what = repr(path) if path else "part of the object"
         raise UnsavableError(f"{what} cannot be saved: {cause}", way_out) from cause
+
+
+class _Opcode(bytes):
+    """Among the nodes to be written, it stands for itself."""
+
+
+_APPENDS, _SETITEMS = (_Opcode(pickle.APPENDS),), (_Opcode(pickle.SETITEMS),)
+_SHORT_TUPLES = [*map(_Opcode, (pickle.EMPTY_TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3))]
 
 
 class _Stuck(Exception):  # noqa: N818
@@ -85,13 +93,18 @@ class _Writer:
         while stack:
             for node in stack[-1]:
                 kind = type(node)
-                if kind in unshared:
+                if kind is str:
+                    if (found := written.get(node)) is None:
+                        written[node] = len(out)
+                        out.append(atoms.text(node))
+                    else:
+                        out.append(found if type(found) is bytes else self._again(node))
+                elif kind in unshared:
                     out.append(unshared[kind](node))
-                elif (key := node if kind is str or kind is Global else id(node)) in written:
+                elif kind is _Opcode:
+                    out.append(node)
+                elif (key := node if kind is Global else id(node)) in written:
                     out.append(self._again(key))
-                elif kind is str:
-                    written[node] = len(out)
-                    out.append(atoms.text(node))
                 elif steps := branches.get(kind, other)(node):
                     stack.append(steps)
                     break
@@ -139,13 +152,19 @@ class _Writer:
         else:
             self._emit(name, atoms.name(name), name)
 
-    def _tuple(self, values: tuple[Node, ...]) -> _Steps:
-        key = None
-        if len(values) <= 64 and ATOMS.issuperset(map(type, values)):
-            key = marshal.dumps(values, 2)  # by value, since Python shares these as it likes
-            if key in self._written:
-                self._out.append(self._again(key))
-                return
+    def _tuple(self, values: tuple[Node, ...]) -> _Steps | None:
+        if len(values) > 64 or not ATOMS.issuperset(map(type, values)):
+            return self._new_tuple(values, None)
+        key = marshal.dumps(values, 2)  # by value, since Python shares these as it likes
+        if key in self._written:
+            self._out.append(self._again(key))
+            return None
+        if 0 < len(values) < len(_SHORT_TUPLES) and bytes not in map(type, values):
+            self._written[key] = len(self._out) + len(values)  # each value is one piece
+            return iter((*values, _SHORT_TUPLES[len(values)]))
+        return self._new_tuple(values, key)
+
+    def _new_tuple(self, values: tuple[Node, ...], key: bytes | None) -> _Steps:
         yield from self._unshared_tuple(values)
         if key is None:
             self._finish(values, b"")
@@ -160,10 +179,16 @@ class _Writer:
 
     def _list(self, values: list[Node]) -> _Steps:
         self._emit(values, pickle.EMPTY_LIST)
+        if 0 < len(values) < _FEW:
+            self._out.append(pickle.MARK)
+            return chain(values, _APPENDS)
         return self._batches(values, pickle.APPENDS)
 
     def _dict(self, mapping: dict[Node, Node]) -> _Steps:
         self._emit(mapping, pickle.EMPTY_DICT)
+        if 0 < len(mapping) < _FEW:
+            self._out.append(pickle.MARK)
+            return chain(*mapping.items(), _SETITEMS)
         return self._batches(chain.from_iterable(mapping.items()), pickle.SETITEMS)
 
     def _ordered_dict(self, mapping: OrderedDict[Node, Node]) -> _Steps:
@@ -182,7 +207,10 @@ class _Writer:
         def batches(rest: _Steps) -> Iterator[list[Node]]:
             while batch := list(islice(rest, 2 * _BATCH)):
                 self._out.append(pickle.MARK)
-                yield batch
+                if numbers := atoms.numbers(batch):
+                    self._out.append(numbers)
+                else:
+                    yield batch
                 self._out.append(opcode)
 
         return chain.from_iterable(batches(iter(values)))

@@ -10,6 +10,7 @@ from typing import Any
 from tensorkeep.core import limits
 from tensorkeep.core.tensors.views import Composite, Tensor
 from tensorkeep.core.tree.nodes import ATOMS, Call, Node
+from tensorkeep.core.tree.plain import PlainData
 
 # A step yields each node that it needs a copy of, is sent that copy, and returns its own.
 Steps = Generator[Node, Any, Any]
@@ -23,6 +24,11 @@ class Copier:
     def __init__(self) -> None:
         self.copies: dict[int, Any] = {}
         self._originals: list[Node] = []  # alive, so that their ids stay theirs
+        self._plain: PlainData | None = None
+
+    def share_plain_data(self) -> None:
+        """Let large containers of plain data be their own copies."""
+        self._plain = PlainData()
 
     def leaf(self, node: Node) -> Any:
         """The copy of `node` if it needs no other copies, or else `DESCEND`."""
@@ -57,6 +63,9 @@ class Copier:
             else:
                 keep(node)
                 if kind in _CONTAINERS:
+                    if self._plain and self._shares(node, self._plain):
+                        value = node
+                        continue
                     stack.append(self.container(node))
                 elif (value := leaf(node)) is DESCEND:
                     stack.append(self.branch(node))
@@ -66,6 +75,15 @@ class Copier:
                 value = None
                 if len(stack) > deepest:
                     raise limits.exceeded("nesting", "its objects are nested too deeply")
+
+    def _shares(self, node: Node, plain: PlainData) -> bool:
+        if not (found := plain.containers_of(node)):
+            return False
+        if any(self.copies[key] is not found[key] for key in self.copies.keys() & found.keys()):
+            plain.forget(found)  # a part has a copy already, which must stand for it everywhere
+            return False
+        self.copies |= found
+        return True
 
     def contents(self, node: Node) -> Node:
         """Where to read the contents of `node` from: a chance to copy an edited version."""
@@ -100,7 +118,7 @@ class Copier:
             # A snapshot, since reducing a live value may add to the dict that holds it.
             for key, value in list(kind.items(source)):
                 copied_key = key if type(key) in ATOMS else self.as_key(copy, (yield key))
-                copy[copied_key] = yield value
+                copy[copied_key] = value if type(value) in ATOMS else (yield value)
             if kind is OrderedDict:
                 for name, value in vars(source).items():
                     vars(copy)[name] = yield value
@@ -137,6 +155,20 @@ class Copier:
             copy.quantizer = replace(quantizer, scale=scale, zero_point=zero_point)
         copy.attributes = yield copy.attributes
         return copy
+
+
+class _ListEmptier(Copier):
+    def __init__(self) -> None:
+        super().__init__()
+        self._finder = PlainData()
+
+    def contents(self, node: Node) -> Node:
+        return [] if type(node) is list and self._finder.containers_of(node) else node
+
+
+def without_plain_lists(root: Node) -> Node:
+    """A copy in which long lists of plain data are empty. Its tensors keep their paths."""
+    return _ListEmptier().copy(root)
 
 
 class _Substituter(Copier):

@@ -15,9 +15,10 @@ from typing import Any, Literal, NamedTuple
 
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import Composite, Tensor
+from tensorkeep.core.tree.plain import ATOMS as ATOMS
+from tensorkeep.core.tree.plain import PlainData
 
 Node = Any
-ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 SEQUENCES = (list, tuple, set, frozenset)
 
 
@@ -110,8 +111,8 @@ def parts(node: Node) -> Iterable[Node]:
     return ()
 
 
-def nodes(root: Node) -> Iterator[Node]:
-    """Each node that is not an atom, once."""
+def nodes(root: Node, plain: PlainData | None = None) -> Iterator[Node]:
+    """Each node that is not an atom, once. It does not enter what `plain` finds."""
     seen: set[int] = set()
     stack = [iter((root,))]
     while stack:
@@ -122,7 +123,7 @@ def nodes(root: Node) -> Iterator[Node]:
             yield node
             if type(node) is Tensor and not (node.attributes or node.quantizer):
                 continue
-            if inside := parts(node):
+            if (inside := parts(node)) and not (plain and plain.containers_of(node)):
                 stack.append(iter(inside))
                 break
         else:
@@ -142,7 +143,7 @@ class Table:
     @classmethod
     def of(cls, root: Node) -> Table:
         table = cls([], [], [], [])
-        for node in nodes(root):
+        for node in nodes(root, PlainData()):
             if type(node) is Tensor:
                 table.views.append(node)
             elif type(node) is Composite:
