@@ -10,7 +10,7 @@ from tensorkeep.core.roles.arrays import is_array
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor
 from tensorkeep.core.tree.nodes import ATOMS, SEQUENCES, Call, Global, Node
-from tensorkeep.pickling.numpy_arrays import RECONSTRUCT, SCALAR, calls
+from tensorkeep.pickling.numpy_arrays import NDARRAY, RECONSTRUCT, SCALAR, calls
 from tensorkeep.pickling.numpy_descr import Described
 
 Texts = dict[tuple[int, int], str | None]  # by a node's id and the depth left
@@ -96,6 +96,8 @@ def kind_text(node: Node) -> str:
     """What sort of container or object `node` is."""
     if type(node) is not Call:
         return type(node).__name__
+    if calls(node, RECONSTRUCT) and node.args[:1] == (NDARRAY,):
+        return "numpy array"
     if node.name.startswith("torch.nn.modules."):
         return shortened(f"torch.nn.{node.name.rpartition('.')[2]}")
     return shortened(node.name)

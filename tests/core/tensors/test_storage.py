@@ -23,6 +23,8 @@ from tensorkeep.files.rows import RowsStorage
 from tensorkeep.files.sources import MemorySource
 from tensorkeep.files.stored import StoredRange
 from tensorkeep.formats.detect import open_document
+from tensorkeep.formats.numpy.header import Header
+from tensorkeep.formats.numpy.writer import _AfterHeader
 from tensorkeep.formats.zip.journal import SegmentedStorage
 from tensorkeep.frameworks.capture import capture
 from tensorkeep.frameworks.torch.accelerators import DeviceStorage
@@ -59,6 +61,7 @@ def computed_storages():
     for start, size in ((5, 10), (15, 3), (40, 0), (100, 50)):
         segmented.extend(start, size, None)
     yield segmented
+    yield _AfterHeader(Header("<i2", False, BASE.shape), raw())
     yield storage.WindowStorage(raw(), 7, 100)
     yield storage.UncheckedStorage(raw(), BASE.nbytes)
     sums = [zlib.crc32(raw().read()[:end]) for end in range(16, BASE.nbytes + 16, 16)]

@@ -62,7 +62,8 @@ class Conversion:
             return state_dicts.flat_tensors(tree, self.left_out)
         tree, arrays = state_dicts.with_torch_weights(tree)
         if arrays:
-            self.notes.append(f"numpy arrays became tensors: {listing(arrays, 3) or 'the one'}")
+            several = f"numpy arrays became tensors: {listing(arrays, 3)}"
+            self.notes.append(several if any(arrays) else "The numpy array became a tensor")
         return tree
 
     def _for_safetensors(self, tensors: dict[str, AnyTensor]) -> dict[str, Tensor]:
