@@ -66,7 +66,8 @@ def load(
         needs_stock = needs_stock or stock.skips_data() or stock.makes_fake_tensors()
 
     encoding = pickle_load_args.get("encoding")
-    options = ReadOptions(encoding, byteorder, storage_options=storage_options)
+    trusted = trust.mode == "run" and not only
+    options = ReadOptions(encoding, byteorder, storage_options=storage_options, trusted=trusted)
     if not needs_stock and (document := _open_unless_it_must_run(f, options, trust)):
         with document, collector_paused():
             if not trust.for_stock_caller:

@@ -65,7 +65,7 @@ def realize(
     maker.read(table, verify=verify, mapped=mapped, progress=progress)
     if last_use:
         maker.share_plain_data()
-    made = maker.copy(node)
+    made = node if document and node is document.reading.plain else maker.copy(node)
     if trust:
         trust.report_opaque(maker.opaque_names, document.name if document else "", python=python)
     return made

@@ -27,9 +27,10 @@ class ReadOptions:
     byteorder: str = "little"  # of a zip that does not say
     salvage: bool = False  # give what is left of a damaged file, with LostStorage for the rest
     storage_options: StorageOptions = None
+    trusted: bool = False  # the caller would let the file run, and wants only its value
 
     def reading(self, source: Source) -> Reading:
-        return Reading(Budget(source.stored_size), self.encoding)
+        return Reading(Budget(source.stored_size), self.encoding, self.trusted)
 
 
 UnusedKind = Literal[
@@ -95,7 +96,7 @@ class Document:
 
     @cached_property
     def table(self) -> Table:
-        return Table.of(self.tree)
+        return Table.of(None if self.tree is self.reading.plain else self.tree)
 
     @property
     def stored_bytes(self) -> int:

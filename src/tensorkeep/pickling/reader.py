@@ -21,9 +21,11 @@ from tensorkeep.errors import FormatError, ProgramError
 from tensorkeep.pickling import effects, torch_reading
 from tensorkeep.pickling.containers import Containers
 from tensorkeep.pickling.interpret import Interpreter, Maker
-from tensorkeep.pickling.scanner import Fetch, Scanner
+from tensorkeep.pickling.runs import Runs
+from tensorkeep.pickling.scanner import OPCODES_AT_ONCE, Fetch, Scanner
 from tensorkeep.pickling.shortcut import TENSOR_FUNCTION, read_tensors
 from tensorkeep.pickling.strings import Python2Strings
+from tensorkeep.pickling.trusted import read_if_plain
 
 
 @dataclass
@@ -41,6 +43,8 @@ class Reading:
 
     budget: Budget
     encoding: str | None = None  # of Python 2 strings; None works it out
+    trusted: bool = False  # whether the caller would let the file run, and wants only its value
+    plain: Node = None  # the tree of a trusted pickle, if it turned out to be that value already
     torchscript: bool = False  # whether to accept that dialect's departures from pickle
     names: set[Global] = field(default_factory=set)  # every one that was mentioned
     protocol: int = 0
@@ -57,6 +61,9 @@ def read_pickle(
     makers: Mapping[Global, Maker] | None = None,
 ) -> tuple[Node, int]:
     """The tree of the pickle that `data` begins, and its length. `fetch` continues `data`."""
+    if reading.trusted and not (fetch or reading.encoding) and (found := read_if_plain(data)):
+        reading.plain = found[0]
+        return found
     reader = _Reader(data, fetch, reading, persistent, makers or {})
     reader.scan(reading.budget)
     if reading.transcript:
@@ -90,7 +97,14 @@ class _Reader(Scanner):
         self._names: dict[tuple[str, str], Global] = {}
         self._discarded: list[Node] = []
         self._protocol = 0
+        self._runs: Runs | None = Runs(self._stack, self._memo, reading.budget)
         self.do_push = self._stack.append
+
+    def read_ahead(self) -> int:
+        if self._runs is None:
+            return OPCODES_AT_ONCE
+        self.position = self._runs.read_from(self.data, self.position)
+        return 1 if self._runs.may_be_near() else OPCODES_AT_ONCE
 
     # The stack
 
@@ -152,18 +166,19 @@ class _Reader(Scanner):
 
     # Values and containers
 
-    def do_push_text(self, raw: bytes) -> None:
+    def do_push_text(self, raw: bytes | memoryview) -> None:
         try:
-            self._stack.append(raw.decode("utf-8", "surrogatepass"))
+            self._stack.append(str(raw, "utf-8", "surrogatepass"))
         except UnicodeDecodeError:
             if not self._reading.torchscript:
                 raise
-            self._stack.append(raw)  # a C++ string may hold any bytes
+            self._stack.append(bytes(raw))  # a C++ string may hold any bytes
 
     def do_push_bytearray(self, data: bytes) -> None:
         self._stack.append(Call(self._global("builtins", "bytearray"), args=(data,)))
 
     def do_push_python2_string(self, raw: bytes) -> None:
+        self._runs = None  # they would not keep two spellings of one key apart
         self._stack.append(self._strings.decode(raw))
 
     def do_push_empty(self, kind: type) -> None:

@@ -14,6 +14,8 @@ Fetch = Callable[[int, int], bytes]  # up to so many bytes from an offset; fewer
 OPCODES_AT_ONCE = 1024
 _ACTIONS = sorted({opcode.action for opcode in OPCODES.values()})
 _ACTIONS_OF = attrgetter(*(f"do_{action}" for action in _ACTIONS))
+_PUSH_TEXT = _ACTIONS.index("push_text")
+_LONG_TEXT = 1 << 16  # is decoded where it lies: it may be all the bytes of an array
 _STEPS = {code[0]: (_ACTIONS.index(each.action), *each[1:]) for code, each in OPCODES.items()}
 # What the actions raise when the pickle's stack, memo or values are not what the opcode needs.
 _MALFORMED = (LookupError, TypeError, ValueError, OverflowError, struct.error, DeprecationWarning)
@@ -50,7 +52,8 @@ class Scanner:
                             begin, end = end, end + int.from_bytes(operand, "little")
                             if end > len(data):
                                 data = self._have(end)
-                            operand = data[begin:end]
+                            in_place = end - begin > _LONG_TEXT and action == _PUSH_TEXT
+                            operand = (memoryview(data) if in_place else data)[begin:end]
                     self.position = end
                     if actions[action](decode(operand) if decode else operand):
                         return

@@ -9,6 +9,7 @@ from typing import Literal
 
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, Report, columns, count_text, note_lines, size_text
+from tensorkeep.core.tree.copier import without_plain_lists
 from tensorkeep.core.tree.nodes import Table
 from tensorkeep.errors import FETCH_OR_RECOVER, CorruptError, FormatError
 from tensorkeep.files.folders import Folder
@@ -141,7 +142,7 @@ class Audit:
         self._problems += [
             Problem("record", prefix + at, e.cause) for at, e in held.damaged.items()
         ]
-        items = list_contents(held.tree).values()
+        items = list_contents(without_plain_lists(held.tree)).values()
         tensors = [(i.path, i.content.value) for i in items if i.content.kind == "tensor"]
         records = {**document.extras, **document.bookkeeping}
         self._tensors += len(tensors)

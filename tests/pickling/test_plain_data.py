@@ -1,0 +1,181 @@
+"""The fast paths for plain data, each against the plain path and against stock."""
+
+import io
+import pickle
+from collections import OrderedDict
+from contextlib import contextmanager
+from itertools import product
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tensorkeep as tk
+from tensorkeep.core.limits import Budget
+from tensorkeep.core.tree.plain import PlainData
+from tensorkeep.pickling import atoms, reader, runs, writer
+from tests.support import assert_same, stock_dumps
+
+TEXT = st.sampled_from(["id", "é", "e(", "", "x" * 255, "y" * 256]) | st.text(max_size=4)
+INTEGERS = st.sampled_from([0, 255, 256, 65536, -1, 2**31 - 1, -(2**31), 2**31, 2**70])
+ATOMS = st.one_of(st.none(), st.booleans(), INTEGERS, st.floats(), TEXT)
+KEYS = st.one_of(TEXT, INTEGERS, st.tuples(INTEGERS, TEXT))
+RECORDS = st.recursive(
+    ATOMS,
+    lambda inner: st.one_of(
+        st.lists(inner, max_size=5),
+        st.lists(inner, max_size=5).map(tuple),
+        st.dictionaries(KEYS, inner, max_size=4),
+    ),
+    max_leaves=8,
+)
+
+
+@st.composite
+def tables(draw):
+    """Long lists and dicts of a few kinds of rows, with sharing, and at times a stranger."""
+    kinds = draw(st.lists(RECORDS, min_size=1, max_size=3))
+    count = draw(st.sampled_from([3, 16, 40, 130]))
+    rows = [pickle.loads(pickle.dumps(kinds[at % len(kinds)])) for at in range(count)]
+    if draw(st.booleans()):
+        rows = [{"name": f"row {at // 2}", "value": row} for at, row in enumerate(rows)]
+    for extra in draw(
+        st.lists(st.sampled_from(["again", "cycle", "tensor", "ordered"]), max_size=2)
+    ):
+        made = {"again": rows[1], "cycle": rows, "tensor": torch.ones(2), "ordered": OrderedDict()}
+        rows.insert(draw(st.integers(0, count)), made[extra])
+    table = draw(st.sampled_from([rows, dict(enumerate(rows))]))
+    numbers = draw(st.lists(st.floats() | INTEGERS, max_size=2)) * draw(st.sampled_from([2, 1100]))
+    return draw(st.permutations([rows[2], table, numbers, table]))
+
+
+def outline(root):
+    """Every value in order, with its type. A list or dict that comes again is given by number."""
+    seen, found, stack = {}, [], [root]
+    while stack:
+        value = stack.pop()
+        if isinstance(value, list | dict) and id(value) in seen:
+            found.append(seen[id(value)])
+        elif isinstance(value, list | dict | tuple):
+            seen[id(value)] = len(found)
+            found.append((type(value), len(value)))
+            stack += [*value, *value.values()] if isinstance(value, dict) else value
+        else:
+            found.append(repr(value))
+    return found
+
+
+@contextmanager
+def runs_everywhere(enabled=True):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runs, "_WORTH_COMPILING", 0 if enabled else 1 << 60)
+        for module in ("scanner", "reader"):
+            patch.setattr(f"tensorkeep.pickling.{module}.OPCODES_AT_ONCE", 3)
+        yield
+
+
+def read(data):
+    return reader.read_pickle(data, reader.Reading(Budget(len(data))))[0]
+
+
+@settings(max_examples=30)
+@given(tables())
+def test_plain_data_is_written_as_the_plain_path_writes_it(saved):
+    quickly = tk.dumps(saved)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(PlainData, "containers_of", lambda *_: None)
+        patch.setattr(atoms, "numbers", lambda _: None)
+        patch.setattr(writer, "_FEW", 0)
+        assert tk.dumps(saved) == quickly
+    assert outline(torch.load(io.BytesIO(quickly), weights_only=False)) == outline(saved)
+
+
+@settings(max_examples=30)
+@given(tables(), st.sampled_from([stock_dumps, tk.dumps]))
+def test_plain_data_is_read_as_it_was_saved(saved, dumps):
+    data = dumps(saved)
+    for enabled, weights_only in [(True, None), (False, None), (True, False)]:
+        with runs_everywhere(enabled):
+            assert outline(tk.loads(data, weights_only=weights_only)) == outline(saved)
+
+
+OPCODES = [
+    *(b"}", b"]", b")", b"(", b"(", b"e", b"u", b"t", b"a", b"s", b"\x85", b"\x86", b"0", b"2"),
+    *(b"N", b"K\1", b"G12345678", atoms.text("a"), atoms.text("b"), b"X\1\0\0\0\xff"),
+    *(b"q\0", b"q\1", b"r\1\0\0\0", b"r\xff\xff\xff\x7f", b"h\0", b"h\1", b"j\xff\xff\xff\x7f"),
+    *(b"}(", b"](", b"}q\0", b"]q\1", atoms.text("c") + b"q\1", b"NNs", b"Na", b"\x94"),
+]
+
+
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from(OPCODES), max_size=12))
+def test_runs_make_of_any_opcodes_what_the_reader_does(opcodes):
+    data = b"\x80\x02(]q\0" + atoms.text("z") + b"q\1" + b"".join(opcodes) + b"h\0h\1l."
+    outcomes = []
+    for enabled in (True, False):
+        with runs_everywhere(enabled):
+            try:
+                outcomes.append(outline(read(data)))
+            except tk.CorruptError:
+                outcomes.append(None)
+    # Python has a few more ways to succeed, such as adding no items to a dict.
+    assert outcomes[0] == outcomes[1] or outcomes[1] is None
+
+
+@pytest.mark.parametrize("dumps", [stock_dumps, tk.dumps])
+def test_most_of_a_table_is_read_in_runs(dumps, monkeypatch):
+    saved = [{"id": at, "name": f"n{at}", "size": (at, 3), "box": [0.5, 1]} for at in range(2000)]
+    slow, push_empty = [], reader._Reader.do_push_empty
+    monkeypatch.setattr(
+        reader._Reader, "do_push_empty", lambda *args: slow.append(push_empty(*args))
+    )
+    assert tk.loads(dumps(saved)) == saved
+    assert len(slow) < 400
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        b")" + b"\x85" * 60_000 + b"N",
+        b")q\0" + b"h\0\x86q\0" * 80 + b"N",
+        b")r\0\1\0\0"
+        + b"".join(atoms.get(at) + b"\x86" + atoms.put(at + 1) for at in range(256, 330))
+        + b"N",
+        b"".join(pickle.dumps(key, 2)[2:-3] + b"N" for key in product((-1, -2), repeat=10)),
+    ],
+    ids=["deep", "doubling in one slot", "doubling", "colliding"],
+)
+def test_costly_keys_are_refused_amid_a_run(entries):
+    padding = b"K\1" * 40_000
+    with pytest.raises(tk.LimitError):
+        read(b"\x80\x02](" + padding + b"}(" + entries + b"u" + padding + b"e.")
+
+
+def test_a_trusted_load_hands_only_plain_pickles_to_the_unpickler(monkeypatch):
+    saved = {"rows": [{"id": at} for at in range(50)], "other": 1}
+    mixed = {**saved, "weight": torch.ones(2)}
+    assert_same(tk.loads(tk.dumps(mixed), weights_only=False), mixed)
+    assert tk.loads(tk.dumps(saved), weights_only=False, only="other") == {"other": 1}
+    data = tk.dumps(saved)
+    with pytest.raises(tk.CorruptError):
+        tk.loads(data.replace(b"other", b"otter"), weights_only=False)
+    monkeypatch.delattr(reader, "_Reader")
+    assert tk.loads(data, weights_only=False) == saved
+    with pytest.raises(NameError):
+        tk.loads(data)
+
+
+def test_a_key_that_is_not_plain_is_found():
+    keys = [type("Text", (str,), {})("key"), (1, frozenset())]
+    for key in keys:
+        assert not PlainData().containers_of([{"a": 1, key: 2} for _ in range(20)])
+    assert len(PlainData().containers_of([{"a": 1, 3: (2,)} for _ in range(20)])) == 22
+
+
+def test_verify_names_a_tensor_that_lies_among_plain_data(tmp_path):
+    rows = [[0.5] * 20 for _ in range(20)]
+    tk.save({"rows": rows, "mixed": [*rows, torch.tensor([torch.nan])]}, tmp_path / "a.pt")
+    assert [each.path for each in tk.verify(tmp_path / "a.pt", finite=True).problems] == [
+        "mixed.20"
+    ]
