@@ -13,7 +13,7 @@ from tensorkeep.files.output import Output
 from tensorkeep.files.sinks import Sink
 from tensorkeep.formats.numpy.header import Header
 from tensorkeep.formats.numpy.npz import SUFFIX
-from tensorkeep.formats.zip.writer import ZipStream, _Layout
+from tensorkeep.formats.zip.writer import ZipStream, stream_size
 from tensorkeep.pickling import numpy_arrays
 from tensorkeep.pickling.numpy_descr import Described
 from tensorkeep.pickling.writer import write_pickle
@@ -39,9 +39,7 @@ class NpzFile:
     def __init__(self, tree: Node, extras: Mapping[str, Storage]) -> None:
         records = {f"{key}{SUFFIX}": _content(key, node) for key, node in tree.items()}
         self._records = [(name.encode(), each) for name, each in {**records, **extras}.items()]
-        layout = _Layout(64)
-        layout.place(self._records)
-        self.size = layout.size
+        self.size = stream_size(self._records)
 
     def write(self, sink: Sink, progress: Progress = False) -> None:
         with Output(sink, self.size, progress) as output:

@@ -149,6 +149,13 @@ class ZipStream:
             self._chunk_table += chunk_table.entry(summed)
 
 
+def stream_size(records: Iterable[tuple[bytes, Storage]]) -> int:
+    """The size of the file that a `ZipStream` makes of these records."""
+    placed = _Layout(64)
+    placed.place(records)
+    return placed.size
+
+
 def description(
     pickle: bytes, alignment: int = 64, byteorder_record: bool = True
 ) -> list[tuple[bytes, Storage]]:
