@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+import tensorkeep
 from benchmarks.contestants import LOAD, SAVE, remove
 from benchmarks.rows import ROWS
 from benchmarks.workloads import OwnTime
@@ -40,6 +41,8 @@ def measure(row, contestant, state, folder):
     if state == "warmed" and library in SAVE:  # so that first-use imports do not count
         SAVE[library]({"w": torch.ones(4)}, folder / "warm")
         LOAD[library](folder / "warm")
+        if library == "tensorkeep":
+            tensorkeep.open(folder / "warm").close()
         remove(folder / "warm")
     job = ROWS[row].jobs[contestant](folder)
     os.sync()

@@ -34,6 +34,7 @@ def save(
     compact: bool = True,
     drop: Patterns = (),
     drop_scratch: bool = False,
+    arrays: Literal["pickle", "records"] = "pickle",
     durable: bool | None = None,
     target: Literal["torch", "libtorch"] = "torch",
     progress: Progress = False,
@@ -46,6 +47,8 @@ def save(
         compact: Write only the bytes that the tensors reach. Sharing is kept either way.
         drop: Shell patterns over the paths to leave out. `obj` itself is not changed.
         drop_scratch: Also empty the work buffers that modules keep between calls.
+        arrays: "records" stores large numpy arrays as tensors are stored: at their own size, and
+            readable in part. Stock then needs `weights_only=False`.
         durable: Whether to wait for the disk. By default, only when a file is replaced.
         target: "libtorch" writes a file that `torch::pickle_load` reads, or refuses.
         progress: True for a line on stderr, or a function of (bytes done, bytes in all).
@@ -57,6 +60,8 @@ def save(
         raise UsageError(f"pickle_protocol must be at most {pickle.HIGHEST_PROTOCOL}")
     if target not in ("torch", "libtorch"):
         raise UsageError(f"target is 'torch' or 'libtorch', not {target!r}")
+    if arrays not in ("pickle", "records"):
+        raise UsageError(f"arrays is 'pickle' or 'records', not {arrays!r}")
     if (name := name_of(f)).endswith(".safetensors"):
         warnings.warn(
             f"{printable(name)}: save writes a .pt file whatever its name, and loaders of "
@@ -73,17 +78,18 @@ def save(
 
             alignment = stock.alignment()
             if not is_ours or stock.skips_data():
-                if drop or drop_scratch or target != "torch":
+                if drop or drop_scratch or target != "torch" or arrays != "pickle":
                     raise UsageError(
-                        "drop=, drop_scratch= and target= need the zip format, the standard "
-                        "pickle module and protocol 2 or later"
+                        "drop=, drop_scratch=, arrays= and target= need the zip format, the "
+                        "standard pickle module and protocol 2 or later"
                     )
                 options = (_use_new_zipfile_serialization, _disable_byteorder_record)
                 with destination() as sink:
                     stock.save(obj, sink, pickle_module, protocol, *options)
                 return
         with collector_paused():
-            tree = _edited(capture(obj, protocol=protocol), drop, drop_scratch, target)
+            tree = capture(obj, protocol=protocol, array_records=arrays == "records")
+            tree = _edited(tree, drop, drop_scratch, target)
             tree, table = compact_with_table(tree) if compact else (tree, None)
             pickled = write_pickle(tree, table, protocol=2 if target == "libtorch" else protocol)
             with downloading(pickled.storages) as storages:

@@ -1,4 +1,4 @@
-"""Makes numpy arrays of the tensors that were saved as arrays, whatever the framework."""
+"""numpy arrays to tensor nodes and back, whatever the framework."""
 
 from __future__ import annotations
 
@@ -9,6 +9,21 @@ from numpy.typing import NDArray
 
 from tensorkeep.core.tensors.storage import MemoryStorage
 from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.pickling.array_records import IN_A_RECORD, LEAST_BYTES
+from tensorkeep.pickling.numpy_arrays import BY_TYPE_CODE, array_on
+
+
+def as_record(array: Any) -> Tensor | None:
+    """A node on the memory of a large array of numbers. None for anything else."""
+    if type(array) is not np.ndarray or array.nbytes < LEAST_BYTES or array.dtype.metadata:
+        return None
+    dtype = BY_TYPE_CODE.get(array.dtype.str.lstrip("<|"))
+    if dtype is None or array.dtype.fields:
+        return None
+    fortran = bool(array.flags.fnc)
+    flat = array.ravel("F" if fortran else "C")  # which copies only an array with gaps
+    storage = MemoryStorage(flat.view(np.uint8).data, dtype=dtype)
+    return array_on(storage, dtype, array.shape, IN_A_RECORD, fortran=fortran)
 
 
 def copied_array(node: Tensor) -> NDArray[Any]:

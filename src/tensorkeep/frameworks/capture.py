@@ -30,9 +30,9 @@ _UNORDERED: list[Any] = [(kind.__reduce__, kind.__iter__) for kind in (set, froz
 _SINGLETON_TYPES = {type(None): None, type(...): ..., type(NotImplemented): NotImplemented}
 
 
-def capture(obj: object, *, protocol: int = 2) -> Node:
+def capture(obj: object, *, protocol: int = 2, array_records: bool = False) -> Node:
     """The tree of `obj`. Its storages are `obj`'s own memory, which it keeps alive."""
-    return _Capture(protocol).copy(obj)
+    return _Capture(protocol, array_records).copy(obj)
 
 
 def downloading(storages: list[Storage]) -> AbstractContextManager[list[Storage]]:
@@ -45,9 +45,10 @@ def downloading(storages: list[Storage]) -> AbstractContextManager[list[Storage]
 
 
 class _Capture(Copier):
-    def __init__(self, protocol: int) -> None:
+    def __init__(self, protocol: int, array_records: bool) -> None:
         super().__init__()
         self._protocol = min(protocol, 4)  # 5 only adds buffers that travel outside the pickle
+        self._array_records = array_records and "numpy" in sys.modules
         budget = Budget(sys.maxsize)
         self._interpreter = Interpreter(Containers(budget), budget)
         self._torch: TorchCapture | None = None
@@ -94,6 +95,11 @@ class _Capture(Copier):
             return obj._saved_as_()
         if self._torch and (described := self._torch.describe(obj)) is not None:
             return described
+        if self._array_records:
+            from tensorkeep.frameworks.arrays import as_record
+
+            if record := as_record(obj):
+                return record
         if kind is type and obj in _SINGLETON_TYPES:
             return Call(type, args=(_SINGLETON_TYPES[obj],))
         reducer = copyreg.dispatch_table.get(kind)

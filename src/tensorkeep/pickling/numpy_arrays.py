@@ -100,7 +100,7 @@ def with_arrays(root: Node) -> Node:
 def array_call(array: Tensor) -> Call:
     """The call by which numpy pickles such an array. It reads the array's values."""
     assert array.array
-    package, is_big_endian, _ = array.array
+    package, is_big_endian = array.array.package, array.array.big_endian
     stored, fortran = saved_bytes(array), is_fortran(array)
     dtype = _dtype_call(array.dtype, is_big_endian)
     if is_big_endian:

@@ -25,6 +25,7 @@ from tensorkeep.core.tensors.views import (
     element_span,
 )
 from tensorkeep.core.tree.nodes import Call, Global, Node, is_tensor
+from tensorkeep.pickling import array_records
 
 _T = TypeVar("_T")
 TENSOR = Global("torch", "Tensor")
@@ -272,6 +273,7 @@ MAKERS: dict[Global, Any] = {
     rebuild("sparse_tensor"): _sparse,
     rebuild("sparse_csr_tensor"): _sparse,
     rebuild("nested_tensor"): _nested,
+    **array_records.MAKERS,
     TENSOR: partial(_blank, _FLOAT, False),
     PARAMETER: partial(_blank, _FLOAT, True),
     Global("torch.autograd.variable", "Variable"): partial(_blank, _FLOAT, False),

@@ -11,6 +11,7 @@ from tensorkeep.core.tensors.storage import MetaStorage, Storage
 from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor
 from tensorkeep.core.tree.nodes import Call, Global, Node, Table
 from tensorkeep.errors import UnsavableError
+from tensorkeep.pickling.array_records import is_in_a_record, record_call
 from tensorkeep.pickling.numpy_arrays import array_call
 from tensorkeep.pickling.rebuilders import original_arguments, takes_a_view
 from tensorkeep.pickling.torch_reading import (
@@ -74,7 +75,7 @@ class TensorSpelling:
             made = inner if type(inner) is Call and inner.how == "call" else self.call(inner)
             return _from_type(made, node.callee, node.state)
         if isinstance(node, Tensor) and node.array:
-            return array_call(node)
+            return record_call(self._view(node)[0]) if is_in_a_record(node) else array_call(node)
         if node.parameter:
             data = replace(node, parameter=False, requires_grad=False, attributes=None)
             args = (self.call(data), node.requires_grad, NO_HOOKS)

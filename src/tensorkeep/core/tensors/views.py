@@ -31,6 +31,7 @@ class ArrayForm(NamedTuple):
     package: str = "numpy._core"  # of the function that rebuilds it; "numpy.core" before numpy 2
     big_endian: bool = False  # as numpy loads it; its storage is little-endian like any other
     as_text: bool = False  # which is how pickle's protocols 0 to 2 spell bytes
+    in_record: bool = False  # of a .pt file, as `arrays="records"` puts it
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -79,7 +80,9 @@ class Tensor:
     @property
     def is_pickled_array(self) -> bool:
         """Whether it is an array whose bytes came into memory with the pickle."""
-        return self.array is not None and type(self.storage.roots()[0]) is MemoryStorage
+        if self.array is None or self.array.in_record:
+            return False
+        return type(self.storage.roots()[0]) is MemoryStorage
 
     @property
     def nbytes(self) -> int:

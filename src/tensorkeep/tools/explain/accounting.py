@@ -16,6 +16,7 @@ from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Node, Table, is_tensor
 from tensorkeep.core.tree.paths import Visit, walk
 from tensorkeep.formats.document import Unused, UnusedKind
+from tensorkeep.pickling.array_records import LEAST_BYTES
 from tensorkeep.tools.describe import kind_text, numpy_text, tensor_text, value_text
 
 CATEGORIES = {
@@ -161,6 +162,13 @@ def _plain_data(used: Sequence[Used]) -> set[Tensor]:
     arrays = [each for each in used if _is_pickled(each.visit.value)]
     otherwise_used = {each.visit.value for each in arrays if each.use != "array"}
     return {each.visit.value for each in arrays} - otherwise_used
+
+
+def wasted_as_text(used: Sequence[Used]) -> int:
+    """The bytes that large arrays take in a pickle beyond their own size."""
+    arrays = {each.visit.value for each in used if _is_pickled(each.visit.value)}
+    large = (array for array in arrays if array.nbytes >= LEAST_BYTES)
+    return sum(_size_in_file(each, _base(each.storage)) - each.nbytes for each in large)
 
 
 def _size_in_file(view: Tensor | None, base: Storage) -> int:

@@ -15,7 +15,7 @@ from tensorkeep.core.roles.quantized import QuantizedLayers
 from tensorkeep.core.roles.scratch import DECLARATION
 from tensorkeep.core.tree.nodes import is_tensor
 from tensorkeep.errors import listing
-from tensorkeep.tools.explain.accounting import Entry
+from tensorkeep.tools.explain.accounting import Entry, wasted_as_text
 from tensorkeep.tools.explain.fixes import Fixes, exactly
 
 
@@ -67,6 +67,11 @@ WASTES = {
         "Data that is not a tensor, and so sits in the pickle: {}.",
         "That value.",
     ),
+    "array_text": _Waste(
+        "{} from numpy arrays spelled as text",
+        "Pickle's protocol 2 takes up to two bytes for each of an array's, and is read whole.",
+        "No values, but stock torch loads the file only with weights_only=False.",
+    ),
     "extra": _Waste(
         "{} in an extra record",
         "A record of the zip file that the saved object does not use.",
@@ -112,7 +117,8 @@ class Findings:
             if kind in WASTES and entry.nbytes:
                 groups.setdefault((kind, _place(entry)), []).append(entry)
         made = (self._finding(kind, path, entries) for (kind, path), entries in groups.items())
-        return sorted(filter(None, [*made, *self._too_small()]), key=lambda found: -found.bytes)
+        others = [self._array_text(), *self._too_small()]
+        return sorted(filter(None, [*made, *others]), key=lambda found: -found.bytes)
 
     def precision_note(self) -> str | None:
         """Casting is a trade and not a fault, so it is no finding."""
@@ -174,6 +180,12 @@ class Findings:
             case "pickled" | "extra" | "container":
                 return None
         return Finding(kind, path, size, waste.cause.format(detail), fix, loses)
+
+    def _array_text(self) -> Finding | None:
+        if (size := wasted_as_text(self._used)) < _LEAST_WORTH_TELLING:
+            return None
+        waste, fix = WASTES["array_text"], 'tensorkeep.save(obj, path, arrays="records")'
+        return Finding("array_text", "", size, waste.cause, fix, waste.loses)
 
     @cached_property
     def _gradient_patterns(self) -> list[str]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tensorkeep.core.report import size_text
 from tensorkeep.core.roles.arrays import ArrayWeights, is_array
 from tensorkeep.core.tensors.storage import Storage
-from tensorkeep.core.tensors.views import AnyTensor, without_array_form
+from tensorkeep.core.tensors.views import AnyTensor, Tensor, without_array_form
 from tensorkeep.core.tree.copier import substitute
 from tensorkeep.core.tree.disguises import contents_slot, tensor_slot, wrapper_form
 from tensorkeep.core.tree.keys import rename
@@ -19,6 +19,7 @@ from tensorkeep.core.tree.nn_modules import flatten_module, is_packed
 from tensorkeep.core.tree.nodes import Call, Node, is_tensor, nodes
 from tensorkeep.core.tree.paths import Visit, children, edit, is_module, walk
 from tensorkeep.errors import UsageError, listing
+from tensorkeep.pickling.array_records import is_in_a_record
 from tensorkeep.tools.compare.items import Item, describe, list_contents
 
 
@@ -109,9 +110,13 @@ def with_torch_weights(root: Node) -> tuple[Node, list[str]]:
     """
     weights = ArrayWeights()
     arrays = [visit for visit in walk(root) if is_array(visit.value)]
-    chosen = [visit for visit in arrays if visit in weights or not visit.value.is_pickled_array]
+    chosen = [visit for visit in arrays if visit in weights or _is_from_numpys_file(visit.value)]
     versions = {id(visit.value): without_array_form(visit.value) for visit in chosen}
     return substitute(root, versions), [visit.path for visit in chosen]
+
+
+def _is_from_numpys_file(array: Tensor) -> bool:
+    return not (array.is_pickled_array or is_in_a_record(array))
 
 
 def without_prefixes(root: Node, prefixes: Sequence[str]) -> Node:
