@@ -93,6 +93,12 @@ def test_it_verifies_as_safe(path):
     assert tk.verify(path, safe=True).ok
 
 
+@pytest.mark.parametrize("other", [getattr, torch.Tensor.share_memory_])
+def test_no_other_use_of_getattr_passes_as_safe_beside_it(path, other):
+    tk.save({"x": BASE, "other": other}, path, arrays="records")
+    assert "builtins.getattr" in str(tk.verify(path, safe=True))
+
+
 def test_explain_names_the_waste_of_a_pickle_and_the_fix(path):
     assert not tk.explain(path).findings
     size = path.stat().st_size

@@ -32,7 +32,9 @@ def _is_plain(args: tuple[Node, ...]) -> bool:
         return False
     has_more = tensor.array or tensor.attributes or tensor.parameter or tensor.requires_grad
     is_lazy = tensor.quantizer or tensor.conj or tensor.neg
-    return not (has_more or is_lazy) and tensor.device == "cpu" and tensor.dtype in TYPE_CODES
+    # `verify --safe` opens no record, and reads each as an empty storage.
+    is_on_cpu = tensor.device == "cpu" or tensor.end > tensor.storage.nbytes == 0
+    return not (has_more or is_lazy) and is_on_cpu and tensor.dtype in TYPE_CODES
 
 
 def _to_cpu(*args: Node) -> Node:

@@ -11,7 +11,7 @@ from functools import partial
 
 from tensorkeep.core.limits import Budget
 from tensorkeep.core.tree.nodes import SEQUENCES, Call, Global, How, Node
-from tensorkeep.pickling import torch_reading
+from tensorkeep.pickling import array_records, torch_reading
 from tensorkeep.pickling.containers import Containers
 from tensorkeep.pickling.numpy_arrays import FROM_BUFFER, as_array
 from tensorkeep.pickling.rebuilders import as_rebuilt
@@ -62,7 +62,7 @@ class Interpreter:
             NEW: lambda cls, *args: self._inner_call(cls, args, "new"),
             NEW_WITH_KEYWORDS: lambda cls, args, kwargs: self._inner_call(cls, args, "new", kwargs),
             ENCODE: self._encode,
-            GETATTR: _nested_name,
+            GETATTR: self._attribute,
             Global("dill._dill", "_load_type"): _dills_type,
             Global("dill._dill", "_create_array"): self._dills_array,
             Global("builtins", "bytes"): lambda *args: NotImplemented if args else b"",
@@ -144,6 +144,12 @@ class Interpreter:
         if len(args) != 4 or args[3] or type(made := self._inner_call(*args[:2])) is not Call:
             return NotImplemented
         return self.set_state(made, args[2])
+
+    def _attribute(self, *args: Node) -> Node:
+        name = _nested_name(*args)
+        if name is not NotImplemented and name not in array_records.MAKERS:
+            self._record(Call(GETATTR, args=args))  # any other unpickler would look it up
+        return name
 
     def _encode(self, *args: Node) -> Node:
         """How protocols 0 to 2 spell bytes. Any other codec would be looked up by importing it."""

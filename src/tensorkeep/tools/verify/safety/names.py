@@ -46,6 +46,8 @@ def objections(
 
     plain = Materializer(Permissions(torch_list=False), reading.budget)
     foreign = {str(name) for name in reading.names - _STRUCTURE if plain.is_foreign(name)}
+    if interpret.GETATTR in reading.names and not _uses_getattr_freely(transcript):
+        foreign.discard(str(interpret.GETATTR))
     for name in sorted(foreign):
         if not is_allowed(name):
             yield name, f"unpickling it would import or run {name[:200]}"
@@ -59,6 +61,12 @@ def objections(
             yield name, f"it calls {name[:200]} as no ordinary value would"
     if any(has_broken_frames(MemorySource(data)) for data in transcript.pickles):
         yield "", "its pickle has broken frames, which unpicklers read in different ways"
+
+
+def _uses_getattr_freely(transcript: Transcript) -> bool:
+    """Whether it does more with it than name the two methods that make an array of a record."""
+    everything = nodes([transcript.trees, transcript.calls])
+    return any(type(node) is Global and node == interpret.GETATTR for node in everything)
 
 
 def held_bytes(transcript: Transcript) -> list[bytes]:
