@@ -168,3 +168,37 @@ def test_a_learning_rate_in_float32_resumes_bit_for_bit(tmp_path):
     tk.Checkpointer(tmp_path).restore(**resumed)
     train(50, **resumed)
     assert torch.equal(resumed["model"].weight, whole["model"].weight)
+
+
+class AdamWithOwnLoad(torch.optim.Adam):
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+
+
+class Wrapper:
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+
+    def state_dict(self):
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state):
+        self.optimizer.load_state_dict(state)
+
+
+@pytest.mark.parametrize("wrap", [lambda optimizer: optimizer, Wrapper], ids=["bare", "wrapped"])
+def test_a_refusal_does_not_round_float32_state_beside_bfloat16_parameters(wrap, tmp_path):
+    def made(last):
+        weight = nn.Parameter(torch.ones(8, dtype=torch.bfloat16))
+        optimizer = AdamWithOwnLoad([weight])
+        moments = {"exp_avg": torch.randn(8), "exp_avg_sq": torch.rand(8)}
+        optimizer.state[weight] = {"step": torch.tensor(1.0), **moments}
+        return {"optimizer": wrap(optimizer), "last": last([nn.Parameter(torch.ones(1))])}
+
+    with tk.Checkpointer(tmp_path, background=False) as checkpointer:
+        checkpointer.save(1, **made(torch.optim.Adam))
+        run = made(RefusingAdam)
+        before = state(run)
+        with pytest.raises(tk.MismatchError, match="not mine"):
+            checkpointer.restore(**run)
+    assert_same(state(run), before)

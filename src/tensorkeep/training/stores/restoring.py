@@ -22,6 +22,7 @@ from tensorkeep.formats.document import Document
 from tensorkeep.training.live.copy import read
 from tensorkeep.training.model.load_into import Loading
 from tensorkeep.training.optimizer.restore import OptimizerLoading
+from tensorkeep.training.optimizer.wrappers import Snapshot
 from tensorkeep.training.reports import LoadReport, OptimizerReport
 from tensorkeep.training.stores.data_loader import is_stateful_loader, restore_loader
 from tensorkeep.training.stores.devices import Relocation
@@ -157,6 +158,8 @@ class _Backup:
     def __init__(self, obj: Any) -> None:
         self._obj = obj
         self._attributes = dict(_attributes(obj))
+        held = (obj, *self._attributes.values())
+        self._optimizers = [Snapshot(each) for each in held if isinstance(each, Optimizer)]
         self._state: Any = None
         if isinstance(obj, torch.Generator):
             self._state = obj.get_state()
@@ -167,11 +170,19 @@ class _Backup:
                 self._state = copy.deepcopy(obj.state_dict())
 
     def put_back(self) -> None:
+        _attributes(self._obj).clear()
+        _attributes(self._obj).update(self._attributes)
+        self._put_back_optimizers()
+        if self._state is not None:
+            self._load_state()
+            self._put_back_optimizers()  # torch's load casts their state to the parameters' dtype
+
+    def _put_back_optimizers(self) -> None:
+        for snapshot in self._optimizers:
+            snapshot.restore()
+
+    def _load_state(self) -> None:
         obj = self._obj
-        _attributes(obj).clear()
-        _attributes(obj).update(self._attributes)
-        if self._state is None:
-            return
         if isinstance(obj, torch.Generator) or is_stateful_loader(obj):
             getattr(obj, "generator", obj).set_state(self._state)
             return
