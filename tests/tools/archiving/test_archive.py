@@ -296,3 +296,32 @@ def test_memory_does_not_grow_with_the_files_or_the_cores(tmp_path, tka, out):
     print(peak >> 20, "MiB")
     shutil.rmtree(out), tka.unlink()
     assert peak < 512 << 20
+
+
+@pytest.mark.parametrize("then", ["", "new\n", "a new log that is longer than the old one\n"])
+def test_add_keeps_a_log_that_is_rotated_meanwhile(then, tmp_path, tka, out, monkeypatch):
+    (run := tmp_path / "run").mkdir()
+    (log := run / "log").write_text("first\n")
+    tk.archive(run, tka)
+    log.write_text("first\nsecond\n")
+
+    def rotate():
+        log.rename(tmp_path / "log.1")
+        log.write_text(then)
+
+    before(monkeypatch, coder.Coder, "add", rotate)
+    report = tk.archive(run, tka, add=True, remove=True)
+    tk.extract(tka, out)
+    assert (out / "log").read_text() == "first\n"
+    assert (list(report.skipped), log.read_text()) == (["log"], then)
+
+
+def test_add_takes_a_log_that_grows_meanwhile(tmp_path, tka, out, monkeypatch):
+    (run := tmp_path / "run").mkdir()
+    (log := run / "log").write_text("1")
+    tk.archive(run, tka)
+    log.write_text("12")
+    before(monkeypatch, coder.Coder, "add", lambda: log.write_text("123"))
+    assert tk.archive(run, tka, add=True).complete
+    tk.extract(tka, out)
+    assert contents(out) == contents(run)

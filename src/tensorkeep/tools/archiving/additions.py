@@ -49,7 +49,9 @@ class Additions:
             if before and is_present:
                 additions.present.append(name)
                 now = now._replace(map=before.map)
-            elif before and before.map and not (force or _is_spare(before, now, found)):
+            elif before and before.map and not force and _is_spare(before, now, found):
+                original.may_only_grow = True
+            elif before and before.map and not force:
                 additions.backups[name] = backup = backup_name(name, taken)
                 additions.to_list.append(before._replace(name=backup))
             if now.is_file and not is_present:

@@ -26,6 +26,8 @@ from tensorkeep.tools.archiving.plain_file import open_plain
 class Original:
     """A file, folder or symlink. Only one on a local disk can be removed."""
 
+    may_only_grow = False  # since its beginning stands in for a version that the archive had
+
     def __init__(self, item: Item) -> None:
         self.item = item
 
@@ -64,11 +66,12 @@ class LocalOriginal(Original):
         return (self._seen.st_dev, self._seen.st_ino) if self._seen.st_ino else None
 
     def look_again(self) -> None:
-        before = self._seen, self.item
+        seen, item = self._seen, self.item
         with suppress(FileNotFoundError):
             self._look()
-        if not self.item.is_file:
-            self._seen, self.item = before
+        has_grown = system.is_same_file(self._seen, seen) and self.item.size >= item.size
+        if not self.item.is_file or (self.may_only_grow and not has_grown):
+            self._seen, self.item = seen, item
 
     @contextmanager
     def reading(self) -> Iterator[Source]:
