@@ -17,19 +17,18 @@ from tensorkeep.files.sources import FileSource, Source
 from tensorkeep.formats.tka.contents import Contents, open_contents
 from tensorkeep.tools.archiving.copies import begin_alike
 from tensorkeep.tools.archiving.plain_file import GrowingFile
-
-_TAIL = 4096  # bytes, which hold the index's checksum or its end
+from tensorkeep.tools.write.version import SeenVersion
 
 
 class Staging:
     def __init__(self, place: Place, storage_options: StorageOptions) -> None:
         self.path, self.name = places.path_of(place), places.name_of(place)
         self._place, self._options = place, storage_options
-        self._seen = self._version()
+        self._seen = SeenVersion(self.path, storage_options)
 
     @property
     def exists(self) -> bool:
-        return self._seen is not None
+        return self._seen.exists
 
     @property
     def is_stream(self) -> bool:
@@ -44,7 +43,7 @@ class Staging:
         with closing(places.open_source(self._place, self._options)) as source:
             if isinstance(source, FileSource) and system.try_lock(source.fd) is False:
                 raise self._contended()
-            if self._version() != self._seen:
+            if self._seen.has_changed():
                 raise self._contended()
             contents = open_contents(source)
             if damage := contents.damage:
@@ -81,20 +80,9 @@ class Staging:
                     file=self.name,
                 )
 
-    def _version(self) -> object:
-        if self.path is None or not places.exists(self.path, self._options):
-            return None
-        if not places.is_remote(self.path):
-            found = os.stat(self.path)
-            return found.st_ino, found.st_size, found.st_mtime_ns
-        with closing(places.open_source(self.path, self._options)) as source:
-            return source.size, source.peek(max(source.size - _TAIL, 0), _TAIL)
-
     def _require_unchanged(self, sink: Sink) -> None:
         """What another process has put there meanwhile may be the only copy of its files."""
-        if self.path and isinstance(sink, DescriptorSink) and _is_written_in_place(sink, self.path):
-            return
-        if self._version() != self._seen:
+        if self._seen.has_changed(sink):
             raise self._contended()
 
     def _contended(self) -> UsageError:
@@ -111,7 +99,3 @@ def _is_readable(sink: FileSink) -> bool:
             raise
         return False
     return True
-
-
-def _is_written_in_place(sink: DescriptorSink, path: str) -> bool:
-    return system.is_at(sink.fd, os.path.realpath(path)) or not isinstance(sink, FileSink)

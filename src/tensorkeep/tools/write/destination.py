@@ -18,6 +18,7 @@ from tensorkeep.formats.catalog import SAFETENSORS, ZIP, Format
 from tensorkeep.formats.compression import Codec, codec_named_in
 from tensorkeep.formats.document import Document
 from tensorkeep.tools.write.draft import Draft
+from tensorkeep.tools.write.version import SeenVersion
 
 
 class Written(NamedTuple):
@@ -30,6 +31,10 @@ class Destination:
         self.place, self.storage_options = place, storage_options
         self.name = places.name_of(place)
         self.codec = codec_named_in(self.name)
+        self.replaces_source = False
+        # Make it before the source is opened. A remote source notices a change as it is read.
+        path = places.path_of(place)
+        self._seen = SeenVersion(None if path is None or places.is_remote(path) else path, None)
 
     @property
     def format(self) -> Format | None:
@@ -74,6 +79,9 @@ class Destination:
                     draft.check(sink.read_back(), progress)
             else:
                 size = _write_through_a_file(draft, sink, meter, self.codec)
+            if self.replaces_source and self._seen.has_changed(sink):
+                cause = "another process has written or removed it meanwhile, so it was left alone"
+                raise UsageError(cause, "Try again when that has finished", file=self.name)
             if last_use:
                 last_use()
         return Written([self.name], size)
