@@ -107,7 +107,8 @@ def test_shards_are_read_late_and_once_in_bounded_memory(tmp_path, bytes_read):
     save({"w": big}, tmp_path, {"w": grid(big.shape, [1000], [1024, 3000])})
     with open_document(tmp_path) as document:
         # One shard's structure is read, which tells whether stock wrote checksums.
-        assert sum(bytes_read) < (tmp_path / ".metadata").stat().st_size + 4096
+        # Each file is also fingerprinted: the index whole, and 1 KiB of the others.
+        assert sum(bytes_read) < 2 * (tmp_path / ".metadata").stat().st_size + 4096
         flat, done = big.numpy().reshape(-1).view(np.uint8), 0
         tracemalloc.start()
         for chunk in document.tree["w"].storage.chunks(1 << 20):

@@ -10,7 +10,8 @@ from zlib_ng.zlib_ng import crc32
 from tensorkeep.errors import CorruptError, TensorkeepWarning, printable
 from tensorkeep.files import system
 
-_TAIL = 16 << 10
+_SMALL = 16 << 10  # a file up to this size is summed whole
+_TAIL = 1 << 10  # of a larger one. Every rank reads this much of every other rank's file
 
 
 class Fingerprint:
@@ -21,13 +22,13 @@ class Fingerprint:
 
     def __init__(self, fd: int, opened: os.stat_result, name: str) -> None:
         self._name, self._size, self._modified = name, opened.st_size, opened.st_mtime_ns
-        self._part = range(max(self._size - _TAIL, 0), self._size)
+        self._covers_all = self._size <= _SMALL
+        self._part = range(0 if self._covers_all else self._size - _TAIL, self._size)
         self._crc = self._checksum(fd)
-        self._covers_all = self._size <= _TAIL
 
     def rely_on(self, offset: int, data: bytes) -> None:
         """`data`, read at `offset`, holds checksums for the rest of the file."""
-        if self._size > _TAIL:
+        if self._size > _SMALL:
             self._part, self._crc = range(offset, offset + len(data)), crc32(data)
             self._covers_all = True
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorkeep.core.limits import Budget
 from tensorkeep.core.tensors.storage import Storage
-from tensorkeep.core.tensors.views import Composite, Tensor
+from tensorkeep.core.tensors.views import Composite, Tensor, without_array_form
 from tensorkeep.core.tree.copier import DESCEND, Copier, Steps
 from tensorkeep.core.tree.nodes import Call, Global, Node, Unsavable
 from tensorkeep.core.tree.opaque import Opaque
@@ -21,6 +21,7 @@ from tensorkeep.errors import TensorkeepError
 from tensorkeep.frameworks.stand_ins import StandIn
 from tensorkeep.pickling.containers import Containers
 from tensorkeep.pickling.interpret import NEW, NEW_WITH_KEYWORDS, Interpreter
+from tensorkeep.pickling.numpy_arrays import as_array
 
 if TYPE_CHECKING:
     from tensorkeep.frameworks.torch.capture import TorchCapture
@@ -70,7 +71,11 @@ class _Capture(Copier):
         if kind in _NODES:
             return (yield from super().branch(node))
         if kind is Opaque and node.pickled.how != "reference":
-            return (yield from self.refill(node, node.pickled))
+            call = yield from self.refill(node, node.pickled)
+            # Loaded as numpy, the tensor inside a subclass became an array.
+            if call.how in ("subclass", "rebuilt") and (array := as_array(call.args[0])):
+                call.args = (without_array_form(array), *call.args[1:])
+            return call
         try:
             described = self._describe(node)
         except TensorkeepError:

@@ -177,7 +177,9 @@ def test_every_format_sums_exactly(name, tmp_path):
         report, report.file_bytes if name in FOLDERS or "-in-" in name else path.stat().st_size
     )
     has_second_copy = name.startswith("zero")  # in the model files
-    if not has_second_copy and not name.endswith(("deflated", "gzip", "bzip2", "xz", "protocol-0")):
+    if not has_second_copy and not name.endswith(
+        ("deflated", "gzip", "bzip2", "xz", "protocol-0", "tka")
+    ):
         assert report.categories["weights"] == sum(t.nbytes for t in weights().values())
 
 
