@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 
 import torch
 
-from tensorkeep.core.compaction.apply import compact_with_table
+from tensorkeep.core.compaction.apply import compact_with_table, on_storages
 from tensorkeep.core.tensors.storage import MemoryStorage, MetaStorage, Storage
-from tensorkeep.core.tree.copier import substitute
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.files.memory import fresh_memory_at, memory_at
 from tensorkeep.frameworks.torch.accelerators import copy_out, device_of, live_source
@@ -56,7 +54,7 @@ class Snapshots:
         finally:
             for device in set(on_cuda.values()):
                 torch.cuda.current_stream(device).synchronize()
-        return partial(_moved, tree, table, places)
+        return partial(_on_copies, tree, table, places)
 
     def release(self) -> None:
         self._buffer = None
@@ -108,13 +106,9 @@ def _copy(storage: Storage, buffer: torch.Tensor, start: int) -> None:
         storage.read_into(0, memory_at(buffer.data_ptr() + start, storage.nbytes))
 
 
-def _moved(tree: Node, table: Table, places: _Places) -> Node:
-    versions: dict[int, Node] = {}
+def _on_copies(tree: Node, table: Table, places: _Places) -> Node:
+    copies: dict[Storage, Storage] = {}
     for storage, (buffer, start) in places.items():
         memory = memory_at(buffer.data_ptr() + start, storage.nbytes)
-        copy = versions[id(storage)] = MemoryStorage(
-            memory, storage.location, storage.dtype, buffer
-        )
-        for view in table.by_storage()[storage]:
-            versions[id(view)] = replace(view, storage=copy)
-    return substitute(tree, versions)
+        copies[storage] = MemoryStorage(memory, storage.location, storage.dtype, buffer)
+    return on_storages(tree, table, copies)
