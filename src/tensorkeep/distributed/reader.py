@@ -6,7 +6,7 @@ import io
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ from tensorkeep.files.filling import fill
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.memory import memory_at
 from tensorkeep.files.places import Path, StorageOptions
-from tensorkeep.formats.dcp.contents import DataFiles, index_names, read_indexes
+from tensorkeep.formats.dcp.contents import DataFiles, index_names, naming_damage, read_indexes
 from tensorkeep.formats.dcp.metadata import Extent, Index, Sharded
 from tensorkeep.formats.dcp.tensors import read_shard
 from tensorkeep.formats.pieces.assembly import stores_its_values
@@ -88,14 +88,14 @@ class Reader(FolderStorage, StorageReader):
             wanted = self._wanted(plan)
             with closing(DataFiles(self._folder(), wanted, 0)) as contents:
                 for extent, (_, items) in wanted.items():  # before any tensor is overwritten
-                    with _naming(items[0], extent):
+                    with naming_damage(items[0].storage_index.fqn, extent):
                         if fault := contents.fault(extent):
                             raise CorruptError(fault)
                 uploads: _Uploads = []
                 for extent in sorted(wanted, key=lambda extent: extent[:2]):
                     chunk, items = wanted[extent]
                     entry = self._index.entries[items[0].storage_index.fqn]
-                    with _naming(items[0], extent):
+                    with naming_damage(items[0].storage_index.fqn, extent):
                         if isinstance(entry, Sharded) and chunk is not None:
                             node = read_shard(entry, chunk, contents)
                             if each := _as_upload(node, items, planner):
@@ -156,7 +156,7 @@ def _upload_all(uploads: _Uploads) -> None:
         upload([each for _, _, each in uploads])
     except CorruptError:
         for item, extent, each in uploads:  # find the damaged one, to name it
-            with _naming(item, extent):
+            with naming_damage(item.storage_index.fqn, extent):
                 each.storage.verify()
         raise
 
@@ -216,7 +216,6 @@ def _deliver_value(data: bytes, items: list[ReadItem], planner: AnyPlanner) -> N
         planner.load_bytes(item, io.BytesIO(data))
 
 
-@contextmanager
 def _naming(item: ReadItem, extent: Extent) -> Iterator[None]:
     try:
         yield

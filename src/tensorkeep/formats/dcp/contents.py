@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from contextlib import closing, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -133,6 +133,16 @@ class DataFiles(Source):
         self._opened.append(source)
         self.size += source.size
         return source
+
+
+@contextmanager
+def naming_damage(name: str, extent: Extent) -> Iterator[None]:
+    """Say which entry a `CorruptError` is about, and which file holds it."""
+    try:
+        yield
+    except CorruptError as error:
+        advice = f"Fetch {extent.file!r:.200} again"
+        raise CorruptError(f"{name!r:.200} is damaged: {error.cause}", advice) from None
 
 
 def check_apart(extents: Iterable[Extent]) -> None:

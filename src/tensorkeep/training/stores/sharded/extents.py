@@ -13,7 +13,13 @@ from tensorkeep.distributed.folder import existing_folder
 from tensorkeep.errors import CorruptError, about
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import StorageOptions
-from tensorkeep.formats.dcp.contents import DataFiles, check_apart, index_names, read_indexes
+from tensorkeep.formats.dcp.contents import (
+    DataFiles,
+    check_apart,
+    index_names,
+    naming_damage,
+    read_indexes,
+)
 from tensorkeep.formats.dcp.metadata import Extent, Index, Sharded
 from tensorkeep.formats.pieces.chunks import coverage_fault
 from tensorkeep.training.stores.base import equal_shares
@@ -29,7 +35,7 @@ def read_values(path: str, options: StorageOptions, names: Iterable[str]) -> dic
         values = {}
         with closing(DataFiles(folder, wanted.values(), 0)) as files:
             for name, extent in wanted.items():
-                with _naming(name, extent):
+                with naming_damage(name, extent):
                     values[name] = realize(files.tree_of(extent), Trust(None, ()))
         return values
 
@@ -60,7 +66,7 @@ def verify(path: str, options: StorageOptions, share: Share) -> None:
     extents = [extent for extent, _ in share]
     with _folder(path, options) as folder, closing(DataFiles(folder, extents, 0)) as files:
         for extent, name in share:
-            with _naming(name, extent):
+            with naming_damage(name, extent):
                 if extent.crc is not None:
                     files.bytes_of(extent)
                 else:
@@ -77,12 +83,3 @@ def _folder(path: str, options: StorageOptions) -> Iterator[Folder]:
 
 def _index(folder: Folder) -> Index:
     return read_indexes(folder, index_names(folder.names()))[0]
-
-
-@contextmanager
-def _naming(name: str, extent: Extent) -> Iterator[None]:
-    try:
-        yield
-    except CorruptError as error:
-        advice = f"Fetch {extent.file!r:.200} again"
-        raise CorruptError(f"{name!r:.200} is damaged: {error.cause}", advice) from None
