@@ -12,19 +12,25 @@ from torch.optim import Optimizer
 
 from tensorkeep.errors import MismatchError
 from tensorkeep.training.optimizer.param_groups import Group
-from tensorkeep.training.optimizer.wrappers import POST_HOOKS, PRE_HOOKS, Snapshot, innermost
+from tensorkeep.training.optimizer.wrappers import (
+    POST_HOOKS,
+    PRE_HOOKS,
+    Snapshot,
+    innermost,
+    live_parameters,
+)
 
 
 def load_as_it_is(optimizer: Optimizer, state: Any) -> None:
     """For a layout of the optimizer's own. It gets a copy, since torch keeps what it is given."""
-    parameters = {id(parameter): parameter for parameter in _parameters(optimizer)}
+    parameters = {id(parameter): parameter for parameter in live_parameters(optimizer)}
     with _undone_on_failure(optimizer):
         optimizer.load_state_dict(copy.deepcopy(state, parameters))
 
 
 def load_prepared(optimizer: Optimizer, ready: dict[str, Any]) -> list[str]:
     """`ready` has been cast, and has been through the pre-hooks. Returns the settings it lacked."""
-    inner, parameters = innermost(optimizer), _parameters(optimizer)
+    inner, parameters = innermost(optimizer), live_parameters(optimizer)
     by_position = dict(enumerate(parameters))
     before = list(optimizer.param_groups)
     lacking: list[str] = []
@@ -42,7 +48,7 @@ def load_prepared(optimizer: Optimizer, ready: dict[str, Any]) -> list[str]:
     with _undone_on_failure(optimizer) as snapshot, ExitStack() as undo:
         for each in snapshot.optimizers:
             fields = vars(each)
-            if PRE_HOOKS in fields and [*map(id, _parameters(each))] == [*map(id, parameters)]:
+            if PRE_HOOKS in fields and [*map(id, live_parameters(each))] == [*map(id, parameters)]:
                 undo.callback(fields.update, {key: fields[key] for key in (PRE_HOOKS, POST_HOOKS)})
                 still_to_run = {} if each is inner else fields[PRE_HOOKS]
                 fields[PRE_HOOKS] = {**still_to_run, "ours": key_by_parameter}
@@ -85,7 +91,3 @@ def _undone_on_failure(optimizer: Optimizer) -> Iterator[Snapshot]:
         if isinstance(error, LookupError | ValueError | TypeError | AssertionError):
             raise refusal(optimizer, error) from error
         raise
-
-
-def _parameters(optimizer: Optimizer) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

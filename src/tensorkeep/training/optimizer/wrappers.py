@@ -34,6 +34,10 @@ def has_own_load(optimizer: Optimizer) -> bool:
     return getattr(optimizer.load_state_dict, "__func__", None) is not Optimizer.load_state_dict
 
 
+def live_parameters(optimizer: Optimizer) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def live_state(optimizer: Optimizer) -> Mapping[Any, Any]:
     state = getattr(optimizer, "state", None)
     return state if isinstance(state, Mapping) else {}

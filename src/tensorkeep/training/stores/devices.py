@@ -9,6 +9,7 @@ import torch
 
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.formats.pieces.assembly import AssembledStorage
+from tensorkeep.training.optimizer.wrappers import live_parameters
 
 Devices = dict[str, list[str]]  # for each object's name, its accelerators in order of first use
 _CURRENT = ""  # in place of a name: the current device of each kind that has started
@@ -44,7 +45,7 @@ def is_present(location: str) -> bool:
 
 def parameters_of(owner: object) -> list[torch.Tensor]:
     if isinstance(owner, torch.optim.Optimizer):
-        return [parameter for group in owner.param_groups for parameter in group["params"]]
+        return live_parameters(owner)
     return list(owner.parameters()) if isinstance(owner, torch.nn.Module) else []
 
 

@@ -22,7 +22,7 @@ from tensorkeep.formats.document import Document
 from tensorkeep.training.live.copy import read
 from tensorkeep.training.model.load_into import Loading
 from tensorkeep.training.optimizer.restore import OptimizerLoading
-from tensorkeep.training.optimizer.wrappers import Snapshot
+from tensorkeep.training.optimizer.wrappers import Snapshot, live_parameters
 from tensorkeep.training.reports import LoadReport, OptimizerReport
 from tensorkeep.training.stores.data_loader import is_stateful_loader, restore_loader
 from tensorkeep.training.stores.devices import Relocation
@@ -123,8 +123,8 @@ class Restoring:
         loading = self._loadings[name]
         if not isinstance(loading, OptimizerLoading) or not loading.can_refuse_late:
             return False
-        groups = self._objects[name].param_groups
-        return not any(is_lazy(each) or each.is_meta for g in groups for each in g["params"])
+        parameters = live_parameters(self._objects[name])
+        return not any(is_lazy(each) or each.is_meta for each in parameters)
 
     def _apply(self, name: str) -> None:
         with _refusals_of(name):

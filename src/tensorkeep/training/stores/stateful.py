@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from tensorkeep.training.optimizer.matching import Models
 from tensorkeep.training.optimizer.restore import optimizer_state
+from tensorkeep.training.optimizer.wrappers import live_parameters
 from tensorkeep.training.stores.data_loader import is_stateful_loader, loader_state
 from tensorkeep.training.stores.numpy_scalars import numpy_scalars
 
@@ -47,7 +48,7 @@ def has_state(obj: object) -> bool:
 
 def models_of(optimizer: Optimizer, objects: Mapping[str, Any]) -> Models:
     """The modules that it trains. Only if there are several do their names go into the names."""
-    unclaimed = {id(each) for group in optimizer.param_groups for each in group["params"]}
+    unclaimed = set(map(id, live_parameters(optimizer)))
     models = {}
     for name in sorted(name for name, obj in objects.items() if isinstance(obj, Module)):
         if own := unclaimed.intersection(map(id, objects[name].parameters())):
