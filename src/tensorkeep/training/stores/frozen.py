@@ -20,6 +20,7 @@ from tensorkeep.errors import MismatchError, listing
 from tensorkeep.frameworks.torch.digest import tensor_digests
 from tensorkeep.training.live.copy import memory_order
 from tensorkeep.training.live.name_alignment import NameAlignment
+from tensorkeep.training.live.subclasses import is_dtensor
 from tensorkeep.training.model.dry_run import call_leniently
 from tensorkeep.training.stores.ranks import Ranks
 from tensorkeep.training.stores.stateful import LiveState
@@ -63,7 +64,7 @@ class FrozenBase:
         known = self._models[name] = {}
         for key, digest in digests.items():
             parameter = parameters[key]
-            local = tensor_digests([parameter])[0] if _is_sharded(parameter) else digest
+            local = tensor_digests([parameter])[0] if is_dtensor(parameter) else digest
             known[key] = _Known(digest, local, _stamp(parameter))
 
     def leave_out(self, live: LiveState) -> None:
@@ -155,13 +156,9 @@ def _stamp(tensor: Any) -> object:
     return version, tensor.data_ptr(), tensor.shape, tensor.stride(), values
 
 
-def _is_sharded(tensor: torch.Tensor) -> bool:
-    return hasattr(tensor, "full_tensor")
-
-
 def _digests(parameters: Mapping[str, Any]) -> Digests:
     """Of their whole values, so that the base is recognised on another number of ranks."""
-    whole = {key: each for key, each in parameters.items() if not _is_sharded(each)}
+    whole = {key: each for key, each in parameters.items() if not is_dtensor(each)}
     digests = dict(zip(whole, tensor_digests(list(whole.values())), strict=True))
     for key, each in parameters.items():
         if key not in whole:  # one at a time, since together they may not fit
