@@ -78,19 +78,17 @@ def mean_of(terms: Sequence[Term]) -> Mean:
 def _counterparts(term: Term, last: Term) -> dict[str, Tensor]:
     """Its tensor for each path of `last`. safetensors may have only one of a tensor's names."""
     aliases = {
-        _elements(visit.value): term.floats[path].value
+        _tie_key(visit.value): term.floats[path].value
         for path, visit in last.floats.items()
         if path in term.floats
     }
     found: dict[str, Tensor] = {}
     for path, visit in last.floats.items():
         own = term.floats.get(path)
-        if tensor := own.value if own else aliases.get(_elements(visit.value)):
+        if tensor := own.value if own else aliases.get(_tie_key(visit.value)):
             found[path] = tensor
-    taken = set(map(_elements, found.values()))
-    spare = [
-        p for p, v in term.floats.items() if p not in found and _elements(v.value) not in taken
-    ]
+    taken = set(map(_tie_key, found.values()))
+    spare = [p for p, v in term.floats.items() if p not in found and _tie_key(v.value) not in taken]
     advice = "Average checkpoints of one model, or choose the model in them with --key"
     if lacking := [path for path in last.floats if path not in found]:
         cause = f"it has no weights for {listing(lacking, 4)}, which {last.file} has"
@@ -110,7 +108,7 @@ def _form(tensor: Tensor) -> str:
     return f"{tensor.dtype}{list(tensor.shape)}"
 
 
-def _elements(tensor: Tensor) -> Hashable:
+def _tie_key(tensor: Tensor) -> Hashable:
     """Equal for tensors that are tied."""
     return tensor.storage, tensor.dtype, tensor.shape, tensor.box, tensor.conj, tensor.neg
 
@@ -142,7 +140,7 @@ def _of_tensors(rows: dict[str, list[Tensor]], weights: list[float]) -> dict[str
     means: dict[str, Tensor] = {}
     earlier: dict[Hashable, str] = {}
     for path, row in rows.items():
-        twin = earlier.setdefault(_elements(row[-1]), path)
+        twin = earlier.setdefault(_tie_key(row[-1]), path)
         is_tied = twin != path and all(map(_are_equal, row, rows[twin]))
         storage = means[twin].storage if is_tied else _mean_storage(row, weights)
         strides = row_major_strides(row[-1].shape)
@@ -155,7 +153,7 @@ def _of_tensors(rows: dict[str, list[Tensor]], weights: list[float]) -> dict[str
 
 
 def _are_equal(a: Tensor, b: Tensor) -> bool:
-    return _elements(a) == _elements(b) or not compare_trees(a, b).differences
+    return _tie_key(a) == _tie_key(b) or not compare_trees(a, b).differences
 
 
 def _mean_storage(tensors: list[Tensor], weights: list[float]) -> Storage:

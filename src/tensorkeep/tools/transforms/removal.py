@@ -43,8 +43,10 @@ def remove(root: Node, reason: str, selector: Selector) -> tuple[Node, list[Drop
         for found in [taken[visit.child.slot]]
     ]
     notes = [] if removed or reason == "pattern" else [f"It has no {reason} state to drop"]
-    gone = {_elements(tensor) for found in taken.values() for tensor in found if tensor.nbytes}
-    if same := [path for path, each in tensors_by_path(tree).items() if _elements(each) in gone]:
+    gone = {_bytes_reached(tensor) for found in taken.values() for tensor in found if tensor.nbytes}
+    if same := [
+        path for path, each in tensors_by_path(tree).items() if _bytes_reached(each) in gone
+    ]:
         notes.append(f"Some dropped bytes stay, as they are also {listing(same, 3)}")
     return tree, dropped, notes
 
@@ -56,5 +58,5 @@ def dropped_lines(dropped: list[Dropped]) -> Iterator[str | Line]:
         yield from table(rows, "<><")
 
 
-def _elements(tensor: AnyTensor) -> object:
+def _bytes_reached(tensor: AnyTensor) -> object:
     return (tensor.storage, tensor.box) if isinstance(tensor, Tensor) else tensor
