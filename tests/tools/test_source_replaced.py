@@ -27,8 +27,12 @@ def after_reading_back(monkeypatch, action):
 @pytest.mark.parametrize("save", [torch.save, tk.save], ids=["overwritten", "renamed"])
 @pytest.mark.parametrize(
     "rewrite",
-    [lambda path: tk.shrink(path, path), lambda path: tk.edit(path, path, drop="w*", force=True)],
-    ids=["shrink", "edit"],
+    [
+        lambda path: tk.shrink(path, path),
+        lambda path: tk.edit(path, path, drop="w*", force=True),
+        lambda path: tk.convert(path, path, force=True),
+    ],
+    ids=["shrink", "edit", "convert"],
 )
 def test_a_newer_checkpoint_is_not_replaced_by_the_old_one(save, rewrite, last, monkeypatch):
     after_reading_back(monkeypatch, lambda: save({"step": 2}, last))

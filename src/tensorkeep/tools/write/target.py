@@ -65,6 +65,7 @@ class Target:
             if places.path_of(place) is None and places.same_file(src, place):
                 raise UsageError("a file object cannot be both the source and the destination")
             self._file.require_free(force)
+            self._file.replaces_source = force and places.same_file(src, place, self._options)
         elif not force and (old := ShardSet(self._folder, self._name, self._options).existing()):
             raise UsageError(
                 f"it already holds {listing(old, 3)}",
