@@ -19,7 +19,7 @@ from tensorkeep.files.sinks import StreamSink
 from tensorkeep.formats.t7.writer import T7File
 from tensorkeep.tools.write import draft as drafts
 from tests.classes import Colour, Config, Net, Pair
-from tests.formats.fixtures import FIXTURES, FOLDERS, legacy, records_of, weights, zipped
+from tests.formats.fixtures import ARRAYS, FIXTURES, FOLDERS, legacy, records_of, weights, zipped
 from tests.support import (
     assert_same,
     corpus,
@@ -30,7 +30,7 @@ from tests.support import (
     torchfile_load,
 )
 
-REFUSED = {name for name in FIXTURES if name.startswith("torchscript")}
+REFUSED = {name for name in FIXTURES if name.startswith(("torchscript", "pt2", "package"))}
 
 
 @pytest.fixture
@@ -73,11 +73,12 @@ def test_each_format_comes_out_as_promised(kind, tmp_path, dst):
         got = safetensors.torch.load_file(dst)
     else:
         got = torch.load(dst, weights_only=False)
-    assert_same(sorted(got.items()), sorted(weights().items()))
+    want = {key: each.numpy() for key, each in weights().items()} if kind in ARRAYS else weights()
+    assert_same(sorted(got.items()), sorted(want.items()))
 
 
 @pytest.mark.parametrize("kind", sorted(REFUSED))
-def test_torchscript_is_sent_to_convert(kind, tmp_path, dst):
+def test_a_file_with_code_is_sent_to_convert(kind, tmp_path, dst):
     with pytest.raises(tk.UsageError, match="tensorkeep convert"):
         tk.shrink(FIXTURES[kind](tmp_path), dst)
     assert not dst.exists()
