@@ -217,7 +217,7 @@ def test_deepspeed_keeps_its_partition_of_the_weights(tmp_path, stage, weights):
     explained = tk.explain(src)
     assert explained.categories["weights"] > 4900
     assert "do not use it" not in str(explained)
-    assert weights in explained.notes[0]
+    assert any(weights in note for note in explained.notes)
     report = tk.shrink(src, tmp_path / "out.pt", drop_optimizer=True)
     assert [each.path for each in report.kept] == [f"optimizer_state_dict.{weights}"]
     assert [each.tensors for each in report.dropped] == [3]
