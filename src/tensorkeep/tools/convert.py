@@ -12,6 +12,7 @@ from typing import Literal
 
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
+from tensorkeep.core.roles.classify import classify
 from tensorkeep.core.tree import keys
 from tensorkeep.core.tree.nodes import Node, is_tensor, nodes
 from tensorkeep.core.tree.paths import tensors_by_path
@@ -117,6 +118,8 @@ def convert(
             if key:
                 raise UsageError(f"there are no tensors at the key {key!r}", "Choose another")
             conversion.notes.append("It holds no tensors")
+        if not (key or target.format.holds_trees):
+            conversion.notes += _optimizer_among_weights(job.tree)
         prefixes = [strip_prefix] if isinstance(strip_prefix, str) else strip_prefix
         tree = state_dicts.without_prefixes(tree, prefixes)
         drafts = conversion.drafts(tree, most)
@@ -146,6 +149,18 @@ def _main_dtype(tree: Node) -> str | None:
         if tensor.dtype.kind == "float" and tensor.dtype.itemsize > 1:
             counts[tensor.dtype.name] += prod(tensor.shape)
     return max(counts, key=counts.__getitem__, default=None)
+
+
+def _optimizer_among_weights(tree: Node) -> Iterator[str]:
+    """No model loads a whole training checkpoint that was flattened into one list of names."""
+    branches = [(used.use, used.visit.path.partition(".")[0]) for used in classify(tree)]
+    optimizers = dict.fromkeys(branch for use, branch in branches if use == "optimizer")
+    models = dict.fromkeys(branch for use, branch in branches if use == "weight")
+    if optimizers and models:
+        yield (
+            f"The optimizer state in {listing([*optimizers], 3)} was written too. For a model "
+            f"alone, name its branch with --key. There are weights in {listing([*models], 5)}"
+        )
 
 
 def _leftover_prefix(tree: Node) -> Iterator[str]:

@@ -35,6 +35,7 @@ from tensorkeep.training.checkpointer.retention import Retention
 from tensorkeep.training.checkpointer.save_warnings import SaveWarnings
 from tensorkeep.training.checkpointer.sigterm import Termination
 from tensorkeep.training.reports import ListedCheckpoint, Restored
+from tensorkeep.training.stores.data_loader import require_stateful_loaders
 from tensorkeep.training.stores.frozen import FrozenBase
 from tensorkeep.training.stores.ranks import Ranks
 from tensorkeep.training.stores.registry import Stores
@@ -140,6 +141,7 @@ class Checkpointer:
         if has_state(strict):  # an object that was saved under this name
             objects["strict"], strict = strict, True
         given = {name: obj for name, obj in objects.items() if obj is not None}
+        require_stateful_loaders(given)
         if plain := [name for name, obj in given.items() if not has_state(obj)]:
             raise UsageError(
                 f"{listing(plain)} cannot be restored in place",

@@ -7,17 +7,28 @@ would be too early, since a sampler may be told its epoch afterwards. So the sta
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from tensorkeep.errors import UsageError
 from tensorkeep.training import OWN_KEY
 from tensorkeep.training.stores.random_state import random_state, set_random_state
 
 
 def is_stateful_loader(obj: object) -> bool:
-    return isinstance(obj, DataLoader) and "next_iter_state" in vars(obj)
+    return isinstance(obj, DataLoader) and "next_iter_state" in vars(unwrap_loader(obj))
+
+
+def require_stateful_loaders(objects: Mapping[str, object]) -> None:
+    for name, obj in objects.items():
+        if isinstance(obj, DataLoader) and not hasattr(unwrap_loader(obj), "state_dict"):
+            raise UsageError(
+                f"{name!r} cannot be restored, since a plain DataLoader does not know its position",
+                "Use torchdata's StatefulDataLoader, or Accelerate's use_stateful_dataloader=True",
+            )
 
 
 def loader_state(loader: Any) -> dict[str, Any]:
@@ -33,7 +44,13 @@ def restore_loader(loader: Any, state: dict[str, Any]) -> None:
     keeps_generator = OWN_KEY in state and loader.generator is not None
     if keeps_generator:
         loader.generator.set_state(state[OWN_KEY]["generator"])
-    loader._get_iterator = partial(_start_without_drawing, loader, keeps_generator)
+    inner = unwrap_loader(loader)
+    inner._get_iterator = partial(_start_without_drawing, inner, keeps_generator)
+
+
+def unwrap_loader(loader: Any) -> Any:
+    """The loader that does the work, if Accelerate has prepared this one."""
+    return getattr(loader, "base_dataloader", loader)
 
 
 def _start_without_drawing(loader: Any, keeps_generator: bool) -> Any:
