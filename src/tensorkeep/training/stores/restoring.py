@@ -24,7 +24,7 @@ from tensorkeep.training.model.load_into import Loading
 from tensorkeep.training.optimizer.restore import OptimizerLoading
 from tensorkeep.training.optimizer.wrappers import Snapshot, live_parameters
 from tensorkeep.training.reports import LoadReport, OptimizerReport
-from tensorkeep.training.stores.data_loader import is_stateful_loader, restore_loader
+from tensorkeep.training.stores.data_loader import is_stateful_loader, restore_loader, unwrap_loader
 from tensorkeep.training.stores.devices import Relocation
 from tensorkeep.training.stores.frozen import Digests, compare_base
 from tensorkeep.training.stores.random_state import random_state, set_random_state
@@ -156,6 +156,8 @@ class _Backup:
     """An object's attributes, and a copy of its state for whatever a load changes in place."""
 
     def __init__(self, obj: Any) -> None:
+        if is_stateful_loader(obj):
+            obj = unwrap_loader(obj)
         self._obj = obj
         self._attributes = dict(_attributes(obj))
         held = (obj, *self._attributes.values())
