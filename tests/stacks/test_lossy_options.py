@@ -1,14 +1,12 @@
 """`--dtype` and `--drop-optimizer` on what bitsandbytes, torchao and schedulefree really save."""
 
-import os
-
 import pytest
 import torch
 from torch import nn
 
 import tensorkeep as tk
 
-os.environ["HF_HUB_OFFLINE"] = "1"  # or bitsandbytes looks for kernels to download
+pytestmark = pytest.mark.stacks
 bnb = pytest.importorskip("bitsandbytes")
 quantization = pytest.importorskip("torchao.quantization")
 low_bit = pytest.importorskip("torchao.optim")

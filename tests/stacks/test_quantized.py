@@ -1,8 +1,5 @@
 """Quantized models and low-bit optimizers of torchao and bitsandbytes, on the CPU."""
 
-import os
-from unittest import mock
-
 import pytest
 import torch
 from torch import nn
@@ -22,8 +19,7 @@ CONFIGS = [
 
 @pytest.fixture
 def bnb():
-    with mock.patch.dict(os.environ, HF_HUB_OFFLINE="1"):  # or else it looks for kernels online
-        return pytest.importorskip("bitsandbytes")
+    return pytest.importorskip("bitsandbytes")
 
 
 def quantized(config):
