@@ -95,6 +95,17 @@ def test_only_checks_its_part_unless_told_not_to(tmp_path):
     assert (tk.load(path, only="late", verify=False)["late"] != WEIGHT[500:509]).sum() == 1
 
 
+def test_a_part_that_is_copied_into_a_model_reads_only_its_chunks():
+    file, model = Counting(tk.dumps({"weight": WEIGHT[500:509], "all": WEIGHT})), torch.nn.Module()
+    model.weight = torch.nn.Parameter(torch.empty(9, 1000))
+    tk.load_into(model, file, strict=False)
+    assert torch.equal(model.weight, WEIGHT[500:509])
+    assert file.count < 2 * CHUNK_BYTES
+    damaged = file.getvalue().replace(WEIGHT[503].numpy().tobytes(), bytes(ROW))
+    with pytest.raises(tk.CorruptError):
+        tk.load_into(model, io.BytesIO(damaged), strict=False)
+
+
 def test_a_row_reads_its_chunks_once(path):
     with tk.open(file := Counting(path.read_bytes())) as checkpoint:
         for least, most in [(CHUNK_BYTES, CHUNK_BYTES + 1000), (ROW, ROW)]:

@@ -13,8 +13,8 @@ from zlib_ng.zlib_ng import crc32
 
 from tensorkeep.core.tensors.storage import DerivedStorage, Storage
 
-CHUNK_BYTES = 128 << 10  # one row costs a read of this much, and a save one call for each
-MOST_CHECKED_WHOLE = 2 * CHUNK_BYTES  # a row may lie in two chunks anyway
+CHUNK_BYTES = 256 << 10  # one row costs a read of this much, and a save one call for each
+MOST_CHECKED_WHOLE = CHUNK_BYTES  # a storage up to this size needs no sums but its own
 _MOST_COPIED = 1 << 20  # up to here, one read and a copy cost less than three reads
 
 
