@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import nn
 
+import tensorkeep as tk
 from tensorkeep.core.compaction.apply import compact
 from tensorkeep.core.roles.classify import classify
 from tensorkeep.core.roles.duplicates import identical_storages, tie
@@ -74,3 +75,10 @@ def test_what_must_be_free_to_diverge_is_never_tied():
     norms = nn.Sequential(nn.BatchNorm1d(4096), nn.BatchNorm1d(4096))
     wide = {f"{name}.running_mean": torch.zeros(1 << 16) for name in "ab"}
     assert copies([state, norms.state_dict(), wide, torch.ones(8, 8), torch.ones(8, 8)]) == []
+
+
+def test_the_random_state_of_a_checkpointer_is_no_weight(tmp_path):
+    with tk.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, model=nn.Linear(2, 2, bias=False), random_order=torch.arange(4))
+    found = uses(torch.load(tmp_path / "step-00000001.pt"))
+    assert [path for path in found if found[path] == "weight"] == ["model.weight", "random_order"]

@@ -14,6 +14,7 @@ from tensorkeep.core.roles.optimizer_state import (
 )
 from tensorkeep.core.roles.scratch import Scratch, is_lua_module
 from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tree.keys import OWN_KEY
 from tensorkeep.core.tree.nn_modules import is_packed
 from tensorkeep.core.tree.nodes import ATOMS, Call, Node, is_tensor
 from tensorkeep.core.tree.paths import Visit, is_module, walk
@@ -181,5 +182,7 @@ def _is_schedule(visit: Visit) -> bool:
 
 
 def _is_random_state(visit: Visit) -> bool:
-    is_bytes = is_tensor(visit.value) and visit.value.dtype.name == "uint8"
-    return is_bytes and _RANDOM_KEY.search(visit.path[-_LONGEST_KEY:]) is not None
+    dtype = visit.value.dtype.name if is_tensor(visit.value) else None
+    # torch keeps bytes and numpy words, and a Checkpointer keeps Python's numbers as int64.
+    fits = dtype in ("uint8", "uint32") or (dtype == "int64" and visit.path.startswith(OWN_KEY))
+    return fits and _RANDOM_KEY.search(visit.path[-_LONGEST_KEY:]) is not None
