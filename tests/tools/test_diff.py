@@ -350,3 +350,12 @@ def test_a_module_is_its_state_dict_whatever_else_it_holds():
 def test_the_constants_of_a_frozen_module_are_its_weights():
     frozen = scripted(lambda: torch.jit.freeze(torch.jit.script(torch.nn.Linear(2, 2).eval())))
     assert not tk.diff(io.BytesIO(frozen), io.BytesIO(stock_dumps({})), tensors_only=True).same
+
+
+def test_float_counters_rank_below_the_moments():
+    def state(step, moment):
+        slots = {"step": torch.tensor(step), "exp_avg": torch.full((4,), moment)}
+        return {"state": {0: slots}, "param_groups": [{"lr": 0.1, "params": [0]}]}
+
+    report = tk.diff(state(1.0, 1.0), state(100.0, 2.0))
+    assert [each.path for each in report.tensors] == ["state.0.exp_avg", "state.0.step"]
