@@ -220,3 +220,10 @@ def test_the_command(capsys, tmp_path):
     assert_same(torch.load("out.pt"), wanted)
     for wrong in ("--set lr", "--rename-regex '(=x'", "--set lr=1 --set lr=2"):
         assert main(shlex.split(f"edit in.pt bad.pt {wrong}")) == 2
+
+
+def test_the_advice_for_a_short_name_passes_over_our_own_records(tmp_path):
+    with tk.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, model=torch.nn.Sequential(torch.nn.Linear(2, 2)))
+    with pytest.raises(tk.UsageError, match=r"as in 'model\.0'"):
+        tk.edit(tmp_path / "step-00000001.pt", tmp_path / "new.pt", rename={"0": "fc"})

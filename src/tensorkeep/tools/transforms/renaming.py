@@ -75,7 +75,8 @@ class _Rules:
         return self(path)
 
     def require_all_used(self, root: Node) -> None:
-        self._by_prefix.require_all_used(visit.path for visit in walk(root))
+        paths = (visit.path for visit in walk(root))
+        self._by_prefix.require_all_used(p for p in paths if not p.startswith(f"{keys.OWN_KEY}."))
         for expression in self._unused:
             cause = f"the expression {expression.pattern!r} matches no path"
             raise UsageError(cause, keys.suggest(expression.pattern, root))
