@@ -296,3 +296,16 @@ def test_a_module_that_dill_saved(convert):
     state, report = convert(data)
     assert sorted(state) == ["a", "m.bias", "m.weight"]
     assert [each.path for each in report.left_out] == ["m.mask", "s"]
+
+
+def test_many_plain_values_of_one_branch_are_listed_in_one_row(tmp_path):
+    torch.save(
+        {"w": torch.ones(2), "epoch": 1, "model": {"b": torch.ones(1), **dict.fromkeys("wxyz", 0)}},
+        tmp_path / "a.pt",
+    )
+    report = tk.convert(tmp_path / "a.pt", tmp_path / "a.safetensors")
+    assert len(report.left_out) == 5
+    assert str(report).splitlines()[-2:] == [
+        "  epoch    it is not a tensor: 1",
+        "  model.*  4 values that are not tensors",
+    ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import groupby
 
 from tensorkeep.core import limits
 from tensorkeep.core.report import Line, table
@@ -118,7 +119,20 @@ def left_out_lines(left_out: list[LeftOut]) -> Iterator[str | Line]:
         yield Line(
             "Not carried over:", "bad" if any(each.is_tensor for each in left_out) else "plain"
         )
-        yield from table([(each.path, each.reason) for each in left_out], "<<")
+        yield from table(list(_folded(left_out)), "<<")
+
+
+def _folded(left_out: list[LeftOut]) -> Iterator[tuple[str, str]]:
+    """One row for many plain values of a branch, so that they do not hide what matters."""
+
+    def branch(each: LeftOut) -> str:
+        return each.path if each.is_tensor or each.path[:1] == "<" else each.path.partition(".")[0]
+
+    for name, members in groupby(left_out, branch):
+        if len(values := list(members)) > 3:
+            yield f"{name}.*", f"{len(values):,} values that are not tensors"
+        else:
+            yield from ((each.path, each.reason) for each in values)
 
 
 def _beside_the_tree(document: Document, format: Format) -> Iterator[LeftOut]:
