@@ -317,3 +317,13 @@ def test_an_optional_object_may_be_none(tmp_path):
     with tk.Checkpointer(tmp_path) as checkpointer:
         checkpointer.save(1, **run)
         assert checkpointer.restore(**run).values == {"scaler": None}
+
+
+@pytest.mark.filterwarnings("ignore:torch.load.weights_only=True. will refuse")
+def test_a_plain_data_loader_is_pointed_out_when_it_is_saved(tmp_path):
+    loader = torch.utils.data.DataLoader(range(4))
+    with tk.Checkpointer(tmp_path) as checkpointer:
+        with pytest.warns(tk.TensorkeepWarning, match="'loader' cannot be restored.*Stateful"):
+            checkpointer.save(1, loader=loader)
+        with pytest.raises(tk.UsageError, match=r"'loader' cannot be restored.*Stateful"):
+            checkpointer.restore(loader=loader)

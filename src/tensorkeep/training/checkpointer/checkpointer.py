@@ -35,7 +35,7 @@ from tensorkeep.training.checkpointer.retention import Retention
 from tensorkeep.training.checkpointer.save_warnings import SaveWarnings
 from tensorkeep.training.checkpointer.sigterm import Termination
 from tensorkeep.training.reports import ListedCheckpoint, Restored
-from tensorkeep.training.stores.data_loader import require_stateful_loaders
+from tensorkeep.training.stores.data_loader import plain_loader_faults
 from tensorkeep.training.stores.frozen import FrozenBase
 from tensorkeep.training.stores.ranks import Ranks
 from tensorkeep.training.stores.registry import Stores
@@ -122,7 +122,8 @@ class Checkpointer:
         self._background.start(finish)
         self._saved_step = step
         later = [] if self._in_background else self._finish_save()
-        _warn([*self._warnings.about_call(header, options_of_save(objects)), *later])
+        about_call = self._warnings.about_call(header, options_of_save(objects))
+        _warn([*plain_loader_faults(objects), *about_call, *later])
 
     def wait(self) -> None:
         """Return once the last save is durable, or raise what went wrong with it."""
@@ -141,7 +142,8 @@ class Checkpointer:
         if has_state(strict):  # an object that was saved under this name
             objects["strict"], strict = strict, True
         given = {name: obj for name, obj in objects.items() if obj is not None}
-        require_stateful_loaders(given)
+        for fault in plain_loader_faults(given):
+            raise UsageError(fault)
         if plain := [name for name, obj in given.items() if not has_state(obj)]:
             raise UsageError(
                 f"{listing(plain)} cannot be restored in place",

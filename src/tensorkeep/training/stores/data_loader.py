@@ -7,13 +7,12 @@ would be too early, since a sampler may be told its epoch afterwards. So the sta
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from tensorkeep.errors import UsageError
 from tensorkeep.training import OWN_KEY
 from tensorkeep.training.stores.random_state import random_state, set_random_state
 
@@ -22,12 +21,13 @@ def is_stateful_loader(obj: object) -> bool:
     return isinstance(obj, DataLoader) and "next_iter_state" in vars(unwrap_loader(obj))
 
 
-def require_stateful_loaders(objects: Mapping[str, object]) -> None:
+def plain_loader_faults(objects: Mapping[str, object]) -> Iterator[str]:
     for name, obj in objects.items():
         if isinstance(obj, DataLoader) and not hasattr(unwrap_loader(obj), "state_dict"):
-            raise UsageError(
-                f"{name!r} cannot be restored, since a plain DataLoader does not know its position",
-                "Use torchdata's StatefulDataLoader, or Accelerate's use_stateful_dataloader=True",
+            yield (
+                f"{name!r} cannot be restored, since a plain DataLoader does not know its "
+                "position. Use torchdata's StatefulDataLoader, or Accelerate's "
+                "use_stateful_dataloader=True"
             )
 
 
