@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     from tensorkeep.training.optimizer.restore import optimizer_state, restore_optimizer
     from tensorkeep.training.reports import ListedCheckpoint, LoadReport, OptimizerReport, Restored
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "api.create": ["CheckpointWriter", "create"],

@@ -11,6 +11,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 import typer.main
 
@@ -123,6 +124,31 @@ def write_files(folder):
     tk.save(tk.optimizer_state(objects["optimizer"], objects["model"]), folder / "optimizer.pt")
     with tk.Checkpointer(folder / "run", keep_best=1, metric="loss") as checkpointer:
         checkpointer.save(7, {"loss": 0.25}, epoch=3, **objects)
+    write_files_since_0_2(folder)
+
+
+def large():
+    """Long enough for a record of its own and for two chunk sums, and git compresses it."""
+    return np.arange(300_000).astype(np.uint8)
+
+
+def adapted():
+    model = torch.nn.Sequential(training()["model"].requires_grad_(False), training()["model"])
+    return {"model": model}
+
+
+def write_files_since_0_2(folder):
+    tk.save({"array": large()}, folder / "records.pt", arrays="records")
+    with tk.create(folder / "created.pt") as out:
+        out["b"] = weights()["b"]
+        for rows in weights()["a"].split(2):
+            out.append("a", rows)
+    with tk.Checkpointer(folder / "rolled-back", trainable_only=True) as checkpointer:
+        for step in (1, 3):
+            checkpointer.save(step, count=np.int32(step), **adapted())
+        checkpointer.restore(1, **adapted())
+        checkpointer.save(2, count=np.int32(2), **adapted())
+    tk.archive(folder / "rolled-back", folder / "rolled-back.tka")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """Programs and files of every recorded version still work. See `record.py`."""
 
+import io
 import pickle
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,9 +12,13 @@ import tensorkeep as tk
 from tests.compatibility import record
 from tests.support import assert_same, storage_id
 
-each_version = pytest.mark.parametrize(
-    "folder", sorted(record.HERE.glob("[0-9]*")), ids=lambda folder: folder.name
-)
+VERSIONS = sorted(record.HERE.glob("[0-9]*"))
+each_version = pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
+since_0_2 = pytest.mark.parametrize("folder", VERSIONS[1:], ids=lambda folder: folder.name)
+
+
+def test_this_version_is_recorded():
+    assert record.HERE / tk.__version__ in VERSIONS, "run python -m tests.compatibility.record"
 
 
 def test_nothing_has_left_the_interface_and_all_of_it_is_recorded():
@@ -50,3 +56,34 @@ def test_training_state(folder, tmp_path):
     assert (restored.step, restored.metrics, restored.values) == (7, {"loss": 0.25}, {"epoch": 3})
     assert_same(objects["model"].state_dict(), want["model"])
     assert_same(objects["optimizer"].state_dict()["state"], want["optimizer"]["state"])
+
+
+@since_0_2
+@pytest.mark.parametrize("load", [tk.load, torch.load])
+def test_array_records_and_created_files(folder, load):
+    assert_same(load(folder / "records.pt", weights_only=load is tk.load)["array"], record.large())
+    assert_same(dict(sorted(load(folder / "created.pt").items())), record.weights())
+
+
+@since_0_2
+def test_chunk_sums_still_check_a_slice(folder):
+    data = bytearray((folder / "records.pt").read_bytes())
+    data[data.index(record.large()[:256].tobytes()) + 299_000] ^= 1
+    with tk.open(io.BytesIO(data)) as checkpoint:
+        assert_same(checkpoint.tensors["array"][:10].numpy(), record.large()[:10])
+        with pytest.raises(tk.CorruptError):
+            checkpoint.tensors["array"][-10:].numpy()
+
+
+@since_0_2
+@pytest.mark.parametrize("name", ["rolled-back", "rolled-back.tka"])
+def test_a_rollback_and_a_frozen_base(folder, name):
+    checkpointer, objects = tk.Checkpointer(folder / name, trainable_only=True), record.adapted()
+    listed = {each.step: each.abandoned for each in checkpointer.list()}
+    assert listed == {1: False, 2: False, 3: True}
+    objects["model"][1].weight.data.zero_()
+    assert_same(checkpointer.restore(**objects).values, {"count": np.int32(2)})
+    assert torch.equal(objects["model"][1].weight, torch.eye(2))
+    objects["model"][0].weight.zero_()
+    with pytest.raises(tk.MismatchError):
+        checkpointer.restore(**objects)
