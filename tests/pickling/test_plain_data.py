@@ -84,9 +84,10 @@ def read(data):
 def test_plain_data_is_written_as_the_plain_path_writes_it(saved):
     quickly = tk.dumps(saved)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(PlainData, "containers_of", lambda *_: None)
+        patch.setattr(PlainData, "includes", lambda *_: False)
         patch.setattr(atoms, "numbers", lambda _: None)
         patch.setattr(writer, "_FEW", 0)
+        patch.setattr(writer._Writer, "_columns", lambda *_: False)
         assert tk.dumps(saved) == quickly
     assert outline(torch.load(io.BytesIO(quickly), weights_only=False)) == outline(saved)
 
@@ -169,8 +170,37 @@ def test_a_trusted_load_hands_only_plain_pickles_to_the_unpickler(monkeypatch):
 def test_a_key_that_is_not_plain_is_found():
     keys = [type("Text", (str,), {})("key"), (1, frozenset())]
     for key in keys:
-        assert not PlainData().containers_of([{"a": 1, key: 2} for _ in range(20)])
-    assert len(PlainData().containers_of([{"a": 1, 3: (2,)} for _ in range(20)])) == 22
+        assert not PlainData().includes([{"a": 1, key: 2} for _ in range(20)])
+    plain = PlainData()
+    assert plain.includes([{"a": 1, 3: (2,)} for _ in range(20)])
+    assert len(plain.containers) == 22
+
+
+def test_a_tuple_that_its_own_plain_list_holds_stays_one_tuple():
+    saved = (list(range(20)),)
+    saved[0].append(saved)
+    for load in (tk.loads, lambda data: torch.load(io.BytesIO(data), weights_only=False)):
+        loaded = load(tk.dumps(saved))
+        assert loaded[0][-1] is loaded
+
+
+class Logging:
+    def __init__(self, log):
+        self.log = log
+
+    def __reduce__(self):
+        self.log.append(torch.ones(1))
+        return int, ()
+
+
+@pytest.mark.parametrize("log_comes_first", [True, False])
+def test_plain_data_that_an_object_changes_meanwhile_is_saved_as_stock_saves_it(log_comes_first):
+    def saved_by(dumps):
+        log = list(range(20))
+        saved = [log, Logging(log)] if log_comes_first else [Logging(log), log]
+        return torch.load(io.BytesIO(dumps(saved)), weights_only=False)
+
+    assert_same(saved_by(tk.dumps), saved_by(stock_dumps))
 
 
 def test_verify_names_a_tensor_that_lies_among_plain_data(tmp_path):
@@ -179,3 +209,29 @@ def test_verify_names_a_tensor_that_lies_among_plain_data(tmp_path):
     assert [each.path for each in tk.verify(tmp_path / "a.pt", finite=True).problems] == [
         "mixed.20"
     ]
+
+
+CELLS = [
+    lambda at: at * 300,
+    lambda at: f"text {at % 7}",
+    lambda at: f"text {at}",
+    lambda at: f"text {at + 1}" if at % 3 else None,
+    lambda at: (at, f"text {at}"),
+    lambda at: (at % 2, 224),
+    lambda at: [at / 2, True],
+    lambda at: {"key": at, at: []} if at == 260 else {"key": at},
+]
+
+
+@settings(max_examples=25)
+@given(st.lists(st.sampled_from(CELLS), min_size=1, max_size=4), st.booleans(), st.booleans())
+def test_columns_write_what_the_plain_path_does(cells, has_names, has_keys):
+    rows = [[cell(at) for cell in cells] for at in range(600)]
+    rows = [dict(zip("abcd", row, strict=False)) for row in rows] if has_names else rows
+    table = {f"text {at}": row for at, row in enumerate(rows)} if has_keys else rows
+    saved = [table, rows[300], cells[0](599), "text 400"]
+    quickly = writer.write_pickle(saved).data
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(writer._Writer, "_columns", lambda *_: False)
+        assert writer.write_pickle(saved).data == quickly
+    assert outline(pickle.loads(quickly)) == outline(saved)

@@ -55,6 +55,8 @@ def realize(
 
         maker = TorchMaterializer(permissions, budget, map_location)
         maker.memory.storages.update(in_memory or {})
+    if last_use:
+        maker.shared = table.plain
     if trust:
         trust.refuse_foreign(maker, table, document.reading.side_effects if document else [])
     if arrays := [view for view in table.views if view.array]:
@@ -63,8 +65,6 @@ def realize(
     if in_memory is not None:
         table = Table([view for view in table.views if view.storage not in in_memory], [], [], [])
     maker.read(table, verify=verify, mapped=mapped, progress=progress)
-    if last_use:
-        maker.share_plain_data()
     made = node if document and node is document.reading.plain else maker.copy(node)
     if trust:
         trust.report_opaque(maker.opaque_names, document.name if document else "", python=python)

@@ -14,6 +14,7 @@ from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.roles.scratch import without_scratch
 from tensorkeep.core.tree.nodes import Node
+from tensorkeep.core.tree.plain import PlainData
 from tensorkeep.core.tree.selection import Patterns, select
 from tensorkeep.errors import TensorkeepWarning, UsageError, about, printable
 from tensorkeep.files.places import Place, StorageOptions, name_of, open_sink
@@ -88,9 +89,10 @@ def save(
                     stock.save(obj, sink, pickle_module, protocol, *options)
                 return
         with collector_paused():
-            tree = capture(obj, protocol=protocol, array_records=arrays == "records")
+            plain = PlainData()
+            tree = capture(obj, protocol=protocol, array_records=arrays == "records", shared=plain)
             tree = _edited(tree, drop, drop_scratch, target)
-            tree, table = compact_with_table(tree) if compact else (tree, None)
+            tree, table = compact_with_table(tree, plain) if compact else (tree, None)
             pickled = write_pickle(tree, table, protocol=2 if target == "libtorch" else protocol)
             with downloading(pickled.storages) as storages:
                 file = ZipFile(
@@ -101,7 +103,7 @@ def save(
                 with destination() as sink:
                     file.write(sink, progress)
             # Before the collector is back, or it would walk them all.
-            del tree, table, pickled, storages, file
+            del tree, plain, table, pickled, storages, file
 
 
 def dumps(obj: object, **options: Any) -> bytes:

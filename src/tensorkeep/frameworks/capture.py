@@ -17,6 +17,7 @@ from tensorkeep.core.tensors.views import Composite, Tensor, without_array_form
 from tensorkeep.core.tree.copier import DESCEND, Copier, Steps
 from tensorkeep.core.tree.nodes import Call, Global, Node, Unsavable
 from tensorkeep.core.tree.opaque import Opaque
+from tensorkeep.core.tree.plain import PlainData
 from tensorkeep.errors import TensorkeepError
 from tensorkeep.frameworks.stand_ins import StandIn
 from tensorkeep.pickling.containers import Containers
@@ -31,9 +32,18 @@ _UNORDERED: list[Any] = [(kind.__reduce__, kind.__iter__) for kind in (set, froz
 _SINGLETON_TYPES = {type(None): None, type(...): ..., type(NotImplemented): NotImplemented}
 
 
-def capture(obj: object, *, protocol: int = 2, array_records: bool = False) -> Node:
-    """The tree of `obj`. Its storages are `obj`'s own memory, which it keeps alive."""
-    return _Capture(protocol, array_records).copy(obj)
+def capture(
+    obj: object, *, protocol: int = 2, array_records: bool = False, shared: PlainData | None = None
+) -> Node:
+    """The tree of `obj`. Its storages are `obj`'s own memory, which it keeps alive.
+
+    Args:
+        shared: Finds plain data that the tree may use without a copy, if it is written at once.
+    """
+    try:
+        return _Capture(protocol, array_records, shared).copy(obj)
+    except _MayChange:
+        return _Capture(protocol, array_records, None).copy(obj)
 
 
 def downloading(storages: list[Storage]) -> AbstractContextManager[list[Storage]]:
@@ -45,9 +55,14 @@ def downloading(storages: list[Storage]) -> AbstractContextManager[list[Storage]
     return download.downloading(storages)
 
 
+class _MayChange(Exception):  # noqa: N818
+    """An object's own code is about to run, and could change the plain data that was shared."""
+
+
 class _Capture(Copier):
-    def __init__(self, protocol: int, array_records: bool) -> None:
+    def __init__(self, protocol: int, array_records: bool, shared: PlainData | None) -> None:
         super().__init__()
+        self.shared = shared
         self._protocol = min(protocol, 4)  # 5 only adds buffers that travel outside the pickle
         self._array_records = array_records and "numpy" in sys.modules
         budget = Budget(sys.maxsize)
@@ -76,6 +91,9 @@ class _Capture(Copier):
             if call.how in ("subclass", "rebuilt") and (array := as_array(call.args[0])):
                 call.args = (without_array_form(array), *call.args[1:])
             return call
+        if self.shared and self.shared.containers:
+            raise _MayChange
+        self.shared = None
         try:
             described = self._describe(node)
         except TensorkeepError:

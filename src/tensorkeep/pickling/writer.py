@@ -6,6 +6,7 @@ The same tree gives the same bytes: sets are sorted, and text and small tuples a
 
 from __future__ import annotations
 
+import io
 import marshal
 import pickle
 from collections import OrderedDict
@@ -20,11 +21,13 @@ from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Node, Table, Unsavab
 from tensorkeep.core.tree.paths import walk
 from tensorkeep.errors import UnsavableError
 from tensorkeep.pickling import atoms
+from tensorkeep.pickling.columns import Columns
 from tensorkeep.pickling.interpret import ENCODE, GETATTR, NEW_WITH_KEYWORDS
 from tensorkeep.pickling.torch_writing import NO_HOOKS, TensorSpelling, Unshared
 
 _Steps = Iterator[Node]  # yields each node to be written at that point
 _BATCH = 1000
+_ROWS = 250  # values at a time, so that one odd row slows only its neighbours
 _FEW = 16  # values, for which batches would cost more than the values do
 _ZERO = atoms.integer(0)
 
@@ -111,7 +114,9 @@ class _Writer:
             else:
                 stack.pop()
         out.append(pickle.STOP)
-        return Pickled(b"".join(out), self._storages)
+        file = io.BytesIO()
+        file.writelines(out)  # `join` would need 80 more bytes for each piece
+        return Pickled(file.getvalue(), self._storages)
 
     def _emit(self, node: Node, opcodes: bytes, key: Any = None) -> None:
         """Write the opcodes that leave `node` on the stack, and remember where they are."""
@@ -210,10 +215,33 @@ class _Writer:
                 if numbers := atoms.numbers(batch):
                     self._out.append(numbers)
                 else:
-                    yield batch
+                    for start in range(0, len(batch), _ROWS):
+                        if not self._columns(rows := batch[start : start + _ROWS], width):
+                            yield rows
                 self._out.append(opcode)
 
+        width = 2 if opcode == pickle.SETITEMS else 1
         return chain.from_iterable(batches(iter(values)))
+
+    def _columns(self, values: list[Node], width: int) -> bool:
+        """Write rows of `width` values each, if they are plain and alike."""
+        columns, out, written = Columns(self._written), self._out, self._written
+        if len(values) < _FEW or not all(columns.add(values[at::width]) for at in range(width)):
+            return False
+        start, step = len(out), len(columns.pieces)
+        out += chain.from_iterable(zip(*columns.pieces, strict=True))
+        for at, keys in columns.made.items():
+            written.update(zip(keys, range(start + at, len(out), step), strict=True))
+        places = (range(start + at, len(out), step) for at in columns.unspelled)
+        for at in chain.from_iterable(zip(*places, strict=True)):
+            value: Node = out[at]
+            if type(value) is not str:
+                out[at] = atoms.UNSHARED[type(value)](value)
+            elif written.setdefault(value, at) == at:
+                out[at] = atoms.text(value)
+            else:
+                out[at] = self._again(value)
+        return True
 
     def _object(self, call: Call) -> _Steps:
         return (

@@ -11,6 +11,7 @@ from tensorkeep.core.tensors.storage import GatheredStorage, Storage
 from tensorkeep.core.tensors.views import Shape, Tensor, dense_count
 from tensorkeep.core.tree.copier import substitute
 from tensorkeep.core.tree.nodes import Node, Table
+from tensorkeep.core.tree.plain import PlainData
 
 _LEAST_SAVING = 0.01  # below this, keeping the layout is worth more than the bytes
 _WORTH_SKIPPING = 16 << 10
@@ -26,9 +27,9 @@ def compact(root: Node, table: Table | None = None) -> Node:
     return substitute(root, versions)
 
 
-def compact_with_table(root: Node) -> tuple[Node, Table]:
+def compact_with_table(root: Node, plain: PlainData | None = None) -> tuple[Node, Table]:
     """As `compact`, with the table of the result, which costs nothing if nothing has moved."""
-    table = Table.of(root)
+    table = Table.of(root, plain)
     smaller = compact(root, table)
     return smaller, table if smaller is root else Table.of(smaller)
 

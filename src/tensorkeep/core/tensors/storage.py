@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -80,7 +81,13 @@ class Storage:
 
     def read(self) -> bytes:
         """All bytes at once, checked."""
-        return b"".join(self.chunks(max(self.nbytes, 1)))
+        file = io.BytesIO(bytes(self.nbytes))  # which gives up its bytes without a copy
+        if self.nbytes:
+            self.read_into(0, file.getbuffer())
+        data = file.getvalue()
+        if self.checksummed:
+            self.confirm(crc32(data))
+        return data
 
     @property
     def parents(self) -> Sequence[Storage]:

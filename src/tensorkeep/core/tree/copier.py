@@ -24,11 +24,7 @@ class Copier:
     def __init__(self) -> None:
         self.copies: dict[int, Any] = {}
         self._originals: list[Node] = []  # alive, so that their ids stay theirs
-        self._plain: PlainData | None = None
-
-    def share_plain_data(self) -> None:
-        """Let large containers of plain data be their own copies."""
-        self._plain = PlainData()
+        self.shared: PlainData | None = None  # what it includes is its own copy
 
     def leaf(self, node: Node) -> Any:
         """The copy of `node` if it needs no other copies, or else `DESCEND`."""
@@ -63,7 +59,7 @@ class Copier:
             else:
                 keep(node)
                 if kind in _CONTAINERS:
-                    if self._plain and self._shares(node, self._plain):
+                    if self.shared and self.shared.includes(node, copies):
                         value = node
                         continue
                     stack.append(self.container(node))
@@ -75,15 +71,6 @@ class Copier:
                 value = None
                 if len(stack) > deepest:
                     raise limits.exceeded("nesting", "its objects are nested too deeply")
-
-    def _shares(self, node: Node, plain: PlainData) -> bool:
-        if not (found := plain.containers_of(node)):
-            return False
-        if any(self.copies[key] is not found[key] for key in self.copies.keys() & found.keys()):
-            plain.forget(found)  # a part has a copy already, which must stand for it everywhere
-            return False
-        self.copies |= found
-        return True
 
     def contents(self, node: Node) -> Node:
         """Where to read the contents of `node` from: a chance to copy an edited version."""
@@ -104,8 +91,10 @@ class Copier:
     def container(self, node: Node) -> Steps:
         kind, source = type(node), self.contents(node)
         if kind is tuple or kind is frozenset:
-            # If a cycle leads back here, the inner visit has already made the copy.
+            # If a cycle leads back here, the inner visit has already shared it or made the copy.
             values = yield from self.each(source)
+            if self.shared and id(node) in self.shared.containers:
+                return node
             if kind is frozenset:
                 values = [self.as_key(node, value) for value in values]
             return self.copies.setdefault(id(node), kind(values))
@@ -163,7 +152,7 @@ class _ListEmptier(Copier):
         self._finder = PlainData()
 
     def contents(self, node: Node) -> Node:
-        return [] if type(node) is list and self._finder.containers_of(node) else node
+        return [] if type(node) is list and self._finder.includes(node) else node
 
 
 def without_plain_lists(root: Node) -> Node:

@@ -123,7 +123,7 @@ def nodes(root: Node, plain: PlainData | None = None) -> Iterator[Node]:
             yield node
             if type(node) is Tensor and not (node.attributes or node.quantizer):
                 continue
-            if (inside := parts(node)) and not (plain and plain.containers_of(node)):
+            if (inside := parts(node)) and not (plain and plain.includes(node)):
                 stack.append(iter(inside))
                 break
         else:
@@ -138,12 +138,13 @@ class Table:
     composites: list[Composite]
     bare: list[Storage]
     others: list[Call | Global]  # what is neither data nor a tensor
+    plain: PlainData | None = None  # what the walk passed over, which a later one need not search
     _groups: dict[Storage, list[Tensor]] | None = None
 
     @classmethod
-    def of(cls, root: Node) -> Table:
-        table = cls([], [], [], [])
-        for node in nodes(root, PlainData()):
+    def of(cls, root: Node, plain: PlainData | None = None) -> Table:
+        table = cls([], [], [], [], plain or PlainData())
+        for node in nodes(root, table.plain):
             if type(node) is Tensor:
                 table.views.append(node)
             elif type(node) is Composite:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 from collections import Counter
+from collections.abc import Mapping
 from itertools import compress
 from typing import Any
 
@@ -17,46 +18,44 @@ _PLAIN = ATOMS | _CONTAINERS
 _WORTH_SEARCHING = 16
 _DEEPEST = 8
 _MOST_FAILURES = 3
+_NONE: Mapping[int, Any] = {}
 
 
 class PlainData:
-    """Serves one walk, and searches no container more than a few times, however it is shared."""
+    """Serves the walks of one tree, and searches no container more than a few times."""
 
     def __init__(self) -> None:
-        self._plain: set[int] = set()
+        self.containers: dict[int, Any] = {}  # all that were found, by id
         self._failures: Counter[int] = Counter()
 
-    def containers_of(self, node: Any) -> dict[int, Any] | None:
-        """If `node` is large and plain, itself and all containers in it, by id.
+    def includes(self, node: Any, copied: Mapping[int, Any] = _NONE) -> bool:
+        """Whether `node` is large and plain, or lies in such a container that was found before.
 
-        Those that an earlier call has returned are left out.
+        It is not if it holds one of `copied`, whose copy must stand for it everywhere.
         """
+        if id(node) in self.containers:
+            return True
         if type(node) not in _CONTAINERS or len(node) < _WORTH_SEARCHING:
-            return None
+            return False
         found = {id(node): node}
         values = gc.get_referents(node) if type(node) is dict else node
         for _ in range(_DEEPEST):
             if ATOMS.issuperset(map(type, values)):
-                self._plain.update(found)
-                return found
+                self.containers |= found
+                return True
             if not _PLAIN.issuperset(map(type, values)):
                 break
             inner = list(compress(values, map(_CONTAINERS.__contains__, map(type, values))))
             level = dict(zip(map(id, inner), inner, strict=True))
-            for key in (level.keys() & found.keys()) | (self._plain & level.keys()):
+            for key in (level.keys() & found.keys()) | (level.keys() & self.containers.keys()):
                 del level[key]
-            if self._has_failed_often(level):
+            if not level.keys().isdisjoint(copied.keys()) or self._has_failed_often(level):
                 break
             found |= level
             # Of a dict it gives the values, and the keys too unless all are text.
             values = gc.get_referents(*level.values())
         self._failures.update(found.keys())
-        return None
-
-    def forget(self, containers: dict[int, Any]) -> None:
-        """The walk will not pass over these after all."""
-        self._plain.difference_update(containers)
-        self._failures.update(containers.keys())
+        return False
 
     def _has_failed_often(self, level: dict[int, Any]) -> bool:
         failed = self._failures.keys() & level.keys()
