@@ -1,4 +1,4 @@
-"""Runs the benchmarks and prints their table."""
+"""Runs the benchmarks, and prints their table and the targets that were missed."""
 
 import argparse
 import json
@@ -58,6 +58,7 @@ def main():
         results[name] = run(name, options)
         print(report.line(ROWS[name], results[name]), flush=True)
         (options.folder / "performance.json").write_text(json.dumps(results))
+    print("", *report.misses(results), sep="\n")
     report.chart(results, options.folder / "performance.svg")
 
 

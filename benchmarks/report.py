@@ -16,23 +16,32 @@ def _times(result):
     return f"{median(seconds) * 1e3:,.0f} ({min(seconds) * 1e3:,.0f}-{max(seconds) * 1e3:,.0f})"
 
 
-def _cell(results, targets):
-    """Everyone's time in one state, with our speed-up and whether that meets its target."""
+def _gain(results, rival):
+    return median(results[rival]["seconds"]) / median(results["tensorkeep"]["seconds"])
+
+
+def _cell(results):
+    """Everyone's time in one state, with our speed-up over each rival."""
     lines = []
     for name, result in results.items():
-        text = f"{name} {_times(result)}"
-        gain = median(result["seconds"]) / median(results["tensorkeep"]["seconds"])
-        if "tensorkeep" not in name:
-            text += f": **{gain:.2f}x**"
-        if least := targets.get(name):
-            text += f", {'holds' if gain >= least else '**misses**'} {least:.2g}"
-        lines.append(text)
+        gain = "" if "tensorkeep" in name else f": **{_gain(results, name):.2f}x**"
+        lines.append(f"{name} {_times(result)}{gain}")
     return "<br>".join(lines)
 
 
+def misses(results):
+    """A line for each target that was not met."""
+    for name, states in results.items():
+        row = ROWS[name]
+        for state, times in states.items():
+            targets = row.unwarmed_targets if state == "unwarmed" else None
+            for rival, least in (targets or row.targets).items():
+                if rival in times and (gain := _gain(times, rival)) < least:
+                    yield f"{name}, {state}: {gain:.2f}x {rival}, where the target is {least:.2g}"
+
+
 def line(row, results):
-    targets = {"warmed": row.targets, "unwarmed": row.unwarmed_targets or row.targets}
-    cells = [_cell(results.get(state, {}), targets[state]) for state in STATES]
+    cells = [_cell(results.get(state, {})) for state in STATES]
     extra = [
         f"{name} {median(result['extra_bytes']) / 2**20:.0f}"
         for name, result in next(iter(results.values()), {}).items()
