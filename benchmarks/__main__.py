@@ -12,6 +12,7 @@ from benchmarks.rows import EVERYDAY, ROWS, STATES
 
 
 def in_a_fresh_process(function, *args):
+    multiprocessing.set_forkserver_preload(["benchmarks.measure"])
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
         return pool.submit(function, *args).result()
 
@@ -51,7 +52,6 @@ def main():
         parser.error(f"there is no row {', '.join(sorted(unknown))}")
     names = [*(EVERYDAY if options.everyday else ()), *options.rows] or ROWS
     options.folder.mkdir(exist_ok=True)
-    multiprocessing.set_forkserver_preload(["benchmarks.measure"])
     results = {}
     print(report.HEADER, flush=True)
     for name in [name for name in names if not (options.quick and ROWS[name].large)]:

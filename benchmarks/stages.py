@@ -1,51 +1,95 @@
-"""`python -m benchmarks.stages`: where the time goes in saving 20,000 small tensors."""
+"""Where our time goes in rows of the benchmark: the main thread's stack, sampled every millisecond."""
 
+import argparse
+import signal
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter
+from functools import partial
 from pathlib import Path
-from statistics import median
+from unittest.mock import patch
 
-from benchmarks.workloads import small
-from tensorkeep.core.compaction.apply import compact
-from tensorkeep.core.gc import collector_paused
-from tensorkeep.core.tree.nodes import Table
-from tensorkeep.files.places import open_sink
-from tensorkeep.formats.zip.writer import ZipFile
-from tensorkeep.frameworks.capture import capture
-from tensorkeep.pickling.writer import write_pickle
+import tensorkeep
+from benchmarks import measure
+from benchmarks.__main__ import in_a_fresh_process
+from benchmarks.rows import ROWS, STATES
 
-times = defaultdict(list)
+SOURCE = f"{Path(tensorkeep.__file__).parent}/"
+# A sample counts for the first stage that is anywhere on the stack.
+STAGES = {
+    "importing on first use": ["<frozen importlib"],
+    "checking the output": ["tools/compare"],
+    "the temporary file and its rename": ["files/atomic", "files/temporary"],
+    "writing the bytes": ["files/output"],
+    "capturing the objects": ["frameworks/capture"],
+    "writing the pickle": ["pickling/writer"],
+    "the zip's headers": ["formats/zip/writer"],
+    "listing the tensors and their waste": ["core/compaction"],
+    "reading the pickle": ["pickling/reader"],
+    "reading the zip's directory": ["formats/zip/directory"],
+    "the zip's other records": ["formats/zip/reader"],
+    "checking the tensors' bounds": ["formats/document"],
+    "opening the file and finding its format": ["formats/detect"],
+    "reading the bytes": ["files/filling", "files/stored"],
+    "allocating or mapping memory": ["frameworks/torch/allocate"],
+    "making the objects": ["api/realize"],
+    "the rest of the call": [""],
+}
 
 
-def timed(stage, function, *args):
-    start = time.perf_counter()
-    result = function(*args)
-    times[stage].append(time.perf_counter() - start)
-    return result
+def stage_of(frame):
+    files = []
+    while frame:
+        files.append(frame.f_code.co_filename)
+        frame = frame.f_back
+    if not any(file.startswith(SOURCE) for file in files):
+        return "the benchmark's own work"
+    files = [file.removeprefix(SOURCE) for file in files]
+    return next(s for s, at in STAGES.items() if any(f.startswith(tuple(at)) for f in files))
 
 
-def ask_torch(state):
-    for t in state.values():
-        storage = t.untyped_storage()
-        _ = storage._cdata, storage.data_ptr(), storage.nbytes(), t.__dict__, t.is_cpu, t.is_nested
-        _ = t.dtype, t.layout, t.shape, t.stride(), t.storage_offset(), t.requires_grad
-        _ = t.is_conj(), t.is_neg()
+def sampled(job, seconds):
+    def sample(_, frame):
+        nonlocal last
+        now = time.perf_counter()  # a long call into C delays the signal, so samples are weighed
+        seconds[stage_of(frame)] += now - last
+        signal.setitimer(signal.ITIMER_REAL, 0.001)
+        last = time.perf_counter()
+
+    signal.signal(signal.SIGALRM, sample)
+    last = time.perf_counter()
+    signal.setitimer(signal.ITIMER_REAL, 0.001)
+    try:
+        return job()
+    finally:
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
 
 
-def save(state, path):
-    tree = timed("capture", capture, state)
-    table = timed("list the tensors", Table.of, tree)
-    timed("look for waste", compact, tree, table)
-    file = timed("lay out the zip", ZipFile, timed("pickle", write_pickle, tree, table))
-    with open_sink(path, durable=False) as sink:
-        timed("copy, sum and write", file.write, sink)
+def profile(row, state, folder):
+    seconds, setup = Counter(), ROWS[row].jobs["tensorkeep"]
+    with patch.dict(ROWS[row].jobs, tensorkeep=lambda at: partial(sampled, setup(at), seconds)):
+        measure.measure(row, "tensorkeep", state, folder)
+    return seconds
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.stages", description=__doc__)
+    parser.add_argument("rows", nargs="+", choices=ROWS, metavar="ROW")
+    parser.add_argument("--state", choices=STATES, default="unwarmed")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--folder", default="build", type=Path, help="on the disk to measure")
+    options = parser.parse_args()
+    options.folder.mkdir(exist_ok=True)
+    for row in options.rows:
+        with tempfile.TemporaryDirectory(dir=options.folder.resolve()) as folder:
+            if ROWS[row].prepare:
+                in_a_fresh_process(measure.prepare, row, Path(folder), ["tensorkeep"])
+            sample = (profile, row, options.state, Path(folder))
+            seconds = sum((in_a_fresh_process(*sample) for _ in range(options.rounds)), Counter())
+        print(f"\n{ROWS[row].title}: {seconds.total() / options.rounds * 1e3:,.0f} ms")
+        for stage, taken in seconds.most_common():
+            print(f"{taken / seconds.total():5.0%}  {stage}")
 
 
 if __name__ == "__main__":
-    for _ in range(5):
-        with tempfile.TemporaryDirectory() as folder, collector_paused():
-            save(small(), Path(folder, "small.pt"))
-            timed("torch's own getters, within capture", ask_torch, small())
-    for stage, taken in times.items():
-        print(f"{median(taken) * 1e3:5.0f} ms  {stage}")
+    main()
