@@ -41,23 +41,23 @@ ROWS = {
         idle_seconds=4,
     ),
     "save-loop": Row(
-        "the same in a plain loop",
+        "save 1 GiB in a plain loop",
         work.saving_in_a_loop(RIVALS),
         targets={"torch": 2, "safetensors": 1},
         states=("unwarmed",),
     ),
     "save-over": Row(
-        "the same over the last file, which only we sync",
+        "save 1 GiB over the last file, which only we sync",
         work.saving_in_a_loop(RIVALS, replacing=True),
         states=("unwarmed",),
     ),
     "sync": Row(
-        "save it, then fsync",
+        "save 1 GiB, then fsync",
         work.saving(work.large, EVERYONE, synced=True),
         targets={"torch": 1.5, "safetensors": 1},
     ),
     "load": Row(
-        "load it",
+        "load 1 GiB",
         work.loading(EVERYONE),
         work.writing(work.large, EVERYONE),
         GIB,
@@ -66,7 +66,7 @@ ROWS = {
         idle_seconds=4,
     ),
     "cold": Row(
-        "load it from a cold cache",
+        "load 1 GiB from a cold cache",
         work.loading(EVERYONE, cold=True),
         work.writing(work.large, EVERYONE),
         GIB,
@@ -78,7 +78,7 @@ ROWS = {
         working_bytes=SMALL,
     ),
     "load-small": Row(
-        "load them (from stock's file)",
+        "load 20,000 tensors of 1 KB",
         work.loading(RIVALS, stock_file=True),
         work.writing(work.small, ["torch", "safetensors"]),
         20_000 * 1024,
@@ -92,7 +92,7 @@ ROWS = {
         working_bytes=SMALL,
     ),
     "load-files": Row(
-        "load them",
+        "load 1,000 such files",
         {name: partial(work.loading_samples, name) for name in PAIR},
         work.writing_samples,
         targets={"torch": 1.2},
@@ -105,14 +105,14 @@ ROWS = {
         working_bytes=SMALL,
     ),
     "load-dicts": Row(
-        "load them safely",
+        "load the dicts safely",
         work.loading(PAIR),
         work.writing(work.plain_dicts, PAIR),
         targets={"torch": 3},
         working_bytes=SMALL,
     ),
     "trust-dicts": Row(
-        "load them with `weights_only=False`",
+        "load the dicts with `weights_only=False`",
         work.trusting(PAIR),
         work.writing(work.plain_dicts, PAIR),
         targets={"torch": 1},
@@ -125,7 +125,7 @@ ROWS = {
         working_bytes=SMALL,
     ),
     "load-floats": Row(
-        "load them safely",
+        "load the floats safely",
         work.loading(PAIR),
         work.writing(work.floats, PAIR),
         targets={"torch": 3},
@@ -139,13 +139,13 @@ ROWS = {
         working_bytes=SMALL,
     ),
     "save-records": Row(
-        'save it with `arrays="records"`',
+        'save the array with `arrays="records"`',
         {**work.saving(work.array, PAIR), "tensorkeep": work.saving_records},
         targets={"torch": 5},
         working_bytes=SMALL,
     ),
     "load-records": Row(
-        "load that",
+        "load the array from its record",
         {**work.trusting(PAIR), **work.loading(["tensorkeep"])},
         work.writing_records,
         targets={"torch": 5},
@@ -165,7 +165,7 @@ ROWS = {
         targets={"torch": 2},
     ),
     "load-gpt2": Row(
-        "load it",
+        "load GPT-2 with AdamW state",
         work.loading(PAIR),
         work.writing(work.gpt2_training_state, PAIR),
         124_439_808 * 12,
@@ -274,7 +274,7 @@ ROWS = {
         large=True,
     ),
     "load-10x": Row(
-        "load it",
+        "load 10 GiB",
         work.loading(["tensorkeep"]),
         work.writing(partial(work.large, 640), ["tensorkeep"]),
         10 * GIB,
@@ -287,7 +287,7 @@ ROWS = {
         large=True,
     ),
     "load-small-10x": Row(
-        "load them (from stock's file)",
+        "load 200,000 tensors of 1 KB",
         work.loading(["tensorkeep"], stock_file=True),
         work.writing(partial(work.small, 200_000), ["torch"]),
         200_000 * 1024,
