@@ -1,4 +1,4 @@
-"""Where our time goes in rows of the benchmark: the main thread's stack, sampled every millisecond."""
+"""Where our time goes in rows of the benchmark, from a sample of the stack each millisecond."""
 
 import argparse
 import signal
