@@ -105,7 +105,7 @@ ROWS = {
         working_bytes=SMALL,
     ),
     "load-dicts": Row(
-        "load the dicts safely",
+        "load 50,000 small dicts safely",
         work.loading(PAIR),
         work.writing(work.plain_dicts, PAIR),
         targets={"torch": 3},

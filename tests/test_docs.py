@@ -37,3 +37,24 @@ def test_links(page):
 def test_every_public_name_is_in_the_reference():
     reference = (ROOT / "docs" / "api.md").read_text()
     assert not [name for name in tk.__all__ if f"`{name}" not in reference]
+
+
+def table(page, heading):
+    """The rows of the table whose first column has this heading, as dicts by their first cell."""
+    (lines,) = re.findall(rf"^\| {heading} \|.*?\n\n", page.read_text(), re.DOTALL | re.MULTILINE)
+    header, _, *rows = (
+        [cell.strip() for cell in line.split("|")[1:-1]] for line in lines.splitlines()[:-1]
+    )
+    return {row[0]: dict(zip(header, row, strict=True)) for row in rows}
+
+
+def test_the_readme_repeats_the_unwarmed_figures():
+    measured = table(ROOT / "docs" / "performance.md", "work")
+    headlines = table(ROOT / "README.md", "work")
+    assert headlines
+    for work, row in headlines.items():
+        gains = dict(
+            re.findall(r"(?:^|<br>)(\w+) \d[^<]*\*\*([\d.]+)x", measured[work]["unwarmed"])
+        )
+        for rival in ("torch", "safetensors"):
+            assert row[rival] == (f"{float(gains[rival]):.1f}" if rival in gains else ""), work
