@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import tensorkeep as tk
+from tensorkeep.files import system
 from tests.support import assert_same, needs_posix, stock_dumps, storage_id
 
 ROWS = torch.arange(3000.0).view(100, 30)
@@ -148,6 +149,23 @@ os.kill(os.getpid(), 9)
         tk.recover(source, tmp_path / "saved.pt", force=True)
         wanted = {"classes": ["a", "b"], "labels": torch.arange(20).repeat(5), "features": ROWS}
         assert_same(torch.load(tmp_path / "saved.pt"), wanted)
+
+
+def test_reserved_space_is_never_taken_for_rows(tmp_path, monkeypatch):
+    rows = torch.rand(700_001, 1)  # several buffers, and no whole number of them
+    with tk.create(tmp_path / "out.pt") as out:
+        out.append("rows", rows)
+        (partial,) = tmp_path.glob("out.pt.partial-*")
+        lengths, write = [partial.stat().st_size], system.write
+
+        def watched(fd, data):
+            lengths.append(partial.stat().st_size)
+            return write(fd, data)
+
+        monkeypatch.setattr(system, "write", watched)
+        out.append("rows", rows)
+    assert lengths[1] == lengths[0]  # `recover` reads rows up to the end of the file
+    assert torch.equal(torch.load(tmp_path / "out.pt")["rows"], torch.cat([rows, rows]))
 
 
 def test_a_file_cut_anywhere_gives_only_right_rows():

@@ -40,7 +40,7 @@ class Output:
         self._block = sink.block  # that the buffers in use are for
         self._buffer = self._new_buffer()
         self._capacity = len(self._buffer)
-        self._used = 0
+        self._used = self._sent = 0
         self._wants_thread = sink.threadsafe and size > _BUFFERS * _BUFFER and threads.cores() > 1
         self._spares = 0
         self._set_aside: dict[int | None, list[memoryview]] = {}  # the buffers for other blocks
@@ -135,7 +135,7 @@ class Output:
             self._send()
             if self._sink.block != self._block:
                 self._change_buffers()
-        room = self._buffer[self._used : self._used + wanted]
+        room = self._buffer[self._used : min(self._used + wanted, self._capacity)]
         self._used += len(room)
         return room
 
@@ -148,7 +148,10 @@ class Output:
         else:
             self._sink.write(self._buffer[: self._used])
         self._meter.advance(self._used)
+        self._sent += self._used
         self._used = 0
+        # After a flush, one short write aligns the rest again, which the page cache takes faster.
+        self._capacity = len(self._buffer) - (0 if self._block else self._sent % len(self._buffer))
 
     def _drain(self) -> None:
         while filled := self._full.get():

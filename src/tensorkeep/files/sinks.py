@@ -73,6 +73,11 @@ class FileSink(DescriptorSink):
             # Mixing the paths reorders writes, which is safe where the whole file has its space.
             self._chooser = PathChooser(size)
 
+    def reserve(self, size: int) -> None:
+        """Make room for `size` more bytes. The file's length still counts only those written."""
+        if size >= _WORTH_PREALLOCATING:
+            system.preallocate(self.fd, size, self._written)
+
     def write(self, data: memoryview) -> None:
         start, size, began = self._written, len(data), perf_counter()
         direct = self._write_directly(data) if size == self.block else 0

@@ -58,15 +58,19 @@ def write(fd: int, data: memoryview) -> int:
     return os.write(fd, data)
 
 
-def preallocate(fd: int, size: int) -> bool:
-    """Reserve space if that is cheap, and say so: writes get faster, and a full disk fails now."""
+def preallocate(fd: int, size: int, after: int | None = None) -> bool:
+    """Reserve space if that is cheap, and say so: writes get faster, and a full disk fails now.
+
+    Space `after` an offset does not add to the file's length until it is written.
+    """
     # Not os.posix_fallocate: where the file system lacks the call, glibc writes every block.
     allocate = libc_function("fallocate64") or libc_function("fallocate")
     if allocate is None:
         return False
     import ctypes
 
-    if allocate(fd, 0, ctypes.c_int64(0), ctypes.c_int64(size)) != 0:
+    mode = 0 if after is None else 1  # FALLOC_FL_KEEP_SIZE
+    if allocate(fd, mode, ctypes.c_int64(after or 0), ctypes.c_int64(size)) != 0:
         code = ctypes.get_errno()
         if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise OSError(code, os.strerror(code))

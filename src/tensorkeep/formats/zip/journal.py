@@ -26,7 +26,7 @@ from tensorkeep.core.tensors.views import Shape, Tensor
 from tensorkeep.core.tree.nodes import ATOMS, Node
 from tensorkeep.errors import CorruptError
 from tensorkeep.files.output import Output
-from tensorkeep.files.sinks import Sink
+from tensorkeep.files.sinks import FileSink
 from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import StoredRange, checksum_failure
 from tensorkeep.formats.zip import layout
@@ -101,8 +101,9 @@ class Rows:
 class JournalWriter(ExitStack):
     """Each call returns once the system has all of its bytes, so that a kill cannot lose them."""
 
-    def __init__(self, sink: Sink) -> None:
+    def __init__(self, sink: FileSink) -> None:
         super().__init__()
+        self._sink = sink
         self._output = self.enter_context(Output(sink, None))
         self._zip = ZipStream(self._output)
         self._notes = self._records = 0
@@ -111,6 +112,7 @@ class JournalWriter(ExitStack):
 
     def add_entry(self, note: bytes, storages: Sequence[Storage]) -> list[SegmentedStorage]:
         """Returns the storages as this file has them."""
+        self._sink.reserve(sum(storage.nbytes for storage in storages))
         self._add_note(note)
         written = [SegmentedStorage(storage.location, storage.dtype) for storage in storages]
         for storage, copy in zip(storages, written, strict=True):
@@ -122,6 +124,7 @@ class JournalWriter(ExitStack):
         return written
 
     def add_rows(self, key: object, rows: Rows, storage: Storage) -> None:
+        self._sink.reserve(storage.nbytes)
         if self._growing is not rows:
             self._add_note(pickle.dumps((key, rows.dtype.name, rows.shape), 2))
             self._begin_record()
