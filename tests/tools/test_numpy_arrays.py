@@ -167,3 +167,17 @@ def test_equal_arrays_are_not_tied(tmp_path):
     tk.shrink(tmp_path / "a.pt", tmp_path / "b.pt", dedupe=True)
     got = torch.load(tmp_path / "b.pt", weights_only=False)
     assert not np.shares_memory(got["model"]["weight"], got["ema_model"]["weight"])
+
+
+def test_numpys_own_dtypes_do_not_import_ml_dtypes(tmp_path):
+    (tmp_path / "run").mkdir()
+    torch.save({"w": torch.rand(200, 200), "mean": np.zeros(3)}, tmp_path / "run" / "a.pt")
+    code = """
+        import os, sys, tensorkeep as tk
+        os.chdir(sys.argv[1])
+        tk.load("run/a.pt", framework="numpy")
+        tk.shrink("run/a.pt", "run/half.pt", dtype="float16")
+        tk.archive("run", "run.tka")
+        print("ml_dtypes" in sys.modules)
+    """
+    assert run_python(code, tmp_path) == "False\n"

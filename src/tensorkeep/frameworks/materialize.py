@@ -22,6 +22,7 @@ from tensorkeep.pickling.containers import Containers
 from tensorkeep.pickling.rebuilders import original_arguments
 
 _RECONSTRUCTOR = Global("copyreg", "_reconstructor")
+_TABLES = {"torch": "torch_names", "numpy": "numpy", "ml_dtypes": "ml_dtypes_names"}
 _DECLINED = (TypeError, ValueError, LookupError, ArithmeticError, AttributeError, RuntimeError)
 _NOT_THE_FILES = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, enum.Enum)
 
@@ -68,7 +69,7 @@ class Materializer(Copier):
         package = name.module.partition(".")[0]
         if name.module.startswith("numpy.random"):
             return _table("numpy_random")
-        return _table({"torch": "torch_names", "numpy": "numpy", "ml_dtypes": "numpy"}.get(package))
+        return _table(_TABLES.get(package))
 
     def is_foreign(self, name: Global) -> bool:
         """Whether the name is neither an ordinary value's nor allowed."""

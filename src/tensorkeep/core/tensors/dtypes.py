@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     import numpy as np
 
 DTypeKind = Literal["float", "complex", "int", "bool", "quantized", "bits"]
+# What numpy gets from ml_dtypes. Importing that can take most of a second, so only these do.
+_ML_DTYPES = ("bfloat", "float8", "complex32")
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +32,15 @@ class DType:
     @property
     def numpy(self) -> np.dtype[Any]:
         return _numpy_dtype(self.stand_in or self.name)
+
+    @property
+    def finfo(self) -> np.finfo[Any]:
+        """The range and precision of a floating-point type."""
+        if self.name.startswith(_ML_DTYPES):
+            from ml_dtypes import finfo
+        else:
+            from numpy import finfo  # type: ignore[assignment]
+        return finfo(self.numpy)  # type: ignore[no-untyped-call]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _named, (self.name,)  # compared by identity, so a copy must be the same object
@@ -86,7 +97,7 @@ def _named(name: str) -> DType:
 def _numpy_dtype(name: str) -> np.dtype[Any]:
     import numpy as np
 
-    if not name.startswith(("bfloat", "float8", "complex32")):
+    if not name.startswith(_ML_DTYPES):
         return np.dtype(name)
     import ml_dtypes
 

@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -194,8 +193,7 @@ def _sample_positions(count: int) -> NDArray[np.intp]:
 @cache
 def _float_facts(dtype: DType) -> tuple[int, int]:
     """The bits of its mantissa, and the bias of its exponent."""
-    facts = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
-    return int(facts.nmant), 1 - int(facts.minexp)
+    return int(dtype.finfo.nmant), 1 - int(dtype.finfo.minexp)
 
 
 @cache

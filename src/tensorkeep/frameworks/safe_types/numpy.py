@@ -159,15 +159,10 @@ def _bytes(data: Any) -> bytes | bytearray:
 
 
 def _scalar_types() -> dict[Global, Any]:
-    import ml_dtypes
-
     names = {
         Global("numpy", name): kind for name, kind in np.sctypeDict.items() if type(name) is str
     }
-    extra = (getattr(ml_dtypes, name) for name in ml_dtypes.__all__)
-    kinds = [kind for kind in extra if isinstance(kind, type) and issubclass(kind, np.generic)]
-    names[Global("numpy", "record")] = np.record
-    return names | {Global("ml_dtypes", kind.__name__): kind for kind in kinds}
+    return names | {Global("numpy", "record"): np.record}
 
 
 KNOWN = Known(

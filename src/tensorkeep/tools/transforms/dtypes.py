@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from tensorkeep.core.progress import Meter, Progress
@@ -258,7 +257,7 @@ def _survey(
 
 
 def _flushed(path: str, view: Tensor, dtype: DType, meter: Meter) -> int:
-    facts, flushed = ml_dtypes.finfo(dtype.numpy), 0  # type: ignore[no-untyped-call]
+    facts, flushed = dtype.finfo, 0
     largest, least = float(facts.max), float(facts.smallest_subnormal)
     for piece in pieces(view):
         meter.advance(piece.nbytes)
