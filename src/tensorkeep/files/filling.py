@@ -9,7 +9,7 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from tensorkeep.core.progress import Meter
 from tensorkeep.core.tensors.storage import CHUNK, Storage
-from tensorkeep.files.memory import prefault
+from tensorkeep.files.memory import Prefaulter
 from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import StoredRange
 from tensorkeep.files.threads import run_all
@@ -26,7 +26,8 @@ def fill(
     meter: Meter | None = None,
 ) -> None:
     """Read each storage into the memory beside it."""
-    filling = _Filling(verify, meter or Meter(False, 0, ""))
+    pages = Prefaulter()
+    filling = _Filling(verify, meter or Meter(False, 0, ""), pages)
     ranges: dict[Source, list[_Target]] = {}
     jobs: list[_Job] = []
     for storage, memory in targets:
@@ -45,18 +46,21 @@ def fill(
         # Splitting a batch is Python's work, so threads pay off only where reads are slow.
         (jobs if source.slow else small).extend(batches)
     run_all(small, 1)
-    run_all(jobs, max((source.workers for source in ranges), default=1))
+    with pages:
+        run_all(jobs, max((source.workers for source in ranges), default=1))
     filling.confirm_shares()
 
 
 class _Filling:
-    def __init__(self, verify: bool, meter: Meter) -> None:
+    def __init__(self, verify: bool, meter: Meter, pages: Prefaulter) -> None:
         self._verify = verify
+        self._pages = pages
         self._meter = meter
         self._sums: dict[StoredRange, dict[int, tuple[int, int]]] = {}
 
     def shares(self, storage: StoredRange, memory: memoryview) -> Iterator[_Job]:
         self._sums[storage] = {}
+        self._pages.expect(memory)
         for offset in range(0, storage.nbytes, _SHARE):
             yield partial(self._read_share, storage, offset, memory[offset : offset + _SHARE])
 
@@ -93,7 +97,7 @@ class _Filling:
         crc, step = 0, storage.source.request_bytes
         for at in range(0, len(memory), step):
             piece = memory[at : at + step]
-            prefault(piece)
+            self._pages.prefault(piece)
             storage.read_into(offset + at, piece)
             if self._verify and storage.checksummed:
                 crc = crc32(piece, crc)  # while the piece is still in the cache
