@@ -15,8 +15,8 @@ from benchmarks.rows import ROWS
 from benchmarks.workloads import OwnTime
 
 
-def _memory(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+def _memory(field, file="/proc/self/status"):
+    return int(re.search(rf"{field}:\s+(\d+)", Path(file).read_text())[1]) << 10
 
 
 def _wake_memory(size):
@@ -24,6 +24,7 @@ def _wake_memory(size):
 
     Which contestant meets such pages is luck, so use and free some just before a warmed sample.
     """
+    size = min(size, _memory("MemAvailable", "/proc/meminfo") * 4 // 5)
     with mmap.mmap(-1, size, mmap.MAP_PRIVATE) as memory:
         memory.madvise(mmap.MADV_HUGEPAGE)
         bytes_ = torch.frombuffer(memory, dtype=torch.uint8)
