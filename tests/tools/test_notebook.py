@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tensorkeep as tk
-from tests.tools.explain.test_treemap import MARKUP, browser  # noqa: F401
+from tests.tools.explain.test_treemap import MARKUP, browser, playwright  # noqa: F401
 
 
 @pytest.fixture
@@ -32,7 +32,8 @@ def test_reports_are_tables_whose_names_stay_text(show):
 
 def test_explain_is_its_treemap(show):
     page = show(tk.explain({f'"{MARKUP}': torch.ones(100_000)})._repr_html_())
-    assert MARKUP in page.frame_locator("iframe").locator("#map .tile").first.inner_text()
+    tile = page.frame_locator("iframe").locator("#map .tile").first
+    playwright.expect(tile).to_contain_text(MARKUP)
 
 
 def test_the_plot_of_a_run(show, tmp_path):
@@ -42,6 +43,7 @@ def test_the_plot_of_a_run(show, tmp_path):
     frame = show(tk.history(tmp_path)._repr_html_()).frame_locator("iframe")
     assert frame.locator("tr.first td").first.inner_text() == MARKUP
     assert not frame.locator("img").count()
+    frame.locator("#plot").wait_for()  # A frame can load before it has a size.
     curves = frame.locator("#plot .layer polyline").all()
     sound, wrong = (curve.bounding_box()["height"] for curve in curves)
     assert wrong > 20 * sound

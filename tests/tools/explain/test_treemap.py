@@ -8,6 +8,7 @@ import torch
 import tensorkeep as tk
 
 playwright = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
+playwright.expect.set_options(timeout=30_000)  # As long as its other waits, for busy machines.
 
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "chrome"))), None)
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -66,6 +67,16 @@ def test_areas_follow_bytes_through_zooming_and_hiding(visit):
     page.keyboard.press("Escape")
     page.get_by_role("button", name="optimizer state").first.click()
     assert share(page, "model") == pytest.approx(1, abs=0.01)
+
+
+def test_the_map_is_redrawn_when_it_gets_room_without_a_resize_event(visit):
+    page = visit({"weight": torch.ones(100_000)})
+    tile = page.locator("#map .tile").first
+    page.add_style_tag(content="#map { width: 0 }")
+    playwright.expect(tile).to_be_empty()
+    page.add_style_tag(content="#map { width: 600px }")
+    playwright.expect(tile).to_contain_text("weight")
+    assert share(page, "weight") == pytest.approx(1, abs=0.01)
 
 
 def test_names_stay_text(visit):
