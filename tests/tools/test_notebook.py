@@ -33,7 +33,7 @@ def test_reports_are_tables_whose_names_stay_text(show):
 def test_explain_is_its_treemap(show):
     page = show(tk.explain({f'"{MARKUP}': torch.ones(100_000)})._repr_html_())
     tile = page.frame_locator("iframe").locator("#map .tile").first
-    playwright.expect(tile).to_contain_text(MARKUP)
+    playwright.expect(tile).to_contain_text(MARKUP, use_inner_text=True)
 
 
 def test_the_plot_of_a_run(show, tmp_path):
