@@ -20,10 +20,10 @@ with atheris.instrument_imports(include=["tensorkeep"]):
         ):
             __import__(module.name)
     from tensorkeep import dumps, loads
+    from tensorkeep.archiving.tka.archive import TkaArchive
+    from tensorkeep.archiving.tka.contents import Contents
     from tensorkeep.files.sources import MemorySource
     from tensorkeep.files.stored import StoredRange
-    from tensorkeep.formats.tka.archive import TkaArchive
-    from tensorkeep.formats.tka.contents import Contents
 
 from tests.formats.tka.handmade import resealed
 from tests.handmade import zipped

@@ -30,10 +30,10 @@ if TYPE_CHECKING:
     from tensorkeep.api.patch import patch
     from tensorkeep.api.save import dumps, save
     from tensorkeep.api.split import Packed, join, split
+    from tensorkeep.archiving.archive import ArchiveReport, archive
+    from tensorkeep.archiving.extract import ExtractReport, extract
     from tensorkeep.core.limits import Limits, limits
     from tensorkeep.core.tree.opaque import Opaque
-    from tensorkeep.tools.archiving.archive import ArchiveReport, archive
-    from tensorkeep.tools.archiving.extract import ExtractReport, extract
     from tensorkeep.tools.average import AverageReport, average
     from tensorkeep.tools.convert import ConvertReport, convert
     from tensorkeep.tools.diff import DiffReport, diff
@@ -63,8 +63,8 @@ _HOMES = {
     "api.split": ["Packed", "join", "split"],
     "core.limits": ["Limits", "limits"],
     "core.tree.opaque": ["Opaque"],
-    "tools.archiving.archive": ["ArchiveReport", "archive"],
-    "tools.archiving.extract": ["ExtractReport", "extract"],
+    "archiving.archive": ["ArchiveReport", "archive"],
+    "archiving.extract": ["ExtractReport", "extract"],
     "tools.average": ["AverageReport", "average"],
     "tools.convert": ["ConvertReport", "convert"],
     "tools.diff": ["DiffReport", "diff"],

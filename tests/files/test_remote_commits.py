@@ -13,7 +13,7 @@ from fsspec.spec import AbstractBufferedFile
 
 import tensorkeep as tk
 from tensorkeep.files import places
-from tensorkeep.files.remote import commit
+from tensorkeep.remote import commit
 from tests.mock_stores import answer, dbfs, webhdfs  # noqa: F401
 from tests.servers import Reply
 

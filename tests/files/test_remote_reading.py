@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 import tensorkeep as tk
 from tensorkeep.files import places
-from tensorkeep.files.remote import connection, retry
-from tensorkeep.files.remote.source import RemoteSource
+from tensorkeep.remote import connection, retry
+from tensorkeep.remote.source import RemoteSource
 from tests.servers import Reply
 from tests.support import assert_same, needs_posix, run_python, stock_dumps
 

@@ -11,7 +11,7 @@ import torch
 
 import tensorkeep as tk
 from tensorkeep.files import places
-from tensorkeep.files.remote import retry
+from tensorkeep.remote import retry
 from tests.servers import Reply, Web
 from tests.support import assert_same
 

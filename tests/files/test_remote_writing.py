@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import tensorkeep as tk
 from tensorkeep.files import places
-from tensorkeep.files.remote import upload
-from tensorkeep.files.remote.upload import Upload, part_size, parts_in_flight
+from tensorkeep.remote import upload
+from tensorkeep.remote.upload import Upload, part_size, parts_in_flight
 from tests.servers import Reply
 from tests.support import assert_same, needs_linux, run_python, stock_loads
 

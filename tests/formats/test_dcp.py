@@ -16,11 +16,11 @@ from tensorkeep.core.tensors.storage import LostStorage
 from tensorkeep.distributed import Writer
 from tensorkeep.files import system
 from tensorkeep.files.sources import MemorySource
-from tensorkeep.formats.dcp import reader
-from tensorkeep.formats.dcp.metadata import read_index
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import ReadOptions
-from tensorkeep.formats.pieces.chunks import Chunk, coverage_fault
+from tensorkeep.sharded.dcp import reader
+from tensorkeep.sharded.dcp.metadata import read_index
+from tensorkeep.sharded.pieces.chunks import Chunk, coverage_fault
 from tests.sharding import Marker, editing, flip, grid, save
 from tests.support import CORPUS, assert_same, needs_corpus, needs_posix, run_python
 

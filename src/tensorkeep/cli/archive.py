@@ -43,7 +43,7 @@ def command(
     Equal tensors are stored once, and the others against the neighbouring checkpoint. A path goes
     on inside the archive. Exit status 1 if a file changed meanwhile, and so was left alone.
     """
-    from tensorkeep.tools.archiving.archive import archive
+    from tensorkeep.archiving.archive import archive
 
     with progress_bar("Archiving") as progress:
         report = archive(

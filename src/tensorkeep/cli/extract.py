@@ -37,7 +37,7 @@ def command(
 
     From a damaged archive, all intact files are saved and the others listed, with exit status 1.
     """
-    from tensorkeep.tools.archiving.extract import extract
+    from tensorkeep.archiving.extract import extract
 
     with progress_bar("Extracting") as progress:
         report = extract(

@@ -9,7 +9,7 @@ from tensorkeep.errors import UsageError
 from tensorkeep.files import places
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Path, StorageOptions
-from tensorkeep.formats.archives.paths import open_folder
+from tensorkeep.interop.archives.paths import open_folder
 
 
 class FolderStorage:

@@ -30,15 +30,15 @@ from tensorkeep.files.filling import fill
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.memory import memory_at
 from tensorkeep.files.places import Path, StorageOptions
-from tensorkeep.formats.dcp.contents import DataFiles, index_names, naming_damage, read_indexes
-from tensorkeep.formats.dcp.metadata import Extent, Index, Sharded
-from tensorkeep.formats.dcp.tensors import read_shard
-from tensorkeep.formats.pieces.assembly import stores_its_values
-from tensorkeep.formats.pieces.chunks import Chunk, coverage_fault
 from tensorkeep.frameworks.torch.dtypes import to_torch
 from tensorkeep.frameworks.torch.materialize import TorchMaterializer
 from tensorkeep.frameworks.torch.ring import queues_copies
 from tensorkeep.frameworks.torch.upload import Upload, upload
+from tensorkeep.sharded.dcp.contents import DataFiles, index_names, naming_damage, read_indexes
+from tensorkeep.sharded.dcp.metadata import Extent, Index, Sharded
+from tensorkeep.sharded.dcp.tensors import read_shard
+from tensorkeep.sharded.pieces.assembly import stores_its_values
+from tensorkeep.sharded.pieces.chunks import Chunk, coverage_fault
 
 _TORCH_SAVE = (b"PK\x03\x04", b"\x80\x02")  # how its files begin
 _Wanted = dict[Extent, tuple[Chunk | None, list[ReadItem]]]

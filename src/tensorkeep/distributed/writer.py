@@ -26,11 +26,11 @@ from tensorkeep.errors import UnsavableError, UsageError, about
 from tensorkeep.files import places
 from tensorkeep.files.places import Path, StorageOptions
 from tensorkeep.files.sinks import Sink
-from tensorkeep.formats.dcp.metadata import sealed
 from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.frameworks.capture import capture, downloading
 from tensorkeep.frameworks.torch.accelerators import device_of
 from tensorkeep.pickling.writer import Pickled, write_pickle
+from tensorkeep.sharded.dcp.metadata import sealed
 
 _VERSION = "1.0.0"  # of stock's layout
 _LEAST_WRITE = 1 << 20

@@ -19,7 +19,7 @@ from tensorkeep.files.sinks import Sink, StreamSink
 from tensorkeep.files.sources import Source, open_local, open_stream
 
 if TYPE_CHECKING:
-    from tensorkeep.files.remote.store import Store
+    from tensorkeep.remote.store import Store
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Place = Path | IO[bytes]
@@ -158,6 +158,6 @@ def _stat(place: Any) -> os.stat_result:
 
 
 def _store(url: str, storage_options: StorageOptions) -> Store:
-    from tensorkeep.files.remote import connect
+    from tensorkeep.remote import connect
 
     return connect(url, storage_options or {})

@@ -66,19 +66,19 @@ def _safetensors(tree: Node, annex: Annex) -> LaidOut:
 
 
 def _t7(tree: Node, _: Annex) -> LaidOut:
-    from tensorkeep.formats.t7.writer import T7File
+    from tensorkeep.interop.t7.writer import T7File
 
     return T7File(tree)
 
 
 def _npy(tree: Node, annex: Annex) -> LaidOut:
-    from tensorkeep.formats.numpy.writer import NpyFile
+    from tensorkeep.interop.numpy.writer import NpyFile
 
     return NpyFile(tree, annex.extras)
 
 
 def _npz(tree: Node, annex: Annex) -> LaidOut:
-    from tensorkeep.formats.numpy.writer import NpzFile
+    from tensorkeep.interop.numpy.writer import NpzFile
 
     return NpzFile(tree, annex.extras)
 

@@ -9,11 +9,11 @@ from tensorkeep.errors import FormatError, TensorkeepError
 from tensorkeep.files.sources import Source
 from tensorkeep.formats import tar_headers, wrong_files
 from tensorkeep.formats.document import Document, ReadOptions
-from tensorkeep.formats.exported import package, pt2
 from tensorkeep.formats.legacy import tar
-from tensorkeep.formats.numpy import npz
 from tensorkeep.formats.zip import listing as zip_listing
 from tensorkeep.formats.zip import reader as zip_reader
+from tensorkeep.interop.exported import package, pt2
+from tensorkeep.interop.numpy import npz
 
 
 class ContentReader(Protocol):

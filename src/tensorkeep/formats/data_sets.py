@@ -7,8 +7,8 @@ from contextlib import suppress
 from tensorkeep.errors import CorruptError
 from tensorkeep.files.sources import MemorySource, Source
 from tensorkeep.formats import tar_headers, wrong_files
-from tensorkeep.formats.archives.kinds import HEAD
 from tensorkeep.formats.compression import codec_of, peek_content
+from tensorkeep.interop.archives.kinds import HEAD
 
 REASON = "it looks like a data set; name it to look inside"
 MOST_MEMBERS = 5_000

@@ -13,23 +13,23 @@ from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Place, base_name, name_of
 from tensorkeep.files.sources import Source, StreamSource
 from tensorkeep.formats import containers, shards, wrong_files
-from tensorkeep.formats.archives.folder import ArchiveFolder, MemberSource
-from tensorkeep.formats.archives.kinds import HEAD, kind_of
-from tensorkeep.formats.archives.paths import open_place
 from tensorkeep.formats.compression import Codec, codec_of, decompress, peek_content
-from tensorkeep.formats.dcp import reader as dcp
 from tensorkeep.formats.document import Document, FileReader, FolderReader, ReadOptions
 from tensorkeep.formats.legacy import bare_pickle
 from tensorkeep.formats.legacy import reader as legacy
-from tensorkeep.formats.numpy import npy
-from tensorkeep.formats.ranks import reader as ranks
 from tensorkeep.formats.recording import RecordingFolder, pattern_of
-from tensorkeep.formats.safetensors import pieces as safetensors_pieces
 from tensorkeep.formats.safetensors import reader as safetensors
 from tensorkeep.formats.single_piece import piece_note
-from tensorkeep.formats.t7 import reader as t7
-from tensorkeep.formats.zero import latest as zero_run
-from tensorkeep.formats.zero import reader as zero
+from tensorkeep.interop.archives.folder import ArchiveFolder, MemberSource
+from tensorkeep.interop.archives.kinds import HEAD, kind_of
+from tensorkeep.interop.archives.paths import open_place
+from tensorkeep.interop.numpy import npy
+from tensorkeep.interop.t7 import reader as t7
+from tensorkeep.sharded import safetensors_pieces
+from tensorkeep.sharded.dcp import reader as dcp
+from tensorkeep.sharded.ranks import reader as ranks
+from tensorkeep.sharded.zero import latest as zero_run
+from tensorkeep.sharded.zero import reader as zero
 
 # safetensors is first because it begins with a length, which could spell any other mark.
 _MARKED: list[FileReader] = [safetensors, legacy, npy]

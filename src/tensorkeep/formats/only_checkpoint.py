@@ -5,9 +5,9 @@ from __future__ import annotations
 from contextlib import ExitStack
 
 from tensorkeep.formats import wrong_files
-from tensorkeep.formats.archives.folder import ArchiveFolder
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.search import Failure, find_checkpoints
+from tensorkeep.interop.archives.folder import ArchiveFolder
 
 
 def only_checkpoint(archive: ArchiveFolder, options: ReadOptions) -> Document:

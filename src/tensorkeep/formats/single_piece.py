@@ -9,9 +9,9 @@ from contextlib import suppress
 from tensorkeep.errors import TensorkeepWarning, printable
 from tensorkeep.files.places import base_name
 from tensorkeep.formats.document import Document
-from tensorkeep.formats.ranks.sharded import is_sharded
-from tensorkeep.formats.safetensors.pieces import PIECE_NAME, SHARDING, saved_offsets
-from tensorkeep.formats.zero import files as zero
+from tensorkeep.sharded.ranks.sharded import is_sharded
+from tensorkeep.sharded.safetensors_pieces import PIECE_NAME, SHARDING, saved_offsets
+from tensorkeep.sharded.zero import files as zero
 
 
 def piece_note(document: Document) -> str | None:

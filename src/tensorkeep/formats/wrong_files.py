@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from tensorkeep.errors import CorruptError, FormatError, TensorkeepError, TruncatedError, listing
 from tensorkeep.files import places
 from tensorkeep.formats import joblib
-from tensorkeep.formats.archives.base import Archive
+from tensorkeep.interop.archives.base import Archive
 
 _FETCH = "Fetch the file from its direct link, with any login that it needs"
 _UNPACK = "Unpack it, and open the checkpoint in it"

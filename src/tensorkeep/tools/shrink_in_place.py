@@ -16,9 +16,9 @@ from tensorkeep.errors import TensorkeepError, UsageError, about
 from tensorkeep.files import places
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Path, StorageOptions
-from tensorkeep.formats.archives.folder import MemberSource
-from tensorkeep.formats.archives.paths import open_place
 from tensorkeep.formats.document import ReadOptions
+from tensorkeep.interop.archives.folder import MemberSource
+from tensorkeep.interop.archives.paths import open_place
 from tensorkeep.tools.folders.in_place import obstacle
 from tensorkeep.tools.folders.runs import Position, has_optimizer, position_of, superseded
 from tensorkeep.tools.folders.survey import Survey, failure_text, in_natural_order

@@ -12,8 +12,8 @@ from tensorkeep.core.tree.nodes import Call, Global
 from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.files.places import open_sink
 from tensorkeep.formats.detect import open_document
-from tensorkeep.formats.t7.writer import T7File
 from tensorkeep.frameworks.capture import capture
+from tensorkeep.interop.t7.writer import T7File
 from tests.classes import Config, Pair, Tagged
 from tests.support import ROOT, assert_same, corpus, stock_dumps, stock_loads, torchfile_load
 

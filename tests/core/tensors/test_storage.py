@@ -23,12 +23,12 @@ from tensorkeep.files.rows import RowsStorage
 from tensorkeep.files.sources import MemorySource
 from tensorkeep.files.stored import StoredRange
 from tensorkeep.formats.detect import open_document
-from tensorkeep.formats.numpy.header import Header
-from tensorkeep.formats.numpy.writer import _AfterHeader
 from tensorkeep.formats.zip.journal import SegmentedStorage
 from tensorkeep.frameworks.capture import capture
 from tensorkeep.frameworks.torch.accelerators import DeviceStorage
 from tensorkeep.frameworks.torch.download import DownloadedStorage
+from tensorkeep.interop.numpy.header import Header
+from tensorkeep.interop.numpy.writer import _AfterHeader
 from tensorkeep.values.cast import cast_storage
 from tensorkeep.values.densify import Densifier
 from tests.formats.fixtures import FIXTURES

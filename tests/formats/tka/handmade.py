@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from tensorkeep.archiving.tka import frames, zstd
+from tensorkeep.archiving.tka.chunks import ChunkRef, Link, pack_chunk
+from tensorkeep.archiving.tka.file_map import CHUNK_ROW, PIECE_ROW
+from tensorkeep.archiving.tka.frames import FrameKind
+from tensorkeep.archiving.tka.listing import Item
+from tensorkeep.archiving.tka.transforms import Method, Transform
+from tensorkeep.archiving.tka.writer import Writer
 from tensorkeep.files.sinks import StreamSink
-from tensorkeep.formats.tka import frames, zstd
-from tensorkeep.formats.tka.chunks import ChunkRef, Link, pack_chunk
-from tensorkeep.formats.tka.file_map import CHUNK_ROW, PIECE_ROW
-from tensorkeep.formats.tka.frames import FrameKind
-from tensorkeep.formats.tka.listing import Item
-from tensorkeep.formats.tka.transforms import Method, Transform
-from tensorkeep.formats.tka.writer import Writer
 
 FIXTURE = Path(__file__).with_name("version-1.tka")
 

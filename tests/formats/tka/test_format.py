@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorkeep as tk
+from tensorkeep.archiving.tka import encoder, planes
+from tensorkeep.archiving.tka.frames import Fields
+from tensorkeep.archiving.tka.transforms import Transform
 from tensorkeep.core.tensors.dtypes import DTYPES
-from tensorkeep.formats.tka import encoder, planes
-from tensorkeep.formats.tka.frames import Fields
-from tensorkeep.formats.tka.transforms import Transform
 from tests.formats.tka import handmade, runs
 from tests.formats.tka.decoder import Decoder
 from tests.formats.tka.handmade import FIXTURE

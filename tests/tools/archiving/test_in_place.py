@@ -7,8 +7,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import tensorkeep as tk
+from tensorkeep.archiving.tka.chunks import ChunkReader
 from tensorkeep.cli.main import main
-from tensorkeep.formats.tka.chunks import ChunkReader
 from tests.formats.tka.runs import contents, drifting, write_run
 from tests.support import assert_same
 

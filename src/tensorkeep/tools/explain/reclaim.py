@@ -138,7 +138,7 @@ def _archived(top: Folder, found: list[Explained]) -> Iterator[Reclaimable]:
     sizes = [sum(file.size for file in each.files) for each in found]
     if len(found) < 2 or sum(sizes) < _WORTH_ARCHIVING:
         return
-    from tensorkeep.tools.archiving.estimate import Candidate, estimate_archived
+    from tensorkeep.archiving.estimate import Candidate, estimate_archived
 
     candidates = [
         Candidate(each.path, size, each.position.modified, each.is_folder)

@@ -11,9 +11,9 @@ from tensorkeep.core.report import count_text, size_text
 from tensorkeep.errors import FormatError, TensorkeepError, listing
 from tensorkeep.files.folders import Folder
 from tensorkeep.formats import shards, wrong_files
-from tensorkeep.formats.archives.folder import ArchiveFolder
 from tensorkeep.formats.document import ReadOptions
 from tensorkeep.formats.search import Failure, Found, Search
+from tensorkeep.interop.archives.folder import ArchiveFolder
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from tensorkeep.core.tree.selection import Matcher, Patterns
 from tensorkeep.errors import UsageError, about
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import StorageOptions, name_of
-from tensorkeep.formats.archives.paths import open_place
 from tensorkeep.formats.detect import open_content
 from tensorkeep.formats.document import ReadOptions
+from tensorkeep.interop.archives.paths import open_place
 from tensorkeep.tools.history.divergence import divergences
 from tensorkeep.tools.history.report import HistoryReport
 from tensorkeep.tools.history.steps import read_run

@@ -12,9 +12,9 @@ from tensorkeep.errors import FormatError, TensorkeepError, UsageError, about
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Place, StorageOptions, name_of, path_of
 from tensorkeep.files.sources import SliceSource, Source
-from tensorkeep.formats.archives.paths import open_place
 from tensorkeep.formats.document import ReadOptions
 from tensorkeep.frameworks.permissions import Permissions
+from tensorkeep.interop.archives.paths import open_place
 from tensorkeep.tools.verify.file import Audit, VerifyReport
 from tensorkeep.tools.verify.folder import verify_folder
 from tensorkeep.tools.verify.safety.search import HazardSearch

@@ -12,9 +12,9 @@ from tensorkeep.core.report import Line, count_text, note_lines
 from tensorkeep.errors import CorruptError, TensorkeepError
 from tensorkeep.files import places
 from tensorkeep.files.folders import Folder
-from tensorkeep.formats.archives.folder import ArchiveFolder, MemberSource
 from tensorkeep.formats.document import ReadOptions
 from tensorkeep.formats.search import Failure, Found
+from tensorkeep.interop.archives.folder import ArchiveFolder, MemberSource
 from tensorkeep.tools.folders.survey import OtherFile, Survey, failure_text, in_natural_order
 from tensorkeep.tools.verify.file import Audit, Problem, Status, VerifyReport
 

@@ -13,7 +13,7 @@ from contextlib import closing, suppress
 from tensorkeep.errors import TensorkeepError, UsageError, printable
 from tensorkeep.files import places, system, urls
 from tensorkeep.files.places import Path, StorageOptions
-from tensorkeep.formats.archives import paths
+from tensorkeep.interop.archives import paths
 from tensorkeep.training.stores.base import CheckpointStore
 from tensorkeep.training.stores.header import Header, Rollbacks, checked_rollbacks
 

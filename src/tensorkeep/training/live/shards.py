@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from tensorkeep.core.tensors.views import Tensor, row_major_strides
-from tensorkeep.formats.pieces.assembly import AssembledStorage
-from tensorkeep.formats.pieces.chunks import Chunk, overlap
+from tensorkeep.sharded.pieces.assembly import AssembledStorage
+from tensorkeep.sharded.pieces.chunks import Chunk, overlap
 from tensorkeep.training.live.meta import is_strided
 
 

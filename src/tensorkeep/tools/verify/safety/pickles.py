@@ -9,12 +9,12 @@ from tensorkeep.core.tensors.storage import MetaStorage
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.files.sources import SliceSource, Source
 from tensorkeep.formats import containers
-from tensorkeep.formats.archives.kinds import HEAD
-from tensorkeep.formats.dcp.metadata import sealed
 from tensorkeep.formats.document import ReadOptions
 from tensorkeep.formats.legacy import stream
 from tensorkeep.formats.legacy.cursor import Cursor
+from tensorkeep.interop.archives.kinds import HEAD
 from tensorkeep.pickling.reader import Reading
+from tensorkeep.sharded.dcp.metadata import sealed
 from tensorkeep.tools.verify.safety.names import LOAD_FROM_BYTES
 
 Embedded = dict[bytes | str, None]  # in order, each once

@@ -18,25 +18,25 @@ from tensorkeep.files.folders import Folder
 from tensorkeep.files.sources import MemorySource, SliceSource, Source
 from tensorkeep.files.walk import Listed, walk
 from tensorkeep.formats import shards, tar_headers, wrong_files
-from tensorkeep.formats.archives.base import Archive
-from tensorkeep.formats.archives.folder import ArchiveFolder
-from tensorkeep.formats.archives.kinds import HEAD, kind_of
-from tensorkeep.formats.archives.tar import TarArchive
-from tensorkeep.formats.archives.zip import ZipArchive
 from tensorkeep.formats.compression import codec_of, decompress
-from tensorkeep.formats.dcp.contents import index_names, read_indexes
-from tensorkeep.formats.dcp.metadata import RANK_METADATA
 from tensorkeep.formats.document import ReadOptions
 from tensorkeep.formats.json_header import read_json
 from tensorkeep.formats.legacy import bare_pickle, stream
 from tensorkeep.formats.safetensors import reader as safetensors
 from tensorkeep.formats.search import Failure
-from tensorkeep.formats.t7 import reader as t7
-from tensorkeep.formats.t7.layout import FUNCTION, LEGACY_FUNCTION
 from tensorkeep.formats.zip import layout
 from tensorkeep.formats.zip.directory import read_zip
 from tensorkeep.frameworks.permissions import Permissions
+from tensorkeep.interop.archives.base import Archive
+from tensorkeep.interop.archives.folder import ArchiveFolder
+from tensorkeep.interop.archives.kinds import HEAD, kind_of
+from tensorkeep.interop.archives.tar import TarArchive
+from tensorkeep.interop.archives.zip import ZipArchive
+from tensorkeep.interop.t7 import reader as t7
+from tensorkeep.interop.t7.layout import FUNCTION, LEGACY_FUNCTION
 from tensorkeep.pickling.reader import Reading, Transcript
+from tensorkeep.sharded.dcp.contents import index_names, read_indexes
+from tensorkeep.sharded.dcp.metadata import RANK_METADATA
 from tensorkeep.tools.folders.survey import failure_text
 from tensorkeep.tools.verify.safety import containers as checks
 from tensorkeep.tools.verify.safety.names import held_bytes, objections

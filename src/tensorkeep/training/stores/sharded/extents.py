@@ -13,15 +13,15 @@ from tensorkeep.distributed.folder import existing_folder
 from tensorkeep.errors import CorruptError, about
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import StorageOptions
-from tensorkeep.formats.dcp.contents import (
+from tensorkeep.sharded.dcp.contents import (
     DataFiles,
     check_apart,
     index_names,
     naming_damage,
     read_indexes,
 )
-from tensorkeep.formats.dcp.metadata import Extent, Index, Sharded
-from tensorkeep.formats.pieces.chunks import coverage_fault
+from tensorkeep.sharded.dcp.metadata import Extent, Index, Sharded
+from tensorkeep.sharded.pieces.chunks import coverage_fault
 from tensorkeep.training.stores.base import equal_shares
 
 Share = list[tuple[Extent, str]]  # each with the name of its entry

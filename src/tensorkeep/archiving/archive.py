@@ -1,0 +1,230 @@
+"""`archive`: stores a folder in one file, from which every byte can be had again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensorkeep.archiving.additions import Additions, introduce
+from tensorkeep.archiving.coder import Coder
+from tensorkeep.archiving.comparison import compare
+from tensorkeep.archiving.copies import begin_alike
+from tensorkeep.archiving.originals import Originals
+from tensorkeep.archiving.pipeline import Pipeline
+from tensorkeep.archiving.plain_file import GrowingFile
+from tensorkeep.archiving.removal import remove_originals
+from tensorkeep.archiving.staging import Staging
+from tensorkeep.archiving.tensors import TensorFinder
+from tensorkeep.archiving.tka.contents import Contents
+from tensorkeep.archiving.tka.listing import Item
+from tensorkeep.archiving.tka.writer import Writer
+from tensorkeep.core.progress import Meter, Progress
+from tensorkeep.core.report import (
+    Line,
+    Report,
+    count_text,
+    note_lines,
+    share_text,
+    size_text,
+    table,
+)
+from tensorkeep.errors import UnsavableError, UsageError, about, listing
+from tensorkeep.files.folders import Folder
+from tensorkeep.files.places import Path, Place, StorageOptions
+from tensorkeep.files.sources import Source
+from tensorkeep.interop.archives.paths import open_place
+from tensorkeep.tools.write.destination import Destination
+
+_CHANGED = "it changed or vanished while it was read"
+_SPECIAL = "it is neither a file, a folder nor a symlink"
+
+
+@dataclass(frozen=True, repr=False)
+class ArchiveReport(Report):
+    folder: str
+    archive: str
+    files: int
+    """In the archive now, with those that it held before."""
+    original_bytes: int
+    """Of those files."""
+    archive_bytes: int
+    added: list[str]
+    """The files that this call stored."""
+    removed: list[str]
+    skipped: dict[str, str]
+    """What is not in the archive, and why."""
+    kept: list[str]
+    """Archived, but not removed as asked, because they have changed since."""
+    backups: dict[str, str]
+    """For each file that replaced another version, the name that the earlier one now has."""
+    complete: bool
+    """Whether no file was skipped or kept for having changed."""
+    notes: list[str]
+
+    def _lines(self) -> Iterator[str | Line]:
+        share = f" ({share_text(self.archive_bytes, self.original_bytes)})"
+        yield Line(
+            f"{self.archive}: {count_text(self.files, 'file')}, {size_text(self.original_bytes)} "
+            f"in {size_text(self.archive_bytes)}{share if self.original_bytes else ''}",
+            "heading",
+        )
+        if self.added:
+            yield Line(
+                f"  Added {count_text(len(self.added), 'file')}, and read them back.", "good"
+            )
+        else:
+            yield "  No file was added."
+        if self.removed:
+            yield f"  Removed {count_text(len(self.removed), 'original')}."
+        rows = [(name, f"not archived: {cause}") for name, cause in self.skipped.items()]
+        rows += [(name, "not removed: it has changed since it was archived") for name in self.kept]
+        rows += [(name, f"its earlier version is now {old}") for name, old in self.backups.items()]
+        yield from table(rows, "<<")
+        yield from note_lines(self.notes, "  ")
+
+
+def archive(
+    folder: Path,
+    dst: Place,
+    *,
+    add: bool = False,
+    remove: bool = False,
+    force: bool = False,
+    progress: Progress = False,
+    storage_options: StorageOptions = None,
+) -> ArchiveReport:
+    """Store all that is below `folder` in the one file `dst`, losslessly.
+
+    Equal tensors are stored once, and others against the neighbouring checkpoint. The archive is
+    decoded and compared with the originals before it is committed, atomically and durably.
+
+    Args:
+        add: Add to `dst` if it exists. Its files stay, and are not coded again. Where a file has
+            changed, the earlier version is kept as `NAME.~1~`.
+        remove: Then delete each original that is proven to be in the archive and is unchanged.
+        force: Replace `dst` if it exists. With `add`, keep no earlier versions instead.
+    """
+    Destination(dst, storage_options).require_free(force or add)
+    staging = Staging(dst, storage_options)
+    with ExitStack() as stack:
+        top = stack.enter_context(_open_top(folder, storage_options))
+        _check_request(top, staging, add=add, remove=remove)
+        originals = stack.enter_context(closing(Originals.below(top, staging.path)))
+        stack.enter_context(about(staging.name))
+        old = stack.enter_context(staging.old_contents()) if add and staging.exists else None
+        sizes = [each.item.size for each in originals.by_name.values()]
+        meter = Meter(progress, 2 * sum(sizes), "Archiving")  # each is coded and read back
+        additions = Additions.of(originals, old, force, meter)
+        if old and not (additions.to_code or additions.to_list or remove):
+            stored = _Stored(old.items, old.source.size, [], set())
+        else:
+            with staging.writing(confirm=remove) as file:
+                stored = _store(file, originals, additions, old, meter)
+        meter.advance(2 * sum(sizes))
+    removed, kept = _remove(originals, additions, stored) if remove else ([], [])
+    files = [item for item in stored.items.values() if item.is_file]
+    return ArchiveReport(
+        folder=top.name,
+        archive=staging.name,
+        files=len(files),
+        original_bytes=sum(item.size for item in files),
+        archive_bytes=stored.size,
+        added=[name for name in additions.new_files if name not in stored.changed],
+        removed=removed,
+        skipped=dict.fromkeys(stored.changed, _CHANGED)
+        | dict.fromkeys(originals.special, _SPECIAL),
+        kept=kept,
+        backups=additions.backups,
+        complete=not (stored.changed or kept),
+        notes=list(_notes(originals)),
+    )
+
+
+class _Stored(NamedTuple):
+    items: dict[str, Item]
+    size: int
+    changed: list[str]  # while they were read, and so left out
+    equal: set[str]  # to their originals, when they were read back
+
+
+def _open_top(folder: Path, storage_options: StorageOptions) -> Folder:
+    if isinstance(top := open_place(folder, storage_options), Folder):
+        return top
+    top.close()
+    raise UsageError("it is not a folder", "Name the folder that holds the run", file=top.name)
+
+
+def _check_request(top: Folder, staging: Staging, *, add: bool, remove: bool) -> None:
+    if remove and type(top) is not Folder:
+        cause = "only files on a local disk can be removed safely, since a change to them shows"
+        raise UsageError(cause, "Archive without --remove, and delete them yourself", file=top.name)
+    if (add or remove) and staging.is_stream:
+        raise UsageError("--add and --remove need an archive that is a file", file=staging.name)
+
+
+def _store(
+    file: GrowingFile,
+    originals: Originals,
+    additions: Additions,
+    old: Contents | None,
+    meter: Meter,
+) -> _Stored:
+    writer = Writer(file, old)
+    writer.record([*additions.to_list, *(each.item for each in additions.to_code)])
+    with Pipeline() as pipeline:
+        coder, finder = Coder(writer, file, pipeline, meter), TensorFinder(originals.reading)
+        if old:
+            introduce(old, [each.item.name for each in additions.to_code], coder)
+        for original in additions.to_code:
+            coder.add(original, finder)
+    writer.finish()
+    changed = sorted(coder.changed)
+    del coder  # its tables are large, and reading back has its own
+    if old and old.index and not begin_alike(old.source, file, old.index.offset):
+        raise _unsound("its copy of the old archive differs")
+    names = {each.item.name for each in additions.to_code}.difference(changed)
+    equal = _read_back(file, writer.items, names, originals, meter)
+    return _Stored(writer.items, file.size, changed, equal)
+
+
+def _read_back(
+    file: Source, items: dict[str, Item], names: set[str], originals: Originals, meter: Meter
+) -> set[str]:
+    """Gives the files that equal their originals. The others must have changed since."""
+    written = Contents(file)
+    if written.damage or written.items != items:
+        raise _unsound(written.damage.cause if written.damage else "its index is wrong")
+    found = compare(written, [items[name] for name in names], originals, meter)
+    for name in sorted(names - found.equal):
+        if name in found.damaged or originals.by_name[name].is_untouched():
+            raise _unsound(f"{name!r:.200}: {found.damaged.get(name, 'its bytes differ')}")
+    return found.equal
+
+
+def _unsound(fault: str) -> UnsavableError:
+    return UnsavableError(
+        f"the archive does not read back as it should ({fault}), so it was discarded and nothing "
+        "has changed",
+        "Check the disk and the memory of this machine, or report this",
+    )
+
+
+def _remove(
+    originals: Originals, additions: Additions, stored: _Stored
+) -> tuple[list[str], list[str]]:
+    """The names that were removed, and those that were kept for having changed."""
+    proven = stored.equal.union(additions.present)
+    removed = remove_originals(
+        each for name, each in originals.by_name.items() if name in proven or not each.item.size
+    )
+    files = {name for name, each in originals.by_name.items() if not each.item.is_folder}
+    return removed, sorted(files.difference(removed, stored.changed))
+
+
+def _notes(originals: Originals) -> Iterator[str]:
+    items = (each.item for each in originals.by_name.values())
+    outward = [item.name for item in items if item.is_link and item.target_inside is None]
+    if outward:
+        yield f"only links are stored for {listing(outward, 4)}, which lead out of the folder"

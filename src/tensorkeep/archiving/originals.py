@@ -1,0 +1,199 @@
+"""The files that are being archived, which their owner may change or remove at any time."""
+
+from __future__ import annotations
+
+import errno
+import os
+import posixpath
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
+
+from tensorkeep.archiving.copies import ChangedError
+from tensorkeep.archiving.plain_file import open_plain
+from tensorkeep.archiving.tka.file_map import FileMap
+from tensorkeep.archiving.tka.listing import Item
+from tensorkeep.errors import TruncatedError
+from tensorkeep.files import places, system
+from tensorkeep.files.folders import Entry, Folder
+from tensorkeep.files.sources import Source
+from tensorkeep.files.temporary import Temporary
+from tensorkeep.files.walk import walk
+
+
+class Original:
+    """A file, folder or symlink. Only one on a local disk can be removed."""
+
+    may_only_grow = False  # since its beginning stands in for a version that the archive had
+
+    def __init__(self, item: Item) -> None:
+        self.item = item
+
+    def look_again(self) -> None:
+        """Take the file as it is now, for all that follows."""
+
+    def reading(self) -> AbstractContextManager[Source]:
+        """The block raises `ChangedError` at its end if what it read may be of another version."""
+        raise NotImplementedError
+
+    def is_untouched(self) -> bool:
+        return True
+
+
+@dataclass(eq=False)
+class MappedOriginal:
+    """An original, as a copy of the chunks in its map."""
+
+    original: Original
+    map: FileMap
+
+    def read_chunk(self, chunk: int) -> memoryview:
+        with self.original.reading() as source:
+            return self.map.gather(chunk, source)
+
+
+class LocalOriginal(Original):
+    _seen: os.stat_result
+
+    def __init__(self, path: str, name: str) -> None:
+        self.path, self._name = path, name
+        self._look()
+
+    @property
+    def identity(self) -> tuple[int, int] | None:
+        return (self._seen.st_dev, self._seen.st_ino) if self._seen.st_ino else None
+
+    def look_again(self) -> None:
+        seen, item = self._seen, self.item
+        with suppress(FileNotFoundError):
+            self._look()
+        has_grown = system.is_same_file(self._seen, seen) and self.item.size >= item.size
+        if not self.item.is_file or (self.may_only_grow and not has_grown):
+            self._seen, self.item = seen, item
+
+    @contextmanager
+    def reading(self) -> Iterator[Source]:
+        try:
+            with open_plain(self.path, self.item.size) as source:
+                yield source
+                now = os.fstat(source.fd)
+        except (FileNotFoundError, NotADirectoryError, TruncatedError):
+            raise ChangedError from None
+        is_same = system.is_same_file(now, self._seen)
+        if not is_same or (now.st_size, now.st_mtime_ns) != (self.item.size, self.item.mtime_ns):
+            raise ChangedError
+
+    def is_untouched(self) -> bool:
+        """The time of the last change to its inode shows even a write whose time was set back."""
+        try:
+            return _stamp(os.lstat(self.path)) == _stamp(self._seen)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def _look(self) -> None:
+        seen = os.lstat(self.path)
+        size = seen.st_size if stat.S_ISREG(seen.st_mode) else 0
+        target = os.readlink(self.path) if stat.S_ISLNK(seen.st_mode) else ""
+        self.item = Item(self._name, seen.st_mode, seen.st_mtime_ns, size, target=target)
+        self._seen = seen
+
+
+class _Elsewhere(Original):
+    """In a store or in another archive, where modes are not known."""
+
+    def __init__(self, folder: Folder, entry: Entry, name: str) -> None:
+        mode = stat.S_IFDIR | 0o755 if entry.kind == "folder" else stat.S_IFREG | 0o644
+        modified = time.time() if entry.modified is None else entry.modified
+        super().__init__(Item(name, mode, round(modified * 1e6) * 1000, entry.size))
+        self._folder, self._entry = folder, entry
+        self.source: Source | None = None
+
+    def look_again(self) -> None:
+        # Opening costs a request, and an open remote file goes on showing one version.
+        self.source = self.source or self._folder.open(self._entry)
+        self.item = self.item._replace(size=self.source.size)
+
+    def reading(self) -> AbstractContextManager[Source]:
+        self.look_again()
+        assert self.source
+        return nullcontext(self.source)
+
+
+@dataclass
+class Originals:
+    """All that is below a folder."""
+
+    by_name: dict[str, Original] = field(default_factory=dict)
+    special: list[str] = field(default_factory=list)  # pipes, sockets and devices
+
+    @classmethod
+    def below(cls, folder: Folder, archive_path: str | None) -> Originals:
+        """Without the archive itself, which may lie among them."""
+        originals = cls()
+        if type(folder) is Folder:
+            originals._add_local(os.path.realpath(folder.name), archive_path)
+        else:
+            originals._add_elsewhere(folder, archive_path)
+        return originals
+
+    def reading(self, name: str) -> AbstractContextManager[Source]:
+        if name not in self.by_name or not self.by_name[name].item.is_file:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
+        return self.by_name[name].reading()
+
+    def close(self) -> None:
+        for original in self.by_name.values():
+            if isinstance(original, _Elsewhere) and original.source:
+                original.source.close()
+
+    def _add_local(self, top: str, archive_path: str | None) -> None:
+        ours = _names_of(archive_path) if archive_path else set()
+        waiting = [(top, "")]
+        while waiting:
+            folder, prefix = waiting.pop()
+            for name in _names_in(folder, may_be_gone=bool(prefix)):
+                path = os.path.join(folder, name)
+                if path in ours or Temporary.is_named_like(path):
+                    continue
+                with suppress(FileNotFoundError):
+                    item = (original := LocalOriginal(path, prefix + name)).item
+                    if item.is_folder:
+                        waiting.append((path, f"{item.name}/"))
+                    if item.is_folder or item.is_file or item.is_link:
+                        self.by_name[item.name] = original
+                    else:
+                        self.special.append(item.name)
+
+    def _add_elsewhere(self, top: Folder, archive_path: str | None) -> None:
+        for listed in walk(top):
+            if listed.error:
+                raise listed.error
+            for entry in listed.entries:
+                name = posixpath.join(listed.path, entry.name)
+                if entry.kind == "other":
+                    self.special.append(name)
+                elif places.child(top.name, name) != places.name_of(archive_path or ""):
+                    self.by_name[name] = original = _Elsewhere(listed.folder, entry, name)
+                    if entry.kind == "file" and not entry.size:  # a web listing has no sizes
+                        original.look_again()
+
+
+def _names_in(folder: str, *, may_be_gone: bool) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except FileNotFoundError:
+        if may_be_gone:
+            return []
+        raise
+
+
+def _names_of(path: str) -> set[str]:
+    """The real path of a file, and that of the symlink by which it may have been named."""
+    folder, name = os.path.split(os.path.abspath(path))
+    return {os.path.realpath(path), os.path.join(os.path.realpath(folder), name)}
+
+
+def _stamp(seen: os.stat_result) -> tuple[int, ...]:
+    return seen.st_dev, seen.st_ino, seen.st_size, seen.st_mtime_ns, seen.st_ctime_ns

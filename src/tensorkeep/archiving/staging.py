@@ -1,0 +1,101 @@
+"""Where an archive is written before it takes effect, and the old one that it may extend."""
+
+from __future__ import annotations
+
+import errno
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+from tensorkeep.archiving.copies import begin_alike
+from tensorkeep.archiving.plain_file import GrowingFile
+from tensorkeep.archiving.tka.contents import Contents, open_contents
+from tensorkeep.core.tensors.storage import CHUNK
+from tensorkeep.errors import UnsavableError, UsageError
+from tensorkeep.files import places, system
+from tensorkeep.files.places import Place, StorageOptions
+from tensorkeep.files.sinks import DescriptorSink, FileSink, Sink
+from tensorkeep.files.sources import FileSource, Source
+from tensorkeep.tools.write.version import SeenVersion
+
+
+class Staging:
+    def __init__(self, place: Place, storage_options: StorageOptions) -> None:
+        self.path, self.name = places.path_of(place), places.name_of(place)
+        self._place, self._options = place, storage_options
+        self._seen = SeenVersion(self.path, storage_options)
+
+    @property
+    def exists(self) -> bool:
+        return self._seen.exists
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether it is a file object, a pipe or a device, from which nothing can be had again."""
+        if self.path is None:
+            return True
+        return self.exists and not places.is_remote(self.path) and not os.path.isfile(self.path)
+
+    @contextmanager
+    def old_contents(self) -> Iterator[Contents]:
+        """The archive that is there, locked against others who would add to it."""
+        with closing(places.open_source(self._place, self._options)) as source:
+            if isinstance(source, FileSource) and system.try_lock(source.fd) is False:
+                raise self._contended()
+            if self._seen.has_changed():
+                raise self._contended()
+            contents = open_contents(source)
+            if damage := contents.damage:
+                advice = "Extract what is intact, and archive that anew"
+                raise type(damage)(f"nothing can be added, since {damage.cause}", advice)
+            yield contents
+
+    @contextmanager
+    def writing(self, *, confirm: bool) -> Iterator[GrowingFile]:
+        """What is written is committed durably. With `confirm`, an upload is fetched to compare."""
+        with ExitStack() as scratch:
+            with places.open_sink(self._place, durable=True, storage_options=self._options) as sink:
+                if isinstance(sink, FileSink) and _is_readable(sink):
+                    yield GrowingFile(sink, self.name)
+                    self._require_unchanged(sink)
+                    return
+                # An upload or a stream cannot be read back, so it gets a copy of a file that was.
+                spool = scratch.enter_context(tempfile.TemporaryFile(prefix="tensorkeep-"))
+                yield (draft := GrowingFile(DescriptorSink(spool.fileno()), self.name))
+                if not isinstance(sink, FileSink):
+                    sink.expect(draft.size)
+                for offset in range(0, draft.size, CHUNK):
+                    sink.write(memoryview(draft.peek(offset, CHUNK)))
+                self._require_unchanged(sink)
+            if confirm:
+                self._confirm(draft)
+
+    def _confirm(self, draft: Source) -> None:
+        with closing(places.open_source(self._place, self._options)) as stored:
+            if stored.size != draft.size or not begin_alike(stored, draft, draft.size):
+                raise UnsavableError(
+                    "the store gives back other bytes than were sent, so no original was removed",
+                    "Archive the folder again, with --force",
+                    file=self.name,
+                )
+
+    def _require_unchanged(self, sink: Sink) -> None:
+        """What another process has put there meanwhile may be the only copy of its files."""
+        if self._seen.has_changed(sink):
+            raise self._contended()
+
+    def _contended(self) -> UsageError:
+        cause = "another process is writing this archive, so nothing was changed"
+        return UsageError(cause, "Try again when it has finished", file=self.name)
+
+
+def _is_readable(sink: FileSink) -> bool:
+    """A mounted object store shows nothing of a file until it is whole."""
+    try:
+        system.read_at(sink.fd, memoryview(bytearray(1)), 0)
+    except OSError as error:
+        if error.errno not in {errno.EBADF, errno.EPERM, errno.EACCES, *system.UNSUPPORTED}:
+            raise
+        return False
+    return True

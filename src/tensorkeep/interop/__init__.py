@@ -1,0 +1,1 @@
+"""Files that neither `torch.save` nor safetensors wrote: Torch7, numpy, exports, zips and tars."""

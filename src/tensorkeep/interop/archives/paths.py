@@ -1,0 +1,136 @@
+"""Opens a place to read, where a path may go on inside an archive: `ppo.zip/policy.pth`.
+
+A local path is taken apart only after it has failed to open, so an ordinary one costs nothing.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+from contextlib import suppress
+
+from tensorkeep.errors import about
+from tensorkeep.files import places, urls
+from tensorkeep.files.folders import Folder
+from tensorkeep.files.places import Place, StorageOptions
+from tensorkeep.files.sources import Source
+from tensorkeep.formats.recording import RecordingFolder
+from tensorkeep.interop.archives.folder import ArchiveFolder
+from tensorkeep.interop.archives.kinds import KINDS, open_archive
+
+
+def open_place(
+    place: Place | Source | Folder, storage_options: StorageOptions = None
+) -> Folder | Source:
+    """An archive is a file here, unless its name is followed by a slash."""
+    if isinstance(place, Folder):
+        return place
+    path = places.path_of(place) or ""
+    if "*" in path and (matching := _matching(path, storage_options)):
+        return matching
+    if urls.is_url(path) and (found := _inside(path, storage_options)):
+        return found
+    try:
+        folder = places.open_folder(place, storage_options)
+        return folder or places.open_source(place, storage_options)
+    except OSError as error:
+        # Windows has no error of its own for a path that goes on past a file.
+        is_missing = error.errno in (errno.ENOTDIR, errno.ENOENT, errno.EINVAL)
+        if path and is_missing and not urls.is_url(path) and (found := _inside(path, None)):
+            return found
+        raise
+
+
+def open_source(place: Place | Source, storage_options: StorageOptions = None) -> Source:
+    if isinstance(found := open_place(place, storage_options), Source):
+        return found
+    found.close()
+    raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), found.name)
+
+
+def open_folder(place: Place | Source, storage_options: StorageOptions = None) -> Folder | None:
+    """The folder that `place` names, be it an archive or in one. None if there is none."""
+    path = places.path_of(place)
+    if path is None or not leads_into_archive(path):
+        return places.open_folder(place, storage_options)
+    try:
+        found = open_place(path, storage_options)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    with about(found.name):
+        return found if isinstance(found, Folder) else open_archive(found)
+
+
+def leads_into_archive(place: Place) -> bool:
+    """Whether a path that is meant as a folder is, or goes through, what may be an archive."""
+    path = places.path_of(place)
+    return path is not None and bool(_splits(places.child(path, "")))
+
+
+def archive_above(url: str, storage_options: StorageOptions) -> str | None:
+    """The name of the archive that a URL goes on inside, where a new object could not be read."""
+    for file, _ in _splits_of_url(url):
+        is_there = places.exists(file, storage_options)
+        if is_there and not places.open_folder(file, storage_options):
+            return places.name_of(file)
+    return None
+
+
+def _matching(path: str, storage_options: StorageOptions) -> Folder | None:
+    """`run/optim_rank_*.pt` stands for a folder of only those files."""
+    if "*" not in (pattern := places.base_name(path)) or os.path.exists(path):
+        return None
+    if folder := open_folder(places.sibling(path, "") or ".", storage_options):
+        if (view := RecordingFolder.matching(folder, pattern)).names() not in ([], [pattern]):
+            return view
+        view.close()
+    return None
+
+
+def _inside(path: str, storage_options: StorageOptions) -> Folder | Source | None:
+    for file, steps in _splits(path):
+        source = None
+        with suppress(FileNotFoundError, IsADirectoryError):  # a folder may have such a name
+            source = places.open_source(file, storage_options)
+        with about(places.name_of(file)):
+            if source and (archive := open_archive(source)):
+                return _follow(archive, steps)
+    return None
+
+
+def _follow(archive: ArchiveFolder, steps: list[str]) -> Folder | Source:
+    while True:
+        with archive:
+            found, steps = archive.follow(steps)
+        if isinstance(found, Folder) or not steps:
+            return found
+        if (inner := open_archive(found)) is None:
+            raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), found.name)
+        archive = inner
+
+
+def _splits(path: str) -> list[tuple[str, list[str]]]:
+    """Each file above `path` that may be an archive, outermost first, with the steps from it."""
+    if urls.is_url(path):
+        return _splits_of_url(path)
+    steps: list[str] = []
+    while (split := os.path.split(path))[0] not in ("", path):
+        path, step = split
+        steps.insert(0, step)
+        if os.path.exists(path):
+            return [(path, steps)] if os.path.isfile(path) else []
+    return []
+
+
+def _splits_of_url(url: str) -> list[tuple[str, list[str]]]:
+    """A look at each folder on the way would cost a request, so here the name has to tell."""
+    suffixes = tuple(suffix for kind in KINDS for suffix in kind.suffixes)
+    steps = [""] if urls.join(url, "") == url else []
+    found = []
+    while (split := urls.split(url))[1]:
+        parent, name = split
+        is_host = urls.is_web(url) and not urls.split(parent)[1]
+        if steps and name.lower().endswith(suffixes) and not is_host:
+            found.append((urls.join(parent, name), steps))
+        url, steps = parent, [name, *steps]
+    return found[::-1]

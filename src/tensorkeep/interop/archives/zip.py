@@ -1,0 +1,144 @@
+"""A zip file as an archive."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Generator
+from contextlib import closing
+
+from zlib_ng.zlib_ng import crc32
+
+from tensorkeep.core import limits
+from tensorkeep.core.tensors.storage import CHUNK, Storage
+from tensorkeep.errors import CorruptError, FormatError
+from tensorkeep.files.sources import Source, spooled
+from tensorkeep.files.stored import checksum_failure
+from tensorkeep.formats.compression import ZIP_METHODS
+from tensorkeep.formats.zip import layout
+from tensorkeep.formats.zip.directory import Record, read_zip
+from tensorkeep.formats.zip.records import Records
+from tensorkeep.interop.archives.base import Archive, Member
+
+_HEAD = 512  # as much as tells what a member is, which must not cost decompressing all of it
+
+
+class ZipArchive(Archive):
+    def __init__(self, source: Source) -> None:
+        self._listed = {
+            record.path.decode("utf-8", "surrogateescape"): record
+            for record in read_zip(source)[0]
+            if not record.path.endswith(b"/")
+        }
+        super().__init__(source, {name: _member(r) for name, r in self._listed.items()})
+        self._records = Records(source)
+        self._expanded: dict[Record, int] = {}
+        self._expanded_bytes = 0
+
+    def open(self, name: str) -> Source:
+        record = self._listed[name]
+        member: Source
+        if record.method == layout.STORED:
+            member = StorageSource(name, self._records.storage(record), self.source)
+        elif record.method in ZIP_METHODS:
+            raw = record._replace(method=layout.STORED, crc=0, size=record.stored_size)
+            member = _Compressed(name, record, self._records.storage(raw), self._admit)
+        else:
+            raise FormatError(
+                f"the member {name!r:.200} is compressed by zip method {record.method}",
+                "Unpack the archive, and open the checkpoint in it",
+            )
+        member.stored_size = self.share_of_stored(min(record.stored_size, self.source.size))
+        return member
+
+    def verify(self, name: str) -> bool:
+        if (record := self._listed[name]).method != layout.STORED:
+            return super().verify(name)
+        stored = self._records.storage(record)
+        stored.verify()
+        return stored.checksummed or not record.size
+
+    def _admit(self, record: Record) -> None:
+        """The limit is on all members together, or each small one could grow to its floor."""
+        self._expanded_bytes += record.size - self._expanded.get(record, 0)
+        self._expanded[record] = record.size
+        limits.check_expansion(self.source.stored_size, self._expanded_bytes, "its members")
+
+
+class StorageSource(Source):
+    """Read where it lies. Its checksum is of the whole, so that only `verify` can use it."""
+
+    def __init__(self, name: str, stored: Storage, archive: Source) -> None:
+        super().__init__(name, stored.nbytes)
+        self.workers, self.request_bytes = archive.workers, archive.request_bytes
+        self.slow, self.gap_bytes = archive.slow, archive.gap_bytes
+        self._stored = stored
+
+    def _read_some(self, offset: int, out: memoryview) -> int:
+        self._stored.read_into(offset, out)
+        return len(out)
+
+
+class _Compressed(Source):
+    """It has no random access, so it is decompressed once, into a spool, and checked there."""
+
+    def __init__(
+        self, name: str, record: Record, raw: Storage, admit: Callable[[Record], None]
+    ) -> None:
+        super().__init__(name, record.size)
+        self._record, self._raw, self._admit = record, raw, admit
+        self._spool: Source | None = None
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        with self._lock:
+            super().close()
+            if self._spool:
+                self._spool.close()
+
+    def _read_some(self, offset: int, out: memoryview) -> int:
+        if self._spool or offset + len(out) > _HEAD or self.size <= 1 << 16:
+            self._content().read_into(offset, out)
+            return len(out)
+        head = b""
+        with closing(self._pieces(_HEAD, 1 << 16)) as pieces:
+            while len(head) < _HEAD:
+                head += next(pieces)
+        out[:] = head[offset : offset + len(out)]
+        return len(out)
+
+    def _content(self) -> Source:
+        with self._lock:
+            self.check_usable()
+            if self._spool is None:
+                self._admit(self._record)
+                self._spool = spooled(self._pieces(CHUNK, 1 << 20), self.name)
+            return self._spool
+
+    def _pieces(self, most: int, step: int) -> Generator[bytes]:
+        """The content, at most `most` bytes at a time, from reads of `step` bytes."""
+        decompressor, failure = ZIP_METHODS[self._record.method]()
+        offset = size = crc = 0
+        while not decompressor.eof and size <= self.size:
+            data = bytearray(min(step, self._raw.nbytes - offset) * decompressor.needs_input)
+            self._raw.read_into(offset, memoryview(data))
+            offset += len(data)
+            try:
+                piece = decompressor.decompress(bytes(data), most)
+            except failure as error:
+                raise _damaged(f"it cannot be decompressed ({error})") from None
+            if not (data or piece) and offset == self._raw.nbytes:
+                break
+            size, crc = size + len(piece), crc32(piece, crc)
+            yield piece
+        if size != self.size:
+            raise _damaged(f"it does not decompress to the {self.size:,} bytes declared")
+        if crc != self._record.crc:
+            raise _damaged(checksum_failure(crc, self._record.crc))
+
+
+def _member(record: Record) -> Member:
+    return Member(record.size, checksummed=record.method != layout.STORED)
+
+
+def _damaged(cause: str) -> CorruptError:
+    return CorruptError(f"the zip member is damaged: {cause}", "Fetch the archive again")

@@ -1,0 +1,165 @@
+"""A whole tensor as one storage, put together from its shards as it is read.
+
+Any range of the tensor's bytes meets each shard in one range of the shard's own. So reading the
+tensor from front to back reads each shard from front to back, and its checksum costs no second
+pass.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import accumulate
+from math import prod
+from operator import mul
+from typing import NamedTuple
+
+from zlib_ng.zlib_ng import crc32
+
+from tensorkeep.core.tensors.boxes import Box
+from tensorkeep.core.tensors.dtypes import DType
+from tensorkeep.core.tensors.storage import CHUNK, Origin, Storage
+from tensorkeep.core.tensors.views import Shape, Tensor, row_major_strides
+from tensorkeep.core.tree.nodes import Node
+from tensorkeep.errors import CorruptError
+from tensorkeep.sharded.pieces.chunks import Chunk, overlap
+
+
+class Shard(NamedTuple):
+    chunk: Chunk
+    file: str  # for messages
+    load: Callable[[], Tensor]  # gives the elements of the chunk, and is called at first use
+
+
+class AssembledStorage(Storage):
+    """The elements of a tensor in row-major order. Its shards must cover it exactly."""
+
+    __slots__ = ("_origin", "_reaches", "_shards", "_starts", "shape")
+
+    def __init__(self, dtype: DType, shape: Shape, shards: Iterable[Shard], origin: Origin) -> None:
+        super().__init__(prod(shape) * dtype.itemsize, "cpu", dtype)
+        self.shape, self._origin = shape, origin
+        placed = (_PlacedShard(shard, dtype, shape) for shard in shards)
+        self._shards = sorted(placed, key=lambda shard: shard.place.start)
+        self._starts = [shard.place.start for shard in self._shards]
+        self._reaches = list(accumulate((shard.place.end for shard in self._shards), max))
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        for done in range(0, len(out), CHUNK):
+            begin, window = offset + done, out[done : done + CHUNK]
+            first = bisect_right(self._reaches, begin)
+            for shard in self._shards[first : bisect_left(self._starts, begin + len(window))]:
+                with self._blaming(shard):
+                    shard.fill(begin, window)
+
+    @property
+    def checksummed(self) -> bool:
+        return True
+
+    def confirm(self, crc: int) -> None:
+        self.verify()
+
+    def verify(self) -> None:
+        for shard in self._shards:
+            with self._blaming(shard):
+                shard.verify()
+
+    def find_location(self) -> None:
+        """Take the device that it was saved from, which only its shards record."""
+        for shard in self._shards[:1]:
+            with self._blaming(shard):
+                self.location = shard.tensor().device
+
+    def shards_within(self, region: Chunk) -> list[tuple[Chunk, Tensor]]:
+        """The shards that overlap `region`, each as a tensor on a storage of its own."""
+        found = []
+        for shard in self._shards:
+            if overlap(shard.chunk, region):
+                with self._blaming(shard):
+                    found.append((shard.chunk, shard.tensor()))
+        return found
+
+    @contextmanager
+    def _blaming(self, shard: _PlacedShard) -> Iterator[None]:
+        try:
+            yield
+        except CorruptError as error:
+            raise self.damaged(shard_failure(shard.chunk, shard.file, error)) from None
+
+
+def shard_failure(chunk: Chunk, file: str, error: CorruptError) -> str:
+    return f"in its shard at {list(chunk.offsets)} in {file!r:.200}, {error.cause}"
+
+
+def stores_its_values(node: Node) -> bool:
+    """Whether the stored elements are the values."""
+    return type(node) is Tensor and not (node.conj or node.neg or node.quantizer)
+
+
+class _PlacedShard:
+    def __init__(self, shard: Shard, dtype: DType, shape: Shape) -> None:
+        chunk, size = shard.chunk, dtype.itemsize
+        self.chunk, self.file, self._load, self._dtype = chunk, shard.file, shard.load, dtype
+        strides = [stride * size for stride in row_major_strides(shape)]
+        start = sum(map(mul, chunk.offsets, strides))
+        self.place = Box.of(start, zip(chunk.sizes, strides, strict=True), size)
+        self._summed = (0, 0)  # bytes from the start, and their CRC; one value, for threads' sake
+
+    def fill(self, offset: int, window: memoryview) -> None:
+        """Put its bytes in the `window` that shows the whole tensor from `offset` on."""
+        begin, end = (_bytes_before(self.place, at) for at in (offset, offset + len(window)))
+        for piece in self.place.between(begin, end):
+            start = piece.start - offset
+            if piece.dims:
+                dense = memoryview(bytearray(piece.nbytes))
+                self._read(begin, dense)
+                _scatter(dense, piece._replace(start=start), window)
+            else:
+                self._read(begin, window[start : start + piece.run])
+            begin += piece.nbytes
+
+    def tensor(self) -> Tensor:
+        return Tensor.contiguous(self._storage, self._dtype, self.chunk.sizes)
+
+    def verify(self) -> None:
+        count, crc = self._summed
+        if count == self._storage.nbytes:
+            self._storage.confirm(crc)
+        else:
+            self._storage.verify()
+
+    @cached_property
+    def _storage(self) -> Storage:
+        return self._load().row_major()
+
+    def _read(self, offset: int, out: memoryview) -> None:
+        self._storage.read_into(offset, out)
+        count, crc = self._summed if offset else (0, 0)
+        if count == offset:
+            self._summed = (count + len(out), crc32(out, crc))
+
+
+def _bytes_before(box: Box, position: int) -> int:
+    """How many bytes of a box, whose rows do not interleave, lie below `position`."""
+    rest, size, found = max(position - box.start, 0), box.nbytes, 0
+    for count, stride in box.dims:
+        rows, rest = divmod(rest, stride)
+        if rows >= count:
+            return found + size
+        size //= count
+        found += rows * size
+    return found + min(rest, box.run)
+
+
+def _scatter(dense: memoryview, box: Box, out: memoryview) -> None:
+    import numpy as np
+
+    counts, strides = zip(*box.dims, strict=True)
+    run = f"V{box.run}"
+    np.copyto(np.ndarray(counts, run, out, box.start, strides), np.ndarray(counts, run, dense))

@@ -1,0 +1,185 @@
+"""Makes one tree of the trees of all ranks."""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from tensorkeep.core.tensors.storage import LostStorage, Storage
+from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.core.tree.copier import Copier
+from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Node, is_tensor
+from tensorkeep.core.tree.paths import children
+from tensorkeep.errors import CorruptError, listing
+from tensorkeep.files.stored import StoredRange
+from tensorkeep.sharded.pieces.chunks import Chunk
+from tensorkeep.sharded.pieces.piece_set import Part, PieceSet, interpreting, mismatch
+from tensorkeep.sharded.ranks.sharded import LocalPart, LocalParts, is_sharded
+
+Versions = dict[int, Node]  # what each rank has at one path
+_COUNTERS = {"step", "steps", "global_step", "global_steps", "epoch", "iteration", "iter_num"}
+
+
+class Merger(Copier):
+    """Sharded tensors become whole, and dicts get the keys of all ranks, as pipeline stages need.
+
+    Of any other value the first rank's is taken, and those that differ from it are set aside.
+    """
+
+    def __init__(self, pieces: PieceSet, names: Mapping[int, str], parts: LocalParts) -> None:
+        super().__init__()
+        self._pieces, self._names, self._parts = pieces, names, parts
+        self._whole: dict[int, Tensor] = {}  # by the id of a sharded tensor
+        self._extended: dict[int, Node] = {}  # by the id of a dict
+        self._differing: dict[str, None] = {}
+
+    def merge(self) -> Node:
+        trees = {rank: self._pieces.files[name].tree for rank, name in self._names.items()}
+        queue, seen = deque([("", trees)]), set()
+        while queue:
+            path, versions = queue.popleft()
+            first = next(iter(versions.values()))
+            self._pieces.budget.spend(len(versions))
+            self._pieces.budget.spend_bytes(len(path))
+            if type(first) not in ATOMS and id(first) in seen:
+                continue
+            seen.add(id(first))
+            if any(map(is_sharded, versions.values())):
+                self._whole[id(first)] = self._assemble(path, versions)
+            elif (inside := self._inside(versions)) is None:
+                self._compare(path, versions)
+            else:
+                queue += ((f"{path}.{n}" if path else n, each) for n, each in inside.items())
+        if self._differing:
+            self._pieces.notes.append(
+                f"The ranks differ in {listing(self._differing, 4)}, so the first rank's is taken"
+            )
+        return self.copy(next(iter(trees.values())))
+
+    def leaf(self, node: Node) -> Any:
+        return self._whole.get(id(node)) or super().leaf(node)
+
+    def contents(self, node: Node) -> Node:
+        return self._extended.get(id(node), node)
+
+    def _inside(self, versions: Versions) -> dict[str, Versions] | None:
+        """The versions of each child, or None for what is taken or compared as a whole."""
+        first, *others = versions.values()
+        if is_tensor(first) or any(type(other) is not type(first) for other in others):
+            return None
+        inside: dict[str, Versions] = {}
+        for rank, node in versions.items():
+            for child in children(node):
+                inside.setdefault(child.name or "", {})[rank] = child.value
+        if isinstance(first, dict):
+            self._extended[id(first)] = extended = copy.copy(first)
+            for other in others:
+                extended.update({key: value for key, value in other.items() if key not in extended})
+            return inside
+        values = (value for each in inside.values() for value in each.values())
+        is_alike = all(len(each) == len(versions) for each in inside.values())
+        return inside if is_alike and not ATOMS.issuperset(map(type, values)) else None
+
+    def _compare(self, path: str, versions: Versions) -> None:
+        (first_rank, first), *others = versions.items()
+        for rank, value in others:
+            if _is_same(first, value):
+                self._pieces.set_aside("replica", self._names[rank], value)
+            elif type(first) is type(value) is int and _is_counter(path):
+                difference = f"its {path!r} is {value % 10**18}, not {first % 10**18}"
+                raise mismatch(self._names[rank], self._names[first_rank], difference)
+            else:
+                self._set_aside(path, rank, value)
+
+    def _set_aside(self, path: str, rank: int, value: Node) -> None:
+        self._differing[path] = None
+        self._pieces.set_aside("other", f"{path}#rank{rank}", value)
+
+    def _assemble(self, path: str, versions: Versions) -> Tensor:
+        held = self._local_parts(path, versions)
+        parts: dict[Chunk, Part] = {}
+        for rank, local in held.items():
+            unlike = []
+            for chunk, values in local.blocks.items():
+                known = parts.setdefault(chunk, Part(self._names[rank], values)).values
+                if known is not values and _is_same(known, values):
+                    self._pieces.set_aside("replica", self._names[rank], values)
+                elif known is not values:
+                    unlike.append(values)
+            if unlike:
+                self._set_aside(path, rank, unlike[0] if len(unlike) == 1 else unlike)
+        first = next(iter(held.values()))
+        whole = self._pieces.assemble(first.dtype, first.shape, parts)
+        lacking = [rank for rank in self._names if rank in first.peers and rank not in held]
+        if lacking and type(whole.storage) is LostStorage and not self._pieces.salvage:
+            other = self._names[next(iter(held))]
+            raise mismatch(self._names[lacking[0]], other, f"it lacks {path!r:.200}")
+        return whole
+
+    def _local_parts(self, path: str, versions: Versions) -> dict[int, LocalPart]:
+        """Those of the ranks that hold some of the tensor, all of which describe it alike."""
+        held: dict[int, LocalPart] = {}
+        usual = self._names[next(rank for rank in versions if is_sharded(versions[rank]))]
+        for rank, node in versions.items():
+            if not is_sharded(node):
+                raise mismatch(self._names[rank], usual, f"its {path!r:.200} is not sharded")
+            with interpreting(self._names[rank]):
+                held[rank] = self._parts.of(node)
+        held = {rank: local for rank, local in held.items() if local.layout is not None} or held
+        (first_rank, first), *others = held.items()
+        for rank, local in others:
+            if (local.dtype, local.shape) != (first.dtype, first.shape):
+                own, other = (f"{each.dtype}{list(each.shape)}" for each in (local, first))
+                difference = f"its {path!r:.200} is {own}, not {other}"
+            elif local.layout != first.layout:
+                difference = f"its {path!r:.200} is sharded in another way"
+            else:
+                continue
+            raise mismatch(self._names[rank], self._names[first_rank], difference)
+        return held
+
+
+def _is_counter(path: str) -> bool:
+    """Only near the top does such a name speak for the whole run."""
+    return path.count(".") <= 1 and path.rpartition(".")[2] in _COUNTERS
+
+
+def _is_same(first: Node, second: Node) -> bool:
+    """False where it cannot be told."""
+    if type(first) is not type(second):
+        return False
+    if type(first) is Tensor:
+        return _has_same_values(first, second)
+    if type(first) in ATOMS or type(first) is Global:
+        return bool(first == second or (first != first and second != second))
+    if is_tensor(first) or isinstance(first, Storage):
+        return False
+    if type(first) is Call and first.name != second.name:
+        return False
+    values, others = ([child.value for child in children(node)] for node in (first, second))
+    if not ATOMS.issuperset(map(type, [*values, *others])):
+        return False
+    return first == second if type(first) in (set, frozenset) else values == others
+
+
+def _has_same_values(first: Tensor, second: Tensor) -> bool:
+    """Equal checksums spare the reading, and it stops at the first difference."""
+    if (first.dtype, first.shape) != (second.dtype, second.shape) or first.quantizer:
+        return False
+    if first.is_meta or second.is_meta or first.fault() or second.fault():
+        return first.is_meta and second.is_meta
+    if _checksum(first) is not None and _checksum(first) == _checksum(second):
+        return True
+    try:
+        chunks = (each.row_major().chunks(verify=False) for each in (first, second))
+        return all(bytes(a) == bytes(b) for a, b in zip(*chunks, strict=True))
+    except CorruptError:
+        return False
+
+
+def _checksum(tensor: Tensor) -> tuple[object, ...] | None:
+    if isinstance(storage := tensor.storage, StoredRange) and storage.crc is not None:
+        return storage.crc, storage.nbytes, tensor.offset, tensor.strides
+    return None

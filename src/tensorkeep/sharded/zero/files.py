@@ -1,0 +1,173 @@
+"""Which files DeepSpeed writes for one step, and what each of them holds."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from tensorkeep.core.roles.optimizer_state import is_optimizer_state
+from tensorkeep.core.tensors.views import Shape, Tensor
+from tensorkeep.core.tree.nodes import Node
+from tensorkeep.pickling.torch_reading import expect, ints
+from tensorkeep.sharded.pieces.assembly import stores_its_values
+from tensorkeep.sharded.pieces.piece_set import NotAssembledError
+
+OPTIMIZER_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_(\d{1,6})_?mp_rank_\d+_optim_states\.pt")
+MODEL_FILE = re.compile(r"(?:zero_pp_rank_(\d{1,6})_?)?mp_rank_\d+_model_states\.pt")
+_OTHER_FILES = {
+    "expert": re.compile(r"(expp_rank|(layer_\d+_)?expert)_\d+_mp_rank_\d+_\w+_states\.pt"),
+    "pipeline": re.compile(r"layer_\d+(-model_\d+)?-model_states\.pt"),
+    "tensor": re.compile(r".*mp_rank_0*[1-9]\d*_(model|optim)_states\.pt"),
+}
+_STAGE_2_WEIGHTS, _STAGE_3_WEIGHTS = "single_partition_of_fp32_groups", "fp32_flat_groups"
+
+
+def is_step_file(name: str) -> bool:
+    kinds = (OPTIMIZER_FILE, MODEL_FILE, *_OTHER_FILES.values())
+    return name.endswith("_states.pt") and any(kind.fullmatch(name) for kind in kinds)
+
+
+def require_data_parallel(names: list[str]) -> None:
+    for kind, pattern in _OTHER_FILES.items():
+        if name := next(filter(pattern.fullmatch, names), None):
+            raise _other_parallelism(kind, f"there is {name!r}")
+
+
+def is_optimizer_file(tree: Node) -> bool:
+    state = tree.get("optimizer_state_dict") if isinstance(tree, dict) else None
+    return isinstance(state, dict) and (_STAGE_2_WEIGHTS in state or _STAGE_3_WEIGHTS in state)
+
+
+def is_model_file(tree: Node) -> bool:
+    return isinstance(tree, dict) and "module" in tree and bool(tree.get("param_shapes"))
+
+
+@dataclass
+class OptimizerFile:
+    """One rank's partition of the float32 weights, beside its optimizer state."""
+
+    name: str
+    is_stage_3: bool
+    ranks: int
+    flats: list[Tensor]  # one for each parameter group, or in stage 3 for each subgroup
+    paddings: list[list[int]] | None  # after each parameter of each group
+    holds: list[list[str]] | None  # the parameters that reach into each of `flats`, if known
+    step: float | None
+
+    @classmethod
+    def of(cls, name: str, tree: Node) -> OptimizerFile:
+        state = mapping(mapping(tree)["optimizer_state_dict"])
+        is_stage_3 = _STAGE_3_WEIGHTS in state
+        flats = expect(state[_STAGE_3_WEIGHTS if is_stage_3 else _STAGE_2_WEIGHTS], list, "weights")
+        counts = state["partition_count"]
+        counts = {expect(n, int, "a count") for n in (counts if type(counts) is list else [counts])}
+        if len(counts) > 1:
+            raise _other_parallelism("expert", "its groups have different numbers of partitions")
+        if not 0 < max(counts) < 1_000_000:
+            raise ValueError(f"it counts {max(counts):,} ranks")
+        paddings = None
+        if (listed := state.get("param_alignment_paddings")) is not None:
+            paddings = [[expect(n, int, "a padding") for n in group] for group in listed]
+        inner = state.get("optimizer_state_dict" if is_stage_3 else "base_optimizer_state")
+        flats = list(map(flat_tensor, flats))
+        return cls(name, is_stage_3, max(counts), flats, paddings, _holds(tree), _step(inner))
+
+
+@dataclass
+class ModelFile:
+    """The names and shapes, the buffers and the frozen parameters. Stage 3 has one per rank."""
+
+    name: str
+    fields: dict[Any, Node]
+    module: dict[Any, Node]
+    groups: list[dict[str, Shape]]
+    frozen_shapes: dict[str, Shape]
+    frozen: dict[Any, Node]
+    buffers: set[str]
+    ties: dict[str, str]  # each further name of a parameter, with its first
+    step: int
+
+    @classmethod
+    def of(cls, name: str, tree: Node) -> ModelFile:
+        fields = mapping(tree)
+        _require_one_model(fields)
+        groups = fields["param_shapes"]
+        ties = mapping(fields.get("shared_params") or {})
+        return cls(
+            name,
+            fields,
+            mapping(fields["module"]),
+            list(map(_shapes, [groups] if isinstance(groups, dict) else groups)),
+            _shapes(fields.get("frozen_param_shapes") or {}),
+            mapping(fields.get("frozen_param_fragments") or {}),
+            set(map(_name, fields.get("buffer_names") or ())),
+            {_name(alias): _name(first) for alias, first in ties.items()},
+            expect(fields.get("global_steps", 0), int, "the step"),
+        )
+
+
+def mapping(node: Node) -> dict[Any, Node]:
+    return node if isinstance(node, dict) else expect(node, dict, "a record")
+
+
+def flat_tensor(node: Node) -> Tensor:
+    if not stores_its_values(node) or node.is_meta or len(node.shape) != 1:
+        raise TypeError("a partition is not a flat tensor")
+    return expect(node, Tensor, "a partition")
+
+
+def _name(node: Node) -> str:
+    return expect(node, str, "a name")
+
+
+def _shapes(node: Node) -> dict[str, Shape]:
+    shapes = {_name(name): ints(shape) for name, shape in mapping(node).items()}
+    if any(size < 0 for shape in shapes.values() for size in shape):
+        raise ValueError("a parameter has a negative size")
+    return shapes
+
+
+def _holds(tree: Node) -> list[list[str]] | None:
+    """With round-robin gradients, some versions record these for another order of parameters."""
+    config = tree.get("ds_config")
+    settings = config.get("zero_optimization") if isinstance(config, dict) else None
+    mappings = tree["optimizer_state_dict"].get("param_slice_mappings")
+    if not (mappings and isinstance(settings, dict)) or settings.get("round_robin_gradients"):
+        return None
+    return [list(map(_name, mapping(group))) for group in mappings]
+
+
+def _step(optimizer: Node) -> float | None:
+    """How often the first partition was updated, if the optimizer counts that."""
+    if not is_optimizer_state(optimizer) or not isinstance(optimizer["state"], dict):
+        return None
+    records = [*optimizer["state"].values(), *optimizer["param_groups"]]
+    step = next((r["step"] for r in records if isinstance(r, dict) and "step" in r), None)
+    if type(step) is Tensor and not (step.shape or step.is_meta) and step.dtype.kind == "float":
+        import numpy as np
+
+        return float(np.frombuffer(step.row_major().read(), step.dtype.numpy)[0])
+    return step if isinstance(step, int | float) and 0 <= step < 1 << 63 else None
+
+
+def _require_one_model(fields: dict[Any, Node]) -> None:
+    degrees = mapping(fields.get("checkpoint_parallel_dimensions") or {})
+    evidence = {
+        "expert": (fields, ("ds_autoep_layers", "autoep_layers", "num_experts")),
+        "pipeline": (degrees, ("pp_degree",)),
+        "tensor": (fields | degrees, ("tp_degree", "mp_world_size")),
+    }
+    for kind, (record, keys) in evidence.items():
+        for key in keys:
+            if record.get(key) and record[key] != 1:
+                raise _other_parallelism(kind, f"it records {key!r}")
+
+
+def _other_parallelism(kind: str, evidence: str) -> NotAssembledError:
+    return NotAssembledError(
+        f"it is a DeepSpeed checkpoint with {kind} parallelism ({evidence}), whose files we do "
+        "not put together",
+        "Use DeepSpeed's ds_to_universal.py, or the converter of the code that trained it. Each "
+        "file opens alone",
+    )
