@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from tensorkeep.training.live.meta import is_strided
 from tensorkeep.training.live.subclasses import inner_tensors, is_dtensor
+from tensorkeep.training.live.walk import walk_state
 
 
 class Reuse:
@@ -57,13 +58,11 @@ def layout(tensor: Any, dtype: torch.dtype | None = None) -> object:
     return [*facts, tensor.__tensor_flatten__(), [layout(each) for each in inner_tensors(tensor)]]
 
 
-def tensors_in(state: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(state, torch.Tensor):
-        yield path, state
-    elif isinstance(state, Mapping | list | tuple | deque):
-        for key, value in state.items() if isinstance(state, Mapping) else enumerate(state):
-            name = "parameter" if isinstance(key, torch.Tensor) else str(key)
-            yield from tensors_in(value, f"{path}.{name}" if path else name)
+def tensors_in(state: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    for keys, value in walk_state(state):
+        if isinstance(value, torch.Tensor):
+            names = ("parameter" if isinstance(key, torch.Tensor) else str(key) for key in keys)
+            yield ".".join(names), value
 
 
 def _starts(tensor: torch.Tensor) -> list[tuple[int, int]]:

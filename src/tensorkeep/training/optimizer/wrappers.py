@@ -7,6 +7,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from tensorkeep.training.live.walk import Items, items_of, walk_state
+
 PRE_HOOKS = "_optimizer_load_state_dict_pre_hooks"
 POST_HOOKS = "_optimizer_load_state_dict_post_hooks"
 _PASSING_ON = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
@@ -47,21 +49,19 @@ class Snapshot:
     """What an optimizer's attributes and containers hold now. No tensor is copied."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizers: list[Optimizer] = []  # it, and those inside it
-        self._contents: list[tuple[Any, Any]] = []
-        pending: list[Any] = [optimizer]
-        seen = {id(optimizer)}
-        for holder in pending:
-            if not isinstance(holder, dict | list | tuple):
-                self.optimizers.append(holder)
-                holder = vars(holder)
-            if not isinstance(holder, tuple):
-                contents = dict(holder) if isinstance(holder, dict) else list(holder)
-                self._contents.append((holder, contents))
-            for value in holder.values() if isinstance(holder, dict) else holder:
-                if id(value) not in seen and isinstance(value, dict | list | tuple | Optimizer):
-                    seen.add(id(value))
-                    pending.append(value)
+        def items(value: Any) -> Items | None:
+            if value is optimizer or isinstance(value, Optimizer):
+                return [("__dict__", vars(value))]
+            return items_of(value) if isinstance(value, dict | list | tuple) else None
+
+        held = {id(value): value for _, value in walk_state(optimizer, items, once=True)}.values()
+        # It, and those inside it.
+        self.optimizers = [e for e in held if e is optimizer or isinstance(e, Optimizer)]
+        self._contents: list[tuple[Any, Any]] = [
+            (each, dict(each) if isinstance(each, dict) else list(each))
+            for each in held
+            if isinstance(each, dict | list)
+        ]
 
     def restore(self) -> None:
         for holder, contents in self._contents:

@@ -6,7 +6,6 @@ learning rate in float32 is rounded at every step, and a run resumed with a floa
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -15,31 +14,30 @@ import numpy as np
 
 from tensorkeep.core.tree.nodes import ATOMS, Node
 from tensorkeep.frameworks.capture import capture
+from tensorkeep.training.live.walk import PLAIN_CONTAINERS, Items, items_of, walk_state
 
 Found = list[tuple[tuple[Any, ...], str]]  # the keys that lead to each scalar, and its dtype
 _KINDS = "biufcSU"
-_CONTAINERS = (dict, OrderedDict, list, tuple)
 
 
 def numpy_scalars(state: Any) -> Found:
-    found: Found = []
-    stack: list[tuple[tuple[Any, ...], Any]] = [((), state)]
-    seen = set()
-    while stack:
-        keys, value = stack.pop()
-        if isinstance(value, np.generic) and value.dtype.kind in _KINDS:
-            found.append((keys, value.dtype.str))
-        # A tuple cannot be mended in place, so it is listed under each of its paths.
-        elif type(value) is tuple or (type(value) in _CONTAINERS and id(value) not in seen):
-            seen.add(id(value))
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            stack += [
-                ((*keys, key), inner)
-                for key, inner in items
-                if isinstance(inner, (np.generic, *_CONTAINERS))
-                if type(key) in ATOMS or isinstance(key, np.generic | tuple)
-            ]
-    return found
+    return [
+        (keys, value.dtype.str)
+        for keys, value in walk_state(state, _items_near_scalars)
+        if isinstance(value, np.generic) and value.dtype.kind in _KINDS
+    ]
+
+
+def _items_near_scalars(value: Any) -> Items | None:
+    """Those that may lead to a scalar, under keys that a file can hold."""
+    if type(value) not in PLAIN_CONTAINERS:
+        return None
+    return [
+        (key, inner)
+        for key, inner in items_of(value) or ()
+        if type(inner) in PLAIN_CONTAINERS or isinstance(inner, np.generic)
+        if type(key) in ATOMS or isinstance(key, np.generic | tuple)
+    ]
 
 
 def with_numpy_scalars(states: dict[str, Node], noted: Mapping[str, Found]) -> dict[str, Node]:

@@ -8,7 +8,7 @@ same nesting, with each entry's name in its place.
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from tensorkeep.core.tree.copier import Copier, Steps
 from tensorkeep.errors import CorruptError
 from tensorkeep.training import OWN_KEY
+from tensorkeep.training.live.walk import PLAIN_CONTAINERS, Items, items_of, walk_state
 
 KeyPath = tuple[str | int, ...]
 
@@ -87,15 +88,7 @@ def _is_spread(state: Any) -> bool:
 
 
 def _holds(sequence: Any, wanted: Callable[[Any], bool]) -> bool:
-    return any(map(wanted, _within(sequence)))
+    def items(value: Any) -> Items | None:
+        return items_of(value) if type(value) in PLAIN_CONTAINERS else None
 
-
-def _within(root: Any) -> Iterator[Any]:
-    seen, stack = {id(root)}, [root]
-    while stack:
-        holder = stack.pop()
-        for part in holder.values() if isinstance(holder, dict) else holder:
-            yield part
-            if type(part) in (list, tuple, dict, OrderedDict) and id(part) not in seen:
-                seen.add(id(part))
-                stack.append(part)
+    return any(wanted(value) for _, value in walk_state(sequence, items, once=True))
