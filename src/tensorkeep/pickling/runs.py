@@ -151,6 +151,9 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, _: None) -> Node:
         return self.earlier.pop()
 
+    def find_class(self, module: str, name: str) -> Any:
+        raise pickle.UnpicklingError("it is not plain data")
+
 
 def _is_small(value: Node) -> bool:
     if type(value) is str:
