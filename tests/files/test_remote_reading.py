@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import tensorkeep as tk
 from tensorkeep.files import places
-from tensorkeep.remote import connection, retry
+from tensorkeep.remote import connection
 from tensorkeep.remote.source import RemoteSource
 from tests.servers import Reply
 from tests.support import assert_same, needs_posix, run_python, stock_dumps
@@ -25,7 +25,7 @@ MIB = 1 << 20
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(retry, "_PAUSES", (0, 0))
+    monkeypatch.setattr(connection, "_PAUSES", (0, 0))
 
 
 @pytest.fixture(params=["s3", "web"])
@@ -92,7 +92,7 @@ def fake_source(data, shared, log):
         log.append(end - start)
         return bytes(data[start:end])
 
-    return RemoteSource("fake", len(data), fetch, shared, None)
+    return RemoteSource("fake", len(data), fetch, shared.cache, shared.workers, None)
 
 
 def test_streaming_reads_ahead_in_bounded_memory_however_many_shards(web):

@@ -1,8 +1,10 @@
 """Signed URLs, redirects, and servers that ask us to wait."""
 
+import io
 import random
 import traceback
 import uuid
+import zipfile
 from types import SimpleNamespace
 from urllib.parse import unquote
 
@@ -11,7 +13,7 @@ import torch
 
 import tensorkeep as tk
 from tensorkeep.files import places
-from tensorkeep.remote import retry
+from tensorkeep.remote import connection
 from tests.servers import Reply, Web
 from tests.support import assert_same
 
@@ -22,7 +24,7 @@ DATA = tk.dumps(STATE)
 @pytest.fixture
 def pauses(monkeypatch):
     slept = []
-    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=slept.append, time=lambda: 1e9))
+    monkeypatch.setattr(connection, "time", SimpleNamespace(sleep=slept.append, time=lambda: 1e9))
     return slept
 
 
@@ -99,6 +101,49 @@ def test_credentials_follow_a_redirect_only_within_their_server(web, cdn, way):
     assert_same(tk.load(url, storage_options=options), STATE)
     assert [bool(request.headers["Authorization"]) for request in web.requests] == [True] * 3
     assert not any(request.headers["Authorization"] for request in cdn.requests)
+
+
+async def add_token(request, send):
+    request.headers["X-Added"] = "hush"
+    return await send(request)
+
+
+@pytest.mark.parametrize("chain", ["", "simplecache::", "zip://a.pt::"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"headers": {"PRIVATE-TOKEN": "hush", "Referer": "hush"}},
+        {"cookies": {"id": "hush"}},
+        {"middlewares": [add_token]},
+        {"client_kwargs": {"headers": {"X-Api-Key": "hush"}}},
+        {"client_kwargs": {"cookies": {"id": "hush"}}},
+        {"client_kwargs": {"middlewares": [add_token]}},
+    ],
+)
+def test_another_origin_gets_only_harmless_headers(web, cdn, chain, options):
+    if chain.startswith("zip"):
+        with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+            archive.writestr("a.pt", DATA)
+        cdn.put("a.pt", packed.getvalue())
+    web.meddle = redirect(cdn.url("a.pt"))
+    options = {"http": options} if chain else options
+    assert_same(tk.load(chain + web.url("a.pt"), storage_options=options), STATE)
+    assert all("hush" in str(request.headers) for request in web.requests)
+    sent = {name for request in cdn.requests for name in request.headers}
+    assert sent == {"Host", "Accept", "Accept-Encoding", "Range", "User-Agent"}
+
+
+def test_a_token_that_the_server_quotes_is_not_shown(web):
+    token = uuid.uuid4().hex
+    web.meddle = lambda request: Reply(401, {"X-Error-Message": f"{token} has expired"})
+    with pytest.raises(PermissionError, match="has expired") as caught:
+        tk.load(web.url("a.pt"), storage_options={"headers": {"X-Key": f"Bearer {token}"}})
+    assert token not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize("mark", "/?#@")
+def test_a_password_that_nobody_escaped_is_not_shown(mark):
+    assert places.name_of(f"sftp://me:se{mark}cret@host/a.pt") == "sftp://host/a.pt"
 
 
 def test_an_error_after_a_redirect_does_not_show_its_signature(web, cdn, pauses):

@@ -11,9 +11,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import tensorkeep as tk
-from tensorkeep.files import places
-from tensorkeep.remote import upload
-from tensorkeep.remote.upload import Upload, part_size, parts_in_flight
+from tensorkeep.files import places, threads
+from tensorkeep.remote.s3 import Upload, part_size, parts_in_flight
 from tests.servers import Reply
 from tests.support import assert_same, needs_linux, run_python, stock_loads
 
@@ -88,8 +87,8 @@ def test_parts_of_an_unknown_total_are_equal_up_to_the_last_that_s3_takes(monkey
         sizes.append(len(Body))
         return {"UploadId": "id", "ETag": "tag"}
 
-    monkeypatch.setattr(upload, "_PART", 1)
-    monkeypatch.setattr(upload.threads, "start", lambda work: None)  # as at the interpreter's exit
+    monkeypatch.setattr("tensorkeep.remote.s3._PART", 1)
+    monkeypatch.setattr(threads, "start", lambda work: None)  # as at the interpreter's exit
     sizes, sink = [], Upload("a.pt", request, nullcontext, 3)
     sink.write(memoryview(bytes(29_999)))
     sink.commit()

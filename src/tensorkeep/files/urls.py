@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from urllib.parse import quote, unquote
 
 # Two letters at least, so that `C://data` stays a path. fsspec chains protocols with `::`.
 _URL = re.compile(r"(?:[a-z][\w+.-]+::)*[a-z][\w+.-]+://", re.IGNORECASE)
 _CACHES = re.compile(r"(?:(?:filecache|simplecache|blockcache|cached)::)*")
-_LOGIN = re.compile(r"(?<=://)[^/?#]*@|(?<=://)[^/?#:]*:(?!:|\d+(?:/|$))[^?#]*@")
+# A user's name or a token; or a password, which may hold a `/`, `?` or `#` that nobody escaped.
+_LOGIN = re.compile(r"(?<=://)(?:[^/?#]*|[^/?#:\[]*:(?!:|\d+(?:[/?#:]|$))(?:[^?#]*|[^@\s]*))@")
+_QUERY = re.compile(r"(://[^\s'\"?]*)\?[^\s'\"]*")
 
 
 def is_url(path: str) -> bool:
@@ -17,6 +20,12 @@ def is_url(path: str) -> bool:
 
 def is_web(url: str) -> bool:
     return split_caches(url)[1][:8].lower().startswith(("http://", "https://"))
+
+
+def web_address_in(url: str) -> str | None:
+    """The web address that `url` is, or that ends its chain, as in `zip://a::https://b`."""
+    found = re.search(r"(?:^|::)(https?://.*)", url, re.IGNORECASE)
+    return found[1] if found else None
 
 
 def split_caches(url: str) -> tuple[str, str]:
@@ -37,19 +46,22 @@ def shown(url: str) -> str:
     return url.partition("?")[0]
 
 
-def scrubbed(text: str, url: str) -> str:
-    """A library's message about `url`, without the secrets that it may quote."""
+def secrets_in(url: str) -> list[str]:
+    """The login and the query of `url`, and the values in them."""
     logins = [login[:-1] for login in _LOGIN.findall(url)]
     query = url.partition("?")[2]
-    pairs = [
-        *(login.partition(":") for login in logins),
-        *(q.partition("=") for q in query.split("&")),
-    ]
-    secrets = [*logins, query, *(value for _, _, value in pairs)]
-    for secret in sorted({*secrets, *map(unquote, secrets)}, key=len, reverse=True):
+    passwords = [login.partition(":")[2] for login in logins]
+    values = [pair.partition("=")[2] for pair in query.split("&")]
+    found = [*logins, *passwords, query, *values]
+    return [secret for secret in (*found, *map(unquote, found)) if secret]
+
+
+def scrubbed(text: str, secrets: Iterable[str]) -> str:
+    """A library's message without `secrets`, nor the login and query of any URL that it quotes."""
+    for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) > 3:
             text = text.replace(secret, "***")
-    return text
+    return _QUERY.sub(r"\1", re.sub(r"(?<=://)[^\s/]*@", "", text))
 
 
 def split(url: str) -> tuple[str, str]:

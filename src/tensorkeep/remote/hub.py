@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import errno
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from urllib.request import getproxies
 
 from huggingface_hub import hf_hub_url
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
+from tensorkeep.files.sinks import Sink
 from tensorkeep.files.sources import Source
 from tensorkeep.remote.connection import Connection
-from tensorkeep.remote.store import RemoteFolder, Store
+from tensorkeep.remote.store import Info, RemoteFolder, Store, StoreSink
 from tensorkeep.remote.web import WebStore
 
 
@@ -48,6 +51,25 @@ class HubStore(Store):
         if commit := web.file.first_headers.get("x-repo-commit"):
             self.commits.setdefault(resolved.root, commit)
         return source
+
+    @contextmanager
+    def _write(self, old: Info | None) -> Iterator[Sink]:
+        """Closing a file makes one commit of it. A draft would stay in the repository's history."""
+        sink = StoreSink(self, self.path)
+        try:
+            yield sink
+        except BaseException:
+            sink.file.closed = True  # or collecting it would close it, which publishes it
+            with suppress(OSError), self.accessing():
+                sink.file.discard()
+            raise
+        sink.close()
+        with suppress(PermissionError):  # a job may be allowed only to write
+            if (now := self.info()) is None:
+                raise self._not_stored()
+            # The version stays the same only if the same bytes were saved again.
+            if self.is_version(now, old) and sink.read_tail(self, now["size"]) != sink.tail:
+                raise self._not_stored()
 
     def _web_connection(self, address: str) -> Connection:
         with self.accessing():

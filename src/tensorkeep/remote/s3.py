@@ -1,21 +1,31 @@
-"""S3 and its kin: every range is checked against one version, and uploads are atomic."""
+"""S3 and compatible stores: every range is checked against one version, and uploads are atomic."""
 
 from __future__ import annotations
 
 import errno
+import io
+import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from fsspec.asyn import sync
 
+from tensorkeep.errors import TensorkeepWarning, printable
+from tensorkeep.files import threads
 from tensorkeep.files.sinks import Sink
-from tensorkeep.remote.commit import not_stored
-from tensorkeep.remote.retry import TransientError, retry_after, retrying
+from tensorkeep.remote.connection import TransientError, retry_after, retrying
 from tensorkeep.remote.source import changed
 from tensorkeep.remote.store import Info, Store
-from tensorkeep.remote.upload import Upload
+
+_MIB = 1 << 20
+_PART = 8 * _MIB  # S3 wants at least 5 MiB in all but the last
+_LARGEST_PART = 5 << 30
+_MOST_PARTS = 10_000
+_BYTES_IN_FLIGHT = 160 * _MIB
 
 
 class S3Store(Store):
@@ -37,15 +47,17 @@ class S3Store(Store):
             self.fs.invalidate_cache(self.path)  # for the caller, who may share this s3fs
         with suppress(PermissionError):  # a job may be allowed only to write
             if not _has_arrived(self.info(), old, tag, upload.size):
-                raise not_stored(self)
+                raise self._not_stored()
 
     def _info(self) -> Info:
-        return _patiently(super()._info)
+        return _obeying_retry_after(super()._info)
 
     def _request(self, method: str, **arguments: Any) -> Info:
         """s3fs adds the caller's settings."""
         bucket, key, _ = self.fs.split_path(self.path)
-        return _patiently(partial(self.fs.call_s3, method, Bucket=bucket, Key=key, **arguments))
+        return _obeying_retry_after(
+            partial(self.fs.call_s3, method, Bucket=bucket, Key=key, **arguments)
+        )
 
     def _fetch(self, opened: Info, start: int, end: int) -> bytes:
         with self.accessing():
@@ -88,7 +100,7 @@ def _has_arrived(now: Info | None, old: Info | None, tag: str | None, size: int)
     return not Store.is_version(now, old)
 
 
-def _patiently(request: Callable[[], Info]) -> Info:
+def _obeying_retry_after(request: Callable[[], Info]) -> Info:
     """botocore and s3fs retry, but give up within seconds whatever `Retry-After` says."""
 
     def attempt() -> Info:
@@ -108,3 +120,134 @@ def _reply(error: OSError) -> dict[str, Any]:
     """The status and headers behind one of s3fs's errors."""
     response = getattr(error.__cause__, "response", None) or {}
     return response.get("ResponseMetadata", {})  # type: ignore[no-any-return]
+
+
+def part_size(total: int) -> int:
+    """The size of every part but the last. Cloudflare R2 refuses parts that differ."""
+    return max(_PART, -(-total // (_MOST_PARTS * _MIB)) * _MIB)
+
+
+def parts_in_flight(size: int) -> int:
+    """Four, or as few as two where they would take too much memory."""
+    return min(max(_BYTES_IN_FLIGHT // size, 2), 4)
+
+
+class Upload(Sink):
+    """Streams a new object, several parts at once. Nothing shows until the last request."""
+
+    def __init__(
+        self,
+        name: str,
+        request: Callable[..., Any],
+        accessing: Callable[[], AbstractContextManager[None]],
+        stream_part_size: int,  # for when the total is not announced
+    ) -> None:
+        self._name, self._call, self._accessing = name, request, accessing
+        self._part_size = min(max(stream_part_size, _PART), _LARGEST_PART)
+        self._buffer = io.BytesIO()
+        self._begun: Future[Any] | None = None
+        self._sending: deque[Future[Any]] = deque()
+        self._sent: list[dict[str, Any]] = []
+        self.size = 0
+
+    def expect(self, size: int) -> None:
+        if part_size(size) > _LARGEST_PART:
+            raise OSError(errno.EFBIG, f"S3 cannot take {size:,} bytes as one object", self._name)
+        if not self.size:
+            self._part_size = part_size(size)
+
+    def write(self, data: memoryview) -> None:
+        self.size += len(data)
+        if self.size > _MOST_PARTS * self._part_size:
+            message = (
+                f"S3 takes {_MOST_PARTS:,} parts, and the file is longer than that many of "
+                f"{self._part_size // _MIB} MiB. Raise default_block_size in storage_options"
+            )
+            raise OSError(errno.EFBIG, message, self._name)
+        while data:
+            if room := self._part_size - self._buffer.tell():
+                data = data[self._buffer.write(data[:room]) :]
+            else:
+                self._send()
+
+    def commit(self) -> str | None:
+        """Publish the object, and return its ETag."""
+        if not self._begun:
+            with self._accessing():
+                return self._finish("put_object", Body=self._buffer.getvalue())
+        self._send()
+        with self._accessing():
+            while self._sending:
+                self._collect()
+            parts = {"Parts": self._sent}
+            return self._finish(
+                "complete_multipart_upload", UploadId=self._id, MultipartUpload=parts
+            )
+
+    def abort(self) -> None:
+        if not self._begun or self._begun.exception():
+            return
+        try:
+            wait(self._sending)  # a part that arrived after the abort would be kept, and billed
+        finally:
+            try:
+                with suppress(FileNotFoundError), self._accessing():
+                    self._request("abort_multipart_upload", UploadId=self._id).result()
+            except OSError as error:
+                warnings.warn(
+                    f"{printable(self._name)}: the parts of the failed upload could not be removed "
+                    f"({error.strerror}). Abort the upload {self._id!r} to free their space",
+                    TensorkeepWarning,
+                    stacklevel=2,
+                )
+
+    @property
+    def _number(self) -> int:
+        return len(self._sent) + len(self._sending) + 1
+
+    @property
+    def _id(self) -> Any:
+        assert self._begun
+        return self._begun.result()["UploadId"]
+
+    def _send(self) -> None:
+        # As bytes: s3fs would retry a stream from wherever the failed attempt had left it.
+        part, self._buffer = self._buffer.getvalue(), io.BytesIO()
+        with self._accessing():
+            self._begun = self._begun or self._request("create_multipart_upload")
+            while len(self._sending) >= parts_in_flight(self._part_size):
+                self._collect()
+            self._sending.append(
+                self._request("upload_part", UploadId=self._id, PartNumber=self._number, Body=part)
+            )
+
+    def _collect(self) -> None:
+        assert self._begun
+        reply = self._sending[0].result()
+        self._sending.popleft()
+        # An upload that was begun with a checksum must repeat each part's at the end.
+        checksum = f"Checksum{self._begun.result().get('ChecksumAlgorithm')}"
+        receipt = {field: reply[field] for field in ("ETag", checksum) if field in reply}
+        self._sent.append({"PartNumber": len(self._sent) + 1, **receipt})
+
+    def _finish(self, method: str, **arguments: Any) -> str | None:
+        """After Ctrl-C, this request must not go on in the background and replace a later save."""
+        last = self._request(method, **arguments)
+        try:
+            return last.result().get("ETag")  # type: ignore[no-any-return]
+        finally:
+            wait([last])
+
+    def _request(self, method: str, **arguments: Any) -> Future[Any]:
+        """Start a request on a thread of its own, which Ctrl-C does not interrupt."""
+        reply: Future[Any] = Future()
+
+        def call() -> None:
+            try:
+                reply.set_result(self._call(method, **arguments))
+            except BaseException as error:
+                reply.set_exception(error)
+
+        if not threads.start(call):
+            call()
+        return reply

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import errno
 import glob
+import secrets
+import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
@@ -16,7 +18,7 @@ from tensorkeep.files.folders import Entry, Folder
 from tensorkeep.files.sinks import Sink
 from tensorkeep.files.sources import Source
 from tensorkeep.files.threads import run_all
-from tensorkeep.remote.connection import Connection, translated
+from tensorkeep.remote.connection import Connection
 from tensorkeep.remote.source import Fetch, RemoteSource, changed
 
 Info = dict[str, Any]  # as fsspec describes a file
@@ -26,6 +28,9 @@ _VERSION_FIELDS = (
     *("ETag", "etag", "generation", "blob_id", "xet_hash", "sha", "CRC", "fileId"),
     *("mtime", "modify", "last_modified", "modificationTime", "created"),
 )
+_TAIL = 64 << 10  # by which a written file is recognised
+_COPY_SECONDS = 60  # to wait for a copy, and more for a large one
+_SLOWEST_COPY = 5 << 20  # bytes a second
 
 
 @dataclass
@@ -45,7 +50,7 @@ class Store:
     @contextmanager
     def accessing(self) -> Iterator[None]:
         """Surrounds every use of the file system."""
-        with translated(self.url), self.connection.exclusive():
+        with self.connection.translating(self.url), self.connection.exclusive():
             yield
 
     def child(self, name: str) -> Store:
@@ -133,17 +138,33 @@ class Store:
         finally:
             self._forget_copies()
 
-    def _write(self, old: Info | None) -> AbstractContextManager[Sink]:
-        from tensorkeep.remote.commit import write_and_confirm
-
-        return write_and_confirm(self, old)
+    @contextmanager
+    def _write(self, old: Info | None) -> Iterator[Sink]:
+        """Write under a temporary name, move, and confirm. `old` describes the file there now."""
+        draft = self.parent().child(f".tensorkeep-{secrets.token_hex(8)}.tmp")
+        try:
+            sink = StoreSink(self, draft.path)
+            try:
+                yield sink
+            except BaseException:
+                with suppress(OSError):
+                    sink.close()
+                raise
+            sink.close()
+            if (found := draft.info()) is None or found["size"] not in (sink.size, None):
+                raise self._not_stored()
+        except BaseException:
+            _discard(draft)
+            raise
+        _Commit(self, old, draft, sink).publish()
 
     def _source(self, size: int, version: object, fetch: Fetch, head: bytes = b"") -> Source:
         """Without a `version`, nothing could tell when a copy on the disk is out of date."""
         if version and (disk_cache := self.connection.disk_cache):
             fetch = disk_cache.around(urls.split_caches(self.url)[1], version, size, fetch)
         folder = RemoteFolder(self.parent())
-        source = RemoteSource(self.name, size, fetch, self.connection, folder, head)
+        cache, workers = self.connection.cache, self.connection.workers
+        source = RemoteSource(self.name, size, fetch, cache, workers, folder, head)
         source.version = version
         return source
 
@@ -191,17 +212,18 @@ class Store:
                 self._remove_empty_folder(path)
 
     def _remove_empty_folder(self, path: str) -> None:
-        from fsspec import AbstractFileSystem
-
         # WebHDFS and DBFS inherit an `rmdir` that does nothing.
-        has_rmdir = type(self.fs).rmdir is not AbstractFileSystem.rmdir
-        if not has_rmdir and not glob.has_magic(path) and self.fs.isdir(path):
+        if not _implements(self.fs, "rmdir") and not glob.has_magic(path) and self.fs.isdir(path):
             self.fs.rm(path)
         else:
             self.fs.rmdir(path)
 
     def _not_a_file(self) -> OSError:
         return IsADirectoryError(errno.EISDIR, "The URL names a folder, not a file", self.name)
+
+    def _not_stored(self) -> OSError:
+        message = "The store reported success, but does not have the new file. Save it again"
+        return OSError(errno.EIO, message, self.name)
 
 
 class RemoteFolder(Folder):
@@ -222,6 +244,145 @@ class RemoteFolder(Folder):
         return self._store.child(name).open()
 
 
+class StoreSink(Sink):
+    """An fsspec file. It keeps its last bytes, by which the file is known when it is read back."""
+
+    def __init__(self, target: Store, path: str) -> None:
+        self._target = target  # which errors name
+        self.size, self.tail = 0, b""
+        with target.accessing():
+            self.file = target.fs.open(path, "wb")
+
+    def write(self, data: memoryview) -> None:
+        with self._target.accessing():
+            self.file.write(bytes(data))
+        self.size += len(data)
+        self.tail = (self.tail + data[-_TAIL:])[-_TAIL:]
+
+    def close(self) -> None:
+        with self._target.accessing():
+            self.file.close()
+
+    def read_tail(self, file: Store, end: int) -> bytes:
+        """The bytes of `file` before `end`, to compare with `tail`."""
+        with self._target.accessing():
+            return file.fs.cat_file(file.path, start=max(end - _TAIL, 0), end=end) if end else b""
+
+
+@dataclass
+class _Commit:
+    """Puts a finished draft in the target's place. At every moment one of the two is whole.
+
+    A store's word is not enough. WebHDFS reports success for a move that it refused, and a copy
+    may still be running when its request returns. So each step is confirmed by looking.
+    """
+
+    target: Store
+    old: Info | None
+    draft: Store
+    written: StoreSink
+
+    def publish(self) -> None:
+        try:
+            if _implements(self.draft.fs, "mv"):
+                self._move()
+            else:  # the inherited `mv` copies too, but takes `*` and `[` in a name for a pattern
+                self._copy()
+        except BaseException as error:
+            if self._target_is_unchanged():
+                _discard(self.draft)
+            elif isinstance(error, OSError) and _may_exist(self.draft):
+                raise self._with_location(error, "new", self.draft) from error
+            raise
+        _discard(self.draft)
+
+    def _copy(self) -> None:
+        with self.target.accessing():
+            self.draft.fs.cp_file(self.draft.path, self.target.path)
+        deadline = time.monotonic() + _COPY_SECONDS + self.written.size / _SLOWEST_COPY
+        pause = 0.05
+        while not self._has_arrived():
+            if time.monotonic() > deadline:
+                raise OSError(errno.EIO, "The store did not finish its copy", self.target.name)
+            time.sleep(pause)
+            pause = min(2 * pause, 5)
+
+    def _move(self) -> None:
+        """A store that will not move onto a file has the old one moved aside first."""
+        target = self.target
+        aside = target.parent().child(f"{urls.split(target.url)[1]}.{secrets.token_hex(4)}.old")
+        is_aside = False
+        try:
+            try:
+                self._rename(self.draft, target)
+            except OSError:
+                if not (is_aside := self.draft.exists() and target.exists()):
+                    raise
+                self._rename(target, aside)
+                self._rename(self.draft, target)
+            if not self._has_arrived():
+                raise target._not_stored()
+        except BaseException as error:
+            with suppress(OSError):
+                if is_aside and not target.exists():
+                    self._rename(aside, target)
+            if is_aside and isinstance(error, OSError) and _may_exist(aside):
+                raise self._with_location(error, "old", aside) from error
+            raise
+        if is_aside:
+            _discard(aside)
+
+    def _rename(self, source: Store, destination: Store) -> None:
+        try:
+            with self.target.accessing():
+                source.fs.mv(source.path, destination.path)
+        except OSError:
+            if source.exists() or not destination.exists():
+                raise
+            return  # only the reply was lost
+        if source.exists():
+            raise OSError(errno.EIO, "The store refused to move the file", self.target.name)
+
+    def _has_arrived(self) -> bool:
+        """Whether the target is our file, or one that another job has saved over it since."""
+        if (now := self.target.info()) is None:
+            return False
+        size = self.written.size if now["size"] is None else now["size"]
+        tail = self.written.read_tail(self.target, size)
+        if (size, tail) == (self.written.size, self.written.tail):
+            return True
+        if not any(tail) or Store.is_version(now, self.old):
+            return False
+        may_be_partial_copy = size < self.written.size and self.draft.exists()
+        return not (may_be_partial_copy and tail == self.written.read_tail(self.draft, size))
+
+    def _target_is_unchanged(self) -> bool:
+        with suppress(OSError):
+            return Store.is_version(self.target.info(), self.old)
+        return False
+
+    def _with_location(self, error: OSError, which: str, file: Store) -> OSError:
+        message = f"{error.strerror}. The {which} file is whole at {file.name!r}"
+        return OSError(error.errno, message, self.target.name)
+
+
+def _implements(fs: Any, method: str) -> bool:
+    from fsspec import AbstractFileSystem
+
+    return getattr(type(fs), method) is not getattr(AbstractFileSystem, method)
+
+
+def _may_exist(file: Store) -> bool:
+    with suppress(OSError):
+        return file.exists()
+    return True
+
+
+def _discard(file: Store) -> None:
+    with suppress(OSError):
+        file.remove(folder=False)
+
+
 def _entry(name: str, info: Info) -> Entry:
     if info["type"] == "directory":
         return Entry(name, "folder")
@@ -234,8 +395,8 @@ def _modified(info: Info) -> float | None:
     if milliseconds := info.get("modificationTime"):  # WebHDFS
         return float(milliseconds) / 1000
     for name in ("LastModified", "last_modified", "mtime", "created"):
-        if isinstance(time := info.get(name), datetime):
-            return time.timestamp()
-        if isinstance(time, int | float):
-            return time
+        if isinstance(when := info.get(name), datetime):
+            return when.timestamp()
+        if isinstance(when, int | float):
+            return when
     return None
