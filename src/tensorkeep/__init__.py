@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from tensorkeep.tools.edit import EditReport, edit
     from tensorkeep.tools.explain import ExplainReport, explain
     from tensorkeep.tools.history import HistoryReport, history
-    from tensorkeep.tools.inspect.listing import InspectReport, inspect
+    from tensorkeep.tools.inspect import InspectReport, inspect
     from tensorkeep.tools.recover import RecoverReport, recover
     from tensorkeep.tools.shrink import ShrinkReport, shrink
     from tensorkeep.tools.shrink_in_place import ShrinkInPlaceReport, shrink_in_place
@@ -71,7 +71,7 @@ _HOMES = {
     "tools.edit": ["EditReport", "edit"],
     "tools.explain": ["ExplainReport", "explain"],
     "tools.history": ["HistoryReport", "history"],
-    "tools.inspect.listing": ["InspectReport", "inspect"],
+    "tools.inspect": ["InspectReport", "inspect"],
     "tools.recover": ["RecoverReport", "recover"],
     "tools.shrink": ["ShrinkReport", "shrink"],
     "tools.shrink_in_place": ["ShrinkInPlaceReport", "shrink_in_place"],

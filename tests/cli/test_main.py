@@ -135,7 +135,7 @@ def test_colour_is_for_terminals_that_want_it(file, terminal, monkeypatch):
 
 
 def test_a_bar_goes_to_stderr(terminal, monkeypatch):
-    monkeypatch.setattr(output, "_PATIENCE", 0)
+    monkeypatch.setattr(output, "_BAR_DELAY", 0)
     with output.progress_bar("Reading [red]") as progress:
         progress(5_000_000, 10_000_000)
     out, err = terminal.readouterr()

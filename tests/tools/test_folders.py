@@ -82,13 +82,12 @@ def test_a_models_folder_keeps_its_format_and_is_not_called_free_of_waste(traine
 
 
 @posix
-@pytest.mark.parametrize("kind", ["unreached", "optimizer", "identical"])
+@pytest.mark.parametrize("kind", ["unreached", "optimizer"])
 @needs_posix
 def test_each_command_wins_back_what_it_promises(kind, trainer):
     save(sliced(), trainer / "features.pt")
-    shutil.copy(trainer / "checkpoint-900" / "model.safetensors", trainer / "it's best")
     items = tk.explain(trainer).reclaimable
-    assert [item.kind for item in items] == ["unreached", "optimizer", "identical"]
+    assert [item.kind for item in items] == ["unreached", "optimizer"]
     (item,), before = (item for item in items if item.kind == kind), disk_use(trainer)
     shell = f'tensorkeep() {{ "{sys.executable}" -m tensorkeep "$@"; }}; {item.fix}'
     subprocess.run(["sh", "-c", shell], check=True, capture_output=True)
@@ -128,14 +127,6 @@ def test_a_damaged_newest_checkpoint_does_not_supersede_the_last_good_one(traine
     assert names(report.reclaimable[0].files, trainer) == ["checkpoint-500/optimizer.pt"]
     assert f"Unreadable: {trainer}" in str(report)
     assert len(report.files) == 5
-
-
-def test_files_that_differ_in_one_byte_anywhere_are_not_identical(tmp_path):
-    for name, at in {"a": None, "b": 100_001, "c": 777_777, "d": None}.items():
-        (tensor := torch.zeros(1 << 20, dtype=torch.uint8))[at or 0] = bool(at)
-        safetensors.torch.save_file({"w": tensor}, tmp_path / f"{name}.safetensors")
-    (item,) = (each for each in tk.explain(tmp_path).reclaimable if not each.estimated)
-    assert names(item.files, tmp_path) == ["d.safetensors"]
 
 
 def test_explain_reads_no_tensors(tmp_path, monkeypatch):

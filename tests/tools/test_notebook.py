@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tensorkeep as tk
-from tests.tools.explain.test_treemap import MARKUP, browser, playwright  # noqa: F401
+from tests.browser import MARKUP, browser, playwright  # noqa: F401
 
 
 @pytest.fixture

@@ -7,8 +7,7 @@ import re
 from typing import Any
 
 from tensorkeep.archiving.tka.listing import Item
-from tensorkeep.tools.folders.runs import step_in
-from tensorkeep.tools.folders.survey import in_natural_order
+from tensorkeep.tools.folders import in_natural_order, step_in
 
 _NUMBER = re.compile(r"[0-9a-f]{16,}|[0-9]+(?:\.[0-9]+)?")  # a long one is some random name
 

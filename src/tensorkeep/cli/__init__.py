@@ -1,1 +1,1 @@
-"""The `tensorkeep` command: one module per subcommand, each with a function `command`."""
+"""The `tensorkeep` command. Each subcommand is a function in `reading` or `writing`."""

@@ -3,30 +3,20 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from typing import Annotated, Any
 
 import typer
 
 from tensorkeep import __version__
-from tensorkeep.cli.failures import FAILURES
-from tensorkeep.cli.output import DONE, WRONG_USAGE
+from tensorkeep.cli import reading
+from tensorkeep.cli.output import DONE, FAILURES, WRONG_USAGE
 from tensorkeep.errors import UsageError
 
 COMMANDS = (
-    "inspect",
-    "explain",
-    "shrink",
-    "convert",
-    "edit",
-    "average",
-    "diff",
-    "history",
-    "verify",
-    "recover",
-    "archive",
-    "extract",
+    *("inspect", "explain", "shrink", "convert", "edit", "average", "diff", "history", "verify"),
+    *("recover", "archive", "extract"),
 )
 _EXAMPLES = (
     "tensorkeep inspect model.pt",
@@ -58,7 +48,7 @@ def parse_and_run(arguments: list[str]) -> int:
     return outcome or DONE
 
 
-def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
+def build_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
         epilog=_epilog(_EXAMPLES),
@@ -67,8 +57,12 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
     )
     app.callback(invoke_without_command=True)(_top)
     for name in names:
-        module = importlib.import_module(f"tensorkeep.cli.{name}")
-        app.command(name, epilog=_epilog(module.EXAMPLES))(_returning_failures(module.command))
+        if command := getattr(reading, name, None):
+            examples = command.examples
+        else:
+            module = importlib.import_module(f"tensorkeep.cli.{name}")
+            command, examples = module.command, module.EXAMPLES
+        app.command(name, epilog=_epilog(examples))(_returning_failures(command))
     return app
 
 

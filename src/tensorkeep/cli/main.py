@@ -6,8 +6,8 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from tensorkeep.cli.failures import FAILURES, report_failure
-from tensorkeep.cli.output import finish, print_aside, print_json
+import tensorkeep
+from tensorkeep.cli.output import FAILURES, finish, print_aside, print_json, report_failure
 from tensorkeep.errors import TensorkeepWarning
 
 _INTERRUPTED = 130
@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt:
             return _INTERRUPTED
         except FAILURES as error:
-            failure = report_failure(error)
+            failure = report_failure(error, arguments)
             if "--json" in arguments:
                 print_json({"error": failure})
             return int(failure["status"])
@@ -36,9 +36,7 @@ def _run(arguments: list[str]) -> int:
     match arguments:
         case ["inspect", file] | ["inspect", file, "--json"] if not file.startswith("-"):
             # The commonest call has nothing to parse, and Typer would double its time.
-            from tensorkeep.tools.inspect.listing import inspect
-
-            finish(inspect(file), as_json="--json" in arguments)
+            finish(tensorkeep.inspect(file), as_json="--json" in arguments)
     from tensorkeep.cli.app import parse_and_run
 
     return parse_and_run(arguments)

@@ -1,14 +1,17 @@
-"""The options that several commands take."""
+"""What the commands share: their examples, and the options that several take."""
 
 from __future__ import annotations
 
 import json
 import re
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
 from tensorkeep.errors import UsageError
+
+Command = Callable[..., None]
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object in place of text.")]
 Force = Annotated[bool, typer.Option("--force", "-f", help="Replace DST if it exists.")]
@@ -48,6 +51,16 @@ StorageOption = Annotated[
         show_default=False,
     ),
 ]
+
+
+def examples(*lines: str) -> Callable[[Command], Command]:
+    """Give a command the lines that end its help."""
+
+    def attach(command: Command) -> Command:
+        vars(command)["examples"] = lines
+        return command
+
+    return attach
 
 
 def pairs(option: str, given: list[str] | None, *, at_last: bool = False) -> dict[str, str]:

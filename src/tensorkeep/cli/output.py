@@ -8,12 +8,13 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NoReturn, TextIO
+from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 from tensorkeep.core.report import Line, Report, Style, lines_of
-from tensorkeep.errors import printable
+from tensorkeep.errors import CorruptError, MismatchError, TensorkeepError, printable
+from tensorkeep.files import urls
 
 if TYPE_CHECKING:
     import rich.progress
@@ -21,9 +22,11 @@ if TYPE_CHECKING:
     from tensorkeep.core.progress import Progress
 
 DONE, DIFFERENT_OR_DAMAGED, WRONG_USAGE = 0, 1, 2
-_PATIENCE = 0.3  # seconds of work before a bar appears
+_BAR_DELAY = 0.3  # seconds of work before a bar appears
 _READER_IS_GONE = (errno.EPIPE, errno.EINVAL) if sys.platform == "win32" else (errno.EPIPE,)
 _ANSI: dict[Style, int] = {"heading": 1, "faint": 2, "bad": 31, "good": 32}
+# What a user can cause. Anything else is a bug of ours, and deserves its traceback.
+FAILURES = (TensorkeepError, OSError, ImportError, MemoryError)
 
 
 def finish(report: Report, as_json: bool, status: int = DONE) -> NoReturn:
@@ -65,7 +68,7 @@ class _Bar:
 
     def __init__(self, label: str) -> None:
         self._label = label
-        self._due = time.monotonic() + _PATIENCE
+        self._due = time.monotonic() + _BAR_DELAY
         self._lock = threading.Lock()
         self._display: rich.progress.Progress | None = None
 
@@ -118,3 +121,17 @@ def _write(stream: TextIO, lines: list[Line]) -> None:
         nowhere = os.open(os.devnull, os.O_WRONLY)
         os.dup2(nowhere, stream.fileno())
         os.close(nowhere)
+
+
+def report_failure(error: BaseException, arguments: Iterable[str]) -> dict[str, Any]:
+    """Print the error, and return it as `--json` has it. It may quote a URL among `arguments`."""
+    message = str(error) or type(error).__name__
+    if isinstance(error, OSError) and error.strerror:
+        message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    for url in (argument for argument in arguments if "://" in argument):
+        message = urls.scrubbed(message, url)
+    print_aside(f"error: {message}", "bad")
+    status = (
+        DIFFERENT_OR_DAMAGED if isinstance(error, CorruptError | MismatchError) else WRONG_USAGE
+    )
+    return {"type": type(error).__name__, "message": message, "status": status}

@@ -14,7 +14,7 @@ from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.errors import UsageError, about, listing
 from tensorkeep.files.places import Place, StorageOptions, path_of
 from tensorkeep.formats.document import Document
-from tensorkeep.tools.compare.ties import lost_ties
+from tensorkeep.tools.compare.tensors import lost_ties
 from tensorkeep.tools.rewrite import Rewrite
 from tensorkeep.tools.transforms.mean import Term, mean_of
 from tensorkeep.tools.transforms.optimizers import OptimizerState

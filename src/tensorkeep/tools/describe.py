@@ -5,7 +5,6 @@ from __future__ import annotations
 import struct
 from contextlib import suppress
 
-from tensorkeep.core.report import size_text
 from tensorkeep.core.roles.arrays import is_array
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor
@@ -69,6 +68,13 @@ def _value_text(node: Node, known: Texts, depth: int) -> str | None:
     return None if inner is None else f"{shortened(node.name)}({inner})"
 
 
+def object_text(value: object) -> str:
+    """As `value_text`, but also for a value that was built from its node, such as a date."""
+    if type(value) in ATOMS or type(value) in SEQUENCES or type(value) is Global:
+        return value_text(value) or kind_text(value)
+    return shortened(" ".join(repr(value).split()), 80)
+
+
 def numpy_text(node: Node) -> str | None:
     """For a numpy scalar, or an array that is no tensor and holds no objects."""
     if type(node) is not Call or not node.name.startswith("numpy."):
@@ -115,7 +121,7 @@ def _code(dtype: Call) -> str:
 
 def _atom_text(atom: Node) -> str:
     if type(atom) is bytes and len(atom) > 16:
-        return f"{size_text(len(atom))} of bytes"
+        return f"{atom[:12]!r}... ({len(atom):,} bytes)"
     if type(atom) is str and len(atom) > _LONGEST:
         return f"{atom[: _LONGEST - 20]!r}... ({len(atom):,} characters)"
     if type(atom) is int and atom.bit_length() > 256:

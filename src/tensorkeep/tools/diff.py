@@ -18,11 +18,15 @@ from tensorkeep.errors import UsageError, about, listing
 from tensorkeep.files.places import StorageOptions
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.held import open_held
-from tensorkeep.tools.compare.child_order import state_dict_order_notes
-from tensorkeep.tools.compare.distance import TensorDistance
 from tensorkeep.tools.compare.items import list_contents
-from tensorkeep.tools.compare.ranking import ranked
-from tensorkeep.tools.compare.trees import Difference, ItemsByPath, compare_contents
+from tensorkeep.tools.compare.tensors import TensorDistance
+from tensorkeep.tools.compare.trees import (
+    Difference,
+    ItemsByPath,
+    compare_contents,
+    ranked,
+    state_dict_order_notes,
+)
 from tensorkeep.tools.live import LIVE, open_or_capture
 from tensorkeep.tools.transforms.state_dicts import without_modules
 

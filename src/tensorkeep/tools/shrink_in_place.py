@@ -13,15 +13,23 @@ from typing import Any
 from tensorkeep.core.progress import Meter, Progress
 from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
 from tensorkeep.errors import TensorkeepError, UsageError, about
-from tensorkeep.files import places
+from tensorkeep.files import places, system
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Path, StorageOptions
 from tensorkeep.formats.document import ReadOptions
+from tensorkeep.formats.search import Found
 from tensorkeep.interop.archives.folder import MemberSource
 from tensorkeep.interop.archives.paths import open_place
-from tensorkeep.tools.folders.in_place import obstacle
-from tensorkeep.tools.folders.runs import Position, has_optimizer, position_of, superseded
-from tensorkeep.tools.folders.survey import Survey, failure_text, in_natural_order
+from tensorkeep.tools.folders import (
+    Position,
+    each_checkpoint,
+    failure_text,
+    has_optimizer,
+    in_natural_order,
+    position_of,
+    superseded,
+    why_not_in_place,
+)
 from tensorkeep.tools.shrink import ShrinkReport, shrink
 from tensorkeep.tools.transforms.dtypes import Rules
 
@@ -93,7 +101,7 @@ def shrink_in_place(
     if any(options.values()) and not (force or dry_run):
         raise UsageError(
             "these options lose data, and this would replace the sources",
-            "See what would go with --dry-run, and insist with --force",
+            "See what would go with --dry-run. With --force it is gone for good",
         )
     job = _Job(options | {"storage_options": storage_options}, keep_newest, dry_run)
     for path in [paths] if isinstance(paths, str | bytes | os.PathLike) else paths:
@@ -118,7 +126,7 @@ class _Job:
         storage_options = self.options["storage_options"]
         with about(places.name_of(path)), closing(open_place(path, storage_options)) as opened:
             if isinstance(opened, Folder):
-                self._add_folder(path, Survey(opened, ReadOptions(storage_options=storage_options)))
+                self._add_folder(path, opened, ReadOptions(storage_options=storage_options))
             elif isinstance(opened, MemberSource):
                 self.skipped.append(Unchanged(opened.name, "it is in an archive"))
             elif self.keep_newest:
@@ -126,23 +134,24 @@ class _Job:
             else:
                 self.sizes[_normal(path)] = opened.size
 
-    def _add_folder(self, path: str, survey: Survey) -> None:
-        candidates: dict[str, tuple[str, int]] = {}
+    def _add_folder(self, path: str, folder: Folder, options: ReadOptions) -> None:
         positions: dict[str, Position] = {}
-        for found in survey:
-            if found.error:
-                self.failed.append(Unchanged(found.name, failure_text(found.error)))
-            elif found.document:
-                # The newest that training can resume from is the one to keep.
-                needs_optimizer = self.keep_newest and self.options.get("drop_optimizer")
-                if self.keep_newest and (not needs_optimizer or has_optimizer(found.document)):
-                    positions[found.path] = position_of(found)
-                if reason := obstacle(found):
-                    self.skipped.append(Unchanged(found.name, reason))
-                else:
-                    candidates[found.path] = found.name, found.nbytes
+
+        def candidate(found: Found, _: Progress) -> tuple[str, str, int] | None:
+            assert found.document
+            # The newest that training can resume from is the one to keep.
+            needs_optimizer = self.options.get("drop_optimizer")
+            if self.keep_newest and (not needs_optimizer or has_optimizer(found.document)):
+                positions[found.path] = position_of(found)
+            if reason := why_not_in_place(found):
+                self.skipped.append(Unchanged(found.name, reason))
+                return None
+            return found.path, found.name, found.nbytes
+
+        survey = each_checkpoint(folder, options, candidate)
+        self.failed += [Unchanged(each.name, failure_text(each.error)) for each in survey.failures]
         older = superseded(positions.items())
-        for below, (name, size) in candidates.items():
+        for below, name, size in survey.results:
             if not self.keep_newest or below in older:
                 self.sizes[_normal(_descend(path, below))] = size
             else:
@@ -182,7 +191,7 @@ class _Job:
         report = shrink(path, path, force=True, progress=progress, **self.options)
         if before:  # scripts resume from the file that was written last
             with suppress(OSError):
-                os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+                system.change_time(os.path.realpath(path), before.st_mtime_ns)
         return report
 
 

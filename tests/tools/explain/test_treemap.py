@@ -1,33 +1,14 @@
 """The page of `explain --html`, in a real browser."""
 
-import shutil
-
 import pytest
 import torch
 
 import tensorkeep as tk
-
-playwright = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
-playwright.expect.set_options(timeout=30_000)  # As long as its other waits, for busy machines.
-
-BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "chrome"))), None)
-OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-MARKUP = "</script><img src=x onerror=document['title']='run'><!--"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not BROWSER:
-        pytest.skip("there is no chromium on PATH")
-    with playwright.sync_playwright() as driver:
-        flags = ["--disable-gpu", "--disable-quic", "--no-first-run", *OFFLINE]
-        browser = driver.chromium.launch(executable_path=BROWSER, args=flags)
-        yield browser
-        browser.close()
+from tests.browser import MARKUP, browser, playwright  # noqa: F401
 
 
 @pytest.fixture
-def visit(browser, tmp_path):
+def visit(browser, tmp_path):  # noqa: F811
     """Opens the page of an object. Afterwards, it must have raised nothing and fetched nothing."""
     page, errors, requests = browser.new_page(), [], []
     page.on("pageerror", lambda error: errors.append(error))

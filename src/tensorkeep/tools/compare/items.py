@@ -6,11 +6,11 @@ import datetime
 import decimal
 import fractions
 import pathlib
-import reprlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -19,13 +19,15 @@ from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.limits import Budget
 from tensorkeep.core.roles.arrays import is_array
 from tensorkeep.core.tensors.storage import Storage
-from tensorkeep.core.tensors.views import flat_view
+from tensorkeep.core.tensors.views import Tensor, flat_view
+from tensorkeep.core.tree.copier import Copier, Steps
 from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Node, is_tensor, nodes, parts
-from tensorkeep.core.tree.paths import module_fields, walk
+from tensorkeep.core.tree.paths import children, module_fields, walk
+from tensorkeep.errors import TensorkeepError
 from tensorkeep.frameworks.materialize import Materializer
 from tensorkeep.frameworks.stand_ins import TorchName, TorchSize
 from tensorkeep.pickling.numpy_arrays import as_array, modern_name
-from tensorkeep.tools.compare.set_order import with_ordered_sets
+from tensorkeep.tools.describe import object_text
 
 # A "branch" holds other items. A "link" is a branch whose items are listed under another path.
 ContentKind = Literal["tensor", "value", "branch", "link"]
@@ -37,6 +39,8 @@ _VALUE_TYPES = (
     *(datetime.date, datetime.time, datetime.timedelta, datetime.timezone),
     *(decimal.Decimal, fractions.Fraction, pathlib.PurePath),
 )
+_SETS = (set, frozenset)
+_MOST_PARTS = 64  # of a member that decide its place
 
 
 class Content(NamedTuple):
@@ -57,7 +61,7 @@ class Item:
 @collector_paused()
 def list_contents(root: Node) -> dict[tuple[str, int], Item]:
     """Items by path, parents first. The number tells apart those that spell their paths alike."""
-    root = with_ordered_sets(root)
+    root = _with_ordered_sets(root)
     classifier = _Classifier(root)
     items: list[Item] = []
     homes: dict[int, str] = {}
@@ -108,7 +112,7 @@ def same_value(a: Any, b: Any) -> bool:
     return bool(a == b)
 
 
-def describe(content: Content) -> str:
+def content_text(content: Content) -> str:
     """A few words for a report."""
     kind, name, value = content
     if kind == "tensor":
@@ -116,33 +120,13 @@ def describe(content: Content) -> str:
         notes = [note for note in (name, value.layout) if note not in ("tensor", "strided")]
         return " ".join([f"{value.dtype}{shape}", *notes, *(["meta"] if value.is_meta else [])])
     if kind == "value":
-        return _SHORT.repr(value)
+        return object_text(value)
     return f"the {name[:200]} at {value[:200]!r}" if kind == "link" else name[:200]
 
 
 def _is_leaf(item: Item) -> bool:
     """Whether what the walk finds below it only spells it out. Tensors may have attributes."""
     return item.content.kind in ("value", "link") or item.content.type == "numpy array"
-
-
-class _Short(reprlib.Repr):
-    def __init__(self) -> None:
-        super().__init__()
-        self.maxstring = self.maxother = 80
-
-    def repr_int(self, x: int, level: int) -> str:
-        return repr(x) if x.bit_length() < 256 else f"<an integer of {x.bit_length():,} bits>"
-
-    def repr_bytes(self, x: bytes, level: int) -> str:
-        return repr(x[:24]) + (f"... ({len(x):,} bytes)" if len(x) > 24 else "")
-
-    def repr_Global(self, x: Global, level: int) -> str:  # noqa: N802 - reprlib goes by type name
-        return str(x)[:200]
-
-    repr_bytearray = repr_bytes
-
-
-_SHORT = _Short()
 
 
 class _Classifier:
@@ -202,3 +186,79 @@ class _Classifier:
 
 def _class_name(call: Call) -> str:
     return str(modern_name(Global.parse(call.name)))
+
+
+def _with_ordered_sets(root: Node) -> Node:
+    """The tree, in which each set that `==` cannot compare has become a call with sorted items.
+
+    Objects and tensors hash by address, so two readings of one set give them in different orders.
+    """
+    if not any(_needs_order(node) for node in nodes(root)):
+        return root
+    return _Orderer(_ranks(root)).copy(root)
+
+
+class _Orderer(Copier):
+    def __init__(self, ranks: dict[int, int]) -> None:
+        super().__init__()
+        self._ranks = ranks
+
+    def container(self, node: Node) -> Steps:
+        if not _needs_order(node):
+            return (yield from super().container(node))
+        copy = self.copies[id(node)] = Call(Global("", type(node).__name__))
+        members = sorted(
+            node, key=lambda member: (self._ranks.get(id(member), -1), _sort_key(member))
+        )
+        copy.items = yield from self.each(members)
+        return copy
+
+
+def _needs_order(node: Node) -> bool:
+    return type(node) in _SETS and not all(map(_equals_its_copy, node))
+
+
+def _equals_its_copy(member: Node) -> bool:
+    if type(member) in ATOMS:
+        return bool(member == member)
+    return all(type(node) in (tuple, frozenset, Global) for node in nodes(member))
+
+
+def _ranks(root: Node) -> dict[int, int]:
+    """Numbers what can be reached without entering a set, such as the parameters of a model."""
+    ranks, queue = {id(root): 0}, deque([root])
+    while queue:
+        node = queue.popleft()
+        for child in () if type(node) in _SETS else children(node):
+            if type(child.value) not in ATOMS and id(child.value) not in ranks:
+                ranks[id(child.value)] = len(ranks)
+                queue.append(child.value)
+    return ranks
+
+
+def _sort_key(member: Node) -> list[str]:
+    found = [member]
+    for node in found:
+        if type(node) not in _SETS:
+            found += islice(parts(node), _MOST_PARTS - len(found))
+    return [_sort_text(node) for node in found]
+
+
+def _sort_text(node: Node) -> str:
+    if type(node) is int:
+        return hex(node % (1 << 256))
+    if type(node) in (str, bytes):
+        return repr(node[:256])
+    if type(node) in ATOMS or type(node) is Global:
+        return repr(node)
+    return f"{node!r}{_first_bytes(node)!r}" if type(node) is Tensor else type(node).__name__
+
+
+def _first_bytes(tensor: Tensor) -> bytes:
+    head = bytearray(min(tensor.nbytes, 64))
+    try:
+        if not tensor.fault():
+            tensor.row_major().read_into(0, memoryview(head))
+    except TensorkeepError:
+        pass  # it is meta, or else the comparison itself will say what is wrong
+    return bytes(head)

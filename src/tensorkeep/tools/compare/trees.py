@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from math import prod
 from typing import Any, Literal
 
 from tensorkeep.core.progress import Meter, Progress
+from tensorkeep.core.roles.classify import USES, classify
+from tensorkeep.core.roles.counters import Counters
 from tensorkeep.core.tensors.views import AnyTensor
-from tensorkeep.core.tree.nodes import Node
+from tensorkeep.core.tree.nodes import Node, is_tensor
+from tensorkeep.core.tree.paths import walk
 from tensorkeep.files.threads import cores, run_all
-from tensorkeep.tools.compare.checksums import WORTH_A_THREAD, Pair, exact_copies
-from tensorkeep.tools.compare.child_order import other_order
-from tensorkeep.tools.compare.distance import Comparer, TensorDistance
-from tensorkeep.tools.compare.items import Content, Item, describe, list_contents, same_value
-from tensorkeep.tools.compare.ties import lost_ties
+from tensorkeep.tools.compare.items import Content, Item, content_text, list_contents, same_value
+from tensorkeep.tools.compare.tensors import (
+    WORTH_A_THREAD,
+    Comparer,
+    Pair,
+    TensorDistance,
+    exact_copies,
+    lost_ties,
+)
 from tensorkeep.values.stream import Workload, bytes_behind
 
 DifferenceKind = Literal[
@@ -24,6 +31,7 @@ DifferenceKind = Literal[
 ]
 ItemsByPath = Mapping[tuple[str, int], Item]
 _MOST_THREADS = 4  # each holds a few buffers
+_MOST_SHOWN = 6
 
 
 @dataclass(frozen=True)
@@ -39,9 +47,7 @@ class Difference:
 @dataclass
 class Comparison:
     differences: list[Difference] = field(default_factory=list)
-    tensors: list[TensorDistance] = field(
-        default_factory=list
-    )  # each pair whose values were compared
+    tensors: list[TensorDistance] = field(default_factory=list)  # each pair that was compared
 
 
 def compare_trees(
@@ -77,8 +83,12 @@ def compare_contents(
             if _same_shape(one, other):
                 path = f"{left.path}#{key[1] + 1}" if left.path in tensors[0] else left.path
                 tensors[0][path], tensors[1][path] = one, other
-    result.differences += [Difference("removed", *_words(i), "") for i in _unmatched(a, b)]
-    result.differences += [Difference("added", i.path, "", _words(i)[1]) for i in _unmatched(b, a)]
+    result.differences += [
+        Difference("removed", i.path, content_text(i.content), "") for i in _unmatched(a, b)
+    ]
+    result.differences += [
+        Difference("added", i.path, "", content_text(i.content)) for i in _unmatched(b, a)
+    ]
 
     views = [view for side in tensors for tensor in side.values() for view in tensor.views()]
     workload = Workload({view.storage for view in views if not view.is_meta})
@@ -115,27 +125,27 @@ def _compare_values(
         for pair, path in paths.items():
             if pair in copies:
                 measure_ahead(pair, path, True)
-            elif sizes[path] >= WORTH_A_THREAD and not any(map(_is_hollow, pair)):
+            elif sizes[path] >= WORTH_A_THREAD and not any(map(_is_meta, pair)):
                 large.append(partial(measure_ahead, pair, path, False))
         run_all(large, min(cores(), _MOST_THREADS))
     for path, one in a.items():
         pair = (one, b[path])
-        hollow = [_is_hollow(tensor) for tensor in pair]
-        kind: DifferenceKind | None = "values" if hollow[0] != hollow[1] else None
-        if not any(hollow):
+        meta = [_is_meta(tensor) for tensor in pair]
+        kind: DifferenceKind | None = "values" if meta[0] != meta[1] else None
+        if not any(meta):
             if pair not in measured:
                 measured[pair] = comparer.measure(path, *pair)
             if gap := measured[pair]:
                 result.tensors.append(replace(gap, path=path))
             kind = "shape" if not gap else "values" if gap.beyond_tolerance else None
         if kind:
-            words = [describe(Content("tensor", "tensor", tensor)) for tensor in pair]
+            words = [content_text(Content("tensor", "tensor", tensor)) for tensor in pair]
             result.differences.append(Difference(kind, path, *words))
         if path not in ahead:
             meter.advance(sizes[path])
 
 
-def _is_hollow(tensor: AnyTensor) -> bool:
+def _is_meta(tensor: AnyTensor) -> bool:
     return any(view.is_meta for view in tensor.views())
 
 
@@ -163,8 +173,8 @@ def _differences(a: Item, b: Item, values: dict[tuple[int, int], bool]) -> Itera
     elif left.kind != right.kind or left.value != right.value:
         kinds = ["sharing" if "link" in (left.kind, right.kind) else "value"]
     for kind in kinds:
-        yield Difference(kind, a.path, describe(left), describe(right))
-    if words := other_order(a.layers, b.layers):
+        yield Difference(kind, a.path, content_text(left), content_text(right))
+    if words := _other_order(a.layers, b.layers):
         yield Difference("order", a.path, *words)
     siblings = a.parent and b.parent and a.parent.path == b.parent.path
     if siblings and a.key_type and b.key_type and a.key_type is not b.key_type:
@@ -174,17 +184,17 @@ def _differences(a: Item, b: Item, values: dict[tuple[int, int], bool]) -> Itera
 
 
 def _unequal(path: str, a: Content, b: Content) -> Difference:
-    """Lists may be long, so point at where they part."""
+    """Lists may be long, so this names the first item that differs."""
     left: Any = a.value
     right: Any = b.value
     if type(left) not in (list, tuple):
-        return Difference("value", path, describe(a), describe(b))
+        return Difference("value", path, content_text(a), content_text(b))
     if len(left) != len(right):
         return Difference(
-            "value", path, *(f"{len(c.value):,} items: {describe(c)}" for c in (a, b))
+            "value", path, *(f"{len(c.value):,} items: {content_text(c)}" for c in (a, b))
         )
     at = list(map(same_value, left, right)).index(False)
-    words = [describe(Content("value", "", values[at])) for values in (left, right)]
+    words = [content_text(Content("value", "", values[at])) for values in (left, right)]
     return Difference("value", f"{path}.{at}" if path else str(at), *words)
 
 
@@ -209,9 +219,66 @@ def _unmatched(items: ItemsByPath, others: ItemsByPath) -> Iterator[Item]:
             yield item
 
 
-def _words(item: Item) -> tuple[str, str]:
-    return item.path, describe(item.content)
-
-
 def _same_shape(a: AnyTensor, b: AnyTensor) -> bool:
     return a.shape == b.shape and (a.layout == "nested") == (b.layout == "nested")
+
+
+def _other_order(a: Sequence[object], b: Sequence[object]) -> tuple[str, str] | None:
+    """The children that both have, from the first that is out of order. None if none is."""
+    if a == b:
+        return None
+    shared = set(a) & set(b)
+    left, right = ([name for name in side if name in shared] for side in (a, b))
+    if left == right:
+        return None
+    start = next(at for at, name in enumerate(left) if name != right[at])
+    return _names_from(left, start), _names_from(right, start)
+
+
+def state_dict_order_notes(a: Node, b: Node) -> Iterator[str]:
+    """A state dict lists the modules that it came from. It loads in any order, hence a note."""
+    others = _listed_modules(b)
+    for path, modules in _listed_modules(a).items():
+        if words := _other_order(modules, others.get(path, ())):
+            which = f"the state dicts at {path!r}" if path else "the state dicts"
+            yield f"{which} come from modules in another order: {words[0]} -> {words[1]}"
+
+
+def _listed_modules(root: Node) -> dict[str, list[object]]:
+    found = ((visit.path, getattr(visit.value, "_metadata", None)) for visit in walk(root))
+    return {path: list(listed) for path, listed in found if isinstance(listed, dict)}
+
+
+def _names_from(names: list[object], start: int) -> str:
+    shown = [str(name)[:80] for name in names[start : start + _MOST_SHOWN]]
+    more = start + _MOST_SHOWN < len(names)
+    return ", ".join(["..."] * bool(start) + shown + ["..."] * more)
+
+
+def ranked(found: Comparison, tree: Node, items: ItemsByPath) -> Comparison:
+    """Weights, then optimizer state, then the rest, each by relative change.
+
+    The norms of counters and of integers, such as random state, mean nothing, so they come last.
+    """
+    if not any(gap.different for gap in found.tensors):
+        return found
+    classified, counters = classify(tree), Counters()
+    uses = {used.visit.path: USES.index(used.use) for used in classified}
+    visits = [used.visit for used in classified if is_tensor(used.visit.value)]
+    bookkeeping = {visit.path for visit in visits if visit in counters} | {
+        item.path
+        for item in items.values()
+        if item.content.kind == "tensor" and item.content.value.dtype.kind in ("int", "bool")
+    }
+
+    def rank(gap: TensorDistance) -> tuple[bool, bool, int, float]:
+        use = uses.get(gap.path, len(USES))
+        return not gap.different, gap.path in bookkeeping, use, -gap.relative_change
+
+    tensors = sorted(found.tensors, key=rank)
+    places = {gap.path: at for at, gap in enumerate(tensors)}
+    last = len(places)
+    differences = sorted(
+        found.differences, key=lambda d: places.get(d.path, last) if d.kind == "values" else last
+    )
+    return Comparison(differences, tensors)

@@ -12,8 +12,8 @@ from tensorkeep.files.places import Place, StorageOptions, name_of
 from tensorkeep.formats.detect import open_content
 from tensorkeep.formats.document import ReadOptions
 from tensorkeep.interop.archives.paths import open_place
-from tensorkeep.tools.explain.file import ExplainReport, explain_document, explain_live
 from tensorkeep.tools.explain.folder import explain_folder
+from tensorkeep.tools.explain.report import ExplainReport, explain_document, explain_live
 from tensorkeep.tools.live import is_live
 
 __all__ = ["ExplainReport", "explain"]

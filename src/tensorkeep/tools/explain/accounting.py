@@ -59,7 +59,7 @@ _BYTES_PER_NODE = {float: 9, int: 3, bool: 1, type(None): 1}
 
 
 @dataclass(slots=True)
-class Entry:
+class ByteEntry:
     kind: EntryKind
     path: str
     nbytes: int
@@ -74,7 +74,7 @@ class Entry:
 
 def tensor_entries(
     tree: Node, used: Sequence[Used], progress: Progress, copies: bool = True
-) -> list[Entry]:
+) -> list[ByteEntry]:
     """Entries that add up to the bytes that the tree's storages take in their file."""
     users: dict[Storage, list[tuple[Used, Tensor | None]]] = {}
     plain_data = _plain_data(used)
@@ -96,7 +96,7 @@ def tensor_entries(
         for group in (identical_storages(compacted, progress) if copies else ())
         for copy in group[1:]
     }
-    entries: list[Entry] = []
+    entries: list[ByteEntry] = []
     for base, on_it in users.items():
         if type(base) is MetaStorage or not base.nbytes:
             continue
@@ -109,7 +109,7 @@ def tensor_entries(
     return entries
 
 
-def pickle_entries(tree: Node, used: Sequence[Used], nbytes: int) -> list[Entry]:
+def pickle_entries(tree: Node, used: Sequence[Used], nbytes: int) -> list[ByteEntry]:
     """Divide a pickle between its large values, by estimate, and the structure around them.
 
     The arrays that `tensor_entries` has counted are left out.
@@ -122,19 +122,19 @@ def pickle_entries(tree: Node, used: Sequence[Used], nbytes: int) -> list[Entry]
     rest = nbytes - sum(entry.nbytes for entry in entries)
     if rest < 0:
         return rescaled(entries, nbytes)
-    return [*entries, Entry("structure", "", rest, "names, shapes and small values")]
+    return [*entries, ByteEntry("structure", "", rest, "names, shapes and small values")]
 
 
-def unused_entries(unused: Iterable[Unused]) -> Iterator[Entry]:
+def unused_entries(unused: Iterable[Unused]) -> Iterator[ByteEntry]:
     for kind, path, _, storages in unused:
-        yield Entry(kind, path, sum(map(stored_bytes, storages)), _UNUSED_TEXTS[kind])
+        yield ByteEntry(kind, path, sum(map(stored_bytes, storages)), _UNUSED_TEXTS[kind])
 
 
 def stored_bytes(storage: Storage) -> int:
     return _base(storage).nbytes
 
 
-def rescaled(entries: list[Entry], total: int) -> list[Entry]:
+def rescaled(entries: list[ByteEntry], total: int) -> list[ByteEntry]:
     """The entries in the same proportions, adding up to exactly `total`."""
     sizes = [entry.nbytes for entry in entries]
     if sum(sizes) == total:
@@ -182,7 +182,7 @@ def _storage_of(user: Used, view: Tensor | None) -> Storage:
 
 def _storage_entries(
     users: list[tuple[Used, Tensor | None]], whole: int, kept: int
-) -> Iterator[Entry]:
+) -> Iterator[ByteEntry]:
     """Bytes go to the first use that reaches them, and are shared out among its tensors."""
     distinct: dict[Hashable, tuple[Tensor | None, list[Used]]] = {}
     for user, view in sorted(users, key=lambda pair: USES.index(pair[0].use)):
@@ -199,11 +199,13 @@ def _storage_entries(
         sizes = [min(view.nbytes, whole) if view else whole for view, _ in members]
         for (_, aliases), share in zip(members, _shares(sizes, reached - done), strict=True):
             visit = aliases[0].visit
-            yield Entry(use, visit.path, share, tensor_text(visit.value), aliases)
+            yield ByteEntry(use, visit.path, share, tensor_text(visit.value), aliases)
         done = reached
     if done < whole:
         on_it = [user for user, _ in users]
-        yield Entry("unreached", on_it[0].visit.path, whole - done, "rest of its storage", on_it)
+        yield ByteEntry(
+            "unreached", on_it[0].visit.path, whole - done, "rest of its storage", on_it
+        )
 
 
 def _reached(views: Iterable[Tensor | None], most: int) -> int:
@@ -219,9 +221,9 @@ class _Tally:
     entries_before: int
 
 
-def _large_values(tree: Node, least: int, plain_data: set[Tensor]) -> list[Entry]:
+def _large_values(tree: Node, least: int, plain_data: set[Tensor]) -> list[ByteEntry]:
     """The smallest branches without tensors that take at least `least` bytes."""
-    entries: list[Entry] = []
+    entries: list[ByteEntry] = []
     counted: set[int] = set()
     tallies: list[_Tally] = []
 
@@ -235,7 +237,7 @@ def _large_values(tree: Node, least: int, plain_data: set[Tensor]) -> list[Entry
                 text = tensor_text(value) if is_tensor(value) else value_text(value)
                 text = text or kind_text(value)
                 entries[done.entries_before :] = [
-                    Entry("pickled", done.visit.path, done.nbytes, text)
+                    ByteEntry("pickled", done.visit.path, done.nbytes, text)
                 ]
             if tallies:
                 tallies[-1].nbytes += done.nbytes

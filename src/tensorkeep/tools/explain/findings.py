@@ -15,7 +15,7 @@ from tensorkeep.core.roles.quantized import QuantizedLayers
 from tensorkeep.core.roles.scratch import DECLARATION
 from tensorkeep.core.tree.nodes import is_tensor
 from tensorkeep.errors import listing
-from tensorkeep.tools.explain.accounting import Entry, wasted_as_text
+from tensorkeep.tools.explain.accounting import ByteEntry, wasted_as_text
 from tensorkeep.tools.explain.fixes import Fixes, exactly
 
 
@@ -103,7 +103,7 @@ class Finding:
 
 
 class Findings:
-    def __init__(self, entries: list[Entry], used: Sequence[Used], fixes: Fixes) -> None:
+    def __init__(self, entries: list[ByteEntry], used: Sequence[Used], fixes: Fixes) -> None:
         self._entries = entries
         self._used = used
         self._fixes = fixes
@@ -111,7 +111,7 @@ class Findings:
 
     def all(self) -> list[Finding]:
         """Largest first."""
-        groups: dict[tuple[str, str], list[Entry]] = {}
+        groups: dict[tuple[str, str], list[ByteEntry]] = {}
         for entry in self._entries:
             kind = "candidate" if entry.kind == "attribute" else entry.kind
             if kind in WASTES and entry.nbytes:
@@ -157,7 +157,7 @@ class Findings:
         is_in_doubt = any(entry.kind == "uncertain" for entry in self._entries)
         return has_values and not is_in_doubt and not any(tensor.is_meta for tensor in tensors)
 
-    def _finding(self, kind: str, path: str, entries: list[Entry]) -> Finding | None:
+    def _finding(self, kind: str, path: str, entries: list[ByteEntry]) -> Finding | None:
         """None where it is too small to tell."""
         waste, size, shrink = WASTES[kind], _size(entries), self._fixes.shrink
         detail, fix = entries[0].original, shrink(waste.flag)
@@ -198,7 +198,7 @@ class Findings:
             return [exactly(path) for path in dict.fromkeys(paths)]
         return list(patterns)
 
-    def _evidence(self, entries: list[Entry]) -> Iterator[str]:
+    def _evidence(self, entries: list[ByteEntry]) -> Iterator[str]:
         first = entries[0].users[0]
         tensors = [e.users[0].visit.value for e in entries if is_tensor(e.users[0].visit.value)]
         more = f" and {count_text(len(entries) - 1, 'more tensor')}" if len(entries) > 1 else ""
@@ -256,7 +256,7 @@ def _warning(kind: str, path: str, cause: str, fix: str) -> Finding:
     return Finding(kind, path, 0, cause, fix, "Nothing.")
 
 
-def _place(entry: Entry) -> str:
+def _place(entry: ByteEntry) -> str:
     """The path under which an entry is told: a whole optimizer or attribute is one finding."""
     if entry.kind not in ("optimizer", "scratch", "attribute") or not entry.users:
         return entry.path
@@ -266,5 +266,5 @@ def _place(entry: Entry) -> str:
     return place.path
 
 
-def _size(entries: list[Entry]) -> int:
+def _size(entries: list[ByteEntry]) -> int:
     return sum(entry.nbytes for entry in entries)

@@ -1,33 +1,42 @@
-"""`explain` of a folder or an archive: that of a file, for each checkpoint below it, summed."""
+"""`explain` of a folder or an archive: its checkpoints summed, and what can be won back."""
 
 from __future__ import annotations
 
+import os
+import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, count_text, size_text, table
-from tensorkeep.errors import TensorkeepError, listing
+from tensorkeep.errors import listing
+from tensorkeep.files import places
 from tensorkeep.files.folders import Folder
+from tensorkeep.formats import shards
 from tensorkeep.formats.document import ReadOptions
-from tensorkeep.formats.search import Failure, Found
+from tensorkeep.formats.search import Found
 from tensorkeep.tools.explain.accounting import CATEGORIES
-from tensorkeep.tools.explain.file import ExplainReport, explain_document
 from tensorkeep.tools.explain.findings import WASTES
-from tensorkeep.tools.explain.reclaim import Explained, Reclaimable, advice_on, reclaimable
-from tensorkeep.tools.explain.treemap import Advice
-from tensorkeep.tools.folders.in_place import obstacle
-from tensorkeep.tools.folders.runs import position_of
-from tensorkeep.tools.folders.survey import OtherFile, Survey, failure_text, in_natural_order
+from tensorkeep.tools.explain.report import Advice, ExplainReport, explain_document
+from tensorkeep.tools.folders import (
+    OtherFile,
+    Position,
+    each_checkpoint,
+    failure_text,
+    position_of,
+    superseded,
+    why_not_in_place,
+)
 
 _MOST_ROWS = 12
 _SUSPECT = ("all_meta", "some_meta", "all_empty")  # many a sound file of a run has no tensors
 
 
 @dataclass(frozen=True)
-class Run:
+class RunSize:
     path: str
     """Of its folder, from the one that was named."""
     bytes: int
@@ -47,7 +56,7 @@ class FolderExplainReport(ExplainReport):
     """Its bytes, categories and findings are those of all its readable checkpoints."""
 
     files: list[ExplainReport]
-    runs: list[Run]  # largest first
+    runs: list[RunSize]  # largest first
     reclaimable: list[Reclaimable]  # largest first
     unreadable: list[Unreadable]
     not_looked_at: list[OtherFile]
@@ -92,12 +101,22 @@ class FolderExplainReport(ExplainReport):
 
 
 def explain_folder(folder: Folder, options: ReadOptions, progress: Progress) -> FolderExplainReport:
-    survey = Survey(folder, options)
-    explained, failures = _explain_each(survey, progress)
+    model = shards.model_among(folder.names())
+
+    def explain_one(found: Found, _: Progress) -> Explained:
+        assert found.document
+        # Looking for equal tensors reads some, so it is done only for the folder's own model.
+        with collector_paused():
+            report = explain_document(found.document, progress, found.path in ("", model))
+        facts = found.nbytes, position_of(found), found.is_member, not why_not_in_place(found)
+        return Explained(found.path, replace(report, file=found.name), *facts, found.is_folder)
+
+    survey = each_checkpoint(folder, options, explain_one)
+    explained, failures = survey.results, survey.failures
     if not explained:
-        raise failures[0][1] if failures else survey.nothing_found()
+        raise failures[0].error if failures else survey.nothing_found()
     reports = [each.report for each in explained]
-    items = reclaimable(folder, explained, progress)
+    items = reclaimable(folder, explained)
     findings = [finding for report in reports for finding in report.findings]
     notes = reports[0].notes if len(reports) == 1 else list(_notes(explained, items))
     return FolderExplainReport(
@@ -115,31 +134,9 @@ def explain_folder(folder: Folder, options: ReadOptions, progress: Progress) -> 
         files=reports,
         runs=_runs(explained),
         reclaimable=items,
-        unreadable=[Unreadable(f.name, f.nbytes, failure_text(error)) for f, error in failures],
-        not_looked_at=survey.others,
+        unreadable=[Unreadable(f.name, f.nbytes, failure_text(f.error)) for f in failures],
+        not_looked_at=survey.passed_over,
     )
-
-
-def _explain_each(
-    survey: Survey, progress: Progress
-) -> tuple[list[Explained], list[tuple[Found, Failure]]]:
-    explained, failures = [], []
-    for found in survey:
-        try:
-            if found.error:
-                failures.append((found, found.error))
-            elif found.document:
-                # Looking for copies among tensors reads some, so only the folder's model gets it.
-                with collector_paused():
-                    report = explain_document(
-                        found.document, progress, survey.stands_for_all(found)
-                    )
-                facts = found.files, position_of(found), found.is_member, not obstacle(found)
-                named = replace(report, file=found.name)
-                explained.append(Explained(found.path, named, *facts, found.is_folder))
-        except (TensorkeepError, OSError) as error:
-            failures.append((found, error))
-    return sorted(explained, key=lambda each: in_natural_order(each.path)), failures
 
 
 def _notes(explained: list[Explained], items: list[Reclaimable]) -> Iterator[str]:
@@ -159,12 +156,14 @@ def _notes(explained: list[Explained], items: list[Reclaimable]) -> Iterator[str
     yield "Equal tensors within one file show when you explain that file."
 
 
-def _runs(explained: list[Explained]) -> list[Run]:
+def _runs(explained: list[Explained]) -> list[RunSize]:
     by_run: dict[str, list[ExplainReport]] = {}
     for each in explained:
         by_run.setdefault(each.position.run, []).append(each.report)
     runs = [
-        Run(path, sum(r.file_bytes for r in reports), _summed(reports), [r.file for r in reports])
+        RunSize(
+            path, sum(r.file_bytes for r in reports), _summed(reports), [r.file for r in reports]
+        )
         for path, reports in by_run.items()
     ]
     return sorted(runs, key=lambda run: -run.bytes)
@@ -183,3 +182,129 @@ def _row(name: str, categories: dict[str, int], detail: str) -> tuple[str, ...]:
     largest = [(key, n) for key, n in Counter(categories).most_common(3) if n > whole // 20]
     shares = ", ".join(f"{n / whole:.0%} {CATEGORIES[key]}" for key, n in largest)
     return name, size_text(whole), detail, shares
+
+
+class Explained(NamedTuple):
+    """One checkpoint of a folder."""
+
+    path: str
+    report: ExplainReport
+    nbytes: int  # of its files
+    position: Position
+    is_member: bool  # of an archive, in which nothing can be changed
+    can_shrink_in_place: bool
+    is_folder: bool
+
+
+@dataclass(frozen=True)
+class Reclaimable:
+    kind: str
+    bytes: int
+    estimated: bool
+    files: list[str]
+    cause: str
+    fix: str
+    loses: str
+
+
+class _Shrink(NamedTuple):
+    kind: str  # of the findings that it fixes
+    flags: tuple[str, ...]
+    title: str
+    loses: str = ""  # if it differs from what it loses in one file
+
+
+_SHRINKS = [
+    _Shrink("unreached", (), "{} that no tensor reaches"),
+    _Shrink(
+        "optimizer",
+        ("--drop-optimizer", "--keep-newest", "--force"),
+        "{} of optimizer state in all but the newest checkpoints",
+        "The ability to resume exactly from any but the newest checkpoint of each run.",
+    ),
+    _Shrink("scratch", ("--drop-scratch", "--force"), "{} of scratch"),
+]
+_TITLES = {each.kind: each.title for each in _SHRINKS} | {
+    "archive": "{} saved by an archive",
+}
+_WORTH_ARCHIVING = 1 << 20
+
+
+def reclaimable(top: Folder, found: Sequence[Explained]) -> list[Reclaimable]:
+    """Largest first."""
+    on_disk = [each for each in found if not each.is_member]
+    items = [*_shrinks(top.name, on_disk), *_archived(top, on_disk)]
+    return sorted(items, key=lambda item: -item.bytes)
+
+
+def advice_on(item: Reclaimable) -> Advice:
+    size = f"About {size_text(item.bytes)}" if item.estimated else size_text(item.bytes)
+    files = item.files[0] if len(item.files) == 1 else count_text(len(item.files), "file")
+    title = f"{_TITLES[item.kind].format(size)}: {files}"
+    return Advice(title, item.bytes, item.cause, item.fix, item.loses)
+
+
+def _shrinks(folder: str, found: list[Explained]) -> Iterator[Reclaimable]:
+    resumable = (each for each in found if each.report.categories["optimizer"])
+    older = superseded((each.path, each.position) for each in resumable)
+    for shrink in _SHRINKS:
+        concerned = [
+            each
+            for each in found
+            if _wasted(each, shrink) and (shrink.kind != "optimizer" or each.path in older)
+        ]
+        waste = WASTES[shrink.kind]
+        loses = shrink.loses or waste.loses
+        if in_place := [each for each in concerned if each.can_shrink_in_place]:
+            fix = shlex.join(
+                ["tensorkeep", "shrink", "--in-place", _argument(folder), *shrink.flags]
+            )
+            yield _item(shrink, in_place, waste.cause, fix, loses)
+        if others := [each for each in concerned if not each.can_shrink_in_place]:
+            findings = (finding for each in others for finding in each.report.findings)
+            fix = " && ".join({f.fix: None for f in findings if f.kind == shrink.kind})
+            cause = f"{waste.cause} This cannot be fixed in place, so delete the old files after."
+            yield _item(shrink, others, cause, fix, loses)
+
+
+def _wasted(checkpoint: Explained, shrink: _Shrink) -> int:
+    return sum(each.bytes for each in checkpoint.report.findings if each.kind == shrink.kind)
+
+
+def _item(shrink: _Shrink, found: list[Explained], cause: str, fix: str, loses: str) -> Reclaimable:
+    size, files = sum(_wasted(each, shrink) for each in found), [each.report.file for each in found]
+    return Reclaimable(shrink.kind, size, False, files, cause, fix, loses)
+
+
+def _archived(top: Folder, found: list[Explained]) -> Iterator[Reclaimable]:
+    sizes = [each.nbytes for each in found]
+    if len(found) < 2 or sum(sizes) < _WORTH_ARCHIVING:
+        return
+    from tensorkeep.archiving.estimate import Candidate, estimate_archived
+
+    candidates = [
+        Candidate(each.path, size, each.position.modified, each.is_folder)
+        for each, size in zip(found, sizes, strict=True)
+        if size
+    ]
+    left = estimate_archived(top, candidates)
+    if left > 0.95 * sum(sizes):
+        return
+    words = ["tensorkeep", "archive", _argument(top.name)]
+    if places.is_remote(top.name):
+        words.append(f"{top.name.rstrip('/')}.tka")
+    else:
+        place = os.path.normpath(top.name)
+        is_named = os.path.basename(place) not in ("", ".", "..")
+        words += [_argument(f"{place if is_named else os.path.abspath(place)}.tka"), "--remove"]
+    cause = (
+        f"Estimated from samples: these checkpoints would take about {left / sum(sizes):.0%} of "
+        "their size in one archive, from which tensorkeep loads them in place."
+    )
+    loses = "No bytes, but other programs can read the files only after `tensorkeep extract`."
+    files = [each.report.file for each in found]
+    yield Reclaimable("archive", sum(sizes) - left, True, files, cause, shlex.join(words), loses)
+
+
+def _argument(path: str) -> str:
+    return f"./{path}" if path.startswith("-") else path

@@ -20,7 +20,7 @@ from tensorkeep.core.tree.nodes import Call, Node, is_tensor, nodes
 from tensorkeep.core.tree.paths import Visit, children, edit, is_module, walk
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.pickling.array_records import is_in_a_record
-from tensorkeep.tools.compare.items import Item, describe, list_contents
+from tensorkeep.tools.compare.items import Item, content_text, list_contents
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def flat_tensors(root: Node, left_out: list[LeftOut]) -> dict[str, AnyTensor]:
             tensors[name] = without_array_form(item.content.value)
         elif item not in holders and item.parent in holders:
             left_out.append(
-                LeftOut(item.path or "<all>", f"it is not a tensor: {describe(item.content)}")
+                LeftOut(item.path or "<all>", f"it is not a tensor: {content_text(item.content)}")
             )
     return tensors
 

@@ -15,8 +15,7 @@ from tensorkeep.files.sources import SliceSource, Source
 from tensorkeep.formats.document import ReadOptions
 from tensorkeep.frameworks.permissions import Permissions
 from tensorkeep.interop.archives.paths import open_place
-from tensorkeep.tools.verify.file import Audit, VerifyReport
-from tensorkeep.tools.verify.folder import verify_folder
+from tensorkeep.tools.verify.audit import Audit, VerifyReport, verify_folder
 from tensorkeep.tools.verify.safety.search import HazardSearch
 from tensorkeep.tools.verify.safety.verdict import with_hazards, without_checkpoint
 

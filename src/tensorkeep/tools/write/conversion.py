@@ -15,7 +15,7 @@ from tensorkeep.errors import UsageError, listing
 from tensorkeep.formats.catalog import Annex, Format
 from tensorkeep.formats.document import Document
 from tensorkeep.formats.safetensors.writer import why_not
-from tensorkeep.tools.compare.ties import lost_ties
+from tensorkeep.tools.compare.tensors import lost_ties
 from tensorkeep.tools.transforms import state_dicts
 from tensorkeep.tools.transforms.state_dicts import LeftOut
 from tensorkeep.tools.write.draft import Draft

@@ -37,7 +37,7 @@ from tensorkeep.interop.t7.layout import FUNCTION, LEGACY_FUNCTION
 from tensorkeep.pickling.reader import Reading, Transcript
 from tensorkeep.sharded.dcp.contents import index_names, read_indexes
 from tensorkeep.sharded.dcp.metadata import RANK_METADATA
-from tensorkeep.tools.folders.survey import failure_text
+from tensorkeep.tools.folders import failure_text
 from tensorkeep.tools.verify.safety import containers as checks
 from tensorkeep.tools.verify.safety.names import held_bytes, objections
 from tensorkeep.tools.verify.safety.opcodes import would_use_a_name

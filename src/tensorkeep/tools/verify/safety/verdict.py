@@ -7,8 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from tensorkeep.core.tree.foreign import allow_advice
-from tensorkeep.tools.verify.file import Problem, VerifyReport
-from tensorkeep.tools.verify.folder import FileProblem, FolderVerifyReport
+from tensorkeep.tools.verify.audit import FileProblem, FolderVerifyReport, Problem, VerifyReport
 from tensorkeep.tools.verify.safety.search import Hazard
 
 _R = TypeVar("_R", bound=VerifyReport)

@@ -1,33 +1,89 @@
-"""`inspect`: what a checkpoint holds, from its structure alone."""
+"""`inspect`: what a checkpoint holds, and with `--stats` which of its tensors look wrong."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+import re
+import struct
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
+from typing import TYPE_CHECKING
 
 from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.progress import Progress
-from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text
+from tensorkeep.core.report import (
+    Line,
+    Report,
+    count_text,
+    headed_table,
+    note_lines,
+    number_text,
+    size_text,
+)
 from tensorkeep.core.roles.scratch import is_lua_module
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor, Tensor
 from tensorkeep.core.tree.nodes import Call, Global, Node, Table, is_tensor
 from tensorkeep.core.tree.paths import Visit, is_module, walk
 from tensorkeep.core.tree.selection import Matcher, Patterns
-from tensorkeep.errors import UsageError
+from tensorkeep.errors import CorruptError, UsageError
 from tensorkeep.files.places import StorageOptions
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.held import open_held
 from tensorkeep.pickling import numpy_arrays
 from tensorkeep.tools.describe import Texts, kind_text, shortened, tensor_text, value_text
-from tensorkeep.tools.inspect.folding import OutlineNode, draw
-from tensorkeep.tools.inspect.tensors import TensorInfo, scalar_value
 from tensorkeep.tools.live import open_or_capture
+from tensorkeep.tools.outline import OutlineNode, draw
 
+if TYPE_CHECKING:
+    from tensorkeep.values.statistics import Statistics
+
+_LARGEST_STORAGE = 64  # bytes, all of which are read for their checksum
+_STRUCT_CODES = {
+    "float64": "d", "float32": "f", "float16": "e", "bfloat16": "f", "bool": "?",
+    "int64": "q", "int32": "i", "int16": "h", "int8": "b",
+    "uint64": "Q", "uint32": "I", "uint16": "H", "uint8": "B",
+}  # fmt: skip
 _MOST_METADATA = 12
 _MOST_SCALARS = 1000  # that are read without being asked for
 _LONGEST_TEXT = 1000  # that JSON gives whole
+_OUTLIER = 100  # times the size of comparable weights
+_LARGEST_FLOAT16 = 65504
+_MOST_ROWS = 200
+_HEADER = ("tensor", "", "min", "max", "mean", "std", "norm", "")
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    path: str
+    dtype: str
+    shape: tuple[int, ...]
+    layout: str
+    device: str
+    bytes: int
+    tied_to: str | None  # the first path that has the very same elements
+    shares_storage_with: str | None  # the first path on its storage, if that is another view
+    value: complex | None = None  # of a tensor without dimensions, if it was read
+
+    @property
+    def value_text(self) -> str:
+        return str(self.value) if isinstance(self.value, int) else f"{self.value:.7g}"
+
+
+def _scalar_value(tensor: AnyTensor) -> float | None:
+    """The value of an ordinary scalar, read without numpy, which is slow to import."""
+    code = _STRUCT_CODES.get(tensor.dtype.name)
+    if type(tensor) is not Tensor or tensor.shape or not code or tensor.is_meta or tensor.neg:
+        return None
+    if tensor.storage.nbytes > _LARGEST_STORAGE:
+        return None
+    try:
+        raw = tensor.storage.read()[tensor.box.start : tensor.end]
+    except CorruptError:  # the rest can still be listed, and `verify` names the damage
+        return None
+    # A bfloat16 is the upper half of a float32.
+    return struct.unpack(f"<{code}", raw.rjust(struct.calcsize(code), b"\0"))[0]  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True, repr=False)
@@ -106,18 +162,14 @@ def inspect(
         tensors = [info for info, _ in listing.tensors]
         outline: Sequence[str | Line]
         if stats:
-            from tensorkeep.tools.inspect import statistics  # which needs numpy
-
-            tensors = statistics.measured(held.tree, listing.tensors, progress)
-            outline, abridged = list(statistics.statistics_lines(tensors, fold=fold)), False
+            tensors = _measured(held.tree, listing.tensors, progress)
+            outline, abridged = list(_statistics_lines(tensors, fold=fold)), False
         else:
             outline, abridged = draw(listing.root, depth=depth, fold=fold)
         table = Table.of(held.tree) if held.paths else document.table
         others = table.others + Table.of(document.reading.side_effects).others
         names = {name for name in others if type(name) is Global}
-        if (
-            document.format.language == "lua"
-        ):  # where these stand for Lua's own tables and functions
+        if document.format.language == "lua":  # "lua" names its own tables and functions
             names = {name for name in names if name.module != "lua"}
         foreign = _foreign(names) if document.python else names
         return InspectReport(
@@ -178,7 +230,7 @@ class _Listing:
         elif info:
             if not info.shape and self._scalars_left:
                 self._scalars_left -= 1
-                info = replace(info, value=scalar_value(value))
+                info = replace(info, value=_scalar_value(value))
             self.tensors.append((info, value))
             if in_lua_layer and not info.bytes:
                 return
@@ -268,3 +320,102 @@ def _remarks(document: Document, abridged: bool) -> Iterator[str]:
         yield f"{size_text(document.trailing_bytes)} follow this checkpoint in the same file."
     if abridged:
         yield "The tree is abridged. Narrow it with a pattern, or see all of it with --all."
+
+
+@dataclass(frozen=True)
+class MeasuredTensor(TensorInfo):
+    """The first five are of its finite values, and None if it has none."""
+
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    std: float | None = None
+    norm: float | None = None
+    nans: int | None = None  # None for a tensor without values, such as a meta tensor
+    infs: int | None = None
+    suspicious: str | None = None  # why, if it is
+
+
+def _measured(
+    tree: Node, listed: Sequence[tuple[TensorInfo, AnyTensor]], progress: Progress
+) -> list[TensorInfo]:
+    # Only `--stats` pays for importing these, and numpy with them.
+    from tensorkeep.core.roles.classify import classify
+    from tensorkeep.tools.statistics import measure
+
+    found = measure((tensor for _, tensor in listed), progress)
+    weight_paths = {used.visit.path for used in classify(tree) if used.use == "weight"}
+    weights = {
+        info.path: (tensor, found[tensor])
+        for info, tensor in listed
+        if info.path in weight_paths and tensor.dtype.kind == "float" and tensor in found
+    }
+    doubts = dict(_suspicious_weights(weights))
+    return [
+        _with_statistics(info, tensor, found.get(tensor), doubts.get(info.path))
+        for info, tensor in listed
+    ]
+
+
+def _statistics_lines(tensors: Sequence[TensorInfo], *, fold: bool) -> Iterator[str | Line]:
+    """Suspicious tensors come first, so that abridging never hides them."""
+    rows = [tensor for tensor in tensors if isinstance(tensor, MeasuredTensor)]
+    marked = sum(bool(tensor.suspicious) for tensor in rows)
+    rows.sort(key=lambda tensor: not tensor.suspicious)
+    most = _MOST_ROWS if fold else len(rows)
+    yield from headed_table(_HEADER, list(map(_row, rows)), "<<>>>>><", most, marked)
+    read = count_text(sum(tensor.nans is not None for tensor in rows), "tensor")
+    yield ""
+    if marked:
+        yield Line(f"Suspicious: {marked:,} of {read}.", "bad")
+    else:
+        yield Line(f"Nothing looks wrong in {read}.", "good")
+
+
+def _suspicious_weights(
+    weights: Mapping[str, tuple[AnyTensor, Statistics]],
+) -> Iterator[tuple[str, str]]:
+    """A matrix is compared with all matrices, and a vector with its like in the other layers."""
+    from statistics import median_low
+
+    peers: dict[str | None, dict[str, float]] = defaultdict(dict)
+    for path, (tensor, found) in weights.items():
+        is_matrix = len(tensor.shape) > 1
+        if max(-found.min, found.max) > _LARGEST_FLOAT16 and tensor.shape:
+            yield path, "too large for float16"
+        if found.rms:
+            peers[None if is_matrix else re.sub(r"\d+", "0", path)][path] = found.rms
+        elif is_matrix and found.finite:
+            yield path, "all zeros"
+    matrices = median_low(peers[None].values()) if peers.get(None) else 0
+    for sizes in peers.values():
+        usual = max(median_low(sizes.values()), matrices)  # or a bias near zero would set the scale
+        for path, size in sizes.items():
+            if size > _OUTLIER * usual:
+                yield path, f"{number_text(size / usual)} times as large as similar weights"
+
+
+def _with_statistics(
+    info: TensorInfo, tensor: AnyTensor, found: Statistics | None, doubt: str | None
+) -> MeasuredTensor:
+    from tensorkeep.values.stream import all_values
+
+    facts = vars(info).copy()
+    if found is None:
+        return MeasuredTensor(**facts)
+    if found.finite:
+        facts |= {name: getattr(found, name) for name in ("min", "max", "mean", "std", "norm")}
+    if not tensor.shape and tensor.layout in ("strided", "quantized"):
+        facts["value"] = all_values(next(tensor.views())).item()
+    doubt = found.non_finite_text or doubt
+    return MeasuredTensor(**facts, nans=found.nans, infs=found.infs, suspicious=doubt)
+
+
+def _row(tensor: MeasuredTensor) -> list[str]:
+    kind = f"{tensor.dtype}{list(tensor.shape)}"
+    numbers = [tensor.min, tensor.max, tensor.mean, tensor.std, tensor.norm]
+    if tensor.value is not None:
+        kind, numbers = f"{kind} = {tensor.value_text}", [None] * len(numbers)
+    remark = f"tied to {shortened(tensor.tied_to)}" if tensor.tied_to is not None else ""
+    remark = f"! {tensor.suspicious}" if tensor.suspicious else remark
+    return [shortened(tensor.path, 200) or "(root)", kind, *map(number_text, numbers), remark]

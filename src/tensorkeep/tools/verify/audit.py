@@ -1,31 +1,56 @@
-"""`verify` of one checkpoint."""
+"""Looks for damage in one checkpoint, or in each below a folder, and reports it."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, Report, columns, count_text, note_lines, size_text
 from tensorkeep.core.tree.copier import without_plain_lists
 from tensorkeep.core.tree.nodes import Table
-from tensorkeep.errors import FETCH_OR_RECOVER, CorruptError, FormatError
+from tensorkeep.errors import (
+    FETCH_OR_RECOVER,
+    CorruptError,
+    FormatError,
+    LimitError,
+)
+from tensorkeep.files import places
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Place
 from tensorkeep.files.sources import SliceSource, Source
 from tensorkeep.formats.detect import open_content
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.held import open_held
+from tensorkeep.formats.search import Failure, Found
 from tensorkeep.interop.archives.folder import ArchiveFolder, MemberSource
 from tensorkeep.tools.compare.items import list_contents
 from tensorkeep.tools.damage import Damage
 from tensorkeep.tools.doubts import doubt_notes, recovery_marks
+from tensorkeep.tools.folders import (
+    OtherFile,
+    Survey,
+    each_checkpoint,
+    failure_text,
+    in_natural_order,
+)
 from tensorkeep.tools.statistics import measure
 
 Status = Literal["verified", "readable", "non-finite", "damaged", "unreadable", "unsafe"]
 Reopen = Callable[[], Place | Source | Folder]
+_WORST_FIRST: tuple[Status, ...] = (
+    "unsafe",
+    "damaged",
+    "unreadable",
+    "non-finite",
+    "readable",
+    "verified",
+)
+_MOST_SOUND_FILES = 30  # that get a line each
 
 
 @dataclass(frozen=True)
@@ -44,7 +69,7 @@ class VerifyReport(Report):
     status: Status
     """It is "readable" where nothing is wrong, but no checksums vouch for the values.
 
-    Those of a recovered file vouch only for what `recover` found. A file in a folder is
+    A recovered file's checksums cover only what `recover` found. A file in a folder is
     "unreadable" where the same file alone would raise.
     """
     ok: bool
@@ -211,3 +236,103 @@ def _subject(problem: Problem) -> str:
     return (
         f"(record {problem.path})" if problem.kind == "record" else problem.path or "(the tensor)"
     )
+
+
+@dataclass(frozen=True)
+class FileProblem(Problem):
+    file: str
+
+
+@dataclass(frozen=True, repr=False)
+class FolderVerifyReport(VerifyReport):
+    """Its status is the worst of its files', and its tensors and problems are all of theirs."""
+
+    files: list[VerifyReport] = field(default_factory=list)
+    not_looked_at: list[OtherFile] = field(default_factory=list)
+
+    def _lines(self) -> Iterator[str | Line]:
+        sound = sum(report.ok for report in self.files)
+        for report in self.files:
+            if not report.ok or report.notes or sound <= _MOST_SOUND_FILES:
+                yield from report._file_lines()
+        if len(self.files) > 1:
+            counts = Counter(report.status for report in self.files)
+            tally = ", ".join(f"{counts[s]:,} {s}" for s in _WORST_FIRST if s in counts)
+            text = f"{self.file}: {count_text(len(self.files), 'checkpoint')}: {tally}"
+            yield Line(text, "heading" if self.ok else "bad")
+        of_files = {note for report in self.files for note in report.notes}
+        yield from note_lines(note for note in self.notes if note not in of_files)
+        yield from self._safety_lines()
+
+
+def verify_folder(
+    folder: Folder, options: ReadOptions, new_audit: Callable[[Progress], Audit], progress: Progress
+) -> FolderVerifyReport:
+    def check(found: Found, part: Progress) -> VerifyReport | Literal[True] | None:
+        return _check_file(found, new_audit(part))
+
+    survey = each_checkpoint(folder, options, check, progress, every_file=True)
+    reports = [each for each in survey.results if each is not True]
+    intact = len(survey.results) - len(reports)  # other files, by their archive's checksums
+    reports += [_failed(each.name, each.error) for each in survey.failures]
+    if isinstance(folder, ArchiveFolder) and folder.is_top:
+        reports += _rest_of_archive(folder, reports, survey)
+    if not reports:
+        raise survey.nothing_found()
+    reports.sort(key=lambda report: in_natural_order(report.file))
+    statuses = {report.status for report in reports}
+    notes = [note for report in reports for note in report.notes]
+    if intact:
+        notes.append(f"the archive's checksums also match for {count_text(intact, 'other file')}")
+    return FolderVerifyReport(
+        file=folder.name,
+        format=survey.format,
+        status=next(status for status in _WORST_FIRST if status in statuses),
+        ok=all(report.ok for report in reports),
+        checksummed=all(report.checksummed for report in reports),
+        tensors=sum(report.tensors for report in reports),
+        problems=[
+            FileProblem(**vars(p), file=each.file) for each in reports for p in each.problems
+        ],
+        notes=[*notes, *survey.notes()],
+        files=reports,
+        not_looked_at=survey.passed_over,
+    )
+
+
+def _check_file(found: Found, audit: Audit) -> VerifyReport | Literal[True] | None:
+    """True for a file that is no checkpoint, but matches its archive's checksum."""
+    if found.document:
+        return audit.finish(found.name, found.document)
+    if isinstance(found.error, CorruptError) and found.files:
+        content = audit.salvage(found.error, found.reopen)
+        if not isinstance(content, Folder):
+            return audit.finish(found.name, content)
+        content.close()
+    if found.error or found.same_as or not (found.is_member and found.files[0].kind == "file"):
+        return None
+    # A member that we cannot unpack, such as an encrypted one, is listed as not looked at.
+    with suppress(FormatError, LimitError), closing(found.reopen()) as member:
+        assert isinstance(member, MemberSource)
+        return member.verify() or None
+    return None
+
+
+def _rest_of_archive(
+    folder: ArchiveFolder, reports: list[VerifyReport], survey: Survey[Any]
+) -> list[VerifyReport]:
+    """What checking every byte of an archive adds to the reports of its checkpoints."""
+    if (damage := folder.contents.find_damage()) is None:
+        return []
+    survey.passed_over.clear()
+    if not (reports or damage):
+        return [VerifyReport(folder.name, None, "verified", True, True, 0, [], [])]
+    known = {report.file for report in reports if not report.ok}
+    named = {places.child(folder.name, k) if k else folder.name: v for k, v in damage.items()}
+    return [_failed(name, error) for name, error in named.items() if name not in known]
+
+
+def _failed(name: str, error: Failure) -> VerifyReport:
+    status: Status = "damaged" if isinstance(error, CorruptError) else "unreadable"
+    problem = Problem("structure", "", failure_text(error))
+    return VerifyReport(name, None, status, False, False, 0, [problem], [])

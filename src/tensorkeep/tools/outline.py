@@ -46,7 +46,7 @@ class OutlineNode:
 
 
 class _Zoom(NamedTuple):
-    """How much is left out. None leaves out nothing."""
+    """Limits on what an outline shows. A limit of None leaves out nothing."""
 
     forms: dict[OutlineNode, tuple[int, int]] | None  # items fold together where they have one form
     variants: int | None = None  # of one name, beyond which their rough forms decide

@@ -1,10 +1,13 @@
-"""`explain` of one checkpoint, and the report that a folder's extends."""
+"""`explain` of one checkpoint: its report, as text and as a page with a treemap."""
 
 from __future__ import annotations
 
+import json
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from tensorkeep.core.progress import Progress
@@ -12,6 +15,7 @@ from tensorkeep.core.report import Line, Report, columns, share_text, size_text
 from tensorkeep.core.roles.classify import Used
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.core.tree.paths import is_module
+from tensorkeep.errors import printable
 from tensorkeep.formats.document import Document
 from tensorkeep.formats.held import open_held
 from tensorkeep.formats.zip.writer import ZipFile
@@ -20,16 +24,72 @@ from tensorkeep.pickling.numpy_arrays import with_arrays
 from tensorkeep.pickling.writer import write_pickle
 from tensorkeep.tools.describe import shortened
 from tensorkeep.tools.explain import accounting
-from tensorkeep.tools.explain.accounting import CATEGORIES, Entry
+from tensorkeep.tools.explain.accounting import CATEGORIES, ByteEntry
 from tensorkeep.tools.explain.findings import WASTES, Finding, Findings
 from tensorkeep.tools.explain.fixes import FileFixes, Fixes, LiveFixes
-from tensorkeep.tools.explain.treemap import Advice, Tile, page
 from tensorkeep.tools.transforms.optimizers import OptimizerState
 
+_MOST_TILES = 20_000
+_MOST_ADVICE = 50
+_LONGEST_PATH = 400
 _BAR = 30
 _MOST_TOLD = 8
 _WIDTH = 96
 _LONGEST_FIX = 4000
+
+
+class Tile(NamedTuple):
+    path: str
+    category: str
+    nbytes: int
+    text: str
+    file: str = ""  # its path in the folder, if the page is of one
+
+
+class Advice(NamedTuple):
+    title: str
+    nbytes: int
+    cause: str
+    fix: str
+    loses: str
+
+
+def _page(
+    title: str,
+    categories: Mapping[str, str],
+    tiles: Sequence[Tile],
+    advice: Sequence[Advice],
+    notes: Sequence[str],
+    all_clear: str,
+) -> str:
+    """The page's script puts these in as text nodes, so nothing from a file becomes markup."""
+    data = {
+        "title": printable(title),
+        "categories": categories,
+        "tiles": [
+            (printable(path[:_LONGEST_PATH]), category, nbytes, printable(text), printable(file))
+            for path, category, nbytes, text, file in _largest(tiles)
+        ],
+        "advice": [
+            {key: printable(v) if isinstance(v, str) else v for key, v in item._asdict().items()}
+            for item in advice[:_MOST_ADVICE]
+        ],
+        "allClear": all_clear,
+        "notes": [printable(note) for note in notes],
+    }
+    template = Path(__file__).with_name("treemap.html").read_text("utf-8")
+    return template.replace("__DATA__", json.dumps(data).replace("<", "\\u003c"))
+
+
+def _largest(tiles: Sequence[Tile]) -> list[Tile]:
+    ordered = sorted(tiles, key=lambda tile: -tile.nbytes)
+    rest: Counter[tuple[str, str]] = Counter()
+    for tile in ordered[_MOST_TILES:]:
+        rest[tile.category, tile.file] += tile.nbytes
+    merged = [
+        Tile("", category, n, "smaller tensors", file) for (category, file), n in rest.items()
+    ]
+    return ordered[:_MOST_TILES] + merged
 
 
 class _Subject(NamedTuple):
@@ -51,7 +111,7 @@ class ExplainReport(Report):
 
     def to_html(self) -> str:
         """One self-contained page with a treemap of the bytes."""
-        return page(
+        return _page(
             self._title(), CATEGORIES, self._tiles, self._advice(), self.notes, self._all_clear()
         )
 
@@ -121,11 +181,13 @@ def explain_document(document: Document, progress: Progress, copies: bool = True
             tree, used, max(document.structure_bytes - held.tensor_bytes, 0)
         )
     entries += [
-        Entry("extra", name, accounting.stored_bytes(record), "a record of the zip file")
+        ByteEntry("extra", name, accounting.stored_bytes(record), "a record of the zip file")
         for name, record in document.extras.items()
     ]
     entries += accounting.unused_entries(document.unused)
-    entries.append(Entry("trailing", "", document.trailing_bytes, "what follows the checkpoint"))
+    entries.append(
+        ByteEntry("trailing", "", document.trailing_bytes, "what follows the checkpoint")
+    )
     entries = _with_container(entries, document.file_bytes)
 
     size = document.stored_bytes
@@ -159,15 +221,15 @@ def explain_document(document: Document, progress: Progress, copies: bool = True
     )
 
 
-def _with_container(entries: list[Entry], total: int) -> list[Entry]:
+def _with_container(entries: list[ByteEntry], total: int) -> list[ByteEntry]:
     rest = total - sum(entry.nbytes for entry in entries)
     if rest < 0:  # something is stored in fewer bytes than it has, as a deflated pickle is
         return accounting.rescaled(entries, total)
-    return [*entries, Entry("container", "", rest, "headers, padding and checksums")]
+    return [*entries, ByteEntry("container", "", rest, "headers, padding and checksums")]
 
 
 def _report(
-    subject: _Subject, entries: list[Entry], used: list[Used], fixes: Fixes, notes: list[str]
+    subject: _Subject, entries: list[ByteEntry], used: list[Used], fixes: Fixes, notes: list[str]
 ) -> ExplainReport:
     categories = dict.fromkeys(CATEGORIES, 0)
     for entry in entries:
@@ -181,7 +243,7 @@ def _report(
     return ExplainReport(*subject[:3], categories, findings.all(), notes, tiles)
 
 
-def _tile(entry: Entry) -> Tile:
+def _tile(entry: ByteEntry) -> Tile:
     text = f"{entry.text}, a copy of {entry.original}" if entry.kind == "duplicate" else entry.text
     return Tile(entry.path, entry.category, entry.nbytes, text)
 
