@@ -6,7 +6,7 @@ import torch
 import torchfile
 
 import tensorkeep as tk
-from tensorkeep.core.compaction.apply import compact
+from tensorkeep.core.compaction import compact
 from tensorkeep.core.tree.selection import select
 from tensorkeep.errors import UnsavableError
 from tensorkeep.files.sinks import StreamSink

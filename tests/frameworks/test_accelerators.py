@@ -2,7 +2,7 @@
 
 import torch
 
-from tensorkeep.core.compaction.apply import compact
+from tensorkeep.core.compaction import compact
 from tensorkeep.core.tensors.dtypes import DTYPES
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.frameworks.torch.accelerators import DeviceStorage

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import tensorkeep as tk
 from tensorkeep.core.limits import Budget
-from tensorkeep.core.tree.plain import PlainData
+from tensorkeep.core.tree.nodes import PlainData
 from tensorkeep.pickling import atoms, reader, runs, writer
 from tests.support import assert_same, stock_dumps
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tensorkeep as tk
-from tensorkeep.core.compaction import apply
+from tensorkeep.core import compaction
 from tensorkeep.core.tensors.storage import GatheredStorage
 from tensorkeep.files import system
 from tensorkeep.files.sources import FileSource
@@ -52,6 +52,6 @@ def test_a_fault_in_compaction_is_found(source, monkeypatch):
     def shifted(parent, boxes, positions):
         return GatheredStorage(parent, [box._replace(start=4) for box in boxes], positions)
 
-    monkeypatch.setattr(apply, "GatheredStorage", shifted)
+    monkeypatch.setattr(compaction, "GatheredStorage", shifted)
     with pytest.raises(tk.UnsavableError, match="does not read back"):
         tk.shrink(source, source.with_name("new.pt"))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from tensorkeep.core.compaction.apply import compact_with_table, on_storages
+from tensorkeep.core.compaction import compact_with_table, on_storages
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.tensors.dtypes import DTYPES
 from tensorkeep.core.tensors.storage import MemoryStorage

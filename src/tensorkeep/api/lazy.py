@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tensorkeep.api.indexing import indexed
 from tensorkeep.api.open_file import OpenFile
 from tensorkeep.api.realize import realize
-from tensorkeep.core.compaction.apply import narrow
+from tensorkeep.core.compaction import narrow
 from tensorkeep.core.tensors.storage import Storage, UncheckedStorage
 from tensorkeep.core.tensors.views import AnyTensor, Tensor, flat_view, without_array_form
 from tensorkeep.core.tree.nodes import Node

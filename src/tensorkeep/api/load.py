@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from tensorkeep.api.realize import realize
 from tensorkeep.api.trust import Trust
-from tensorkeep.core.compaction.apply import narrow
+from tensorkeep.core.compaction import narrow
 from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.tree.selection import Patterns, select

@@ -9,12 +9,10 @@ import warnings
 from functools import partial
 from typing import Any, Literal
 
-from tensorkeep.core.compaction.apply import compact_with_table
+from tensorkeep.core.compaction import compact_with_table
 from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.progress import Progress
-from tensorkeep.core.roles.scratch import without_scratch
-from tensorkeep.core.tree.nodes import Node
-from tensorkeep.core.tree.plain import PlainData
+from tensorkeep.core.tree.nodes import Node, PlainData
 from tensorkeep.core.tree.selection import Patterns, select
 from tensorkeep.errors import TensorkeepWarning, UsageError, about, printable
 from tensorkeep.files.places import Place, StorageOptions, name_of, open_sink
@@ -116,5 +114,7 @@ def dumps(obj: object, **options: Any) -> bytes:
 def _edited(tree: Node, drop: Patterns, drop_scratch: bool, target: str) -> Node:
     tree = select(tree, drop=drop).tree
     if drop_scratch:
+        from tensorkeep.core.tree.scratch import without_scratch
+
         tree = without_scratch(tree).tree
     return for_libtorch(tree) if target == "libtorch" else tree

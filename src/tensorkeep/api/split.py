@@ -9,7 +9,7 @@ import torch
 
 from tensorkeep.api.realize import realize
 from tensorkeep.api.trust import Trust
-from tensorkeep.core.compaction.apply import compact_with_table
+from tensorkeep.core.compaction import compact_with_table
 from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.limits import Budget
 from tensorkeep.core.tensors.storage import Origin, Storage

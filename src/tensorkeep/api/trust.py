@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Collection, Iterable
 from typing import Any, Literal, NamedTuple
 
-from tensorkeep.core.tree.foreign import allow_advice
 from tensorkeep.core.tree.nodes import Call, Global, Table
+from tensorkeep.core.tree.opaque import allow_advice
 from tensorkeep.errors import OpaqueWarning, UnsafeError, UsageError, listing, printable
 from tensorkeep.frameworks.materialize import Materializer
 from tensorkeep.frameworks.permissions import Permissions

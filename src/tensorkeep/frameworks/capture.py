@@ -15,9 +15,8 @@ from tensorkeep.core.limits import Budget
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import Composite, Tensor, without_array_form
 from tensorkeep.core.tree.copier import DESCEND, Copier, Steps
-from tensorkeep.core.tree.nodes import Call, Global, Node, Unsavable
+from tensorkeep.core.tree.nodes import Call, Global, Node, PlainData, Unsavable
 from tensorkeep.core.tree.opaque import Opaque
-from tensorkeep.core.tree.plain import PlainData
 from tensorkeep.errors import TensorkeepError
 from tensorkeep.frameworks.stand_ins import StandIn
 from tensorkeep.pickling.containers import Containers

@@ -12,7 +12,6 @@ from typing import Literal
 
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
-from tensorkeep.core.roles.classify import classify
 from tensorkeep.core.tree import keys
 from tensorkeep.core.tree.nodes import Node, is_tensor, nodes
 from tensorkeep.core.tree.paths import tensors_by_path
@@ -21,6 +20,7 @@ from tensorkeep.errors import UsageError, listing
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.held import open_held
 from tensorkeep.tools.rewrite import Rewrite
+from tensorkeep.tools.roles.classify import classify
 from tensorkeep.tools.transforms import state_dicts
 from tensorkeep.tools.transforms.dtypes import Cast, Rules, cast_lines
 from tensorkeep.tools.transforms.removal import Dropped, dropped_lines

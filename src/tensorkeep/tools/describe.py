@@ -5,10 +5,9 @@ from __future__ import annotations
 import struct
 from contextlib import suppress
 
-from tensorkeep.core.roles.arrays import is_array
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor
-from tensorkeep.core.tree.nodes import ATOMS, SEQUENCES, Call, Global, Node
+from tensorkeep.core.tree.nodes import ATOMS, SEQUENCES, Call, Global, Node, is_array
 from tensorkeep.pickling.numpy_arrays import NDARRAY, RECONSTRUCT, SCALAR, calls
 from tensorkeep.pickling.numpy_descr import Described
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from tensorkeep.core.report import size_text
 from tensorkeep.core.tensors.storage import LostStorage, MemoryStorage, Storage
-from tensorkeep.core.tree.foreign import reaches_the_system
 from tensorkeep.core.tree.nodes import Global, Node, Table
+from tensorkeep.core.tree.opaque import reaches_the_system
 from tensorkeep.core.tree.paths import paths_by_storage
 from tensorkeep.errors import CorruptError, listing
 from tensorkeep.files.sources import Source

@@ -16,7 +16,6 @@ from typing import Literal, NamedTuple
 from tensorkeep.core.lines import as_html
 from tensorkeep.core.progress import Meter, Progress
 from tensorkeep.core.report import Line, Report, count_text, headed_table, note_lines, number_text
-from tensorkeep.core.roles.classify import classify
 from tensorkeep.core.tensors.views import AnyTensor
 from tensorkeep.core.tree.nodes import is_tensor
 from tensorkeep.core.tree.selection import Matcher, Patterns
@@ -30,6 +29,7 @@ from tensorkeep.formats.search import Found
 from tensorkeep.interop.archives.paths import open_place
 from tensorkeep.tools.describe import shortened
 from tensorkeep.tools.folders import Position, each_checkpoint, failure_text, position_of
+from tensorkeep.tools.roles.classify import classify
 from tensorkeep.tools.statistics import measure
 from tensorkeep.values.statistics import Statistics
 

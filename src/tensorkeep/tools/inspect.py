@@ -21,11 +21,11 @@ from tensorkeep.core.report import (
     number_text,
     size_text,
 )
-from tensorkeep.core.roles.scratch import is_lua_module
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor, Tensor
 from tensorkeep.core.tree.nodes import Call, Global, Node, Table, is_tensor
 from tensorkeep.core.tree.paths import Visit, is_module, walk
+from tensorkeep.core.tree.scratch import is_lua_module
 from tensorkeep.core.tree.selection import Matcher, Patterns
 from tensorkeep.errors import CorruptError, UsageError
 from tensorkeep.files.places import StorageOptions
@@ -340,7 +340,7 @@ def _measured(
     tree: Node, listed: Sequence[tuple[TensorInfo, AnyTensor]], progress: Progress
 ) -> list[TensorInfo]:
     # Only `--stats` pays for importing these, and numpy with them.
-    from tensorkeep.core.roles.classify import classify
+    from tensorkeep.tools.roles.classify import classify
     from tensorkeep.tools.statistics import measure
 
     found = measure((tensor for _, tensor in listed), progress)

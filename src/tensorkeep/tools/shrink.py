@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from tensorkeep.core.compaction.apply import compact
+from tensorkeep.core.compaction import compact
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import (
     Line,
@@ -17,17 +17,17 @@ from tensorkeep.core.report import (
     size_text,
     table,
 )
-from tensorkeep.core.roles.duplicates import identical_storages, tie
-from tensorkeep.core.roles.scratch import without_scratch
 from tensorkeep.core.tensors.storage import MetaStorage
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.core.tree.paths import paths_by_storage
+from tensorkeep.core.tree.scratch import without_scratch
 from tensorkeep.core.tree.selection import Patterns, select
 from tensorkeep.errors import UsageError
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.compression import Codec
 from tensorkeep.formats.document import Document
 from tensorkeep.tools.rewrite import Rewrite
+from tensorkeep.tools.roles.duplicates import identical_storages, tie
 from tensorkeep.tools.transforms.dtypes import Cast, Rules, cast_lines
 from tensorkeep.tools.transforms.optimizers import Kept, OptimizerState, kept_lines
 from tensorkeep.tools.transforms.removal import Dropped, dropped_lines

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorkeep.core.tensors.dtypes import DTYPES, DType
-from tensorkeep.core.tensors.mapped import MappedStorage
-from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tensors.storage import MappedStorage, Storage
 from tensorkeep.errors import UsageError
 
 # float8_e8m0fnu holds powers of two, without a sign or a zero: it is for scales, not for weights.

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from tensorkeep.core import limits
 from tensorkeep.core.tensors.dtypes import UINT8
-from tensorkeep.core.tensors.mapped import MappedStorage
-from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tensors.storage import MappedStorage, Storage
 from tensorkeep.core.tensors.views import AnyTensor, Quantizer, Tensor
 
 Array = NDArray[Any]

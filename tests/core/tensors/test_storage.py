@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorkeep
-from tensorkeep.core.compaction.apply import compact
-from tensorkeep.core.tensors import mapped, storage
+from tensorkeep.core.compaction import compact
+from tensorkeep.core.tensors import storage
 from tensorkeep.core.tensors.boxes import Box
 from tensorkeep.core.tensors.dtypes import DTYPES
-from tensorkeep.core.tensors.mapped import MappedStorage
+from tensorkeep.core.tensors.storage import MappedStorage
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.files.chunk_sums import ChunkCheckedStorage, ChunkSums
 from tensorkeep.files.parts import InParts
@@ -94,7 +94,7 @@ def every_storage(tmp_path_factory):
 def test_any_range_equals_that_slice_of_the_whole(every_storage, monkeypatch):
     chance = random.Random(0)
     wholes = [each.read() for each in every_storage]
-    monkeypatch.setattr(mapped, "_PIECE", 3)
+    monkeypatch.setattr(storage, "_PIECE", 3)
     monkeypatch.setattr(storage, "_BLOCK", 50)
     for each, whole in zip(every_storage, wholes, strict=True):
         assert len(whole) == each.nbytes, type(each)

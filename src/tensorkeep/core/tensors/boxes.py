@@ -1,12 +1,18 @@
-"""A box: a strided region of bytes, read in row-major order. The unit of every copy plan."""
+"""A box is a strided region of bytes, read in row-major order. Every copy plan is made of them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from math import prod
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 Dims = tuple[tuple[int, int], ...]  # (count, stride) pairs, outermost first
+_ReadInto = Callable[[int, memoryview], None]
+_MOST_READ = 4 << 20
+_CHEAPER_TO_READ = 16 << 10  # reading across a gap this small beats a second system call
 
 
 class Box(NamedTuple):
@@ -62,3 +68,49 @@ class Box(NamedTuple):
         if last > first:
             yield Box.of(self.start + first * stride, ((last - first, stride), *row.dims), self.run)
         yield from row._replace(start=self.start + last * stride).between(0, tail)
+
+
+def gather_from_memory(memory: memoryview, box: Box, out: memoryview) -> None:
+    _dense(box, out)[...] = _strided(box, memory)
+
+
+def gather_by_reading(read_into: _ReadInto, box: Box, out: memoryview) -> None:
+    """Read the box's surroundings in bounded pieces, skipping the wide gaps."""
+    scratch = memoryview(bytearray(min(box.end - box.start, max(_MOST_READ, box.run))))
+    _fill(read_into, scratch, box, _dense(box, out))
+
+
+def _fill(read_into: _ReadInto, scratch: memoryview, piece: Box, target: NDArray[Any]) -> None:
+    span = piece.end - piece.start
+    repeated = [(stride, axis) for axis, (count, stride) in enumerate(piece.dims) if count > 1]
+    stride, axis = max(repeated, default=(0, 0))
+    count = piece.dims[axis][0]
+    inner = span - (count - 1) * stride
+    if stride == 0 or (span <= _MOST_READ and stride - inner <= _CHEAPER_TO_READ):
+        read_into(piece.start, scratch[:span])
+        target[...] = _strided(piece._replace(start=0), scratch)
+        return
+    step = 1 if stride - inner > _CHEAPER_TO_READ else (count + 1) // 2
+    for first in range(0, count, step):
+        taken = min(step, count - first)
+        dims = (*piece.dims[:axis], (taken, stride), *piece.dims[axis + 1 :])
+        rows = (slice(None),) * axis + (slice(first, first + taken),)
+        _fill(read_into, scratch, Box(piece.start + first * stride, dims, piece.run), target[rows])
+
+
+def _dense(box: Box, memory: memoryview) -> NDArray[Any]:
+    import numpy as np
+
+    return np.ndarray([count for count, _ in box.dims], _element(box), memory)
+
+
+def _strided(box: Box, memory: memoryview) -> NDArray[Any]:
+    import numpy as np
+
+    counts, strides = zip(*box.dims, strict=True)
+    return np.ndarray(counts, _element(box), memory, box.start, strides)
+
+
+def _element(box: Box) -> str:
+    """One run as one element, so that numpy's inner loop goes over runs and not bytes."""
+    return f"u{box.run}" if box.run in (1, 2, 4, 8) else f"V{box.run}"

@@ -6,15 +6,21 @@ import io
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from zlib_ng.zlib_ng import crc32
 
-from tensorkeep.core.tensors.boxes import Box
+from tensorkeep.core.tensors.boxes import Box, gather_by_reading, gather_from_memory
 from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.errors import FETCH_OR_RECOVER, CorruptError, UsageError
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
 CHUNK = 4 << 20
 _BLOCK = 32 << 20
+_PIECE = 1 << 18  # elements: few enough that arithmetic on them stays in the cache
+_MOST_RUNS = 16  # of that length in memory at once; more parents get shorter ones
 
 
 @dataclass(eq=False, slots=True)
@@ -44,8 +50,6 @@ class Storage:
         if not box.dims:
             self.read_into(box.start, out)
             return
-        from tensorkeep.core.tensors.gather import gather_by_reading
-
         gather_by_reading(self.read_into, box, out)
 
     @property
@@ -81,7 +85,7 @@ class Storage:
 
     def read(self) -> bytes:
         """All bytes at once, checked."""
-        file = io.BytesIO(bytes(self.nbytes))  # which gives up its bytes without a copy
+        file = io.BytesIO(bytes(self.nbytes))  # whose getvalue() makes no copy
         if self.nbytes:
             self.read_into(0, file.getbuffer())
         data = file.getvalue()
@@ -137,8 +141,6 @@ class MemoryStorage(Storage):
         if not box.dims:
             self.read_into(box.start, out)
             return
-        from tensorkeep.core.tensors.gather import gather_from_memory
-
         gather_from_memory(self.memory, box, out)
 
 
@@ -172,7 +174,7 @@ class LostStorage(Storage):
 
 
 class DerivedStorage(Storage):
-    """Bytes computed from `parent`, or from several `parents`, and as sound as all of those are."""
+    """Bytes computed from `parent`, or from several `parents`, and damaged if any of those is."""
 
     __slots__ = ("parent", "parents")
     parents: Sequence[Storage]
@@ -279,10 +281,10 @@ class GatheredStorage(DerivedStorage):
 
 
 class TransposedStorage(GatheredStorage):
-    """One box that is read against the grain of its parent.
+    """One box whose dimensions are in another order than its parent stores them.
 
     Any piece of it touches every stored row, so pieces are gathered in large blocks however
-    little is asked for. A block is let go as soon as its end has been read.
+    little is asked for. A block is freed as soon as its end has been read.
     """
 
     __slots__ = ("_block",)
@@ -303,3 +305,42 @@ class TransposedStorage(GatheredStorage):
         out[:] = block[offset - start : offset - start + len(out)]
         is_spent = offset + len(out) == start + len(block)
         self._block = (0, memoryview(b"")) if is_spent else (start, block)
+
+
+class MappedStorage(DerivedStorage):
+    """Element i is `compute` of element i of each input: a cast, say, or an average.
+
+    Args:
+        inputs: Storages of equally many elements, each with the size of one.
+        itemsize: Of an element of the result.
+        compute: Takes a run of elements of each input as bytes, and returns an array.
+    """
+
+    __slots__ = ("_compute", "_itemsize", "_sizes")
+
+    def __init__(
+        self,
+        inputs: Sequence[tuple[Storage, int]],
+        itemsize: int,
+        compute: Callable[..., NDArray[Any]],
+        dtype: DType | None = None,
+    ) -> None:
+        parents, self._sizes = zip(*inputs, strict=True)
+        super().__init__(parents[0], parents[0].nbytes // self._sizes[0] * itemsize, dtype)
+        self.parents, self._itemsize, self._compute = parents, itemsize, compute
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        import numpy as np
+
+        most = max(_PIECE // -(-len(self.parents) // _MOST_RUNS), 1)
+        while out:
+            first, skip = divmod(offset, self._itemsize)
+            size = min(len(out), most * self._itemsize - skip)
+            count = -(-(skip + size) // self._itemsize)
+            runs = [np.empty(count * itemsize, np.uint8) for itemsize in self._sizes]
+            for parent, itemsize, run in zip(self.parents, self._sizes, runs, strict=True):
+                parent.read_into(first * itemsize, run.data)
+            with np.errstate(all="ignore"):
+                made = self._compute(*runs).reshape(-1).view(np.uint8)
+            out[:size] = made.data[skip : skip + size]
+            offset, out = offset + size, out[size:]

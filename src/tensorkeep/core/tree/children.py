@@ -1,12 +1,17 @@
-"""What a user would call the contents of one node, each with the step that it adds to a path."""
+"""What a user would call the contents of one node, each with the step that it adds to a path.
+
+An object that stands for a tensor, a module or a container is recognised by its form alone, and no
+class is imported. Whatever fits none of those forms keeps the paths that its pickle gives it.
+"""
 
 from __future__ import annotations
 
+import re
 from collections import OrderedDict
 from typing import Any, Literal, NamedTuple
 
-from tensorkeep.core.tree import disguises
-from tensorkeep.core.tree.disguises import Slot
+from tensorkeep.core import limits
+from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import ATOMS, SEQUENCES, Call, Global, Node, is_tensor
 
 # A "key" is a dict key, or another part of its holder that edits leave alone.
@@ -16,11 +21,23 @@ MODULE_REGISTRIES: dict[str, Role] = {
     "_buffers": "buffer",
     "_modules": "module",
 }
-# It keeps the module that it runs in its first argument.
+# torch.compile's wrapper, whose first argument is the module that it runs.
 _COMPILED = Global("torch._dynamo.eval_frame", "OptimizedModule")
 _NDARRAY = Global("numpy", "ndarray")
-# What a container and its entries know of their own place in it.
+# Attributes by which a container and its entries refer to each other. They get no paths.
 _LINKS = ("_parent", "_metadata", "_flags_cache")
+WRAPPER_SUBCLASS = Global("torch._utils", "_rebuild_wrapper_subclass")
+# Calls that only move their first argument or make it a parameter.
+_MOVERS = {
+    Global("torch._utils", f"_rebuild_{name}")
+    for name in ("device_tensor_from_cpu_tensor", "device_tensor_from_numpy", "parameter")
+}
+_MOST_ARGUMENTS = 16
+_MOST_FIELDS = 32
+_CONTAINER_CLASS = re.compile(r"Dict|Map|(List)")
+_BOXED = ("_val", "_value", "_content")
+_PACKS = ("torch.ScriptObject", "__torch__.torch.classes.")
+_OBSERVERS = ("torch.ao.quantization.observer.", "torch.quantization.observer.")
 
 
 class Child(NamedTuple):
@@ -36,6 +53,17 @@ class Child(NamedTuple):
     def slot(self) -> tuple[int, Any]:
         """The same for every path that leads through this place."""
         return id(self.holder), (self.role == "key", self.key)
+
+
+class Slot(NamedTuple):
+    """The place `holder[key]`."""
+
+    holder: Node
+    key: Any
+
+    @property
+    def value(self) -> Node:
+        return self.holder[self.key]
 
 
 def children(node: Node) -> list[Child]:
@@ -57,9 +85,9 @@ def module_fields(node: Node) -> dict[Any, Node]:
         return {}
     if _is_compiled(node):
         return {"_parameters": {}, "_modules": {"_orig_mod": node.args[0]}}
-    if disguises.is_module_dict(node.state):
+    if is_module_dict(node.state):
         return node.state  # type: ignore[no-any-return]
-    slot = disguises.module_slot(node) if node.args else None
+    slot = module_slot(node) if node.args else None
     return slot.value if slot else {}
 
 
@@ -69,11 +97,11 @@ def is_module(node: Node) -> bool:
 
 def contents(call: Call) -> list[Child] | None:
     """The entries or items of an object that stands for a dict or a list. Of any other, None."""
-    if not (slot := disguises.contents_slot(call)):
+    if not (slot := contents_slot(call)):
         return None
     found = children(slot.value)
     for at, child in enumerate(found):
-        if box := disguises.boxed_slot(child.value):
+        if box := boxed_slot(child.value):
             found[at] = Child(child.name, box.value, "attribute", *box)
     return found
 
@@ -119,13 +147,13 @@ def _call_children(call: Call) -> list[Child]:
     if (found := _container_children(call) or _object_array_children(call)) is not None:
         return found
     attribute_dicts, module = call.attribute_dicts(), is_module(call)
-    tensor = None if module else disguises.tensor_slot(call)
+    tensor = None if module else tensor_slot(call)
     if tensor:
         found = [Child(None, tensor.value, "item", *tensor), *_other_arguments(call, tensor)]
     elif _is_compiled(call):
         found = [Child("_orig_mod", call.args[0], "item", call.args, 0)]
         found += _other_arguments(call, Slot(call.args, 0))
-    elif module and (slot := disguises.module_slot(call)) and slot.value is module_fields(call):
+    elif module and (slot := module_slot(call)) and slot.value is module_fields(call):
         attribute_dicts, found = [slot.value, *attribute_dicts], _other_arguments(call, slot)
     else:
         # The arguments of a named tuple are its items.
@@ -173,7 +201,7 @@ def _is_at(child: Child, slot: Slot | None) -> bool:
 
 def _container_children(call: Call) -> list[Child] | None:
     """Its contents, and then its private attributes, such as a batch size."""
-    if not (slot := disguises.contents_slot(call)):
+    if not (slot := contents_slot(call)):
         return None
     private = [name for name in slot.holder if name != slot.key and name not in _LINKS]
     own = [Child(name, slot.holder[name], "key", slot.holder, name) for name in private]
@@ -191,3 +219,163 @@ def _object_array_children(call: Call) -> list[Child] | None:
     if not shape and len(objects) == 1:
         return [Child(None, objects[0], "item", objects, 0)]
     return [*_numbered(objects), Child("_shape", shape, "key", state, 1)]
+
+
+def tensor_slot(call: Call) -> Slot | None:
+    """Where the tensor is that the object stands for, and that takes over its path."""
+    if not call.args:
+        return None
+    if call.how == "subclass":
+        return _only_part(call) or Slot(call.args, 0)
+    if call.how == "rebuilt" or (type(call.callee) is Global and call.callee in _MOVERS):
+        return Slot(call.args, 0)
+    return _only_argument(call)
+
+
+def wrapper_form(node: Node) -> tuple[str, tuple[int, ...]] | None:
+    """The dtype and shape that a wrapper subclass declares. It has no values but its parts'."""
+    is_subclass = type(node) is Call and node.how == "subclass" and node.args
+    inner = node.args[0] if is_subclass else node
+    if type(inner) is not Call or inner.callee != WRAPPER_SUBCLASS or len(inner.args) < 3:
+        return None
+    dtype, shape = inner.args[1:3]
+    shape = shape.args[0] if type(shape) is Call and shape.args else shape
+    if type(dtype) is not Global or type(shape) is not tuple or len(shape) > _MOST_FIELDS:
+        return None
+    is_shape = all(type(count) is int and count.bit_length() < 64 for count in shape)
+    return (dtype.name, shape) if is_shape else None
+
+
+def module_slot(call: Call) -> Slot | None:
+    """Where a function that rebuilds a module is given the module's `__dict__`.
+
+    That is one of its arguments, or an entry of one.
+    """
+    for at, argument in enumerate(call.args[:_MOST_ARGUMENTS]):
+        if is_module_dict(argument):
+            return Slot(call.args, at)
+        if isinstance(argument, dict) and len(argument) <= _MOST_FIELDS:
+            for key, value in argument.items():
+                if is_module_dict(value):
+                    return Slot(argument, key)
+    return None
+
+
+def is_module_dict(fields: Node) -> bool:
+    return (
+        isinstance(fields, dict)
+        and isinstance(fields.get("_parameters"), dict)
+        and isinstance(fields.get("_modules"), dict)
+    )
+
+
+def contents_slot(call: Call) -> Slot | None:
+    """Where an object keeps its contents, if its class has Dict, Map or List in its name.
+
+    That is its only private attribute of that type, as in a TensorDict or a config of OmegaConf.
+    """
+    name, fields = _class_and_fields(call)
+    if not fields or not (found := _CONTAINER_CLASS.search(name)):
+        return None
+    kind = list if found[1] else dict
+    keys = [key for key, value in fields.items() if isinstance(value, kind)]
+    keys = [key for key in keys if fields[key]] or keys
+    if len(keys) != 1 or any(map(is_tensor, fields.values())):
+        return None
+    return Slot(fields, keys[0])
+
+
+def boxed_slot(node: Node) -> Slot | None:
+    """Where an entry of such a container has its value, if it only adds a link to its parent."""
+    if type(node) is not Call or contents_slot(node):
+        return None
+    _, fields = _class_and_fields(node)
+    keys = [key for key in _BOXED if key in fields] if "_parent" in fields else []
+    return Slot(fields, keys[0]) if len(keys) == 1 else None
+
+
+def _class_and_fields(call: Call) -> tuple[str, dict[str, Node]]:
+    """The attributes if all are private. They are its state, or follow its class as arguments."""
+    subject, fields = call.callee, call.state
+    if fields is None and len(call.args) == 2:
+        subject, fields = call.args
+    if type(fields) is not dict or len(fields) > _MOST_FIELDS or call.items or call.entries:
+        return "", {}
+    if not all(type(key) is str and key.startswith("_") for key in fields):
+        return "", {}
+    subject = getattr(getattr(subject, "pickled", None), "callee", subject)  # inside an Opaque
+    return subject.name if type(subject) is Global else "", fields
+
+
+def _only_part(call: Call) -> Slot | None:
+    """A wrapper subclass stands for its one tensor, if that has the wrapper's dtype and shape."""
+    fields = call.state
+    if type(fields) is not dict or len(fields) > _MOST_FIELDS or not (form := wrapper_form(call)):
+        return None
+    # A float beside the tensor may be its scale.
+    keys = [key for key, value in fields.items() if is_tensor(value) or type(value) is float]
+    part = fields[keys[0]] if len(keys) == 1 else None
+    is_whole = type(part) is Tensor and (part.dtype.name, part.shape) == form
+    return Slot(fields, keys[0]) if is_whole else None
+
+
+def _only_argument(call: Call) -> Slot | None:
+    """A call of one tensor, with no number or further tensor that could change its meaning."""
+    if call.how != "call" or call.items or call.entries or len(call.args) > _MOST_ARGUMENTS:
+        return None
+    significant = [at for at, argument in enumerate(call.args) if not _is_label(argument)]
+    argument = call.args[significant[0]] if len(significant) == 1 else None
+    is_data = is_tensor(argument) and not getattr(argument, "array", None)
+    return Slot(call.args, significant[0]) if is_data else None
+
+
+def _is_label(node: Node) -> bool:
+    """A class, a flag, a name, or attributes."""
+    return node is None or type(node) in (Global, bool, str) or isinstance(node, dict)
+
+
+def flatten_module(module: Call, prefix: str = "") -> OrderedDict[str, Any]:
+    """Parameters and persistent buffers, in the order and under the names of `state_dict()`."""
+    state: OrderedDict[str, Any] = OrderedDict()
+    budget, path_bytes = limits.Budget(0), 0
+    stack: list[tuple[str, Any, frozenset[int]]] = [(prefix, module, frozenset())]
+    while stack:
+        prefix, node, ancestors = stack.pop()
+        node = getattr(node, "pickled", node)
+        if id(node) in ancestors:
+            continue
+        fields = module_fields(node) or _fields_of_live_module(node)
+        skipped = fields.get("_non_persistent_buffers_set")
+        skipped = skipped if isinstance(skipped, set) else ()
+        buffers = [entry for entry in _entries(fields, "_buffers") if entry[0] not in skipped]
+        own = _entries(fields, "_parameters") + buffers
+        inner = _entries(fields, "_modules")
+        budget.spend(1 + len(own) + len(inner) + len(ancestors) // 8)
+        path_bytes += sum(len(prefix) + len(name) for name, _ in own + inner)
+        limits.check("path_bytes", path_bytes, "bytes of names in one module")
+        state.update((prefix + name, value) for name, value in own)
+        if type(node) is Call and node.name.startswith(_OBSERVERS) and "min_val" in dict(own):
+            # A pickled module has no version, and an observer that loads without one resets `eps`.
+            vars(state).setdefault("_metadata", OrderedDict())[prefix[:-1]] = {"version": 3}
+        below = ancestors | {id(node)}
+        stack += [(f"{prefix}{name}.", child, below) for name, child in reversed(inner)]
+    return state
+
+
+def is_packed(child: Child) -> bool:
+    """Whether it holds weights in a form of its own, as quantized layers do."""
+    node = child.value
+    if type(node) is not Call or is_module(node):
+        return False
+    return child.role == "module" or node.name.startswith(_PACKS)
+
+
+def _fields_of_live_module(node: Any) -> dict[str, Any]:
+    """An allowed class inside one that was not: a real module, with the same fields."""
+    return getattr(node, "__dict__", {})
+
+
+def _entries(fields: dict[str, Any], registry: str) -> list[tuple[str, Any]]:
+    found = fields.get(registry)
+    entries = found.items() if isinstance(found, dict) else ()
+    return [(name, value) for name, value in entries if type(name) is str and value is not None]

@@ -9,13 +9,11 @@ from typing import Any
 
 from tensorkeep.core import limits
 from tensorkeep.core.tensors.views import Composite, Tensor
-from tensorkeep.core.tree.nodes import ATOMS, Call, Node
-from tensorkeep.core.tree.plain import PlainData
+from tensorkeep.core.tree.nodes import ATOMS, CONTAINERS, Call, Node, PlainData
 
 # A step yields each node that it needs a copy of, is sent that copy, and returns its own.
 Steps = Generator[Node, Any, Any]
 DESCEND: Any = object()
-_CONTAINERS = frozenset({dict, OrderedDict, list, tuple, set, frozenset})
 
 
 class Copier:
@@ -58,7 +56,7 @@ class Copier:
                 value = copies[id(node)]
             else:
                 keep(node)
-                if kind in _CONTAINERS:
+                if kind in CONTAINERS:
                     if self.shared and self.shared.includes(node, copies):
                         value = node
                         continue

@@ -6,8 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tensorkeep.core.tree.children import contents
-from tensorkeep.core.tree.nn_modules import flatten_module
+from tensorkeep.core.tree.children import contents, flatten_module
 from tensorkeep.core.tree.nodes import Call, Node
 from tensorkeep.core.tree.paths import children, is_module, tensors_by_path, walk
 from tensorkeep.core.tree.selection import suggestion
@@ -160,3 +159,17 @@ def _merged(parts: list[Node], key: str, entries_of: EntriesOf) -> OrderedDict[s
         if isinstance(versions := getattr(inside, "_metadata", None), dict):
             vars(merged).setdefault("_metadata", OrderedDict()).update(versions)
     return merged
+
+
+def is_optimizer_state(state: object) -> bool:
+    """Whether it has `state` and `param_groups`, as `Optimizer.state_dict()` does."""
+    if not isinstance(state, Mapping):
+        return False
+    per_parameter, groups = state.get("state"), state.get("param_groups")
+    # A tree has a call where the optimizer itself was pickled, with its defaultdict.
+    is_pickled = type(per_parameter) is Call and per_parameter.name == "collections.defaultdict"
+    return (
+        (is_pickled or isinstance(per_parameter, Mapping))
+        and isinstance(groups, list | tuple)
+        and all(isinstance(group, Mapping) and "params" in group for group in groups)
+    )

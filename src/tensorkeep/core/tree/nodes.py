@@ -7,19 +7,32 @@ Nodes may be shared and may form cycles, and trees may be deep, so nothing here 
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+import gc
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, compress
 from typing import Any, Literal, NamedTuple
 
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import Composite, Tensor
-from tensorkeep.core.tree.plain import ATOMS as ATOMS
-from tensorkeep.core.tree.plain import PlainData
 
 Node = Any
+ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 SEQUENCES = (list, tuple, set, frozenset)
+CONTAINERS = frozenset({dict, OrderedDict, *SEQUENCES})
+How = Literal[
+    "call",  # callee(*args)
+    "new",  # callee.__new__(callee, *args, **kwargs)
+    "subclass",  # the tensor args[0], viewed as the class callee
+    "rebuilt",  # the tensor args[0], through the function callee: see pickling/rebuilders.py
+    "reference",  # the callee itself; only inside an Opaque, since a tree has Global for it
+]
+_SEARCHED = frozenset({list, tuple, dict})  # their referents are exactly their contents
+_WORTH_SEARCHING = 16
+_DEEPEST = 8
+_MOST_FAILURES = 3
+_NONE: Mapping[int, Any] = {}
 
 
 class Global(NamedTuple):
@@ -34,14 +47,6 @@ class Global(NamedTuple):
     def __str__(self) -> str:
         return f"{self.module}.{self.name}" if self.module else self.name
 
-
-How = Literal[
-    "call",  # callee(*args)
-    "new",  # callee.__new__(callee, *args, **kwargs)
-    "subclass",  # the tensor args[0], viewed as the class callee
-    "rebuilt",  # the tensor args[0], through the function callee: see pickling/rebuilders.py
-    "reference",  # the callee itself; only inside an Opaque, since a tree has Global for it
-]
 
 # Functions of the standard library and torch that only make an instance of their first argument.
 CLASS_HELPERS = frozenset(
@@ -168,3 +173,52 @@ class Table:
 
 def is_tensor(node: Node) -> bool:
     return type(node) is Tensor or type(node) is Composite
+
+
+class PlainData:
+    """Finds the large containers of plain data in one tree, which a walk can pass over in one step.
+
+    Plain data is atoms, and lists, tuples and dicts of plain data. It is searched a level at a
+    time, so that the loops over its values run in C, and no container more than a few times.
+    """
+
+    def __init__(self) -> None:
+        self.containers: dict[int, Any] = {}  # all that were found, by id
+        self._failures: Counter[int] = Counter()
+
+    def includes(self, node: Any, copied: Mapping[int, Any] = _NONE) -> bool:
+        """Whether `node` is large and plain, or lies in such a container that was found before.
+
+        It is not if it holds one of `copied`, whose copy must stand for it everywhere.
+        """
+        if id(node) in self.containers:
+            return True
+        if type(node) not in _SEARCHED or len(node) < _WORTH_SEARCHING:
+            return False
+        found = {id(node): node}
+        values = gc.get_referents(node) if type(node) is dict else node
+        for _ in range(_DEEPEST):
+            if ATOMS.issuperset(map(type, values)):
+                self.containers |= found
+                return True
+            if not (ATOMS | _SEARCHED).issuperset(map(type, values)):
+                break
+            inner = list(compress(values, map(_SEARCHED.__contains__, map(type, values))))
+            level = dict(zip(map(id, inner), inner, strict=True))
+            for key in (level.keys() & found.keys()) | (level.keys() & self.containers.keys()):
+                del level[key]
+            if not level.keys().isdisjoint(copied.keys()) or self._has_failed_often(level):
+                break
+            found |= level
+            # Of a dict it gives the values, and the keys too unless all are text.
+            values = gc.get_referents(*level.values())
+        self._failures.update(found.keys())
+        return False
+
+    def _has_failed_often(self, level: dict[int, Any]) -> bool:
+        failed = self._failures.keys() & level.keys()
+        return max(map(self._failures.__getitem__, failed), default=0) >= _MOST_FAILURES
+
+
+def is_array(node: Node) -> bool:
+    return type(node) is Tensor and node.array is not None

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorkeep.core.progress import Progress
-from tensorkeep.core.tensors.mapped import MappedStorage
-from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tensors.storage import MappedStorage, Storage
 from tensorkeep.core.tensors.views import AnyTensor, Tensor
 from tensorkeep.errors import UnsavableError
 from tensorkeep.files.output import Output

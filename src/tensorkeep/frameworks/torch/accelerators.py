@@ -7,8 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from tensorkeep.core.tensors.boxes import Box
-from tensorkeep.core.tensors.gather import gather_by_reading
+from tensorkeep.core.tensors.boxes import Box, gather_by_reading
 from tensorkeep.core.tensors.storage import GatheredStorage, Storage
 from tensorkeep.files.memory import memory_at
 

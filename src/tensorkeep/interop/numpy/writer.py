@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tensorkeep.core.progress import Progress
-from tensorkeep.core.roles.arrays import is_array
 from tensorkeep.core.tensors.storage import DerivedStorage, MemoryStorage, Storage
-from tensorkeep.core.tree.nodes import Node
+from tensorkeep.core.tree.nodes import Node, is_array
 from tensorkeep.errors import UnsavableError
 from tensorkeep.files.output import Output
 from tensorkeep.files.sinks import Sink

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from tensorkeep.core.tensors.dtypes import DTYPES
-from tensorkeep.core.tensors.mapped import MappedStorage
-from tensorkeep.core.tensors.storage import MemoryStorage, Storage
+from tensorkeep.core.tensors.storage import MappedStorage, MemoryStorage, Storage
 from tensorkeep.errors import CorruptError, TruncatedError
 from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import StoredRange

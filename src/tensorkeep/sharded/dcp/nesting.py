@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorkeep.core import limits
 from tensorkeep.core.limits import Budget
-from tensorkeep.core.roles.optimizer_state import is_optimizer_state
+from tensorkeep.core.tree.keys import is_optimizer_state
 from tensorkeep.core.tree.nodes import Node
 
 _Path = tuple[str | int, ...]

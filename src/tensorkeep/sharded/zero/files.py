@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from tensorkeep.core.roles.optimizer_state import is_optimizer_state
 from tensorkeep.core.tensors.views import Shape, Tensor
+from tensorkeep.core.tree.keys import is_optimizer_state
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.pickling.torch_reading import expect, ints
 from tensorkeep.sharded.pieces.assembly import stores_its_values

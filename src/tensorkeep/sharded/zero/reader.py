@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 from tensorkeep.core.tensors.dtypes import DTYPES
-from tensorkeep.core.tensors.mapped import MappedStorage
+from tensorkeep.core.tensors.storage import MappedStorage
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import CorruptError, listing

@@ -17,11 +17,10 @@ import numpy as np
 
 from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.limits import Budget
-from tensorkeep.core.roles.arrays import is_array
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import Tensor, flat_view
 from tensorkeep.core.tree.copier import Copier, Steps
-from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Node, is_tensor, nodes, parts
+from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Node, is_array, is_tensor, nodes, parts
 from tensorkeep.core.tree.paths import children, module_fields, walk
 from tensorkeep.errors import TensorkeepError
 from tensorkeep.frameworks.materialize import Materializer

@@ -9,8 +9,6 @@ from math import prod
 from typing import Any, Literal
 
 from tensorkeep.core.progress import Meter, Progress
-from tensorkeep.core.roles.classify import USES, classify
-from tensorkeep.core.roles.counters import Counters
 from tensorkeep.core.tensors.views import AnyTensor
 from tensorkeep.core.tree.nodes import Node, is_tensor
 from tensorkeep.core.tree.paths import walk
@@ -24,6 +22,7 @@ from tensorkeep.tools.compare.tensors import (
     exact_copies,
     lost_ties,
 )
+from tensorkeep.tools.roles.classify import USES, Counters, classify
 from tensorkeep.values.stream import Workload, bytes_behind
 
 DifferenceKind = Literal[

@@ -9,14 +9,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tensorkeep.core.report import count_text, size_text
-from tensorkeep.core.roles.arrays import is_array
-from tensorkeep.core.roles.classify import Used
-from tensorkeep.core.roles.quantized import QuantizedLayers
-from tensorkeep.core.roles.scratch import DECLARATION
-from tensorkeep.core.tree.nodes import is_tensor
+from tensorkeep.core.tree.nodes import is_array, is_tensor
+from tensorkeep.core.tree.scratch import DECLARATION
 from tensorkeep.errors import listing
 from tensorkeep.tools.explain.accounting import ByteEntry, wasted_as_text
 from tensorkeep.tools.explain.fixes import Fixes, exactly
+from tensorkeep.tools.roles.classify import Used
+from tensorkeep.tools.roles.quantized import QuantizedLayers
 
 
 class _Waste(NamedTuple):

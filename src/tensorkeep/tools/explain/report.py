@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, Report, columns, share_text, size_text
-from tensorkeep.core.roles.classify import Used
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.core.tree.paths import is_module
 from tensorkeep.errors import printable
@@ -27,6 +26,7 @@ from tensorkeep.tools.explain import accounting
 from tensorkeep.tools.explain.accounting import CATEGORIES, ByteEntry
 from tensorkeep.tools.explain.findings import WASTES, Finding, Findings
 from tensorkeep.tools.explain.fixes import FileFixes, Fixes, LiveFixes
+from tensorkeep.tools.roles.classify import Used
 from tensorkeep.tools.transforms.optimizers import OptimizerState
 
 _MOST_TILES = 20_000

@@ -11,10 +11,6 @@ import numpy as np
 
 from tensorkeep.core.progress import Meter, Progress
 from tensorkeep.core.report import Line, count_text, table
-from tensorkeep.core.roles.arrays import ArrayWeights
-from tensorkeep.core.roles.classify import Use, classify
-from tensorkeep.core.roles.counters import Counters
-from tensorkeep.core.roles.quantized import QuantizedLayers
 from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.core.tensors.storage import MetaStorage, Storage
 from tensorkeep.core.tensors.views import Composite, Tensor
@@ -23,6 +19,8 @@ from tensorkeep.core.tree.nodes import Node, Table, is_tensor
 from tensorkeep.core.tree.selection import Matcher
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.pickling.numpy_arrays import TYPE_CODES
+from tensorkeep.tools.roles.classify import ArrayWeights, Counters, Use, classify
+from tensorkeep.tools.roles.quantized import QuantizedLayers
 from tensorkeep.values.cast import cast_storage, floating_dtype, rounded
 from tensorkeep.values.stream import Workload, in_reading_order, pieces, unrepeated
 

@@ -9,16 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorkeep.core.roles.classify import classify
-from tensorkeep.core.roles.counters import Counters
-from tensorkeep.core.roles.quantized import QuantizedLayers
-from tensorkeep.core.tensors.mapped import MappedStorage
-from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tensors.storage import MappedStorage, Storage
 from tensorkeep.core.tensors.views import Tensor, row_major_strides
 from tensorkeep.core.tree.nodes import Node, is_tensor
 from tensorkeep.core.tree.paths import Visit, edit
 from tensorkeep.errors import MismatchError, UsageError, listing
 from tensorkeep.tools.compare.trees import compare_trees
+from tensorkeep.tools.roles.classify import Counters, classify
+from tensorkeep.tools.roles.quantized import QuantizedLayers
 from tensorkeep.values.cast import rounded
 from tensorkeep.values.stream import Array, Values
 

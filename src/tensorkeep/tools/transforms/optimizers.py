@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorkeep.core.report import Line, size_text, table
-from tensorkeep.core.roles.classify import Used, classify, optimizer_fields
-from tensorkeep.core.roles.optimizer_state import suggests_optimizer
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tree.nodes import Call, Node, is_tensor
 from tensorkeep.core.tree.paths import Visit, is_module, walk
 from tensorkeep.core.tree.selection import Matcher, Selection, select
 from tensorkeep.pickling.numpy_arrays import ARRAY_MAKERS, calls
+from tensorkeep.tools.roles.classify import Used, classify, optimizer_fields
+from tensorkeep.tools.roles.optimizer_state import suggests_optimizer
 from tensorkeep.tools.transforms.master_weights import StoredWeights
 from tensorkeep.values.stream import bytes_behind
 

@@ -9,18 +9,23 @@ from operator import methodcaller
 from typing import NamedTuple
 
 from tensorkeep.core.report import size_text
-from tensorkeep.core.roles.arrays import ArrayWeights, is_array
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor, Tensor, without_array_form
+from tensorkeep.core.tree.children import (
+    contents_slot,
+    flatten_module,
+    is_packed,
+    tensor_slot,
+    wrapper_form,
+)
 from tensorkeep.core.tree.copier import substitute
-from tensorkeep.core.tree.disguises import contents_slot, tensor_slot, wrapper_form
 from tensorkeep.core.tree.keys import rename
-from tensorkeep.core.tree.nn_modules import flatten_module, is_packed
-from tensorkeep.core.tree.nodes import Call, Node, is_tensor, nodes
+from tensorkeep.core.tree.nodes import Call, Node, is_array, is_tensor, nodes
 from tensorkeep.core.tree.paths import Visit, children, edit, is_module, walk
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.pickling.array_records import is_in_a_record
 from tensorkeep.tools.compare.items import Item, content_text, list_contents
+from tensorkeep.tools.roles.classify import ArrayWeights
 
 
 @dataclass(frozen=True)

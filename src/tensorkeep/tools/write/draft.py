@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import closing
 
-from tensorkeep.core.compaction.apply import compact
+from tensorkeep.core.compaction import compact
 from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.tensors.dtypes import UINT8

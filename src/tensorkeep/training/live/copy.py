@@ -11,7 +11,7 @@ import torch
 
 from tensorkeep.api.realize import realize
 from tensorkeep.api.trust import Trust
-from tensorkeep.core.compaction.apply import compact
+from tensorkeep.core.compaction import compact
 from tensorkeep.core.tensors.storage import Storage, UncheckedStorage
 from tensorkeep.core.tensors.views import AnyTensor, Tensor
 from tensorkeep.core.tree.nodes import Node

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tensorkeep.core.tree import keys
-from tensorkeep.core.tree.nn_modules import flatten_module
+from tensorkeep.core.tree.children import flatten_module
 from tensorkeep.core.tree.nodes import Call, is_tensor
 from tensorkeep.core.tree.opaque import Opaque
 from tensorkeep.core.tree.paths import children, is_module, tensors_by_path

@@ -10,7 +10,7 @@ from typing import Any
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from tensorkeep.core.roles.optimizer_state import is_optimizer_state
+from tensorkeep.core.tree.keys import is_optimizer_state
 from tensorkeep.errors import MismatchError, TensorkeepWarning, UsageError, listing
 from tensorkeep.formats.document import Document
 from tensorkeep.training import OWN_KEY

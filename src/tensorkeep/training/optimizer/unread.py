@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from tensorkeep.core.roles.optimizer_state import is_optimizer_state
 from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.core.tree.keys import is_optimizer_state
 from tensorkeep.formats.document import Document
 from tensorkeep.training.live.copy import Saved, dtype_of, read, read_tensor
 

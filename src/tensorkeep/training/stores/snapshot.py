@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from tensorkeep.core.compaction.apply import compact_with_table, on_storages
+from tensorkeep.core.compaction import compact_with_table, on_storages
 from tensorkeep.core.tensors.storage import MemoryStorage, MetaStorage, Storage
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.files.memory import fresh_memory_at, memory_at

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from tensorkeep.core.tree.foreign import allow_advice
+from tensorkeep.core.tree.opaque import allow_advice
 from tensorkeep.tools.verify.audit import FileProblem, FolderVerifyReport, Problem, VerifyReport
 from tensorkeep.tools.verify.safety.search import Hazard
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from tensorkeep.core.compaction.plan import Plan, plan
 from tensorkeep.core.tensors.boxes import Box
+from tensorkeep.core.tensors.packing import Plan, plan
 from tensorkeep.core.tensors.storage import GatheredStorage, Storage
 from tensorkeep.core.tensors.views import Shape, Tensor, dense_count
 from tensorkeep.core.tree.copier import substitute
-from tensorkeep.core.tree.nodes import Node, Table
-from tensorkeep.core.tree.plain import PlainData
+from tensorkeep.core.tree.nodes import Node, PlainData, Table
 
 _LEAST_SAVING = 0.01  # below this, keeping the layout is worth more than the bytes
 _WORTH_SKIPPING = 16 << 10

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import tensorkeep as tk
-from tensorkeep.core.roles.scratch import PYTORCH_NAMES, without_scratch
 from tensorkeep.core.tree.nodes import Call, Global
 from tensorkeep.core.tree.paths import tensors_by_path
+from tensorkeep.core.tree.scratch import PYTORCH_NAMES, without_scratch
 from tensorkeep.files.places import open_sink
 from tensorkeep.formats.detect import open_document
 from tensorkeep.frameworks.capture import capture

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from tensorkeep.core.tensors.views import AnyTensor
+from tensorkeep.core.tree.children import WRAPPER_SUBCLASS
 from tensorkeep.core.tree.nodes import Call, Global, Node, is_tensor
 from tensorkeep.core.tree.paths import Visit
+from tensorkeep.tools.roles.optimizer_state import LONGEST_NAME
 
-_WRAPPER = Global("torch._utils", "_rebuild_wrapper_subclass")
-_LONGEST_NAME = 300  # that is worth a regular expression's time
 _DEEPEST_PART = 8  # steps below its layer; a key of endless dots must not take quadratic time
 _WEIGHT = re.compile(r"weight|^(W_q|qdata|trellis|Qidxs)$")
 _SCALE = re.compile(r"scale|zero|absmax|amax|quant|code|offset|alpha|^(lut|s)$", re.IGNORECASE)
@@ -44,7 +44,7 @@ class QuantizedLayers:
         """The path of the quantized layer that needs this tensor as it is, if one does."""
         path = _outer_path(visit)
         layer, _, name = path.rpartition(".")
-        name = name[:_LONGEST_NAME]
+        name = name[:LONGEST_NAME]
         for branch in islice(_branches(path), _DEEPEST_PART):
             owner, _, step = branch.rpartition(".")
             if branch in self._codes or (owner in self._layers and "quant" in step.lower()):
@@ -77,7 +77,7 @@ class QuantizedLayers:
             self._codes.add(path)
         if layer.rpartition(".")[2] == "weight":  # which was flattened into its parts
             self._codes.add(layer)
-        if _WEIGHT.search(name[:_LONGEST_NAME]) and tensor.shape:
+        if _WEIGHT.search(name[:LONGEST_NAME]) and tensor.shape:
             self._codes.add(path)
             self._layers.add(layer)
         if is_narrow_float or len(tensor.shape) > 1:
@@ -105,7 +105,7 @@ def _outer_path(visit: Visit) -> str:
 def _is_subclass(node: Node) -> bool:
     if type(node) is not Call or type(node.callee) is not Global:
         return False
-    return node.how == "subclass" or node.callee == _WRAPPER
+    return node.how == "subclass" or node.callee == WRAPPER_SUBCLASS
 
 
 def _branches(path: str) -> Iterator[str]:

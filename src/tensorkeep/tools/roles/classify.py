@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import re
+from math import prod
 from typing import Any, Literal, NamedTuple, get_args
 
-from tensorkeep.core.roles.arrays import ArrayWeights, is_array
-from tensorkeep.core.roles.moments import judge_by_paths, judge_slots, slot_in_state
-from tensorkeep.core.roles.optimizer_state import (
-    is_optimizer_state,
+from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tree.children import is_packed
+from tensorkeep.core.tree.keys import OWN_KEY, is_optimizer_state
+from tensorkeep.core.tree.nodes import ATOMS, Call, Node, is_array, is_tensor
+from tensorkeep.core.tree.paths import Visit, is_module, walk
+from tensorkeep.core.tree.scratch import Scratch, is_lua_module
+from tensorkeep.tools.roles.optimizer_state import (
+    LONGEST_NAME,
+    judge_by_paths,
+    judge_state,
+    state_tensor,
     suggests_master_weights,
     suggests_optimizer,
 )
-from tensorkeep.core.roles.scratch import Scratch, is_lua_module
-from tensorkeep.core.tensors.storage import Storage
-from tensorkeep.core.tree.keys import OWN_KEY
-from tensorkeep.core.tree.nn_modules import is_packed
-from tensorkeep.core.tree.nodes import ATOMS, Call, Node, is_tensor
-from tensorkeep.core.tree.paths import Visit, is_module, walk
 
 # In order of precedence, for what is used in several ways.
 Use = Literal[
@@ -35,8 +37,15 @@ USES: tuple[Use, ...] = get_args(Use)
 _NEAR_OPTIMIZER = ("optimizer", "uncertain")
 _RANDOM_KEY = re.compile(r"(^|[._])(rng|random|random_states?)([._]|$)", re.IGNORECASE)
 _SCHEDULES = (("base_lrs", "last_epoch"), ("scale", "_growth_tracker"))
-_LONGEST_KEY = 300  # that is worth a regular expression's time
 _LUA_GRADIENTS = ("gradWeight", "gradBias")
+# As torch, Keras, Flax and Caffe2 name a layer's matrix and its bias.
+_MATRIX = re.compile(r"(^|[._/])(weight|kernel|embeddings?|w\d*)(_\w+|:0)?$|/weights(:0)?$", re.I)
+_BIAS = re.compile(r"(^|[./])bias(es)?(:0)?$")
+_MODEL = re.compile(r"(.*[._])?(model|state_dict|params)|(model_)?weights|blobs|variables")
+_DEEPEST_LAYER = 16
+_COUNTER = re.compile(
+    r"(^|_)(steps?|epochs?|iters?|iterations?|counts?|counter|updates|seen|tracked)$|^(n|num)_"
+)
 
 
 class Used(NamedTuple):
@@ -81,15 +90,15 @@ def optimizer_fields(node: Node) -> dict[Any, Node]:
 
 def _with_verdicts(found: list[Used], flat_states: list[str]) -> list[Used]:
     """Settles which of the tensors in and around optimizers are their state."""
-    slots, others = [], []
+    state, others = [], []
     for visit, use, place in found:
         if not is_tensor(visit.value) or visit.value.parameter or visit.child.role == "buffer":
             continue
         if use == "optimizer":
-            slots.append(slot_in_state(visit, place))
+            state.append(state_tensor(visit, place))
         elif use in ("weight", "uncertain"):
             others.append(visit)
-    judged = [*judge_slots(slots), *judge_by_paths(others, flat_states)]
+    judged = [*judge_state(state), *judge_by_paths(others, flat_states)]
     verdicts: dict[int, Use] = {id(visit): verdict for visit, verdict in judged}
     settled = []
     for visit, use, place in found:
@@ -185,4 +194,62 @@ def _is_random_state(visit: Visit) -> bool:
     dtype = visit.value.dtype.name if is_tensor(visit.value) else None
     # torch keeps bytes and numpy words, and a Checkpointer keeps Python's numbers as int64.
     fits = dtype in ("uint8", "uint32") or (dtype == "int64" and visit.path.startswith(OWN_KEY))
-    return fits and _RANDOM_KEY.search(visit.path[-_LONGEST_KEY:]) is not None
+    return fits and _RANDOM_KEY.search(visit.path[-LONGEST_NAME:]) is not None
+
+
+class ArrayWeights:
+    """The visits of arrays that lie beside a layer's matrix or bias, or in a model's branch."""
+
+    def __init__(self) -> None:
+        self._has_layer: dict[int, bool] = {}
+
+    def __contains__(self, visit: Visit) -> bool:
+        holder = visit.child.holder
+        if visit.child.role not in ("entry", "item") or "_extra_state" in visit.path:
+            return False
+        if id(holder) not in self._has_layer:
+            entries = holder.items() if isinstance(holder, dict) else ()
+            self._has_layer[id(holder)] = any(_is_of_layer(*entry) for entry in entries)
+        return self._has_layer[id(holder)] or _is_in_model(visit)
+
+
+def _is_of_layer(key: Node, value: Node) -> bool:
+    if type(key) is not str or not is_tensor(value):
+        return False
+    key = key[-LONGEST_NAME:]
+    return bool(_BIAS.search(key) or (len(value.shape) > 1 and _MATRIX.search(key)))
+
+
+def _is_in_model(visit: Visit) -> bool:
+    """Only through plain containers: what an object under such a name holds is its own affair."""
+    branch = visit.parent
+    while branch and visit.depth - branch.depth <= _DEEPEST_LAYER:
+        if not isinstance(branch.value, dict | list | tuple):
+            return False
+        if _MODEL.fullmatch((branch.child.name or "")[-LONGEST_NAME:]):
+            return True
+        branch = branch.parent
+    return False
+
+
+class Counters:
+    """`visit in counters`, for a visit to a tensor."""
+
+    def __init__(self) -> None:
+        self._state_dicts: dict[int, bool] = {}
+
+    def __contains__(self, visit: Visit) -> bool:
+        tensor, holder = visit.value, visit.child.holder
+        is_single = tensor.layout != "nested" and prod(tensor.shape) == 1
+        if not is_single or tensor.parameter or visit.child.role == "parameter":
+            return False
+        if _COUNTER.search(visit.path.rpartition(".")[2]):
+            return True
+        if tensor.shape or not isinstance(holder, dict):
+            return not tensor.shape and visit.parent is not None
+        if id(holder) not in self._state_dicts:
+            has_weights = any(is_tensor(value) and value.shape for value in holder.values())
+            only_tensors = all(is_tensor(value) or value is None for value in holder.values())
+            is_state_dict = hasattr(holder, "_metadata") or (has_weights and only_tensors)
+            self._state_dicts[id(holder)] = is_state_dict
+        return visit.child.role != "buffer" and not self._state_dicts[id(holder)]

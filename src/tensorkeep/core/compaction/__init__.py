@@ -1,1 +1,0 @@
-"""Keeps only the bytes that tensors reach, with the same values and the same aliasing."""
