@@ -18,9 +18,9 @@ from tensorkeep.files import system
 from tensorkeep.files.sources import MemorySource
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import ReadOptions
-from tensorkeep.sharded.dcp import reader
-from tensorkeep.sharded.dcp.metadata import read_index
-from tensorkeep.sharded.pieces.chunks import Chunk, coverage_fault
+from tensorkeep.sharded import dcp as reader
+from tensorkeep.sharded.assembly import Chunk, coverage_fault
+from tensorkeep.sharded.dcp_index import read_index
 from tests.sharding import Marker, editing, flip, grid, save
 from tests.support import CORPUS, assert_same, needs_corpus, needs_posix, run_python
 

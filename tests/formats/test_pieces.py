@@ -11,7 +11,7 @@ from torch import nn
 
 import tensorkeep as tk
 from tensorkeep.cli.main import main
-from tensorkeep.sharded.ranks.placements import Cut, in_order_made, indices_held
+from tensorkeep.sharded.dtensors import Cut, in_order_made, indices_held
 from tests.formats.piece_files import by_rows, rank_files, safetensors_files, written, zero_files
 from tests.sharding import Marker
 from tests.support import assert_same, stock_dumps

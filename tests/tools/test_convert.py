@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 import tensorkeep as tk
-from tensorkeep.values import densify
+from tensorkeep.values import sparse
 from tests.classes import Net, Tagged
 from tests.formats.fixtures import FIXTURES, scripted, weights
 from tests.support import assert_same, bits, corpus, digest, stock_dumps, storage_id
@@ -144,7 +144,7 @@ def test_safetensors_gets_every_name_and_the_rest_is_listed(convert, tmp_path):
 
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
 def test_sparse_tensors_become_dense(convert, layout, monkeypatch):
-    monkeypatch.setattr(densify, "_WINDOW", 64)
+    monkeypatch.setattr(sparse, "_DENSE_WINDOW", 64)
     matrix = torch.randn(9, 7).relu()
     got, report = convert({"s": matrix.to_sparse(layout=layout)}, dtype="bfloat16")
     assert bits(got["s"]) == bits(matrix.bfloat16())

@@ -141,6 +141,7 @@ SPARSE = {
 def test_sparse_tensors_compare_as_their_values(first, second, monkeypatch):
     monkeypatch.setattr(sparse, "_WINDOW", 23)
     monkeypatch.setattr(sparse, "PIECE", 5)
+    monkeypatch.setattr("tensorkeep.core.tensors.sparse.PIECE", 5)
     a = torch.randn(2, 4, 6, 2, generator=torch.Generator().manual_seed(1))
     a[:, :2, :3] = a[0, 3, 4] = a[1, 2, 3] = 0
     b = a.clone()

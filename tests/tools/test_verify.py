@@ -103,6 +103,7 @@ def test_a_view_out_of_bounds_is_named():
 @pytest.mark.parametrize("index", [-1, 2, 3])
 def test_sparse_indices_are_checked(index, piece, monkeypatch):
     monkeypatch.setattr(sparse, "PIECE", piece)
+    monkeypatch.setattr("tensorkeep.core.tensors.sparse.PIECE", piece)
     columns, ones = [0, 1, index], torch.ones(3)
     state = {
         "coo": torch.sparse_coo_tensor([[8, 8, 8], columns], ones, (9, 3), check_invariants=False),
@@ -118,6 +119,7 @@ def test_sparse_indices_are_checked(index, piece, monkeypatch):
 )
 def test_compressed_indices_are_checked(starts, piece, monkeypatch):
     monkeypatch.setattr(sparse, "PIECE", piece)
+    monkeypatch.setattr("tensorkeep.core.tensors.sparse.PIECE", piece)
     tensor = torch.sparse_csc_tensor(starts, [0, 1], [1.0, 2.0], (2, 3), check_invariants=False)
     assert verify(stock_dumps(tensor)).ok == (starts == [0, 1, 1, 2])
 

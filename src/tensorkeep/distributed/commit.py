@@ -18,7 +18,7 @@ from contextlib import contextmanager, suppress
 from tensorkeep.files import places, system
 from tensorkeep.files.places import StorageOptions
 from tensorkeep.files.temporary import Temporary
-from tensorkeep.sharded.dcp.metadata import METADATA, RANK_METADATA
+from tensorkeep.sharded.dcp_index import METADATA, RANK_METADATA
 
 _DATA_FILE = re.compile(r"__\d+_[0-9a-f]+\.distcp")  # ours and stock's
 _PATIENCE = 60  # seconds; a commit takes far less, so such a lock is somebody else's

@@ -34,11 +34,9 @@ from tensorkeep.frameworks.torch.dtypes import to_torch
 from tensorkeep.frameworks.torch.materialize import TorchMaterializer
 from tensorkeep.frameworks.torch.ring import queues_copies
 from tensorkeep.frameworks.torch.upload import Upload, upload
-from tensorkeep.sharded.dcp.contents import DataFiles, index_names, naming_damage, read_indexes
-from tensorkeep.sharded.dcp.metadata import Extent, Index, Sharded
-from tensorkeep.sharded.dcp.tensors import read_shard
-from tensorkeep.sharded.pieces.assembly import stores_its_values
-from tensorkeep.sharded.pieces.chunks import Chunk, coverage_fault
+from tensorkeep.sharded.assembly import Chunk, coverage_fault, stores_its_values
+from tensorkeep.sharded.dcp import DataFiles, index_names, naming_damage, read_indexes, read_shard
+from tensorkeep.sharded.dcp_index import Extent, Index, Sharded
 
 _TORCH_SAVE = (b"PK\x03\x04", b"\x80\x02")  # how its files begin
 _Wanted = dict[Extent, tuple[Chunk | None, list[ReadItem]]]

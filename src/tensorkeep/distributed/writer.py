@@ -30,7 +30,7 @@ from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.frameworks.capture import capture, downloading
 from tensorkeep.frameworks.torch.accelerators import device_of
 from tensorkeep.pickling.writer import Pickled, write_pickle
-from tensorkeep.sharded.dcp.metadata import sealed
+from tensorkeep.sharded.dcp_index import sealed
 
 _VERSION = "1.0.0"  # of stock's layout
 _LEAST_WRITE = 1 << 20

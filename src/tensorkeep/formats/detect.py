@@ -25,11 +25,7 @@ from tensorkeep.interop.archives.kinds import HEAD, kind_of
 from tensorkeep.interop.archives.paths import open_place
 from tensorkeep.interop.numpy import npy
 from tensorkeep.interop.t7 import reader as t7
-from tensorkeep.sharded import safetensors_pieces
-from tensorkeep.sharded.dcp import reader as dcp
-from tensorkeep.sharded.ranks import reader as ranks
-from tensorkeep.sharded.zero import latest as zero_run
-from tensorkeep.sharded.zero import reader as zero
+from tensorkeep.sharded import dcp, ranks, safetensors_pieces, zero, zero_run
 
 # safetensors is first because it begins with a length, which could spell any other mark.
 _MARKED: list[FileReader] = [safetensors, legacy, npy]

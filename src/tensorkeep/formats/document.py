@@ -12,7 +12,7 @@ from tensorkeep.core.limits import Budget
 from tensorkeep.core.tensors.storage import LostStorage, Storage
 from tensorkeep.core.tree.nodes import Node, Table, is_tensor
 from tensorkeep.core.tree.paths import paths_by_storage, walk
-from tensorkeep.errors import FETCH_OR_RECOVER, CorruptError, TensorkeepError, listing
+from tensorkeep.errors import FETCH_OR_RECOVER, CorruptError, FormatError, TensorkeepError, listing
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import StorageOptions
 from tensorkeep.files.sources import Source
@@ -31,6 +31,10 @@ class ReadOptions:
 
     def reading(self, source: Source) -> Reading:
         return Reading(Budget(source.stored_size), self.encoding, self.trusted)
+
+
+class NotAssembledError(FormatError):
+    """The files are sound pieces, but cut in a way that we do not put together."""
 
 
 UnusedKind = Literal[

@@ -14,11 +14,10 @@ from tensorkeep.files.folders import Entry, Folder
 from tensorkeep.files.sources import Source
 from tensorkeep.files.walk import Listed, walk
 from tensorkeep.formats import data_sets, detect, shards, wrong_files
-from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.formats.document import Document, NotAssembledError, ReadOptions
 from tensorkeep.formats.recording import RecordingFolder, pattern_of
 from tensorkeep.interop.archives.cost import ArchiveCost
 from tensorkeep.interop.archives.folder import ArchiveFolder
-from tensorkeep.sharded.pieces.piece_set import NotAssembledError
 
 _DEEPEST_ARCHIVE = 3
 

@@ -12,7 +12,14 @@ from numpy.typing import NDArray
 from tensorkeep.core import limits
 from tensorkeep.core.progress import Meter, Progress
 from tensorkeep.core.tensors.dtypes import DTYPES, UINT8
-from tensorkeep.core.tensors.storage import MemoryStorage, MetaStorage, Storage, WindowStorage
+from tensorkeep.core.tensors.sparse import Reader, add_entries, index_fault
+from tensorkeep.core.tensors.storage import (
+    MemoryStorage,
+    MetaStorage,
+    Storage,
+    WindowStorage,
+    unpacked,
+)
 from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor, flat_view
 from tensorkeep.core.tree.copier import Steps
 from tensorkeep.core.tree.nodes import Call, Table
@@ -22,8 +29,6 @@ from tensorkeep.frameworks.arrays import in_saved_byte_order, strided_array
 from tensorkeep.frameworks.materialize import Materializer
 from tensorkeep.frameworks.stand_ins import MetaArray, StandIn
 from tensorkeep.frameworks.storages import mappable, roots
-from tensorkeep.values.indices import block_shape, index_fault
-from tensorkeep.values.stream import unpacked
 
 Array = NDArray[Any]
 
@@ -119,12 +124,8 @@ class NumpyMaterializer(Materializer):
         size = max(prod(tensor.shape) * values.itemsize, values.nbytes)
         self._grow(stored.storage, size, "a sparse tensor, made dense,")
         dense = np.zeros(tensor.shape, values.dtype)
-        if tensor.layout != "sparse_coo":
-            _scatter_compressed(tensor, dense, values, *parts.values())
-        elif len(parts["indices"]):
-            np.add.at(dense, tuple(parts["indices"]), values)
-        else:
-            dense += values.sum(axis=0, dtype=values.dtype)
+        readers = {name: _reader(part) for name, part in (parts | {"values": values}).items()}
+        add_entries(tensor, readers, dense.reshape(-1))
         return dense
 
 
@@ -143,14 +144,6 @@ def _hashable(key: Any) -> Any:
     return key.view(_Key) if type(key) is np.ndarray else key
 
 
-def _scatter_compressed(
-    tensor: Composite, dense: Array, values: Array, starts: Array, plain: Array
-) -> None:
-    height, width = block_shape(tensor, starts.ndim - 1)
-    for batch in np.ndindex(starts.shape[:-1]):
-        rows, columns, *inner = dense[batch].shape
-        blocks = dense[batch].reshape(rows // height, height, columns // width, width, *inner)
-        lines = np.repeat(np.arange(starts.shape[-1] - 1), np.diff(starts[batch]))
-        where = (lines, plain[batch]) if tensor.layout.endswith("r") else (plain[batch], lines)
-        added = values[batch].reshape(len(lines), height, width, *inner)
-        np.add.at(blocks.swapaxes(1, 2), where, added)
+def _reader(array: Array) -> Reader:
+    flat = array.reshape(-1)
+    return lambda start, stop: flat[start:stop]

@@ -6,7 +6,6 @@ A file records where its shards start. None records a whole shape, or the number
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterator
 from operator import add
 
@@ -16,43 +15,35 @@ from tensorkeep.errors import CorruptError, listing
 from tensorkeep.files.folders import Folder
 from tensorkeep.formats import catalog
 from tensorkeep.formats.document import Document, ReadFile, ReadOptions
+from tensorkeep.formats.single_piece import SAFETENSORS_PIECE, SHARDING
 from tensorkeep.pickling.torch_reading import expect, ints
-from tensorkeep.sharded.pieces.chunks import Chunk
-from tensorkeep.sharded.pieces.piece_set import (
-    Part,
-    PieceSet,
-    interpreting,
-    mismatch,
-    missing_ranks,
-)
-
-PIECE_NAME = re.compile(r"shard-(\d{5})-model-(\d{5})-of-(\d{5})\.safetensors")
-SHARDING = "DCP_SHARDING_INFO"
+from tensorkeep.sharded.assembly import Chunk
+from tensorkeep.sharded.piece_set import Block, PieceSet, interpreting, mismatch, missing_ranks
 
 
 def find_sets(folder: Folder, names: list[str]) -> list[list[str]]:
-    found = list(filter(PIECE_NAME.fullmatch, names))
+    found = list(filter(SAFETENSORS_PIECE.fullmatch, names))
     return [found] if found else []
 
 
 def read_folder(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Document:
     files = _Files(folder.names())
-    tensors: dict[str, dict[Chunk, Part]] = {}
+    tensors: dict[str, dict[Chunk, Block]] = {}
     with PieceSet(folder, options, read_file) as pieces:
         for name in files.names:
             piece = pieces.read(name)
             with interpreting(name):
-                for key, offsets in saved_offsets(piece).items():
+                for key, offsets in _saved_offsets(piece).items():
                     values = expect(piece.tree[key], Tensor, "a shard")
                     chunk = Chunk(offsets, values.shape)
-                    tensors.setdefault(key, {}).setdefault(chunk, Part(name, values))
+                    tensors.setdefault(key, {}).setdefault(chunk, Block(name, values))
             piece.metadata = {k: v for k, v in piece.metadata.items() if not k.startswith("DCP_")}
         tree = {key: _whole(pieces, files, key, parts) for key, parts in tensors.items()}
         pieces.notes += _doubts(files, tensors)
         return pieces.document(catalog.SAFETENSORS, tree)
 
 
-def saved_offsets(piece: Document) -> dict[str, Shape]:
+def _saved_offsets(piece: Document) -> dict[str, Shape]:
     try:
         described = json.loads(piece.metadata[SHARDING])
     except RecursionError:
@@ -68,7 +59,7 @@ class _Files:
     """Rank r writes the tensors of the model's file i into shard r + 1 of that file."""
 
     def __init__(self, names: list[str]) -> None:
-        found = list(filter(None, map(PIECE_NAME.fullmatch, sorted(names))))
+        found = list(filter(None, map(SAFETENSORS_PIECE.fullmatch, sorted(names))))
         self.names = [match[0] for match in found]
         self.places = {match[0]: (int(match[1]) - 1, int(match[2])) for match in found}
         self.ranks, self.count = max(int(match[1]) for match in found), int(found[0][3])
@@ -84,7 +75,7 @@ class _Files:
         return f"shard-{rank + 1:05}-model-{index:05}-of-{self.count:05}.safetensors"
 
 
-def _whole(pieces: PieceSet, files: _Files, key: str, parts: dict[Chunk, Part]) -> Tensor:
+def _whole(pieces: PieceSet, files: _Files, key: str, parts: dict[Chunk, Block]) -> Tensor:
     filled = {chunk: part for chunk, part in parts.items() if 0 not in chunk.sizes}
     first = next(iter(parts.values()))
     for file, values in parts.values():
@@ -107,7 +98,7 @@ def _whole(pieces: PieceSet, files: _Files, key: str, parts: dict[Chunk, Part]) 
     return whole
 
 
-def _doubts(files: _Files, tensors: dict[str, dict[Chunk, Part]]) -> Iterator[str]:
+def _doubts(files: _Files, tensors: dict[str, dict[Chunk, Block]]) -> Iterator[str]:
     """A rank writes no file for which it has nothing, so the lack of one proves nothing."""
     lacking = (
         files.name(rank, index)
@@ -123,6 +114,6 @@ def _doubts(files: _Files, tensors: dict[str, dict[Chunk, Part]]) -> Iterator[st
         )
 
 
-def _shows_its_end(parts: dict[Chunk, Part]) -> bool:
+def _shows_its_end(parts: dict[Chunk, Block]) -> bool:
     """Only the last ranks get fewer rows than the first."""
     return max(parts).sizes[:1] < min(parts).sizes[:1]

@@ -23,7 +23,7 @@ from tensorkeep.tools.rewrite import Rewrite
 from tensorkeep.tools.roles.classify import classify
 from tensorkeep.tools.transforms import state_dicts
 from tensorkeep.tools.transforms.dtypes import Cast, Rules, cast_lines
-from tensorkeep.tools.transforms.removal import Dropped, dropped_lines
+from tensorkeep.tools.transforms.edits import Dropped, dropped_lines
 from tensorkeep.tools.transforms.renaming import Renamed, Renames, renamed_lines
 from tensorkeep.tools.transforms.state_dicts import LeftOut
 from tensorkeep.tools.write.conversion import Conversion, left_out_lines

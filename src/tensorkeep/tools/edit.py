@@ -17,10 +17,8 @@ from tensorkeep.files import places
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.catalog import Annex, Format
 from tensorkeep.tools.rewrite import Rewrite
-from tensorkeep.tools.transforms.grafting import graft
-from tensorkeep.tools.transforms.removal import Dropped, dropped_lines
+from tensorkeep.tools.transforms.edits import Changed, Dropped, dropped_lines, graft, set_values
 from tensorkeep.tools.transforms.renaming import Renamed, Renames, renamed_lines
-from tensorkeep.tools.transforms.setting import Changed, set_values
 from tensorkeep.tools.write.destination import Destination
 from tensorkeep.tools.write.draft import Draft
 from tensorkeep.tools.write.like_source import (

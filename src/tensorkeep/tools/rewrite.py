@@ -14,7 +14,7 @@ from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions, keep_both
 from tensorkeep.tools.doubts import doubt_notes, foreign_code_notes
-from tensorkeep.tools.transforms import dtypes, records, removal, renaming
+from tensorkeep.tools.transforms import dtypes, edits, renaming
 from tensorkeep.tools.write.destination import Written
 from tensorkeep.tools.write.draft import Draft
 
@@ -40,7 +40,7 @@ class Rewrite(ExitStack):
         self._progress = progress
         self._options = ReadOptions(salvage=salvage, storage_options=storage_options)
         self._documents: list[Document] = []
-        self.dropped: list[removal.Dropped] = []
+        self.dropped: list[edits.Dropped] = []
         self.casts: list[dtypes.Cast] = []
         self.renamed: list[renaming.Renamed] = []
         self.notes: list[str] = []
@@ -54,8 +54,8 @@ class Rewrite(ExitStack):
         self.notes += document.passed_over_notes
         return document
 
-    def remove(self, reason: str, selector: removal.Selector) -> None:
-        self.tree, dropped, notes = removal.remove(self.tree, reason, selector)
+    def remove(self, reason: str, selector: edits.Selector) -> None:
+        self.tree, dropped, notes = edits.remove(self.tree, reason, selector)
         if dropped or all(each.reason != reason for each in self.dropped):
             self.notes += notes  # which would deny what `settle_unused` has dropped
         self.dropped += dropped
@@ -66,7 +66,7 @@ class Rewrite(ExitStack):
         for each in unused:
             if each.kind == "optimizer":
                 size = sum(storage.nbytes for storage in each.storages)
-                self.dropped.append(removal.Dropped(each.path, each.kind, len(each.storages), size))
+                self.dropped.append(edits.Dropped(each.path, each.kind, len(each.storages), size))
         if others := {each.path: each.value for each in unused if each.kind == "other"}:
             self.tree = copy.copy(self.tree) if isinstance(self.tree, dict) else {"tree": self.tree}
             for path, value in others.items():
@@ -81,7 +81,7 @@ class Rewrite(ExitStack):
 
     def rename(self, renames: renaming.Renames) -> None:
         tree, renamed, new_paths = renaming.rename_paths(self.tree, renames)
-        self.tree, notes = records.follow_edits(self.tree, tree, new_paths)
+        self.tree, notes = renaming.follow_edits(self.tree, tree, new_paths)
         self.renamed += renamed
         self.notes += notes
 

@@ -29,8 +29,8 @@ from tensorkeep.formats.document import Document
 from tensorkeep.tools.rewrite import Rewrite
 from tensorkeep.tools.roles.duplicates import identical_storages, tie
 from tensorkeep.tools.transforms.dtypes import Cast, Rules, cast_lines
+from tensorkeep.tools.transforms.edits import Dropped, dropped_lines
 from tensorkeep.tools.transforms.optimizers import Kept, OptimizerState, kept_lines
-from tensorkeep.tools.transforms.removal import Dropped, dropped_lines
 from tensorkeep.tools.write.destination import Destination
 from tensorkeep.tools.write.draft import Draft
 from tensorkeep.tools.write.like_source import (

@@ -1,20 +1,28 @@
-"""Checks and streams sparse and nested tensors, without ever making them dense."""
+"""Checks and streams sparse and nested tensors, and makes sparse ones dense a window at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
 import numpy as np
 
 from tensorkeep.core import limits
+from tensorkeep.core.tensors.sparse import (
+    Reader,
+    add_entries,
+    block_shape,
+    index_fault,
+    numbered_starts,
+    stored_entries,
+)
+from tensorkeep.core.tensors.storage import DerivedStorage
 from tensorkeep.core.tensors.views import MOST_DIMS, AnyTensor, Composite, Tensor
-from tensorkeep.values.indices import block_shape, index_fault
-from tensorkeep.values.stream import PIECE, Array, Values, all_values, pieces
+from tensorkeep.values.stream import PIECE, Array, Values, all_values, bytes_behind, pieces
 
-Locate = Callable[[Array], Array]  # from positions among the stored values to those in the whole
 _WINDOW = 1 << 19  # positions that are sorted at once
+_DENSE_WINDOW = 32 << 20  # bytes that are made dense at once
 
 
 def check_indices(tensor: Composite) -> None:
@@ -58,7 +66,7 @@ def aligned(a: AnyTensor, b: AnyTensor) -> Iterator[tuple[Array, Array]]:
     while low is not None:
         window = _Window(low)
         for side, tensor in enumerate((a, b)):
-            for positions, values in entries(tensor):
+            for positions, values in _entries(tensor):
                 window.add(side, positions, values)
         yield window.values[0], window.values[1]
         low = window.end
@@ -92,77 +100,18 @@ class _Window:
             self.end = int(merged[_WINDOW])
 
 
-def entries(tensor: AnyTensor) -> Iterator[tuple[Array, Array]]:
+def _entries(tensor: AnyTensor) -> Iterator[tuple[Array, Array]]:
     """Pieces of its stored values, with their row-major positions in the whole."""
     if isinstance(tensor, Tensor):
         for number, values in enumerate(pieces(tensor, PIECE)):
             found = np.flatnonzero(values != 0)
             yield found + number * PIECE, values[found]
         return
-    locate = _coordinates(tensor) if tensor.layout == "sparse_coo" else _compressed(tensor)
-    for number, values in enumerate(pieces(tensor.parts["values"], PIECE)):
-        yield locate(np.arange(len(values)) + number * PIECE), values
+    yield from stored_entries(tensor, _readers(tensor))
 
 
-def _coordinates(tensor: Composite) -> Locate:
-    indices = Values(tensor.parts["indices"])
-    sparse_dims, stored = tensor.parts["indices"].shape
-    dense = prod(tensor.shape[sparse_dims:])
-
-    def locate(elements: Array) -> Array:
-        stored_at, inside = np.divmod(elements, dense)
-        positions = np.zeros_like(stored_at)
-        for axis in range(sparse_dims):
-            positions = positions * tensor.shape[axis] + _at(indices, axis * stored + stored_at)
-        return np.asarray(positions * dense + inside)
-
-    return locate
-
-
-def _compressed(tensor: Composite) -> Locate:
-    plain, stored = Values(tensor.parts["plain_indices"]), tensor.parts["plain_indices"].shape[-1]
-    starts = tensor.parts["compressed_indices"]
-    batch_dims, per_batch, lines = len(starts.shape) - 1, starts.shape[-1], _Lines(starts, stored)
-    height, width = block_shape(tensor, batch_dims)
-    rows, columns, *rest = tensor.shape[batch_dims:]
-    dense = prod(rest)
-
-    def locate(elements: Array) -> Array:
-        stored_at, inside = np.divmod(elements, height * width * dense)
-        down, along = np.divmod(inside, width * dense)
-        batch, line = np.divmod(lines.of(stored_at), per_batch)
-        across = _at(plain, stored_at)
-        row, column = (line, across) if tensor.layout.endswith("r") else (across, line)
-        corner = (batch * rows + row * height + down) * columns + column * width
-        return np.asarray(corner * dense + along)
-
-    return locate
-
-
-class _Lines:
-    """Finds the rows or columns of entries, which must be asked for in rising order."""
-
-    def __init__(self, starts: Tensor, stored: int) -> None:
-        self._rest = (rising for _, _, rising in _numbered_starts(starts, stored))
-        self._starts: Array = np.empty(0, np.int64)
-        self._passed = 0
-
-    def of(self, wanted: Array) -> Array:
-        found = []
-        while True:
-            here = np.searchsorted(wanted, self._starts[-1]) if len(self._starts) else 0
-            found.append(self._passed + np.searchsorted(self._starts, wanted[:here], "right") - 1)
-            if not len(wanted := wanted[here:]):
-                return np.concatenate(found)
-            self._passed += len(self._starts)
-            self._starts = next(self._rest)
-
-
-def _numbered_starts(starts: Tensor, stored: int) -> Iterator[tuple[Array, Array, Array]]:
-    """Pieces of line numbers, their starts, and the same counted through all batches."""
-    for number, piece in enumerate(pieces(starts, PIECE)):
-        batches, lines = np.divmod(np.arange(len(piece)) + number * PIECE, starts.shape[-1])
-        yield lines, piece, piece + batches * stored
+def _readers(tensor: Composite) -> dict[str, Reader]:
+    return {name: Values(part).read for name, part in tensor.parts.items()}
 
 
 def _many_lines_fault(tensor: Composite, starts: Tensor) -> str | None:
@@ -184,17 +133,12 @@ def _many_lines_fault(tensor: Composite, starts: Tensor) -> str | None:
     if fault := index_fault(one_line, indices):
         return fault
     last = 0
-    for lines, piece, rising in _numbered_starts(starts, stored):
+    for lines, piece, rising in numbered_starts(starts, Values(starts).read, stored):
         outside = (piece < 0) | (piece > stored) | (np.diff(rising, prepend=last) < 0)
         if outside.any() or piece[lines == 0].any() or (piece[lines == count - 1] != stored).any():
             return "its compressed indices do not count up to its number of values"
         last = rising[-1]
     return None
-
-
-def _at(indices: Values, rising: Array) -> Array:
-    first = int(rising[0])
-    return np.asarray(indices.read(first, int(rising[-1]) + 1)[rising - first], np.int64)
 
 
 def _worst_case(name: str, part: Tensor) -> Array:
@@ -214,3 +158,50 @@ def _worst_case(name: str, part: Tensor) -> Array:
         worst.append(low or high)
     column = np.array(worst, part.dtype.numpy)
     return np.broadcast_to(column[:, None] if rows > 1 else column[0], part.shape)
+
+
+class Densifier:
+    """Entries may be stored in any order, so each window of the result takes a pass over them.
+
+    Tensors are read one after another, so one window serves all that a densifier has made.
+    """
+
+    def __init__(self) -> None:
+        self._kept: tuple[Composite, int, memoryview] | None = None
+
+    def dense(self, name: str, tensor: Composite) -> Tensor:
+        nbytes = prod(tensor.shape) * tensor.dtype.itemsize
+        stored = bytes_behind(tensor)
+        limits.check_expansion(stored, max(nbytes, tensor.nbytes), f"tensor {name!r}, made dense,")
+        storage = _DenseStorage(self, tensor, nbytes)
+        storage.verify()
+        check_indices(tensor)
+        return Tensor.contiguous(storage, tensor.dtype, tensor.shape)
+
+    def window(self, tensor: Composite, start: int, size: int) -> memoryview:
+        kept = self._kept
+        if kept is None or kept[:2] != (tensor, start):
+            first, count = start // tensor.dtype.itemsize, size // tensor.dtype.itemsize
+            dense = np.zeros(count, tensor.dtype.numpy)
+            add_entries(tensor, _readers(tensor), dense, first)
+            kept = self._kept = (tensor, start, dense.view(np.uint8).data)
+        return kept[2]
+
+
+class _DenseStorage(DerivedStorage):
+    __slots__ = ("_densifier", "_tensor")
+
+    def __init__(self, densifier: Densifier, tensor: Composite, nbytes: int) -> None:
+        super().__init__(tensor.parts["values"].storage, nbytes, tensor.dtype)
+        self.parents = [part.storage for part in tensor.views()]
+        self._densifier, self._tensor = densifier, tensor
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        while out:
+            start = offset - offset % _DENSE_WINDOW
+            window = self._densifier.window(
+                self._tensor, start, min(_DENSE_WINDOW, self.nbytes - start)
+            )
+            piece = window[offset - start : offset - start + len(out)]
+            out[: len(piece)] = piece
+            offset, out = offset + len(piece), out[len(piece) :]

@@ -28,13 +28,11 @@ class Statistics:
     def of(cls, values: Array) -> Statistics:
         """Complex numbers count by their magnitudes."""
         with np.errstate(all="ignore"):
-            nans = infs = 0
+            nans, infs = count_non_finite(values)
             if values.dtype.kind not in "iubc":
                 values = values.astype(np.float64)
-            if values.dtype.kind in "fc" and not (is_finite := np.isfinite(values)).all():
-                nans = int(np.count_nonzero(np.isnan(values)))
-                infs = len(values) - int(np.count_nonzero(is_finite)) - nans
-                values = values[is_finite]
+            if nans or infs:
+                values = values[np.isfinite(values)]
             if not len(values):
                 return cls(nans=nans, infs=infs)
             if values.dtype.kind == "c":
@@ -88,6 +86,20 @@ class Statistics:
             self.nans + other.nans,
             self.infs + other.infs,
         )
+
+
+def count_non_finite(values: Array) -> tuple[int, int]:
+    """The numbers of NaNs and of infinities in a flat array."""
+    if values.dtype.kind in "iub":
+        return 0, 0
+    if values.itemsize == 2:  # numpy has no quick test for these, so look at their exponents
+        infinity = np.array(np.inf, values.dtype).view(np.uint16)
+        if (values.view(np.uint16) & infinity).max(initial=0) < infinity:
+            return 0, 0
+    with np.errstate(all="ignore"):
+        count = len(values) - int(np.count_nonzero(np.isfinite(values)))
+        nans = int(np.count_nonzero(np.isnan(values))) if count else 0
+    return nans, count - nans
 
 
 def finite_norm(magnitudes: Array) -> float:

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from tensorkeep.core import limits
 from tensorkeep.core.tensors.dtypes import UINT8
-from tensorkeep.core.tensors.storage import MappedStorage, Storage
+from tensorkeep.core.tensors.storage import PIECE as PIECE
+from tensorkeep.core.tensors.storage import MappedStorage, Storage, unpacked
 from tensorkeep.core.tensors.views import AnyTensor, Quantizer, Tensor
 
 Array = NDArray[Any]
-PIECE = 1 << 18  # elements: few enough that arithmetic on them stays in the cache
 _PIECES_PER_READ = 4
 
 
@@ -88,6 +88,21 @@ def all_values(tensor: Tensor) -> Array:
     """All its values at once, for the small parts that describe other tensors."""
     values = Values(tensor)
     return values.read(0, values.size).reshape(tensor.shape)
+
+
+def same_bits(a: Array, b: Array) -> bool:
+    """Of flat arrays. Unlike with `==`, a NaN equals itself, and 0.0 does not equal -0.0."""
+    return a.dtype == b.dtype and np.array_equal(a.view(np.uint8), b.view(np.uint8))
+
+
+def same_values(a: Tensor, b: Tensor) -> bool:
+    """Whether they are equal bit for bit. The reading stops at the first difference."""
+    if a.identity == b.identity:
+        return True
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return False
+    tiles = in_reading_order(*unrepeated(a, b)[0])
+    return all(all(map(same_bits, pieces(left), pieces(right))) for left, right in tiles)
 
 
 def bytes_behind(tensor: AnyTensor) -> int:
@@ -164,10 +179,3 @@ def _sliced(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
 def _take(tensor: Tensor, positions: Array) -> Array:
     low = int(positions.min())
     return Values(tensor).read(low, int(positions.max()) + 1).real[positions - low]  # type: ignore[no-any-return]
-
-
-def unpacked(packed: Array, per_byte: int) -> Array:
-    """A byte for each of the values that are packed several to a byte."""
-    bits = 8 // per_byte
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)
-    return np.ravel((packed[:, None] >> shifts) & ((1 << bits) - 1))

@@ -30,7 +30,7 @@ from tensorkeep.frameworks.torch.download import DownloadedStorage
 from tensorkeep.interop.numpy.header import Header
 from tensorkeep.interop.numpy.writer import _AfterHeader
 from tensorkeep.values.cast import cast_storage
-from tensorkeep.values.densify import Densifier
+from tensorkeep.values.sparse import Densifier
 from tests.formats.fixtures import FIXTURES
 
 BASE = np.arange(5 * 6 * 7, dtype=np.int16).reshape(5, 6, 7)

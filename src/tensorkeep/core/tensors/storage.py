@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 CHUNK = 4 << 20
 _BLOCK = 32 << 20
-_PIECE = 1 << 18  # elements: few enough that arithmetic on them stays in the cache
+PIECE = 1 << 18  # elements: few enough that arithmetic on them stays in the cache
 _MOST_RUNS = 16  # of that length in memory at once; more parents get shorter ones
 
 
@@ -332,7 +332,7 @@ class MappedStorage(DerivedStorage):
     def read_into(self, offset: int, out: memoryview) -> None:
         import numpy as np
 
-        most = max(_PIECE // -(-len(self.parents) // _MOST_RUNS), 1)
+        most = max(PIECE // -(-len(self.parents) // _MOST_RUNS), 1)
         while out:
             first, skip = divmod(offset, self._itemsize)
             size = min(len(out), most * self._itemsize - skip)
@@ -344,3 +344,12 @@ class MappedStorage(DerivedStorage):
                 made = self._compute(*runs).reshape(-1).view(np.uint8)
             out[:size] = made.data[skip : skip + size]
             offset, out = offset + size, out[size:]
+
+
+def unpacked(packed: NDArray[Any], per_byte: int) -> NDArray[Any]:
+    """A byte for each of the values that are packed several to a byte."""
+    import numpy as np
+
+    bits = 8 // per_byte
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    return np.ravel((packed[:, None] >> shifts) & ((1 << bits) - 1))

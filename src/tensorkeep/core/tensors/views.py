@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
@@ -105,6 +105,13 @@ class Tensor:
         dims = zip(self.shape, [stride * size for stride in self.strides], strict=True)
         return Box.of(self.offset * size, dims, size)
 
+    @property
+    def identity(self) -> tuple[Hashable, ...]:
+        """Equal for tied tensors: its storage, and then all that says how to read that."""
+        strides = (s for count, s in zip(self.shape, self.strides, strict=True) if count > 1)
+        reading = (self.dtype, self.conj, self.neg, self.quantizer and self.quantizer.identity)
+        return self.storage, self.offset, self.shape, *strides, *reading
+
     def views(self) -> Iterator[Tensor]:
         """The strided views that hold its data."""
         yield self
@@ -152,6 +159,11 @@ class Quantizer:
     zero_point: int | Tensor
     axis: int | None = None
 
+    @property
+    def identity(self) -> tuple[Hashable, ...]:
+        parts = (self.scale, self.zero_point)
+        return self.axis, *(part.identity if isinstance(part, Tensor) else part for part in parts)
+
     def fault(self, shape: Shape) -> str | None:
         if self.axis is None:
             return None
@@ -190,6 +202,10 @@ class Composite:
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts.values())
+
+    @property
+    def identity(self) -> tuple[Hashable, ...]:
+        return self.layout, self.shape, *(part.identity for part in self.parts.values())
 
     def views(self) -> Iterator[Tensor]:
         return iter(self.parts.values())

@@ -147,7 +147,7 @@ class TorchMaterializer(Materializer):
     def _composite(self, node: Composite) -> torch.Tensor:
         import numpy as np
 
-        from tensorkeep.values.indices import index_fault
+        from tensorkeep.core.tensors.sparse import index_fault
 
         parts = {name: self._view(part) for name, part in node.parts.items()}
         values, storage = parts.pop("values"), node.parts["values"].storage

@@ -14,11 +14,10 @@ from tensorkeep.core.tensors.views import Tensor, row_major_strides
 from tensorkeep.core.tree.nodes import Node, is_tensor
 from tensorkeep.core.tree.paths import Visit, edit
 from tensorkeep.errors import MismatchError, UsageError, listing
-from tensorkeep.tools.compare.trees import compare_trees
 from tensorkeep.tools.roles.classify import Counters, classify
 from tensorkeep.tools.roles.quantized import QuantizedLayers
 from tensorkeep.values.cast import rounded
-from tensorkeep.values.stream import Array, Values
+from tensorkeep.values.stream import Array, Values, same_values
 
 
 class Term:
@@ -76,17 +75,17 @@ def mean_of(terms: Sequence[Term]) -> Mean:
 def _counterparts(term: Term, last: Term) -> dict[str, Tensor]:
     """Its tensor for each path of `last`. safetensors may have only one of a tensor's names."""
     aliases = {
-        _tie_key(visit.value): term.floats[path].value
+        visit.value.identity: term.floats[path].value
         for path, visit in last.floats.items()
         if path in term.floats
     }
     found: dict[str, Tensor] = {}
     for path, visit in last.floats.items():
         own = term.floats.get(path)
-        if tensor := own.value if own else aliases.get(_tie_key(visit.value)):
+        if tensor := own.value if own else aliases.get(visit.value.identity):
             found[path] = tensor
-    taken = set(map(_tie_key, found.values()))
-    spare = [p for p, v in term.floats.items() if p not in found and _tie_key(v.value) not in taken]
+    taken = {tensor.identity for tensor in found.values()}
+    spare = [p for p, v in term.floats.items() if p not in found and v.value.identity not in taken]
     advice = "Average checkpoints of one model, or choose the model in them with --key"
     if lacking := [path for path in last.floats if path not in found]:
         cause = f"it has no weights for {listing(lacking, 4)}, which {last.file} has"
@@ -104,11 +103,6 @@ def _counterparts(term: Term, last: Term) -> dict[str, Tensor]:
 
 def _form(tensor: Tensor) -> str:
     return f"{tensor.dtype}{list(tensor.shape)}"
-
-
-def _tie_key(tensor: Tensor) -> Hashable:
-    """Equal for tensors that are tied."""
-    return tensor.storage, tensor.dtype, tensor.shape, tensor.box, tensor.conj, tensor.neg
 
 
 def _lie_alike(rows: dict[str, list[Tensor]]) -> bool:
@@ -138,8 +132,8 @@ def _of_tensors(rows: dict[str, list[Tensor]], weights: list[float]) -> dict[str
     means: dict[str, Tensor] = {}
     earlier: dict[Hashable, str] = {}
     for path, row in rows.items():
-        twin = earlier.setdefault(_tie_key(row[-1]), path)
-        is_tied = twin != path and all(map(_are_equal, row, rows[twin]))
+        twin = earlier.setdefault(row[-1].identity, path)
+        is_tied = twin != path and all(map(same_values, row, rows[twin]))
         storage = means[twin].storage if is_tied else _mean_storage(row, weights)
         strides = row_major_strides(row[-1].shape)
         means[path] = replace(
@@ -148,10 +142,6 @@ def _of_tensors(rows: dict[str, list[Tensor]], weights: list[float]) -> dict[str
         if is_tied and row[-1] is rows[twin][-1]:
             means[path] = means[twin]
     return means
-
-
-def _are_equal(a: Tensor, b: Tensor) -> bool:
-    return _tie_key(a) == _tie_key(b) or not compare_trees(a, b).differences
 
 
 def _mean_storage(tensors: list[Tensor], weights: list[float]) -> Storage:

@@ -5,24 +5,35 @@ from __future__ import annotations
 import glob
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from math import prod
 from typing import NamedTuple
 
+import numpy as np
+
 from tensorkeep.core.report import Line, size_text, table
+from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Call, Node, is_tensor
 from tensorkeep.core.tree.paths import Visit, is_module, walk
 from tensorkeep.core.tree.selection import Matcher, Selection, select
 from tensorkeep.pickling.numpy_arrays import ARRAY_MAKERS, calls
 from tensorkeep.tools.roles.classify import Used, classify, optimizer_fields
 from tensorkeep.tools.roles.optimizer_state import suggests_optimizer
-from tensorkeep.tools.transforms.master_weights import StoredWeights
-from tensorkeep.values.stream import bytes_behind
+from tensorkeep.values.cast import rounded
+from tensorkeep.values.stream import PIECE, Array, Values, Workload, bytes_behind, same_bits
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _MOST_OPTIONS = 4
 _MOST_FLOATS = 4  # in a list that is a setting, such as `betas`, and not data
+_HEAD = 4  # elements by which a weight is looked up
+_MOST_TRIED = 8  # of the weights that begin alike
+_MOST_PADDING = 1024  # zeros that may end a flat buffer
 
 
 @dataclass(frozen=True)
@@ -41,7 +52,7 @@ class OptimizerState:
     def __init__(self, root: Node) -> None:
         self._root = root
         used = classify(root)
-        weights = StoredWeights(each.visit.value for each in used if each.use == "weight")
+        weights = _StoredWeights(each.visit.value for each in used if each.use == "weight")
         self._doubts: dict[str, _Group] = {}
         copies: set[int] = set()
         for pattern, group in _groups(used).items():
@@ -190,3 +201,79 @@ def _is_data(node: Node) -> bool:
     if type(node) in (list, tuple):
         return sum(type(item) is float for item in node) > _MOST_FLOATS
     return type(node) in (Call, bytes)
+
+
+class _StoredWeights:
+    """Proves, value by value, that master weights are a more precise copy of these weights."""
+
+    def __init__(self, weights: Iterable[Node]) -> None:
+        self._weights = dict.fromkeys(filter(_is_comparable, weights))
+        self._workload = Workload({weight.storage for weight in self._weights})
+
+    def hold(self, masters: Sequence[Node]) -> bool:
+        """Whether each of `masters`, once rounded, is one weight or several laid end to end.
+
+        Tensors that all hold one value prove nothing: any two fresh biases are equal.
+        """
+        others = [master for master in masters if not self._has(master)]
+        if not (self._weights and all(map(_is_comparable, others))):
+            return False
+        is_telling = len(others) < len(masters) or any(map(_varies, others))
+        return is_telling and all(map(self._cover, others))
+
+    def _has(self, master: Node) -> bool:
+        return type(master) is Tensor and master in self._weights
+
+    def _cover(self, master: Tensor) -> bool:
+        values, start = Values(master), 0
+        while start < values.size:
+            tried = islice(self._candidates(values, start), _MOST_TRIED)
+            weight = next((each for each in tried if self._equals(each, values, start)), None)
+            if weight is None:
+                is_short = start > 0 and values.size - start <= _MOST_PADDING
+                return is_short and not values.read(start, values.size).any()
+            start += prod(weight.shape)
+        return True
+
+    def _candidates(self, values: Values, start: int) -> Iterator[Tensor]:
+        """The weights that begin as `values` do from `start` on, and fit there. Longest first."""
+        head, room = values.read(start, start + _HEAD), values.size - start
+        for count in range(len(head), 0, -1):
+            for dtype, by_head in self._index.items():
+                alike = by_head.get(_as(head[:count], dtype).tobytes(), ())
+                yield from (weight for weight in alike if prod(weight.shape) <= room)
+
+    @cached_property
+    def _index(self) -> dict[DType, dict[bytes, list[Tensor]]]:
+        index: dict[DType, dict[bytes, list[Tensor]]] = defaultdict(dict)
+        for weight in sorted(self._weights, key=lambda weight: -prod(weight.shape)):
+            head = Values(weight).read(0, _HEAD).tobytes()
+            index[weight.dtype].setdefault(head, []).append(weight)
+        return index
+
+    def _equals(self, weight: Tensor, master: Values, start: int) -> bool:
+        self._workload.spend([weight])
+        stored = Values(weight)
+        for at in range(0, stored.size, PIECE):
+            piece = stored.read(at, at + PIECE)
+            expected = _as(master.read(start + at, start + at + len(piece)), weight.dtype)
+            if not same_bits(piece, expected):
+                return False
+        return True
+
+
+def _is_comparable(node: Node) -> bool:
+    """Eight bits are too few to stand in for a master weight."""
+    if type(node) is not Tensor or node.is_meta:
+        return False
+    is_wide_float = node.dtype.kind == "float" and node.dtype.itemsize > 1
+    return is_wide_float and 0 < node.nbytes <= node.storage.nbytes
+
+
+def _varies(tensor: Tensor) -> bool:
+    piece = Values(tensor).read(0, PIECE)
+    return bool(np.any(piece != piece[0]))
+
+
+def _as(values: Array, dtype: DType) -> Array:
+    return values if values.dtype == dtype.numpy else rounded(values, dtype)

@@ -20,7 +20,7 @@ from tensorkeep.tools.transforms import state_dicts
 from tensorkeep.tools.transforms.state_dicts import LeftOut
 from tensorkeep.tools.write.draft import Draft
 from tensorkeep.tools.write.shards import group
-from tensorkeep.values.densify import Densifier
+from tensorkeep.values.sparse import Densifier
 
 
 class Conversion:

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from tensorkeep.core.tensors.views import Tensor, row_major_strides
-from tensorkeep.sharded.pieces.assembly import AssembledStorage
-from tensorkeep.sharded.pieces.chunks import Chunk, overlap
+from tensorkeep.sharded.assembly import AssembledStorage, Chunk, overlap
 from tensorkeep.training.live.meta import is_strided
 
 

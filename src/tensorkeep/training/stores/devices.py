@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tensorkeep.core.tree.nodes import Node, Table
-from tensorkeep.sharded.pieces.assembly import AssembledStorage
+from tensorkeep.sharded.assembly import AssembledStorage
 from tensorkeep.training.optimizer.wrappers import live_parameters
 
 Devices = dict[str, list[str]]  # for each object's name, its accelerators in order of first use

@@ -14,7 +14,7 @@ from tensorkeep.formats.legacy import stream
 from tensorkeep.formats.legacy.cursor import Cursor
 from tensorkeep.interop.archives.kinds import HEAD
 from tensorkeep.pickling.reader import Reading
-from tensorkeep.sharded.dcp.metadata import sealed
+from tensorkeep.sharded.dcp_index import sealed
 from tensorkeep.tools.verify.safety.names import LOAD_FROM_BYTES
 
 Embedded = dict[bytes | str, None]  # in order, each once

@@ -35,8 +35,8 @@ from tensorkeep.interop.archives.zip import ZipArchive
 from tensorkeep.interop.t7 import reader as t7
 from tensorkeep.interop.t7.layout import FUNCTION, LEGACY_FUNCTION
 from tensorkeep.pickling.reader import Reading, Transcript
-from tensorkeep.sharded.dcp.contents import index_names, read_indexes
-from tensorkeep.sharded.dcp.metadata import RANK_METADATA
+from tensorkeep.sharded.dcp import index_names, read_indexes
+from tensorkeep.sharded.dcp_index import RANK_METADATA
 from tensorkeep.tools.folders import failure_text
 from tensorkeep.tools.verify.safety import containers as checks
 from tensorkeep.tools.verify.safety.names import held_bytes, objections

@@ -13,15 +13,9 @@ from tensorkeep.distributed.folder import existing_folder
 from tensorkeep.errors import CorruptError, about
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import StorageOptions
-from tensorkeep.sharded.dcp.contents import (
-    DataFiles,
-    check_apart,
-    index_names,
-    naming_damage,
-    read_indexes,
-)
-from tensorkeep.sharded.dcp.metadata import Extent, Index, Sharded
-from tensorkeep.sharded.pieces.chunks import coverage_fault
+from tensorkeep.sharded.assembly import coverage_fault
+from tensorkeep.sharded.dcp import DataFiles, check_apart, index_names, naming_damage, read_indexes
+from tensorkeep.sharded.dcp_index import Extent, Index, Sharded
 from tensorkeep.training.stores.base import equal_shares
 
 Share = list[tuple[Extent, str]]  # each with the name of its entry

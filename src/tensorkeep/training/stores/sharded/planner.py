@@ -20,7 +20,7 @@ from tensorkeep.api.save import save
 from tensorkeep.core.tree.nodes import Global, Node, Table
 from tensorkeep.distributed.writer import capture_shard
 from tensorkeep.errors import UnsavableError
-from tensorkeep.sharded.pieces.chunks import Chunk, coverage_fault
+from tensorkeep.sharded.assembly import Chunk, coverage_fault
 from tensorkeep.training.stores.sharded.flatten import Entries, is_sharded
 from tensorkeep.training.stores.snapshot import Snapshots
 from tensorkeep.training.stores.weights_only import plain_tree

@@ -24,8 +24,8 @@ from tensorkeep.distributed.writer import Writer
 from tensorkeep.errors import CorruptError, TensorkeepWarning, about, listing
 from tensorkeep.files import places
 from tensorkeep.formats.document import Document, ReadOptions
-from tensorkeep.sharded.dcp.metadata import METADATA
-from tensorkeep.sharded.dcp.reader import read_flat
+from tensorkeep.sharded.dcp import read_flat
+from tensorkeep.sharded.dcp_index import METADATA
 from tensorkeep.training import OWN_KEY
 from tensorkeep.training.stores.base import CheckpointStore, StoredState
 from tensorkeep.training.stores.header import OWN_FIELDS, Header

@@ -9,7 +9,7 @@ from tensorkeep.errors import CorruptError, about
 from tensorkeep.files.folders import Folder
 from tensorkeep.formats.document import Document, ReadFile, ReadOptions
 from tensorkeep.formats.recording import RecordingFolder
-from tensorkeep.sharded.zero import files, reader
+from tensorkeep.sharded import zero, zero_files
 
 _LATEST = "latest"
 _TAG = re.compile(r"\w[\w.=+, -]{0,254}")
@@ -30,13 +30,13 @@ def read_folder(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Do
             "Fetch that folder, or name the folder of another step",
         )
     with folder.child(tag) as step, about(step.name):
-        if not reader.find_sets(step, names):
-            files.require_data_parallel(names)
+        if not zero.find_sets(step, names):
+            zero_files.require_data_parallel(names)
             raise CorruptError(
                 "it has no '*_optim_states.pt', where ZeRO keeps each rank's float32 weights",
                 f"Fetch those, or open {names[0]!r} for the weights that it has",
             )
-        return reader.read_folder(RecordingFolder(step, names), options, read_file)
+        return zero.read_folder(RecordingFolder(step, names), options, read_file)
 
 
 def _tag(folder: Folder) -> str:
@@ -50,5 +50,5 @@ def _tag(folder: Folder) -> str:
 
 def _step_files(folder: Folder, tag: str) -> list[str]:
     with suppress(FileNotFoundError, NotADirectoryError), folder.child(tag) as step:
-        return list(filter(files.is_step_file, step.names()))
+        return list(filter(zero_files.is_step_file, step.names()))
     return []

@@ -1,10 +1,14 @@
-"""Makes one tree of the trees of all ranks."""
+"""Reads one `torch.save` for each rank, of sharded tensors, as one tree of whole tensors."""
 
 from __future__ import annotations
 
 import copy
+import re
 from collections import deque
 from collections.abc import Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from itertools import groupby, islice
 from typing import Any
 
 from tensorkeep.core.tensors.storage import LostStorage, Storage
@@ -12,17 +16,146 @@ from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.copier import Copier
 from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Node, is_tensor
 from tensorkeep.core.tree.paths import children
-from tensorkeep.errors import CorruptError, listing
+from tensorkeep.errors import CorruptError, TensorkeepError, listing
+from tensorkeep.files.folders import Folder
 from tensorkeep.files.stored import StoredRange
-from tensorkeep.sharded.pieces.chunks import Chunk
-from tensorkeep.sharded.pieces.piece_set import Part, PieceSet, interpreting, mismatch
-from tensorkeep.sharded.ranks.sharded import LocalPart, LocalParts, is_sharded
+from tensorkeep.formats import catalog, containers
+from tensorkeep.formats.document import (
+    Document,
+    FileReader,
+    NotAssembledError,
+    ReadFile,
+    ReadOptions,
+)
+from tensorkeep.formats.legacy import reader as legacy
+from tensorkeep.formats.single_piece import is_sharded
+from tensorkeep.sharded.assembly import Chunk
+from tensorkeep.sharded.dtensors import LocalPart, LocalParts
+from tensorkeep.sharded.piece_set import (
+    Block,
+    PieceSet,
+    interpreting,
+    mismatch,
+    missing_ranks,
+    ranks_text,
+)
+from tensorkeep.values.stream import same_values
 
+_MOST_TRIED = 32  # series of one folder, each of which costs the reading of a pickle or two
+_SAVED_BY_TORCH: list[FileReader] = [legacy, containers.ZIP]
+_SUFFIXES = ("pt", "pth", "bin", "ckpt", "tar", "pkl", "")
+_NUMBER = re.compile(r"(?<!\d)\d{1,6}(?!\d)")
+_RANK = re.compile(r"(?:rank|shard)[-_=.]?(\d{1,6})(?!\d)", re.IGNORECASE)
+_WORLD = re.compile(r"(?:world[-_]?size|[-_]of)[-_=]?(\d{1,6})(?!\d)", re.IGNORECASE)
+_STEP = re.compile(r"(?:step|epoch|iter|iteration)[-_=]?\*", re.IGNORECASE)
+_NOT_THE_MODEL = re.compile(r"optim|extra|rng|random|sched|data", re.IGNORECASE)
 Versions = dict[int, Node]  # what each rank has at one path
 _COUNTERS = {"step", "steps", "global_step", "global_steps", "epoch", "iteration", "iter_num"}
 
 
-class Merger(Copier):
+def find_sets(folder: Folder, names: list[str]) -> list[list[str]]:
+    """The series that are likeliest to be a model. Names alone never make a set."""
+    likely = series_among(names)[:_MOST_TRIED]
+    for _, alike in groupby(likely, lambda series: series.preference):
+        if found := list(islice((each for each in alike if _is_set(folder, each)), 2)):
+            return [list(series.names.values()) for series in found]
+    return []
+
+
+def read_folder(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Document:
+    series = max(series_among(folder.names()), key=lambda series: len(series.names))
+    with PieceSet(folder, options, read_file) as pieces:
+        for name in series.names.values():
+            pieces.read(name)
+        parts = LocalParts(pieces.budget)
+        tree = _Merger(pieces, _by_rank(pieces, series, parts), parts).merge()
+        return pieces.document(catalog.RANKS, tree)
+
+
+def _by_rank(pieces: PieceSet, series: Series, parts: LocalParts) -> dict[int, str]:
+    """The content of a file tells its rank, and its name only where the content does not."""
+    names: dict[int, str] = {}
+    peers, job = set(range(series.world_size or 0)), set()
+    for number, name in series.names.items():
+        rank = number
+        with interpreting(name):
+            for local in parts.within(pieces.files[name].table):
+                rank = rank if local.rank is None else local.rank
+                peers |= local.peers
+                job |= local.job
+        if names.setdefault(rank, name) != name:
+            raise mismatch(name, names[rank], f"both were saved by rank {rank}")
+    if (absent := peers - names.keys()) and not pieces.salvage:
+        example = next(iter(names.values()))
+        raise missing_ranks(absent, f"{example!r} and its like were saved by {len(peers):,} ranks")
+    if absent := (peers | job) - names.keys():
+        pieces.notes.append(
+            f"The job also had {ranks_text(absent)}. Whatever only they held, such as a pipeline "
+            "stage, is missing"
+        )
+    return dict(sorted(names.items()))
+
+
+def _is_set(folder: Folder, series: Series) -> bool:
+    found = (_ranks_in(folder, name) for name in islice(series.names.values(), 2))
+    if series.says_rank:  # one of the two may be damaged
+        return any(found)
+    # Other numbered files may be the steps that one rank saved.
+    return bool(first := next(found)) and next(found) not in ([], first)
+
+
+def _ranks_in(folder: Folder, name: str) -> list[int | str]:
+    """The rank that saved the file, or else its name. Nothing unless it has sharded tensors."""
+    with suppress(TensorkeepError, OSError), closing(folder.open(name)) as source:
+        head = source.peek(0, 512)
+        for reader in (each for each in _SAVED_BY_TORCH if each.matches(head, source)):
+            with reader.read(source, ReadOptions()) as piece, interpreting(name):
+                try:
+                    parts = islice(LocalParts(piece.reading.budget).within(piece.table), 1)
+                    return [name if local.rank is None else local.rank for local in parts]
+                except NotAssembledError:
+                    return [name]
+    return []
+
+
+@dataclass
+class Series:
+    pattern: str  # with a `*` for the number
+    says_rank: bool  # whether the names call the number a rank
+    names: dict[int, str] = field(default_factory=dict)  # by that number
+
+    @property
+    def may_be_of_ranks(self) -> bool:
+        """Numbers that are not called ranks must start at 0, and not be called steps."""
+        counts_from_0 = 0 in self.names and len(self.names) > 1
+        return self.says_rank or (counts_from_0 and not _STEP.search(self.pattern))
+
+    @property
+    def world_size(self) -> int | None:
+        return int(found[1]) if (found := _WORLD.search(self.pattern)) else None
+
+    @property
+    def preference(self) -> tuple[bool, bool]:
+        """Low for what is named as a model."""
+        return bool(_NOT_THE_MODEL.search(self.pattern)), "model" not in self.pattern.lower()
+
+
+def series_among(names: list[str]) -> list[Series]:
+    """The likeliest to be a model's come first."""
+    found: dict[str, Series] = {}
+    for name in sorted(names):
+        if name.startswith(".") or ("." in name and name.rpartition(".")[2] not in _SUFFIXES):
+            continue
+        ranks = [match.span(1) for match in _RANK.finditer(name)]
+        for start, end in ranks[:1] or [match.span() for match in _NUMBER.finditer(name)]:
+            pattern = f"{name[:start]}*{name[end:]}"
+            series = found.setdefault(pattern, Series(pattern, bool(ranks)))
+            series.names[int(name[start:end])] = name
+    likely = (series for series in found.values() if series.may_be_of_ranks)
+    return sorted(likely, key=lambda series: (series.preference, -len(series.names)))
+
+
+class _Merger(Copier):
     """Sharded tensors become whole, and dicts get the keys of all ranks, as pipeline stages need.
 
     Of any other value the first rank's is taken, and those that differ from it are set aside.
@@ -99,11 +232,11 @@ class Merger(Copier):
 
     def _assemble(self, path: str, versions: Versions) -> Tensor:
         held = self._local_parts(path, versions)
-        parts: dict[Chunk, Part] = {}
+        parts: dict[Chunk, Block] = {}
         for rank, local in held.items():
             unlike = []
             for chunk, values in local.blocks.items():
-                known = parts.setdefault(chunk, Part(self._names[rank], values)).values
+                known = parts.setdefault(chunk, Block(self._names[rank], values)).values
                 if known is not values and _is_same(known, values):
                     self._pieces.set_aside("replica", self._names[rank], values)
                 elif known is not values:
@@ -165,21 +298,18 @@ def _is_same(first: Node, second: Node) -> bool:
 
 
 def _has_same_values(first: Tensor, second: Tensor) -> bool:
-    """Equal checksums spare the reading, and it stops at the first difference."""
-    if (first.dtype, first.shape) != (second.dtype, second.shape) or first.quantizer:
-        return False
+    """Equal checksums spare the reading. Damage is reported when the tensor itself is read."""
     if first.is_meta or second.is_meta or first.fault() or second.fault():
         return first.is_meta and second.is_meta
     if _checksum(first) is not None and _checksum(first) == _checksum(second):
         return True
     try:
-        chunks = (each.row_major().chunks(verify=False) for each in (first, second))
-        return all(bytes(a) == bytes(b) for a, b in zip(*chunks, strict=True))
+        return same_values(first, second)
     except CorruptError:
         return False
 
 
 def _checksum(tensor: Tensor) -> tuple[object, ...] | None:
     if isinstance(storage := tensor.storage, StoredRange) and storage.crc is not None:
-        return storage.crc, storage.nbytes, tensor.offset, tensor.strides
+        return storage.crc, storage.nbytes, *tensor.identity[1:]
     return None

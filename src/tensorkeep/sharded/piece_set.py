@@ -18,17 +18,12 @@ from tensorkeep.files.folders import Folder
 from tensorkeep.formats.catalog import Format
 from tensorkeep.formats.document import Document, ReadFile, ReadOptions, Unused, UnusedKind
 from tensorkeep.pickling.reader import Reading
-from tensorkeep.sharded.pieces.assembly import AssembledStorage, Shard
-from tensorkeep.sharded.pieces.chunks import Chunk, coverage_fault, whole_chunk
+from tensorkeep.sharded.assembly import AssembledStorage, Chunk, Shard, coverage_fault, whole_chunk
 
 _MOST_NAMED = 8
 
 
-class NotAssembledError(FormatError):
-    """The files are sound pieces, but cut in a way that we do not put together."""
-
-
-class Part(NamedTuple):
+class Block(NamedTuple):
     """Some elements of a tensor, as one file has them."""
 
     file: str
@@ -72,11 +67,11 @@ class PieceSet:
         """For the work of joining, once all files are read."""
         return Budget(sum(piece.stored_bytes for piece in self.files.values()))
 
-    def assemble(self, dtype: DType, shape: Shape, parts: Mapping[Chunk, Part]) -> Tensor:
+    def assemble(self, dtype: DType, shape: Shape, parts: Mapping[Chunk, Block]) -> Tensor:
         """A tensor on lost storage, unless `parts` cover it. The same parts give the same one."""
         self.budget.spend(len(parts) * (1 + len(shape)))
         views = [part.values for part in parts.values()]
-        identity = (dtype, shape, *parts, *((v.storage, v.offset, v.strides) for v in views))
+        identity = (dtype, shape, *parts, *(view.identity for view in views))
         if identity in self._assembled:
             return self._assembled[identity]
         self._used.update(view.storage for view in views)
@@ -94,7 +89,7 @@ class PieceSet:
         return tensor
 
     def set_aside(self, kind: UnusedKind, path: str, value: Node) -> None:
-        """Say what something is that the files hold and the tree will not. The first say counts."""
+        """Record what the files hold and the tree will not. A storage keeps its first `kind`."""
         self._aside.append((kind, path, value))
 
     def document(self, format: Format, tree: Node) -> Document:

@@ -1,17 +1,22 @@
-"""Which files DeepSpeed writes for one step, and what each of them holds."""
+"""What the files of one DeepSpeed step hold, and whether they are all there and of one save."""
 
 from __future__ import annotations
 
 import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
+from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import Shape, Tensor
 from tensorkeep.core.tree.keys import is_optimizer_state
 from tensorkeep.core.tree.nodes import Node
+from tensorkeep.formats.document import NotAssembledError
+from tensorkeep.formats.single_piece import ZERO_2_WEIGHTS, ZERO_3_WEIGHTS
 from tensorkeep.pickling.torch_reading import expect, ints
-from tensorkeep.sharded.pieces.assembly import stores_its_values
-from tensorkeep.sharded.pieces.piece_set import NotAssembledError
+from tensorkeep.sharded.assembly import stores_its_values
+from tensorkeep.sharded.piece_set import mismatch, missing_ranks
 
 OPTIMIZER_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_(\d{1,6})_?mp_rank_\d+_optim_states\.pt")
 MODEL_FILE = re.compile(r"(?:zero_pp_rank_(\d{1,6})_?)?mp_rank_\d+_model_states\.pt")
@@ -20,7 +25,9 @@ _OTHER_FILES = {
     "pipeline": re.compile(r"layer_\d+(-model_\d+)?-model_states\.pt"),
     "tensor": re.compile(r".*mp_rank_0*[1-9]\d*_(model|optim)_states\.pt"),
 }
-_STAGE_2_WEIGHTS, _STAGE_3_WEIGHTS = "single_partition_of_fp32_groups", "fp32_flat_groups"
+_SAMPLE = 4096  # bytes from each end of a partition
+_MOST_SAMPLED = 4  # partitions of a rank
+_TELLING = 64  # different bytes in a sample, which no constant initialization has
 
 
 def is_step_file(name: str) -> bool:
@@ -32,15 +39,6 @@ def require_data_parallel(names: list[str]) -> None:
     for kind, pattern in _OTHER_FILES.items():
         if name := next(filter(pattern.fullmatch, names), None):
             raise _other_parallelism(kind, f"there is {name!r}")
-
-
-def is_optimizer_file(tree: Node) -> bool:
-    state = tree.get("optimizer_state_dict") if isinstance(tree, dict) else None
-    return isinstance(state, dict) and (_STAGE_2_WEIGHTS in state or _STAGE_3_WEIGHTS in state)
-
-
-def is_model_file(tree: Node) -> bool:
-    return isinstance(tree, dict) and "module" in tree and bool(tree.get("param_shapes"))
 
 
 @dataclass
@@ -58,8 +56,8 @@ class OptimizerFile:
     @classmethod
     def of(cls, name: str, tree: Node) -> OptimizerFile:
         state = mapping(mapping(tree)["optimizer_state_dict"])
-        is_stage_3 = _STAGE_3_WEIGHTS in state
-        flats = expect(state[_STAGE_3_WEIGHTS if is_stage_3 else _STAGE_2_WEIGHTS], list, "weights")
+        is_stage_3 = ZERO_3_WEIGHTS in state
+        flats = expect(state[ZERO_3_WEIGHTS if is_stage_3 else ZERO_2_WEIGHTS], list, "weights")
         counts = state["partition_count"]
         counts = {expect(n, int, "a count") for n in (counts if type(counts) is list else [counts])}
         if len(counts) > 1:
@@ -91,7 +89,7 @@ class ModelFile:
     @classmethod
     def of(cls, name: str, tree: Node) -> ModelFile:
         fields = mapping(tree)
-        _require_one_model(fields)
+        _require_data_parallel_fields(fields)
         groups = fields["param_shapes"]
         ties = mapping(fields.get("shared_params") or {})
         return cls(
@@ -151,7 +149,7 @@ def _step(optimizer: Node) -> float | None:
     return step if isinstance(step, int | float) and 0 <= step < 1 << 63 else None
 
 
-def _require_one_model(fields: dict[Any, Node]) -> None:
+def _require_data_parallel_fields(fields: dict[Any, Node]) -> None:
     degrees = mapping(fields.get("checkpoint_parallel_dimensions") or {})
     evidence = {
         "expert": (fields, ("ds_autoep_layers", "autoep_layers", "num_experts")),
@@ -171,3 +169,72 @@ def _other_parallelism(kind: str, evidence: str) -> NotAssembledError:
         "Use DeepSpeed's ds_to_universal.py, or the converter of the code that trained it. Each "
         "file opens alone",
     )
+
+
+_File = TypeVar("_File", ModelFile, OptimizerFile)
+
+
+def by_rank(names: list[str], pattern: re.Pattern[str]) -> dict[int, str]:
+    found: dict[int, str] = {}
+    for match in filter(None, map(pattern.fullmatch, names)):
+        if (other := found.setdefault(int(match[1] or 0), match[0])) != match[0]:
+            raise mismatch(match[0], other, f"both are of rank {int(match[1] or 0)}")
+    return dict(sorted(found.items()))
+
+
+def require_ranks(names: dict[int, str], count: int, kind: str) -> None:
+    if absent := [rank for rank in range(count) if rank not in names]:
+        pattern = f"*rank_{absent[0]}_mp_rank_00_{kind}_states.pt"
+        raise missing_ranks(absent, f"{count:,} saved it, and there is no {pattern!r}")
+    for rank, name in names.items():
+        if rank >= count:
+            raise mismatch(name, names[0], f"it is of rank {rank}, and only {count:,} saved that")
+
+
+def require_one_optimizer(ranks: Sequence[OptimizerFile]) -> None:
+    _require_equal(ranks, "the number of ranks", lambda rank: rank.ranks)
+    _require_equal(ranks, "the stage", lambda rank: 3 if rank.is_stage_3 else "1 or 2")
+    _require_equal(ranks, "the number of groups", lambda rank: len(rank.flats))
+    _require_equal([r for r in ranks if r.step is not None], "the step", lambda rank: rank.step)
+    if ranks[0].is_stage_3:
+        _require_equal(ranks, "the size", lambda rank: tuple(flat.shape[0] for flat in rank.flats))
+        _require_distinct(ranks)
+        return
+    for group in range(len(ranks[0].flats)):  # only the last partitions are cut short
+        sizes = [rank.flats[group].shape[0] for rank in ranks]
+        for rank, size in zip(ranks, sizes, strict=True):
+            if not sizes[0] - 2 * len(ranks) < size <= sizes[0]:
+                raise mismatch(rank.name, ranks[0].name, f"it has {size:,} values of {sizes[0]:,}")
+
+
+def require_one_model(models: Sequence[ModelFile]) -> None:
+    _require_equal(models, "the step", lambda model: model.step)
+    for model in models[1:]:
+        if (model.groups, model.frozen_shapes) != (models[0].groups, models[0].frozen_shapes):
+            raise mismatch(model.name, models[0].name, "their parameters differ")
+
+
+def _require_equal(files: Sequence[_File], what: str, fact: Callable[[_File], Hashable]) -> None:
+    """Blames a file that differs from most."""
+    facts = [fact(file) for file in files]
+    for usual, _ in Counter(facts).most_common(1):
+        for file, own in zip(files, facts, strict=True):
+            if own != usual:
+                other = files[facts.index(usual)].name
+                raise mismatch(file.name, other, f"{what} is {own!s:.80}, not {usual!s:.80}")
+
+
+def _require_distinct(ranks: Sequence[OptimizerFile]) -> None:
+    """Nothing in a file of stage 3 tells its rank, so only its values show that it is a copy."""
+    first_with: dict[bytes, str] = {}
+    for rank in ranks:
+        sample = b"".join(map(_ends, (flat.row_major() for flat in rank.flats[:_MOST_SAMPLED])))
+        if len(set(sample)) >= _TELLING and first_with.setdefault(sample, rank.name) != rank.name:
+            raise mismatch(rank.name, first_with[sample], "one is a copy of the other")
+
+
+def _ends(storage: Storage) -> bytes:
+    head, tail = (bytearray(min(_SAMPLE, storage.nbytes)) for _ in range(2))
+    storage.read_into(0, memoryview(head))
+    storage.read_into(storage.nbytes - len(tail), memoryview(tail))
+    return bytes(head + tail)

@@ -4,21 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import accumulate, product
 from math import prod
 from operator import mul
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorkeep.core.limits import Budget
 from tensorkeep.core.tensors.dtypes import DTYPES, DType
 from tensorkeep.core.tensors.views import Shape, Tensor, row_major_strides
 from tensorkeep.core.tree.nodes import Call, Global, Node, Table
+from tensorkeep.formats.document import NotAssembledError
+from tensorkeep.formats.single_piece import is_sharded
 from tensorkeep.pickling.torch_reading import expect, ints
-from tensorkeep.sharded.pieces.assembly import stores_its_values
-from tensorkeep.sharded.pieces.chunks import Chunk
-from tensorkeep.sharded.pieces.piece_set import NotAssembledError
-from tensorkeep.sharded.ranks import placements
-from tensorkeep.sharded.ranks.placements import Cut
+from tensorkeep.sharded.assembly import Chunk, stores_its_values
+
+Indices = list[range]  # along one axis, in the order in which the rank has them
+
+
+class Cut(NamedTuple):
+    """What one dimension of the mesh does to the tensor, as seen by one rank."""
+
+    axis: int
+    ranks: int
+    coordinate: int
+    split_factor: int = 1  # of a strided shard, which takes its share of each of so many parts
 
 
 @dataclass
@@ -32,13 +41,6 @@ class LocalPart:
     rank: int | None  # in the whole job
     peers: set[int]  # the ranks that the tensor is spread over, as far as is known
     job: set[int]  # all ranks that it tells of
-
-
-def is_sharded(node: Node) -> bool:
-    if type(node) is not Call or node.state is None:
-        return False
-    name = node.name
-    return name.startswith("torch.distributed.") and name.endswith((".DTensor", ".ShardedTensor"))
 
 
 class LocalParts:
@@ -81,14 +83,14 @@ def _of_dtensor(node: Call, mesh: _Mesh, budget: Budget) -> LocalPart:
 
 
 def _blocks(local: Tensor, shape: Shape, cuts: list[Cut]) -> dict[Chunk, Tensor]:
-    for reading in (placements.in_order_made(cuts) or cuts, cuts):
-        held = placements.indices_held(shape, reading)
-        expected = placements.local_shape(held)
+    for reading in (in_order_made(cuts) or cuts, cuts):
+        held = indices_held(shape, reading)
+        expected = _local_shape(held)
         if 0 in expected and 0 in local.shape:
             return {}
         if expected == local.shape:
             found = {}
-            for chunk, offsets in placements.blocks(held):
+            for chunk, offsets in _rectangles(held):
                 offset = local.offset + sum(map(mul, offsets, local.strides))
                 found[chunk] = replace(local, shape=chunk.sizes, offset=offset)
             return found
@@ -228,3 +230,49 @@ def _not_assembled(what: str) -> NotAssembledError:
         f"it holds {what}, which only torch can put together",
         "Load each file on its own rank, and save `full_tensor()` or a distributed checkpoint",
     )
+
+
+def indices_held(shape: Shape, cuts: Sequence[Cut]) -> list[Indices]:
+    held = [[range(size)] for size in shape]
+    for cut in cuts:
+        parts = (_share(held[cut.axis], cut.split_factor, at) for at in range(cut.split_factor))
+        held[cut.axis] = [run for part in parts for run in _share(part, cut.ranks, cut.coordinate)]
+    return held
+
+
+def in_order_made(cuts: Sequence[Cut]) -> list[Cut] | None:
+    """Plain cuts in place of strided ones, where those only say that a later cut was made first.
+
+    That is how FSDP describes its cut of what tensor parallelism has cut already. The two readings
+    differ only where sizes are uneven.
+    """
+    ordered: list[Cut] = []
+    for cut in reversed(cuts):
+        factors = (other.ranks if other.axis == cut.axis else 1 for other in ordered)
+        made_before = list(accumulate(factors, lambda a, b: a * b, initial=1))
+        if cut.split_factor not in made_before:
+            return None
+        ordered.insert(made_before.index(cut.split_factor), cut._replace(split_factor=1))
+    return ordered
+
+
+def _local_shape(held: list[Indices]) -> Shape:
+    return tuple(sum(map(len, runs)) for runs in held)
+
+
+def _rectangles(held: list[Indices]) -> Iterator[tuple[Chunk, Shape]]:
+    """Each rectangle of the whole tensor, with its offsets in the rank's own."""
+    placed = [list(zip(runs, accumulate(map(len, runs), initial=0), strict=False)) for runs in held]
+    for sides in product(*placed):
+        chunk = Chunk(tuple(run.start for run, _ in sides), tuple(len(run) for run, _ in sides))
+        yield chunk, tuple(start for _, start in sides)
+
+
+def _share(indices: Indices, count: int, number: int) -> Indices:
+    """As `torch.chunk` cuts: into parts of one size, until nothing is left."""
+    size = -(-sum(map(len, indices)) // count)
+    start, stop, found = size * number, size * (number + 1), []
+    for run in indices:
+        found.append(run[max(start, 0) : max(stop, 0)])
+        start, stop = start - len(run), stop - len(run)
+    return list(filter(None, found))

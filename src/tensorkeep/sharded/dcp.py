@@ -1,0 +1,335 @@
+"""Reads a folder of `torch.distributed.checkpoint` as one tree of whole tensors, without torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+from math import prod
+
+from zlib_ng.zlib_ng import crc32
+
+from tensorkeep.core.limits import Budget, check_expansion
+from tensorkeep.core.tensors.storage import LostStorage
+from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.core.tree.nodes import Call, Node, is_tensor
+from tensorkeep.errors import CorruptError, FormatError, TruncatedError
+from tensorkeep.files.folders import Folder
+from tensorkeep.files.sources import SliceSource, Source
+from tensorkeep.files.stored import checksum_failure
+from tensorkeep.formats import catalog, containers
+from tensorkeep.formats.document import Document, ReadFile, ReadOptions
+from tensorkeep.formats.zip import layout
+from tensorkeep.pickling.reader import Reading
+from tensorkeep.sharded.assembly import (
+    AssembledStorage,
+    Chunk,
+    Shard,
+    coverage_fault,
+    shard_failure,
+    stores_its_values,
+)
+from tensorkeep.sharded.dcp_index import (
+    METADATA,
+    RANK_METADATA,
+    Extent,
+    Index,
+    Sharded,
+    nested,
+    read_index,
+)
+
+_UNSHARDED_PARTS = ("common.pt", "meta.pt")  # where Megatron and Lightning keep the rest
+
+
+def find_sets(folder: Folder, names: list[str]) -> list[list[str]]:
+    found = [*index_names(names), *(name for name in names if name.endswith(".distcp"))]
+    return [[*found, *(name for name in _UNSHARDED_PARTS if name in names)]] if found else []
+
+
+def read_folder(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Document:
+    names = folder.names()
+    document, index = read_flat(folder, names, options)
+    with ExitStack() as on_failure:
+        on_failure.enter_context(document)
+        document.tree = nested(document.tree, index.planner_data, document.reading.budget)
+        for name in _UNSHARDED_PARTS:
+            if name in names:
+                document.sources.append(source := folder.open(name))
+                _add_part(document, name, read_file(source))
+        on_failure.pop_all()
+    return document
+
+
+def read_flat(folder: Folder, names: list[str], options: ReadOptions) -> tuple[Document, Index]:
+    """A document, unchecked, whose tree has each entry under its name in the index."""
+    index, index_bytes, contents = _open(folder, index_names(names))
+    reading = Reading(contents.budget, options.encoding)
+    try:
+        tree = {
+            name: _tensor(entry, contents)
+            if isinstance(entry, Sharded)
+            else _value(name, entry, contents, reading, options)
+            for name, entry in index.entries.items()
+        }
+        storages = (getattr(node, "storage", None) for node in tree.values())
+        dense = sum(storage.nbytes for storage in storages if type(storage) is AssembledStorage)
+        check_expansion(contents.size, dense, "its shards")
+        if not index.is_sealed:
+            tensors = (entry for entry in index.entries.values() if isinstance(entry, Sharded))
+            contents.look_for_checksums(at for entry in tensors for at in entry.shards.values())
+    except BaseException:
+        contents.close()
+        raise
+    contents.version = index.save_id
+    document = Document(catalog.DCP, tree, [contents], reading, checksummed=contents.checksummed)
+    document.folder, document.structure_bytes = folder.name, index_bytes
+    return document, index
+
+
+def _open(folder: Folder, names: list[str]) -> tuple[Index, int, DataFiles]:
+    """The index and its files, which a save over the folder may replace between the two."""
+    index, size = read_indexes(folder, names)
+    while True:
+        extents = index.extents()
+        check_apart(extents)
+        contents = DataFiles(folder, extents, size)
+        if not contents.lacks_files:
+            return index, size, contents
+        with ExitStack() as stale:
+            stale.callback(contents.close)
+            now, size_now = read_indexes(folder, names)
+            if now.save_id == index.save_id:
+                stale.pop_all()
+                return index, size, contents
+        index, size = now, size_now
+
+
+def _tensor(entry: Sharded, contents: DataFiles) -> Node:
+    faults = filter(None, map(contents.fault, entry.shards.values()))
+    fault = coverage_fault(entry.shape, entry.shards) or next(faults, None)
+    # Their bytes are not all that there is to these, and only the shard tells the rest.
+    special = entry.layout != "strided" or entry.dtype.kind in ("quantized", "complex")
+    if not fault and special and len(entry.shards) == 1:
+        ((chunk, extent),) = entry.shards.items()
+        try:
+            return read_shard(entry, chunk, contents)
+        except CorruptError as error:
+            fault = shard_failure(chunk, extent.file, error)
+    if fault:
+        lost = LostStorage(prod(entry.shape) * entry.dtype.itemsize, "cpu", entry.dtype, fault)
+        return Tensor.contiguous(lost, entry.dtype, entry.shape)
+    return assembled(entry, contents)
+
+
+def _value(
+    name: str, extent: Extent, contents: DataFiles, reading: Reading, options: ReadOptions
+) -> Node:
+    try:
+        if contents.is_zip(extent):
+            return contents.tree_of(extent, reading)
+        contents.budget.spend_bytes(extent.length)
+        return contents.bytes_of(extent)
+    except CorruptError as error:
+        if options.salvage:
+            return LostStorage(extent.length, "cpu", None, error.cause)
+        raise CorruptError(
+            f"the value {name!r:.200} is damaged: {error.cause}",
+            f"Fetch {extent.file!r:.200} again, or get the rest with `tensorkeep recover`",
+        ) from None
+
+
+def _add_part(document: Document, name: str, part: Document) -> None:
+    """Its entries go beside the sharded ones, or under its own name if any would clash."""
+    document.absorb(part, name)
+    if isinstance(part.tree, dict) and document.tree.keys().isdisjoint(part.tree):
+        document.tree.update(part.tree)
+    else:
+        while name in document.tree:
+            name += "_"
+        document.tree[name] = part.tree
+
+
+def assembled(tensor: Sharded, contents: DataFiles) -> Tensor:
+    shards = (
+        Shard(chunk, extent.file, partial(_values, tensor, chunk, contents))
+        for chunk, extent in tensor.shards.items()
+    )
+    storage = AssembledStorage(tensor.dtype, tensor.shape, shards, contents.origin)
+    return Tensor.contiguous(storage, tensor.dtype, tensor.shape)
+
+
+def read_shard(tensor: Sharded, chunk: Chunk, contents: DataFiles) -> Node:
+    """The tree of one shard, which is a tensor unless a class of tensors saved it its own way."""
+    node = contents.tree_of(tensor.shards[chunk])
+    if type(node) is Call and node.how == "subclass" and is_tensor(node.args[0]):
+        node = node.args[0]
+    if type(node) is Call:
+        return node
+    if not is_tensor(node) or node.is_meta:
+        raise CorruptError("there is no tensor with values")
+    if node.dtype is not tensor.dtype or node.shape != chunk.sizes:
+        raise CorruptError(
+            f"there is a {node.dtype}{list(node.shape)} where a {tensor.dtype}{list(chunk.sizes)} "
+            "is declared"
+        )
+    return node
+
+
+def _values(tensor: Sharded, chunk: Chunk, contents: DataFiles) -> Tensor:
+    node = read_shard(tensor, chunk, contents)
+    if type(node) is Tensor and stores_its_values(node):
+        return node
+    kind = node.name if type(node) is Call else "view that torch resolves lazily"
+    raise FormatError(
+        f"a shard in {tensor.shards[chunk].file!r:.200} is a {kind:.200}, which only torch can "
+        "put together",
+        "Load it with tensorkeep.distributed.Reader",
+    )
+
+
+def index_names(names: Iterable[str], first_rank: int = 0) -> list[str]:
+    """The index among the files of a folder, or else the index of each rank."""
+    names = list(names)
+    if METADATA in names:
+        return [METADATA]
+    ranks = {name: int(found[1]) for name in names if (found := RANK_METADATA.fullmatch(name))}
+    return sorted(ranks, key=lambda name: (ranks[name] != first_rank, ranks[name]))
+
+
+def read_indexes(folder: Folder, names: list[str]) -> tuple[Index, int]:
+    """One index from the files of these names, and their size."""
+    if not names:
+        raise FormatError(f"it has no {METADATA}, so no sharded save has finished there")
+    indexes, size = [], 0
+    for name in names:
+        with closing(folder.open(name)) as source:
+            indexes.append(read_index(source))
+            size += source.size
+    for other in indexes[1:]:
+        indexes[0].add_rank(other)
+    return indexes[0], size
+
+
+class DataFiles(Source):
+    """The files that hold `extents`. Its size is theirs together, and closing it closes them."""
+
+    def __init__(self, folder: Folder, extents: Iterable[Extent], index_bytes: int) -> None:
+        super().__init__(folder.name, index_bytes)
+        self._files: dict[str, Source | None] = {}
+        self._opened: list[Source] = []
+        self.checksummed = True  # as far as it has been read
+
+        try:
+            for name in dict.fromkeys(extent.file for extent in extents):
+                self._files[name] = self._open(folder, name)
+        except BaseException:
+            self.close()
+            raise
+        self.stored_size = self.size
+        self.budget = Budget(self.size)
+        self.lacks_files = None in self._files.values()
+
+    def fault(self, extent: Extent) -> str | None:
+        """Why the extent cannot be read, as far as is known without reading."""
+        file, end = self._files[extent.file], extent.offset + extent.length
+        if file is None:
+            return f"the file {extent.file!r:.200} is missing"
+        if end > file.size:
+            return f"the file {extent.file!r:.200} is truncated: {file.size:,} of {end:,} bytes"
+        return None
+
+    def bytes_of(self, extent: Extent) -> bytes:
+        """All bytes of a value, checked if our writer recorded a checksum for them."""
+        data = self._slice(extent).read(0, extent.length)
+        if extent.crc is None:
+            self.checksummed = False
+        elif (found := crc32(data)) != extent.crc:
+            raise CorruptError(checksum_failure(found, extent.crc))
+        return data
+
+    def is_zip(self, extent: Extent) -> bool:
+        """By either end, so that a damaged zip does not pass for a planner's own bytes."""
+        source = self._slice(extent)
+        return source.peek(0, 4) == layout.LOCAL_MARK or (
+            source.peek(max(extent.length - layout.END.size, 0), 4) == layout.END_MARK
+        )
+
+    def tree_of(self, extent: Extent, reading: Reading | None = None) -> Node:
+        """What `torch.save` wrote in the extent. Its storages are still in the file."""
+        options = _SharedReading(shared=reading or Reading(self.budget))
+        try:
+            document = containers.ZIP.read(self._slice(extent), options)
+        except FormatError as error:
+            raise CorruptError(error.cause) from None
+        self._opened += document.sources[1:]
+        document.check()
+        if not document.checksummed:
+            if extent.crc is None:
+                self.checksummed = False
+            else:
+                self.bytes_of(extent)
+        return document.tree
+
+    def look_for_checksums(self, shards: Iterable[Extent]) -> None:
+        """torch turns them off for a whole process, so one shard tells for all of its file."""
+        for extent in {extent.file: extent for extent in shards}.values():
+            with suppress(CorruptError):  # which is reported with the shard's tensor
+                self.tree_of(extent)
+
+    def close(self) -> None:
+        super().close()
+        for source in self._opened:
+            source.close()
+
+    def _slice(self, extent: Extent) -> Source:
+        self.check_usable()
+        if fault := self.fault(extent):
+            raise TruncatedError(fault)
+        file = self._files[extent.file]
+        assert file
+        return SliceSource(file, extent.offset, extent.length)
+
+    def _open(self, folder: Folder, name: str) -> Source | None:
+        try:
+            source = folder.open(name)
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+        source.origin = self.origin
+        self._opened.append(source)
+        self.size += source.size
+        return source
+
+
+@contextmanager
+def naming_damage(name: str, extent: Extent) -> Iterator[None]:
+    """Say which entry a `CorruptError` is about, and which file holds it."""
+    try:
+        yield
+    except CorruptError as error:
+        advice = f"Fetch {extent.file!r:.200} again"
+        raise CorruptError(f"{name!r:.200} is damaged: {error.cause}", advice) from None
+
+
+def check_apart(extents: Iterable[Extent]) -> None:
+    """Bytes that served many shards would let a small folder describe a huge checkpoint."""
+    places = sorted(extent[:3] for extent in extents)
+    for (file, offset, size), (next_file, next_offset, _) in pairwise(places):
+        if file == next_file and offset + size > next_offset:
+            raise CorruptError(
+                f"its {METADATA} is damaged: two shards overlap at byte {next_offset:,} of "
+                f"{file!r:.200}",
+                "Fetch it again",
+            )
+
+
+@dataclass(frozen=True)
+class _SharedReading(ReadOptions):
+    """Makes all zips of a folder draw on one budget."""
+
+    shared: Reading = field(kw_only=True)
+
+    def reading(self, source: Source) -> Reading:
+        return self.shared

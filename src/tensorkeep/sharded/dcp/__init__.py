@@ -1,1 +1,0 @@
-"""The folders of `torch.distributed.checkpoint`: a `.metadata` file, and files of shards."""

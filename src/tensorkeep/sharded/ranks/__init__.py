@@ -1,1 +1,0 @@
-"""One `torch.save` for each rank, of DTensors or ShardedTensors, as one tree of whole tensors."""
