@@ -16,7 +16,8 @@ with atheris.instrument_imports(include=["tensorkeep"]):
 
     for module in pkgutil.walk_packages(tensorkeep.__path__, "tensorkeep."):
         if re.match(
-            r"tensorkeep\.(core|pickling|formats|frameworks\.(safe_types|numpy))", module.name
+            r"tensorkeep\.(core|pickling|formats|frameworks\.(gate|constructors|numpy))",
+            module.name,
         ):
             __import__(module.name)
     from tensorkeep import dumps, loads

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import tensorkeep as tk
 from tensorkeep.core.limits import Budget
 from tensorkeep.core.tree.nodes import PlainData
-from tensorkeep.pickling import atoms, reader, runs, writer
+from tensorkeep.pickling import reader, writer
 from tests.support import assert_same, stock_dumps
 
 TEXT = st.sampled_from(["id", "é", "e(", "", "x" * 255, "y" * 256]) | st.text(max_size=4)
@@ -69,7 +69,7 @@ def outline(root):
 @contextmanager
 def runs_everywhere(enabled=True):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runs, "_WORTH_COMPILING", 0 if enabled else 1 << 60)
+        patch.setattr(reader, "_RUNS_PAY_FROM", 0 if enabled else 1 << 60)
         for module in ("scanner", "reader"):
             patch.setattr(f"tensorkeep.pickling.{module}.OPCODES_AT_ONCE", 3)
         yield
@@ -85,7 +85,7 @@ def test_plain_data_is_written_as_the_plain_path_writes_it(saved):
     quickly = tk.dumps(saved)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(PlainData, "includes", lambda *_: False)
-        patch.setattr(atoms, "numbers", lambda _: None)
+        patch.setattr(writer, "spell_numbers", lambda _: None)
         patch.setattr(writer, "_FEW", 0)
         patch.setattr(writer._Writer, "_columns", lambda *_: False)
         assert tk.dumps(saved) == quickly
@@ -103,16 +103,16 @@ def test_plain_data_is_read_as_it_was_saved(saved, dumps):
 
 OPCODES = [
     *(b"}", b"]", b")", b"(", b"(", b"e", b"u", b"t", b"a", b"s", b"\x85", b"\x86", b"0", b"2"),
-    *(b"N", b"K\1", b"G12345678", atoms.text("a"), atoms.text("b"), b"X\1\0\0\0\xff"),
+    *(b"N", b"K\1", b"G12345678", writer.spell_text("a"), writer.spell_text("b"), b"X\1\0\0\0\xff"),
     *(b"q\0", b"q\1", b"r\1\0\0\0", b"r\xff\xff\xff\x7f", b"h\0", b"h\1", b"j\xff\xff\xff\x7f"),
-    *(b"}(", b"](", b"}q\0", b"]q\1", atoms.text("c") + b"q\1", b"NNs", b"Na", b"\x94"),
+    *(b"}(", b"](", b"}q\0", b"]q\1", writer.spell_text("c") + b"q\1", b"NNs", b"Na", b"\x94"),
 ]
 
 
 @settings(max_examples=300)
 @given(st.lists(st.sampled_from(OPCODES), max_size=12))
 def test_runs_make_of_any_opcodes_what_the_reader_does(opcodes):
-    data = b"\x80\x02(]q\0" + atoms.text("z") + b"q\1" + b"".join(opcodes) + b"h\0h\1l."
+    data = b"\x80\x02(]q\0" + writer.spell_text("z") + b"q\1" + b"".join(opcodes) + b"h\0h\1l."
     outcomes = []
     for enabled in (True, False):
         with runs_everywhere(enabled):
@@ -141,7 +141,9 @@ def test_most_of_a_table_is_read_in_runs(dumps, monkeypatch):
         b")" + b"\x85" * 60_000 + b"N",
         b")q\0" + b"h\0\x86q\0" * 80 + b"N",
         b")r\0\1\0\0"
-        + b"".join(atoms.get(at) + b"\x86" + atoms.put(at + 1) for at in range(256, 330))
+        + b"".join(
+            writer.spell_get(at) + b"\x86" + writer.spell_put(at + 1) for at in range(256, 330)
+        )
         + b"N",
         b"".join(pickle.dumps(key, 2)[2:-3] + b"N" for key in product((-1, -2), repeat=10)),
     ],

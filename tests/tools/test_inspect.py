@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import tensorkeep as tk
-from tensorkeep.frameworks.materialize import Materializer
+from tensorkeep.frameworks.gate import is_foreign
 from tensorkeep.pickling.numpy_arrays import DATA_NAMES
 from tests.classes import Config, Net
 from tests.formats.fixtures import FIXTURES, weights
@@ -137,7 +137,7 @@ def test_no_tensor_is_read():
 
 
 def test_the_shortcut_for_numpy_agrees_with_load():
-    assert not any(map(Materializer().is_foreign, DATA_NAMES))
+    assert not any(map(is_foreign, DATA_NAMES))
 
 
 def test_the_plain_command_imports_nothing_slow(tmp_path):

@@ -21,7 +21,7 @@ from tensorkeep.frameworks.stand_ins import StandIn
 if TYPE_CHECKING:
     import torch as _torch
 
-    from tensorkeep.frameworks.torch.map_location import MapLocation
+    from tensorkeep.frameworks.torch.materialize import MapLocation
 
 _DLPACK_CPU = (1, 0)
 

@@ -10,7 +10,6 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any, Literal
 
 from tensorkeep.api.realize import realize
-from tensorkeep.api.trust import Trust
 from tensorkeep.core.compaction import narrow
 from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.progress import Progress
@@ -20,10 +19,11 @@ from tensorkeep.files.places import Place, StorageOptions, is_remote, path_of
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.single_piece import warn_of_piece
+from tensorkeep.frameworks.gate import Trust
 from tensorkeep.interop.archives.paths import open_source
 
 if TYPE_CHECKING:
-    from tensorkeep.frameworks.torch.map_location import MapLocation
+    from tensorkeep.frameworks.torch.materialize import MapLocation
 
 
 def load(
@@ -66,7 +66,7 @@ def load(
         needs_stock = needs_stock or stock.skips_data() or stock.makes_fake_tensors()
 
     encoding = pickle_load_args.get("encoding")
-    trusted = trust.mode == "run" and not only
+    trusted = trust.runs_everything and not only
     options = ReadOptions(encoding, byteorder, storage_options=storage_options, trusted=trusted)
     if not needs_stock and (document := _open_unless_it_must_run(f, options, trust)):
         with document, collector_paused():
@@ -87,9 +87,8 @@ def load(
     if only or framework != "torch":
         raise UsageError("only stock torch can load this, which has no only= or framework=")
     place = _for_stock(f, storage_options)
-    mapped, allowed = bool(mmap) and isinstance(place, str), trust.permissions().pairs()
-    pickle_load_args |= {"weights_only": trust.mode != "run", "mmap": mapped}
-    return stock.load(place, map_location, pickle_module, allowed, **pickle_load_args)
+    mapped = bool(mmap) and isinstance(place, str)
+    return trust.load_with_stock(place, map_location, mmap=mapped, **pickle_load_args)
 
 
 def loads(data: bytes | bytearray | memoryview, **options: Any) -> Any:
@@ -119,12 +118,10 @@ def _open_unless_it_must_run(f: Place, options: ReadOptions, trust: Trust) -> Do
     try:
         document = open_document(f, options)
     except ProgramError:
-        if trust.mode == "run":
+        if trust.runs_everything:
             return None
         raise
-    # A caller of torch.load who trusts a TorchScript file expects a module that runs.
-    wants_code = trust.for_stock_caller and document.format.holds_code
-    if trust.mode == "run" and (document.reading.side_effects or wants_code):
+    if trust.leaves_to_stock(document.reading.side_effects, document.format.holds_code):
         with document:
             document.sources[0].consumed(0)
         return None

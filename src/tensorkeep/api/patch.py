@@ -9,9 +9,9 @@ from typing import Any
 
 from tensorkeep.api.load import load
 from tensorkeep.api.save import save
-from tensorkeep.api.trust import StockCaller
 from tensorkeep.errors import UnsafeError
-from tensorkeep.frameworks.torch_version import require_supported_torch
+from tensorkeep.frameworks import require_supported_torch
+from tensorkeep.frameworks.gate import StockCaller
 
 _lock = threading.Lock()
 _active: list[Patch] = []

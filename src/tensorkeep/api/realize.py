@@ -5,19 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from tensorkeep.api.trust import Trust
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.formats.document import Document
+from tensorkeep.frameworks.gate import Trust
 
 if TYPE_CHECKING:
     import torch
 
     from tensorkeep.frameworks.numpy import NumpyMaterializer
-    from tensorkeep.frameworks.torch.map_location import MapLocation
-    from tensorkeep.frameworks.torch.materialize import TorchMaterializer
+    from tensorkeep.frameworks.torch.materialize import MapLocation, TorchMaterializer
 
 
 def realize(
@@ -41,14 +40,12 @@ def realize(
     """
     table = document.table if document and node is document.tree else Table.of(node)
     python = document.python and document.format.may_run if document else True
-    permissions = trust.permissions(python=python) if trust else None
+    permissions = trust.permissions(python=python, torch=framework != "numpy") if trust else None
     budget = document.reading.budget if document else None
     maker: NumpyMaterializer | TorchMaterializer
     if framework == "numpy":
         from tensorkeep.frameworks.numpy import NumpyMaterializer
 
-        if permissions:
-            permissions.forget_torch()
         maker = NumpyMaterializer(permissions, budget)
     else:
         from tensorkeep.frameworks.torch.materialize import TorchMaterializer
@@ -58,7 +55,7 @@ def realize(
     if last_use:
         maker.shared = table.plain
     if trust:
-        trust.refuse_foreign(maker, table, document.reading.side_effects if document else [])
+        trust.refuse_foreign(maker.gate, table, document.reading.side_effects if document else [])
     if arrays := [view for view in table.views if view.array]:
         maker.copies |= _stored_arrays(arrays, verify=verify, mapped=mapped, progress=progress)
         table = Table([view for view in table.views if not view.array], [], table.bare, [])
@@ -67,7 +64,9 @@ def realize(
     maker.read(table, verify=verify, mapped=mapped, progress=progress)
     made = node if document and node is document.reading.plain else maker.copy(node)
     if trust:
-        trust.report_opaque(maker.opaque_names, document.name if document else "", python=python)
+        trust.report_opaque(
+            maker.gate.opaque_names, document.name if document else "", python=python
+        )
     return made
 
 

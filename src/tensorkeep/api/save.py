@@ -18,7 +18,6 @@ from tensorkeep.errors import TensorkeepWarning, UsageError, about, printable
 from tensorkeep.files.places import Place, StorageOptions, name_of, open_sink
 from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.frameworks.capture import capture, downloading
-from tensorkeep.pickling.libtorch import for_libtorch
 from tensorkeep.pickling.writer import write_pickle
 
 
@@ -117,4 +116,8 @@ def _edited(tree: Node, drop: Patterns, drop_scratch: bool, target: str) -> Node
         from tensorkeep.core.tree.scratch import without_scratch
 
         tree = without_scratch(tree).tree
-    return for_libtorch(tree) if target == "libtorch" else tree
+    if target == "libtorch":
+        from tensorkeep.pickling.libtorch import for_libtorch
+
+        tree = for_libtorch(tree)
+    return tree

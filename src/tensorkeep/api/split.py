@@ -8,7 +8,6 @@ from typing import Any, Generic, SupportsIndex, TypeVar
 import torch
 
 from tensorkeep.api.realize import realize
-from tensorkeep.api.trust import Trust
 from tensorkeep.core.compaction import compact_with_table
 from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.limits import Budget
@@ -20,6 +19,7 @@ from tensorkeep.files.sources import MemorySource
 from tensorkeep.formats import catalog
 from tensorkeep.formats.document import Document
 from tensorkeep.frameworks.capture import capture
+from tensorkeep.frameworks.gate import Trust
 from tensorkeep.frameworks.torch.table import flat_tensor, offer_as_buffer, storage_of
 from tensorkeep.pickling.reader import Reading, read_pickle
 from tensorkeep.pickling.torch_reading import expect, storage_dtype

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tensorkeep.frameworks.torch_version import require_supported_torch
+from tensorkeep.frameworks import require_supported_torch
 
 if TYPE_CHECKING:
     from tensorkeep.distributed.objects import broadcast_object, receive_object, send_object

@@ -20,7 +20,6 @@ from torch.futures import Future
 
 from tensorkeep.api.realize import realize
 from tensorkeep.api.save import dumps
-from tensorkeep.api.trust import Trust
 from tensorkeep.core.limits import Budget
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.distributed.folder import FolderStorage, existing_folder
@@ -30,7 +29,8 @@ from tensorkeep.files.filling import fill
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.memory import memory_at
 from tensorkeep.files.places import Path, StorageOptions
-from tensorkeep.frameworks.torch.dtypes import to_torch
+from tensorkeep.frameworks.gate import Trust
+from tensorkeep.frameworks.torch import to_torch
 from tensorkeep.frameworks.torch.materialize import TorchMaterializer
 from tensorkeep.frameworks.torch.ring import queues_copies
 from tensorkeep.frameworks.torch.upload import Upload, upload

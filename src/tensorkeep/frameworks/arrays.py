@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from tensorkeep.core.tensors.storage import MemoryStorage
 from tensorkeep.core.tensors.views import Tensor
-from tensorkeep.pickling.array_records import IN_A_RECORD, LEAST_BYTES
-from tensorkeep.pickling.numpy_arrays import BY_TYPE_CODE, array_on
+from tensorkeep.pickling.numpy_arrays import BY_TYPE_CODE, IN_A_RECORD, LEAST_BYTES, array_on
 
 
 def as_record(array: Any) -> Tensor | None:

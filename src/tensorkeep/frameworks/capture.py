@@ -21,7 +21,6 @@ from tensorkeep.errors import TensorkeepError
 from tensorkeep.frameworks.stand_ins import StandIn
 from tensorkeep.pickling.containers import Containers
 from tensorkeep.pickling.interpret import NEW, NEW_WITH_KEYWORDS, Interpreter
-from tensorkeep.pickling.numpy_arrays import as_array
 
 if TYPE_CHECKING:
     from tensorkeep.frameworks.torch.capture import TorchCapture
@@ -47,7 +46,7 @@ def capture(
 
 def downloading(storages: list[Storage]) -> AbstractContextManager[list[Storage]]:
     """The storages to read in the block. Those on accelerators are fetched ahead, in order."""
-    if not sys.modules.get("torch"):
+    if "tensorkeep.frameworks.torch.accelerators" not in sys.modules:  # which defines those
         return nullcontext(storages)
     from tensorkeep.frameworks.torch import download
 
@@ -85,6 +84,8 @@ class _Capture(Copier):
         if kind in _NODES:
             return (yield from super().branch(node))
         if kind is Opaque and node.pickled.how != "reference":
+            from tensorkeep.pickling.numpy_arrays import as_array
+
             call = yield from self.refill(node, node.pickled)
             # Loaded as numpy, the tensor inside a subclass became an array.
             if call.how in ("subclass", "rebuilt") and (array := as_array(call.args[0])):

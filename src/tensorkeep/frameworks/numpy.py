@@ -26,9 +26,8 @@ from tensorkeep.core.tree.nodes import Call, Table
 from tensorkeep.files.filling import fill
 from tensorkeep.files.sources import FileSource
 from tensorkeep.frameworks.arrays import in_saved_byte_order, strided_array
-from tensorkeep.frameworks.materialize import Materializer
+from tensorkeep.frameworks.materialize import Materializer, mappable, roots
 from tensorkeep.frameworks.stand_ins import MetaArray, StandIn
-from tensorkeep.frameworks.storages import mappable, roots
 
 Array = NDArray[Any]
 

@@ -8,15 +8,14 @@ from __future__ import annotations
 
 import marshal
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, repeat
 from typing import Any
 
 from tensorkeep.core.tree.nodes import Node
-from tensorkeep.pickling.atoms import UNSHARED
 
 _WIDEST, _DEEPEST = 64, 3
-_SIMPLE = {str, *UNSHARED}
+_SIMPLE = {str, type(None), bool, int, float}
 _TUPLES = {1: pickle.TUPLE1, 2: pickle.TUPLE2, 3: pickle.TUPLE3}
 _OPCODES: dict[type, tuple[bytes, bytes]] = {
     dict: (pickle.EMPTY_DICT, pickle.SETITEMS),
@@ -25,18 +24,21 @@ _OPCODES: dict[type, tuple[bytes, bytes]] = {
 
 
 class Columns:
-    def __init__(self, written: Mapping[Any, int | bytes]) -> None:
+    def __init__(
+        self, written: Mapping[Any, int | bytes], spellers: Mapping[type, Callable[[Any], bytes]]
+    ) -> None:
         self.pieces: list[Sequence[Any]] = []  # a column of opcodes for each piece of a row
         self.unspelled: list[int] = []  # the columns that still hold values
         self.made: dict[int, list[Any]] = {}  # the columns that make containers, with their keys
         self._written = written
+        self._spellers = spellers  # of the values that get no memo slot
         self._keys: set[Any] = set()
 
     def add(self, values: Sequence[Node], depth: int = 0) -> bool:
         """Add the columns of one value from each row, or say that they are not alike and plain."""
         kinds, kind = set(map(type, values)), type(values[0])
-        if len(kinds) == 1 and kind in UNSHARED:
-            self.pieces.append(list(map(UNSHARED[kind], values)))
+        if len(kinds) == 1 and kind in self._spellers:
+            self.pieces.append(list(map(self._spellers[kind], values)))
         elif kinds <= _SIMPLE:
             if len(kinds) > 1 or not self._add_gets(values):
                 self.unspelled.append(len(self.pieces))

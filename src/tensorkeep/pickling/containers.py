@@ -22,13 +22,13 @@ _HOOKS = (
 
 class Containers:
     def __init__(self, budget: limits.Budget) -> None:
-        self._budget = budget
+        self.budget = budget
         self._hashes: Counter[tuple[int, int]] = Counter()
         self._counted: dict[int, Node] = {}  # alive, so that their ids stay theirs
 
     def make(self, kind: type, values: Sequence[Node]) -> Node:
         """A container of `values`, which for a mapping are its entries."""
-        self._budget.spend(1 + len(values) // 8)
+        self.budget.spend(1 + len(values) // 8)
         if kind is list or kind is tuple:
             return kind(values)
         made = self.empty(set if kind is frozenset else kind)
@@ -39,7 +39,7 @@ class Containers:
         return frozenset(made) if kind is frozenset else made
 
     def empty(self, kind: type) -> Node:
-        self._budget.spend(8 if kind is set else 1)  # one byte of pickle, but 216 of memory
+        self.budget.spend(8 if kind is set else 1)  # one byte of pickle, but 216 of memory
         return kind()
 
     def add_items(self, target: Node, items: Sequence[Node]) -> None:
@@ -62,7 +62,7 @@ class Containers:
         """How a state dict gets its `_metadata`."""
         if not isinstance(state, dict):
             raise TypeError("the attributes of an OrderedDict are not a dict")
-        self._budget.spend(len(state))
+        self.budget.spend(len(state))
         if name := hidden_method(OrderedDict, state):
             raise ProgramError(f"the file tries to replace OrderedDict.{name:.80}")
         vars(target).update(state)
@@ -70,7 +70,7 @@ class Containers:
     def check_keys(self, target: Node, keys: Collection[Node]) -> None:
         """Pay for hashing `keys`, and refuse those chosen to collide."""
         # Text is hashed once, but compared each time.
-        self._budget.spend_bytes(sum(len(key) for key in keys if type(key) in _TEXT))
+        self.budget.spend_bytes(sum(len(key) for key in keys if type(key) in _TEXT))
         if _TEXT.issuperset(map(type, keys)):
             return
         for key in keys:
@@ -83,20 +83,29 @@ class Containers:
             if self._hashes[bucket] > _MOST_COLLISIONS:
                 raise limits.exceeded("objects", "the keys of one mapping were made to collide")
 
+    def pay_for_copies(self, values: tuple[Any, ...]) -> None:
+        """A constructor copies its arguments, and a file can pass the same ones many times."""
+        self.budget.spend(len(values) // 8)
+        for value in values:
+            if type(value) in (bytes, bytearray, str):
+                self.budget.spend_bytes(len(value))
+            elif type(value) in (list, tuple, dict):
+                self.budget.spend(len(value) // 2)
+
     def _pay_for_hashing(self, key: Node) -> None:
         level = [key]
         for _ in range(_DEEPEST_KEY):
             sizes = (sys.getsizeof(value) >> 10 for value in level)
             nested = [value for value in level if type(value) in (tuple, frozenset)]
             nested += [(cut.start, cut.stop, cut.step) for cut in level if type(cut) is slice]
-            self._budget.spend(sum(sizes) + sum(map(len, nested)))
+            self.budget.spend(sum(sizes) + sum(map(len, nested)))
             if not nested:
                 return
             level = [inner for value in nested for inner in value]
         raise limits.exceeded("nesting", f"a key is nested more than {_DEEPEST_KEY} deep")
 
 
-def is_hook(name: str) -> bool:
+def _is_hook(name: str) -> bool:
     """Whether Python, numpy or torch would ask an instance for this, and act on the answer."""
     return name.startswith(_HOOKS) and name.endswith("__")
 
@@ -105,4 +114,9 @@ def hidden_method(kind: type, names: Collection[Node]) -> str | None:
     """An attribute that hides a method would let a file choose what our callers call."""
     if any(type(name) is not str for name in names):
         raise TypeError("the name of an attribute is not text")
-    return next((n for n in names if is_hook(n) or callable(getattr(kind, n, None))), None)
+    return next((n for n in names if _is_hook(n) or callable(getattr(kind, n, None))), None)
+
+
+def hides_tensor_method(kind: type, name: Node, value: object) -> bool:
+    """A number may hide a method, as `x.mean = 0.5` does, but nothing that can be called."""
+    return _is_hook(str(name)) or (callable(value) and callable(getattr(kind, str(name), None)))

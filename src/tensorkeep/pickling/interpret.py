@@ -8,15 +8,13 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 from tensorkeep.core.limits import Budget
 from tensorkeep.core.tree.nodes import SEQUENCES, Call, Global, How, Node
-from tensorkeep.pickling import array_records, torch_reading
+from tensorkeep.pickling import torch_reading
 from tensorkeep.pickling.containers import Containers
-from tensorkeep.pickling.numpy_arrays import FROM_BUFFER, as_array
-from tensorkeep.pickling.rebuilders import as_rebuilt
-from tensorkeep.pickling.shortcut import TENSOR_FUNCTION
-from tensorkeep.pickling.strings import Python2Strings
+from tensorkeep.pickling.torch_reading import TENSOR_FUNCTION, as_rebuilt
 
 Maker = Callable[..., Node]  # returns NotImplemented to have the call recorded after all
 NEW = Global("copyreg", "__newobj__")
@@ -38,6 +36,8 @@ _TYPE_TAGS = [
         "build_tensorlist",
     )
 ]  # fmt: skip
+_LONGEST_KEY = 4096  # that is told apart by its spelling, which is compared at each use
+_MOMENTS = {Global("datetime", name) for name in ("date", "time", "datetime")}
 
 
 class Interpreter:
@@ -92,7 +92,7 @@ class Interpreter:
         call = Call(callee, how, args, kwargs or None)
         self._strings.restore_arguments(call)
         self._record(call)
-        return self._array_or(call) if type(callee) is Global and callee in FROM_BUFFER else call
+        return self._array_or(call) if _is_numpys(call, "_frombuffer") else call
 
     def set_state(self, call: Call, state: Node) -> Node:
         """What the call stands for with that state: itself, or a numpy array."""
@@ -100,9 +100,11 @@ class Interpreter:
             state = self._containers.make(dict, [*call.state.items(), *state.items()])
         call.state = state
         self._strings.restore_state(call)
-        return self._array_or(call) if type(state) is tuple else call
+        return self._array_or(call) if _is_numpys(call, "_reconstruct") else call
 
     def _array_or(self, call: Call) -> Node:
+        from tensorkeep.pickling.numpy_arrays import as_array
+
         if array := as_array(call, as_text=self._spells_bytes_as_text):
             self._budget.spend_bytes(array.nbytes)  # many arrays may be made of the same bytes
         return array or call
@@ -147,7 +149,10 @@ class Interpreter:
 
     def _attribute(self, *args: Node) -> Node:
         name = _nested_name(*args)
-        if name is not NotImplemented and name not in array_records.MAKERS:
+        if name is not NotImplemented and name not in (
+            torch_reading.TO_CPU,
+            torch_reading.TO_NUMPY,
+        ):
             self._record(Call(GETATTR, args=args))  # any other unpickler would look it up
         return name
 
@@ -158,6 +163,12 @@ class Interpreter:
         self._budget.spend_bytes(len(args[0]))
         self._spells_bytes_as_text = True
         return args[0].encode("latin-1")
+
+
+def _is_numpys(call: Call, function: str) -> bool:
+    """Told by the name alone, so that a file without arrays imports no code for them."""
+    callee = call.callee
+    return type(callee) is Global and callee.name == function and callee.module.startswith("numpy.")
 
 
 def _dills_type(*args: Node) -> Node:
@@ -172,3 +183,55 @@ def _nested_name(*args: Node) -> Node:
     if len(args[0].name) + len(args[1]) > 1000 or not args[1].isidentifier():
         return NotImplemented
     return Global(args[0].module, f"{args[0].name}.{args[1]}")
+
+
+class Python2Strings:
+    """Python 2 had one type for text and for bytes. What receives a string tells which it was."""
+
+    def __init__(self, encoding: str | None) -> None:
+        self._encoding = encoding
+        self._raw: dict[int, tuple[str, bytes]] = {}
+        self._keys: dict[str, bytes] = {}  # how each was first spelled
+
+    def decode(self, raw: bytes) -> str | bytes:
+        if self._encoding == "bytes":
+            return raw
+        try:
+            text = raw.decode(self._encoding or "utf-8")
+        except UnicodeDecodeError:
+            text = raw.decode("latin-1")  # loses nothing: encoding it again gives the bytes
+        if self._raw.get(id(text), (text, raw))[1] != raw:  # Python has one object for each letter
+            text = _escaped(raw)
+        self._raw[id(text)] = (text, raw)
+        return text
+
+    def kept_apart(self, entries: list[Any]) -> list[Any]:
+        """Two spellings of one letter were two keys, as in a vocabulary of bytes."""
+        return [(self._as_key(key), value) for key, value in entries] if self._raw else entries
+
+    def _as_key(self, key: Node) -> Node:
+        if id(key) not in self._raw or key.isascii() or len(key) > _LONGEST_KEY:
+            return key
+        raw = self._raw[id(key)][1]
+        is_first = self._keys.setdefault(key, raw) == raw
+        return key if is_first else _escaped(raw)
+
+    def restore_arguments(self, call: Call) -> None:
+        if self._raw and type(call.callee) is Global:
+            from tensorkeep.pickling.numpy_arrays import SCALAR
+
+            if call.callee in SCALAR or call.callee in _MOMENTS:
+                call.args = self._as_bytes(call.args, 1 if call.callee in SCALAR else 0)
+
+    def restore_state(self, call: Call) -> None:
+        if self._raw and _is_numpys(call, "_reconstruct") and type(call.state) is tuple:
+            call.state = self._as_bytes(call.state, len(call.state) - 1)
+
+    def _as_bytes(self, values: tuple[Node, ...], at: int) -> tuple[Node, ...]:
+        if len(values) > 8 or not 0 <= at < len(values) or id(values[at]) not in self._raw:
+            return values
+        return (*values[:at], self._raw[id(values[at])][1], *values[at + 1 :])
+
+
+def _escaped(raw: bytes) -> str:
+    return raw.decode("ascii", "surrogateescape")

@@ -6,31 +6,23 @@ counterpart among tensors, and stays the `Call` that makes it.
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from functools import cache
 from math import prod
+from typing import Any, NamedTuple
 
 from tensorkeep.core.tensors.dtypes import DTYPES, DType
 from tensorkeep.core.tensors.storage import MemoryStorage, Storage, SwappedStorage
-from tensorkeep.core.tensors.views import MOST_DIMS, ArrayForm, Tensor, row_major_strides
+from tensorkeep.core.tensors.views import ArrayForm, Tensor, row_major_strides
 from tensorkeep.core.tree.copier import Copier
 from tensorkeep.core.tree.nodes import Call, Global, Node
 
-
-def _in_both_cores(module: str, name: str) -> frozenset[Global]:
-    """numpy 2 renamed `core` to `_core`."""
-    return frozenset(Global(f"numpy.{core}.{module}", name) for core in ("core", "_core"))
-
-
 DTYPE = Global("numpy", "dtype")
 NDARRAY = Global("numpy", "ndarray")
-RECONSTRUCT = _in_both_cores("multiarray", "_reconstruct")
-FROM_BUFFER = _in_both_cores("numeric", "_frombuffer")  # from protocol 5 on
-SCALAR = _in_both_cores("multiarray", "scalar")
-ARRAY_MAKERS = RECONSTRUCT | FROM_BUFFER
-FROM_DESCR = Global("numpy.lib.format", "descr_to_dtype")  # see numpy_descr.py
-DATA_NAMES = ARRAY_MAKERS | SCALAR | {DTYPE, NDARRAY, FROM_DESCR}
-
+FROM_DESCR = Global("numpy.lib.format", "descr_to_dtype")  # see `Described`
+LEAST_BYTES = 64 << 10  # a smaller array stays in the pickle
+IN_A_RECORD = ArrayForm(in_record=True)
 _BYTEARRAY = Global("builtins", "bytearray")
 BY_TYPE_CODE = {"b1": DTYPES["bool"]} | {
     f"{kind[0]}{size}": DTYPES[f"{kind}{8 * size}"]
@@ -40,11 +32,26 @@ BY_TYPE_CODE = {"b1": DTYPES["bool"]} | {
     for size in sizes
 }  # fmt: skip
 TYPE_CODES = {dtype: code for code, dtype in BY_TYPE_CODE.items()}
+NUMPY_MOST_DIMS = 64
 _ML_DTYPES = {
     Global("ml_dtypes", name): dtype
     for name, dtype in DTYPES.items()
     if name.startswith(("bfloat", "float8"))
 }
+_SIMPLE = re.compile(r"[<>|=]?([biufcmMOSUV])(\d{0,9})(\[\w{1,12}\])?", re.ASCII)
+_MOST_FIELDS = 10_000
+
+
+def _in_both_cores(module: str, name: str) -> frozenset[Global]:
+    """numpy 2 renamed `core` to `_core`."""
+    return frozenset(Global(f"numpy.{core}.{module}", name) for core in ("core", "_core"))
+
+
+RECONSTRUCT = _in_both_cores("multiarray", "_reconstruct")
+FROM_BUFFER = _in_both_cores("numeric", "_frombuffer")  # from protocol 5 on
+SCALAR = _in_both_cores("multiarray", "scalar")
+ARRAY_MAKERS = RECONSTRUCT | FROM_BUFFER
+DATA_NAMES = ARRAY_MAKERS | SCALAR | {DTYPE, NDARRAY, FROM_DESCR}
 
 
 def calls(node: Node, names: frozenset[Global]) -> bool:
@@ -170,7 +177,7 @@ def _bytes_of(data: Node) -> bytes | None:
 def are_counts(values: Node) -> bool:
     return (
         type(values) is tuple
-        and len(values) <= MOST_DIMS
+        and len(values) <= NUMPY_MOST_DIMS
         and all(type(count) is int and 0 <= count < 1 << 59 for count in values)
     )
 
@@ -180,3 +187,71 @@ def _transposed(array: Tensor, axes: Node) -> Tensor | None:
         return None
     shape, strides = (tuple(each[axis] for axis in axes) for each in (array.shape, array.strides))
     return replace(array, shape=shape, strides=strides)
+
+
+def is_in_a_record(array: Tensor) -> bool:
+    """Whether it is to be written so. A cast may have left a type that torch gives no array of."""
+    return array.array == IN_A_RECORD and array.dtype in TYPE_CODES
+
+
+class Described(NamedTuple):
+    """An array of text, times or records, whose type is a `descr`, as in a `.npy` file."""
+
+    data: bytes
+    descr: Any
+    shape: tuple[int, ...]
+    fortran: bool
+
+    def call(self) -> Call:
+        data = Call(Global("builtins", "bytearray"), args=(self.data,))
+        args = (
+            data,
+            Call(FROM_DESCR, args=(self.descr,)),
+            self.shape,
+            "F" if self.fortran else "C",
+        )
+        return Call(Global("numpy._core.numeric", "_frombuffer"), args=args)
+
+    @classmethod
+    def of(cls, node: Node) -> Described | None:
+        """The reverse of `call`."""
+        match node.args if calls(node, FROM_BUFFER) else None:
+            case (Call(args=(bytes(data),)), Call(args=(descr,)) as dtype, shape, str(order)):
+                if dtype.callee == FROM_DESCR and are_counts(shape) and _is_sound(descr):
+                    return cls(data, descr, shape, order == "F")
+        return None
+
+
+def item_size(descr: Any) -> int | None:
+    """The bytes of one element, or None if it holds objects. A bad `descr` is a ValueError."""
+    pending, size, has_objects = [(descr, 1)], 0, False
+    for _ in range(_MOST_FIELDS):
+        descr, count = pending.pop()
+        if type(descr) is list and len(descr) <= _MOST_FIELDS and count < 1 << 64:
+            pending += [_field(field, count) for field in descr]
+        elif type(descr) is str and (simple := _SIMPLE.fullmatch(descr)):
+            size += count * int(simple[2] or 0) * (4 if simple[1] == "U" else 1)
+            has_objects |= simple[1] == "O"
+        else:
+            break
+        if not pending:
+            return None if has_objects else size
+        if len(pending) > _MOST_FIELDS:
+            break
+    raise ValueError("it describes no type of numpy's")
+
+
+def _is_sound(descr: Any) -> bool:
+    try:
+        return item_size(descr) is not None
+    except ValueError:
+        return False
+
+
+def _field(field: Any, count: int) -> tuple[Any, int]:
+    match field:
+        case (str() | (str(), str()), descr):
+            return descr, count
+        case (str() | (str(), str()), descr, shape) if are_counts(shape):
+            return descr, count * prod(shape)
+    raise ValueError("a field has no name or no type")

@@ -8,33 +8,62 @@ from __future__ import annotations
 
 import _compat_pickle
 import copyreg
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensorkeep.core.limits import Budget
-from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.core.tensors.dtypes import UINT8
+from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tensors.views import Shape, Tensor
 from tensorkeep.core.tree.nodes import ATOMS, Call, Global, How, Node, nodes
 from tensorkeep.errors import FormatError, ProgramError
-from tensorkeep.pickling import effects, torch_reading
+from tensorkeep.pickling import torch_reading
 from tensorkeep.pickling.containers import Containers
-from tensorkeep.pickling.interpret import Interpreter, Maker
-from tensorkeep.pickling.runs import Runs
+from tensorkeep.pickling.interpret import GETATTR, Interpreter, Maker, Python2Strings
 from tensorkeep.pickling.scanner import OPCODES_AT_ONCE, Fetch, Scanner
-from tensorkeep.pickling.shortcut import TENSOR_FUNCTION, read_tensors
-from tensorkeep.pickling.strings import Python2Strings
-from tensorkeep.pickling.trusted import read_if_plain
+from tensorkeep.pickling.torch_reading import TENSOR_FUNCTION
+
+if TYPE_CHECKING:
+    from tensorkeep.pickling.runs import Runs
+
+_RUNS_PAY_FROM = 1 << 16  # bytes of pickle, which repay the compiling of their patterns
+_LONGEST_NAME = 1000
+_SLOTS_OF_AN_ARRAY = 32  # at most, from its call to the end of its state
+_SINGLETONS = {TENSOR_FUNCTION: TENSOR_FUNCTION}
+_SETATTR = Global("builtins", "setattr")
+_UPDATE = Global("builtins", "dict.update")
+_HOOKS = Global("collections", "OrderedDict")
+_MOST_TENSORS_AT_ONCE = 1000
+# The opcodes of an ordinary tensor, for `read_tensors`.
+_GET = rb"h.|j...."
+_PUT = rb"(?:r(....)|)"  # faster than with a question mark
+_INT = rb"(?:K.|M..|J....)"
+_TUPLE = rb"(%b\x85|%b{2}\x86|\)|%b{3}\x87|\(%b{0,64}t)" % ((_INT,) * 4)
+_TENSOR = re.compile(
+    b"".join((
+        rb"\(\((%b)(%b)X(.)\0\0\0(\d+)" % (_GET, _GET), _PUT,  # "storage", class, key
+        rb"(%b)(%b)t" % (_GET, _INT), _PUT, b"Q", _PUT,  # location, size
+        rb"(%b)" % _INT, _TUPLE, _PUT, _TUPLE, _PUT,  # offset, shape, strides
+        rb"([\x88\x89])(%b)\)R" % _GET, _PUT, b"t", _PUT, b"R", _PUT,  # requires_grad, hooks
+    )),
+    re.DOTALL,
+)  # fmt: skip
+_INTS = re.compile(_INT, re.DOTALL)
+_NEXT = re.compile(_PUT + rb"(%b)(?=\()" % _GET, re.DOTALL)
 
 
 @dataclass
 class Transcript:
-    """All that some pickles do, for judging them. A tree has only what they keep."""
+    """Every call that some pickles make, for `verify --safe`. A tree lacks the discarded ones."""
 
     pickles: list[bytes] = field(default_factory=list)
     trees: list[Node] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)  # but those that make containers and tensors
+    calls: list[Call] = field(default_factory=list)  # except those that make containers and tensors
 
 
 @dataclass
@@ -61,9 +90,12 @@ def read_pickle(
     makers: Mapping[Global, Maker] | None = None,
 ) -> tuple[Node, int]:
     """The tree of the pickle that `data` begins, and its length. `fetch` continues `data`."""
-    if reading.trusted and not (fetch or reading.encoding) and (found := read_if_plain(data)):
-        reading.plain = found[0]
-        return found
+    if reading.trusted and not (fetch or reading.encoding):
+        from tensorkeep.pickling.runs import read_if_plain
+
+        if found := read_if_plain(data):
+            reading.plain = found[0]
+            return found
     reader = _Reader(data, fetch, reading, persistent, makers or {})
     reader.scan(reading.budget)
     if reading.transcript:
@@ -93,18 +125,26 @@ class _Reader(Scanner):
         self._interpreter.calls = reading.transcript.calls if reading.transcript else None
         self._stack: list[Node] = []
         self._marks: list[int] = []
-        self._memo: dict[bytes | None, Node] = {None: None}  # None takes the shortcut's non-slots
+        self._memo: dict[bytes | None, Node] = {
+            None: None
+        }  # None: where `read_tensors` found no PUT
         self._names: dict[tuple[str, str], Global] = {}
         self._discarded: list[Node] = []
         self._protocol = 0
-        self._runs: Runs | None = Runs(self._stack, self._memo, reading.budget)
+        self._runs: Runs | None = None
+        self._has_python2_strings = False
         self.do_push = self._stack.append
 
     def read_ahead(self) -> int:
-        if self._runs is None:
+        # A run would not keep two of Python 2's spellings of one key apart.
+        if len(self.data) < _RUNS_PAY_FROM or self._has_python2_strings:
             return OPCODES_AT_ONCE
+        if self._runs is None:
+            from tensorkeep.pickling.runs import Runs
+
+            self._runs = Runs(self._stack, self._memo, self._reading.budget)
         self.position = self._runs.read_from(self.data, self.position)
-        return 1 if self._runs.may_be_near() else OPCODES_AT_ONCE
+        return 1 if self._runs.should_retry() else OPCODES_AT_ONCE
 
     # The stack
 
@@ -142,7 +182,7 @@ class _Reader(Scanner):
         top = self._stack.pop()
         if type(top) is Call and self._is_state_setter(top):
             top.args[0].setter, top.args[0].state = top.callee, top.args[1]
-        elif type(top) is Call and self._top_is_a_call() and effects.is_completion(top):
+        elif type(top) is Call and self._top_is_a_call() and _is_completion(top):
             self._spend(len(self._stack[-1].effects) // 8)
             self._stack[-1].effects += (top,)
         elif not self.data.startswith((b"g", b"h", b"j"), self.position):
@@ -178,7 +218,7 @@ class _Reader(Scanner):
         self._stack.append(Call(self._global("builtins", "bytearray"), args=(data,)))
 
     def do_push_python2_string(self, raw: bytes) -> None:
-        self._runs = None  # they would not keep two spellings of one key apart
+        self._has_python2_strings = True
         self._stack.append(self._strings.decode(raw))
 
     def do_push_empty(self, kind: type) -> None:
@@ -280,7 +320,7 @@ class _Reader(Scanner):
         return values
 
     def _replace_top(self, node: Node) -> None:
-        """An array is known for one only from its state, by when the memo has the bare call."""
+        """A call turns out to be an array only from its state, so its memo slot is updated too."""
         old, self._stack[-1] = self._stack[-1], node
         for slot in islice(reversed(self._memo), _SLOTS_OF_AN_ARRAY):
             if self._memo[slot] is old:
@@ -313,7 +353,7 @@ class _Reader(Scanner):
 
     def _add_late_entries(self, target: dict[Node, Node], entries: list[Any]) -> None:
         if len(self._stack) > 1 and type(self._stack[-2]) is Call:
-            self._stack[-1] = effects.late_entries(target, self._containers.make(dict, entries))
+            self._stack[-1] = _late_entries(target, self._containers.make(dict, entries))
         else:
             self._containers.add_entries(target, entries)
 
@@ -326,11 +366,6 @@ class _Reader(Scanner):
             and call.args[0] is target
             and call.how == "call"
         )
-
-
-_LONGEST_NAME = 1000
-_SLOTS_OF_AN_ARRAY = 32  # at most, from its call to the end of its state
-_SINGLETONS = {TENSOR_FUNCTION: TENSOR_FUNCTION}
 
 
 def _modern(module: str, name: str) -> tuple[str, str]:
@@ -350,3 +385,114 @@ def _no_storages(key: Any) -> Node:
         f"the pickle refers to {shown!s:.80}, which is kept outside it",
         "If it was unpacked from a checkpoint, open the whole checkpoint",
     )
+
+
+def _is_completion(call: Call) -> bool:
+    """Whether it only changes something that the pickle itself has made.
+
+    dill saves a class or a function by value: it makes one, and then sets what was missing, with
+    calls whose results it discards. They become the object's `effects`, which a rewrite keeps.
+    """
+    if call.how != "call" or call.state is not None or call.items or call.entries:
+        return False
+    if call.callee == _UPDATE:
+        return len(call.args) == 2 and type(call.args[0]) is dict
+    return len(call.args) == 3 and type(call.args[0]) is Call and _is_setattr(call.callee)
+
+
+def _late_entries(mapping: dict[Node, Node], entries: dict[Node, Node]) -> Call:
+    """A function's globals may hold its own class, so they cannot be among its arguments."""
+    return Call(_UPDATE, args=(mapping, entries))
+
+
+def _is_setattr(callee: Node) -> bool:
+    """dill asks for a function of its own, with the builtin one as the default."""
+    if type(callee) is Call and callee.callee == GETATTR and len(callee.args) == 3:
+        return bool(callee.args[1] == "_setattr" and callee.args[2] == _SETATTR)
+    return bool(callee == _SETATTR)
+
+
+def read_tensors(
+    data: bytes,
+    position: int,
+    stack: list[Node],
+    memo: dict[Any, Node],
+    persistent: Callable[[Any], Node],
+) -> tuple[int, int]:
+    """Read each ordinary tensor in one step, and not in 25. Returns their count and their end.
+
+    It starts at a MARK, with `TENSOR_FUNCTION` on the stack, and goes on while tensors follow,
+    named or not. It leaves the stack and the memo as the opcodes would, and leaves to them what it
+    does not recognise. The pattern admits only integers where the interpreter would check for them.
+    """
+    for count in range(_MOST_TENSORS_AT_ONCE):
+        match = _TENSOR.match(data, position)
+        if match is None:
+            return count, position
+        (
+            tag, kind, key_length, key, key_slot, location, size, id_slot, storage_slot,
+            offset, shape, shape_slot, strides, strides_slot, flag, hooks_class, hooks_slot,
+            args_slot, tensor_slot,
+        ) = match.groups()  # fmt: skip
+        tag, kind, location, hooks_class = _slots(tag, kind, location, hooks_class)
+        # A GET that follows a PUT of the same slot must see the new value.
+        is_plain = key_slot != location and hooks_class not in (
+            key_slot, id_slot, storage_slot, shape_slot, strides_slot,
+        )  # fmt: skip
+        if not is_plain or key_length[0] != len(key) or memo.get(hooks_class) != _HOOKS:
+            return count, position
+        size, offset, shape, strides = _numbers(size, offset, shape, strides)
+        identity = (memo[tag], memo[kind], key := key.decode(), memo[location], size)
+        if not isinstance(storage := persistent(identity), Storage):
+            raise TypeError("a tensor's storage is not one")
+        stack[-1] = tensor = Tensor.on(storage, storage.dtype or UINT8, shape, strides, offset)
+        tensor.requires_grad = flag == b"\x88"
+        if key_slot or id_slot or storage_slot or shape_slot or strides_slot:
+            memo[key_slot] = key
+            memo[id_slot] = identity
+            memo[storage_slot] = storage
+            memo[shape_slot] = shape
+            memo[strides_slot] = strides
+        if hooks_slot or args_slot:
+            hooks: OrderedDict[int, Node] = OrderedDict()
+            memo[hooks_slot] = hooks
+            memo[args_slot] = (storage, offset, shape, strides, tensor.requires_grad, hooks)
+        memo[tensor_slot] = tensor
+
+        position = name_end = match.end()
+        if is_named := data[position : position + 1] == b"X":
+            name_end += 5 + int.from_bytes(data[position + 1 : position + 5], "little")
+        following = _NEXT.match(data, name_end) if count < _MOST_TENSORS_AT_ONCE - 1 else None
+        if following is None:
+            break
+        name_slot, function = following.groups()
+        function = _slots(function)[0]
+        name = data[position + 5 : name_end]
+        if memo.get(function) is not TENSOR_FUNCTION or name_slot == function or not name.isascii():
+            break
+        if is_named:
+            stack.append(name.decode())
+        memo[name_slot] = stack[-1]
+        stack.append(TENSOR_FUNCTION)
+        position = following.end()
+    return count + 1, position
+
+
+@lru_cache(maxsize=256)
+def _slots(*gets: bytes) -> list[bytes]:
+    return [get[1:].ljust(4, b"\0") for get in gets]
+
+
+@lru_cache(maxsize=4096)
+def _numbers(
+    size: bytes, offset: bytes, shape: bytes, strides: bytes
+) -> tuple[int, int, Shape, Shape]:
+    return _int(size), _int(offset), _ints(shape), _ints(strides)
+
+
+def _int(raw: bytes) -> int:
+    return int.from_bytes(raw[1:], "little", signed=len(raw) == 5)
+
+
+def _ints(raw: bytes) -> Shape:
+    return tuple(map(_int, _INTS.findall(raw, raw[0] == ord("("), len(raw) - 1)))

@@ -12,6 +12,7 @@ from __future__ import annotations
 import io
 import pickle
 import re
+import struct
 from functools import cache
 from itertools import compress
 from operator import itemgetter
@@ -19,12 +20,11 @@ from typing import Any
 
 from tensorkeep.core.limits import Budget
 from tensorkeep.core.tree.nodes import Node
-from tensorkeep.pickling import atoms
+from tensorkeep.frameworks.gate import unpickle_plain
 
 _LONGEST_TEXT = 255
 _MOST_TUPLES = 90  # made beside a dict, and as many again referred to
 _DEEPEST = 6
-_WORTH_COMPILING = 1 << 16  # the size of a pickle that repays the making of the patterns
 _ATTEMPTS = 8
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 512, 1 << 16  # the bytes that one attempt looks at
 _FIRST_OPCODES = b"XGKMJN\x88\x89hj}]()"
@@ -33,8 +33,18 @@ _BATCH_BOUNDARIES = (b"e(", b"u(")
 # These go over `codes`, which is the first byte of each opcode.
 _LAST_CONTAINER = re.compile(rb".*[eutas\x85-\x87][qr]?", re.DOTALL)
 _ENOUGH_TUPLES = re.compile(rb"(?:[^t\x85-\x87]*[t\x85-\x87]){%d}[qr]?" % _MOST_TUPLES)
+_pack_get = struct.Struct("<cI").pack
 _CONTAINERS = b"}]t\x85\x86\x87"
 _PUTS, _GETS, _FLOATS = (bytes(c in codes for c in range(256)) for codes in (b"qr", b"hj", b"G"))
+
+
+def read_if_plain(data: bytes) -> tuple[Node, int] | None:
+    """A trusted file's whole pickle and its length. It gives up at the first name or storage."""
+    file = io.BufferedReader(io.BytesIO(data))  # the unpickler reads ahead only if it can peek
+    try:
+        return unpickle_plain(file)[0], file.tell()
+    except Exception:  # the reader says what is wrong, if anything is
+        return None
 
 
 class Runs:
@@ -48,13 +58,13 @@ class Runs:
     def read_from(self, data: bytes, position: int) -> int:
         """Leave the stack and the memo as the opcodes would, up to the position returned."""
         self._misses += 1
-        while len(data) >= _WORTH_COMPILING and (length := self._read(data, position)):
+        while length := self._read(data, position):
             position += length
             if length >= _SHORTEST_WINDOW // 2:
                 self._misses = 0
         return position
 
-    def may_be_near(self) -> bool:
+    def should_retry(self) -> bool:
         """An attempt may begin inside a value, so one that fails is repeated a few opcodes on."""
         return self._misses % _ATTEMPTS != _ATTEMPTS - 1
 
@@ -66,7 +76,7 @@ class Runs:
         opcodes = _opcode_pattern().findall(data, start, start + self._window)
         if not opcodes[-1]:
             opcodes.pop()
-        length = self._read_first(opcodes)
+        length = self._read_prefix(opcodes)
         # Looking far ahead in vain must not cost more than reading does.
         if 2 * length > self._window:
             self._window = min(self._window * 2, _LONGEST_WINDOW)
@@ -74,8 +84,8 @@ class Runs:
             self._window = max(self._window // 2, _SHORTEST_WINDOW)
         return length
 
-    def _read_first(self, opcodes: list[bytes]) -> int:
-        """Read as many of them as make a run."""
+    def _read_prefix(self, opcodes: list[bytes]) -> int:
+        """Unpickle the longest prefix of `opcodes` that is a run. Returns its length in bytes."""
         codes = bytes(map(itemgetter(0), opcodes))
         if b"}" in codes and (enough := _ENOUGH_TUPLES.match(codes)):
             codes = enough[0]
@@ -96,7 +106,7 @@ class Runs:
 
 class _Run:
     def __init__(self, opcodes: list[bytes], codes: bytes) -> None:
-        """It closes each mark that it opens, and if it can, it ends where a container does."""
+        """The longest prefix that closes each mark it opens, cut after its last container."""
         codes = codes[: _balanced_pattern().match(codes).end()]  # type: ignore[union-attr]
         self.codes = codes = last[0] if (last := _LAST_CONTAINER.match(codes)) else codes
         self.opcodes = opcodes = opcodes[: len(codes)]
@@ -126,33 +136,23 @@ class _Run:
         """What it leaves on the stack, and in its slots. Those are numbered afresh, from 0."""
         earlier = [slot for slot in dict.fromkeys(self.gets.values()) if slot not in self.slots]
         numbers = {slot: number for number, slot in enumerate([*earlier, *self.slots])}
-        renumbered = {get: atoms.get(numbers[slot]) for get, slot in self.gets.items()}
+        renumbered = {
+            get: _pack_get(pickle.LONG_BINGET, numbers[slot]) for get, slot in self.gets.items()
+        }
         body = list(map(renumbered.get, self.opcodes, self.opcodes))
         for at in self.puts:
             body[at] = pickle.MEMOIZE
         fetch = (pickle.NONE + pickle.BINPERSID + pickle.MEMOIZE + pickle.POP) * len(earlier)
         frame = b"".join((fetch, pickle.MARK, *body, pickle.LIST, pickle.STOP))
         file = io.BytesIO(pickle.FRAME + len(frame).to_bytes(8, "little") + frame)
-        unpickler = _Unpickler(file)
-        unpickler.earlier = [memo[slot] for slot in reversed(earlier)]
-        values = unpickler.load()
-        return values, list(unpickler.memo.copy().values())[len(earlier) :]
+        values, filled = unpickle_plain(file, [memo[slot] for slot in earlier])
+        return values, list(filled.copy().values())[len(earlier) :]
 
     def cost(self) -> int:
         """What the reader would spend on it."""
         floats = sum(map(len, compress(self.opcodes, self.codes.translate(_FLOATS)))) // 9
         count = len(self.codes) - self.codes.count(b"G") + floats
         return count // 4 + sum(map(self.codes.count, _CONTAINERS))
-
-
-class _Unpickler(pickle.Unpickler):
-    earlier: list[Node]
-
-    def persistent_load(self, _: None) -> Node:
-        return self.earlier.pop()
-
-    def find_class(self, module: str, name: str) -> Any:
-        raise pickle.UnpicklingError("it is not plain data")
 
 
 def _is_small(value: Node) -> bool:

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import array
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from tensorkeep.core.tensors.views import (
     MOST_DIMS,
     PARTS,
     AnyTensor,
+    ArrayForm,
     Composite,
     Quantizer,
     Shape,
@@ -25,11 +27,11 @@ from tensorkeep.core.tensors.views import (
     element_span,
 )
 from tensorkeep.core.tree.nodes import Call, Global, Node, is_tensor
-from tensorkeep.pickling import array_records
 
 _T = TypeVar("_T")
 TENSOR = Global("torch", "Tensor")
 PARAMETER = Global("torch.nn.parameter", "Parameter")
+TENSOR_FUNCTION = Global("torch._utils", "_rebuild_tensor_v2")
 SIZE = Global("torch", "Size")
 LAYOUT = Global("torch.serialization", "_get_layout")
 FROM_TYPE = Global("torch._tensor", "_rebuild_from_type_v2")
@@ -55,6 +57,12 @@ _LIBTORCH_STORAGES = {
 _LIBTORCH_LAYOUTS = {1: "sparse_coo", 2: "sparse_csr"}
 _ANY_STORAGE_CLASS = {**STORAGE_CLASSES, **_LIBTORCH_STORAGES}
 _ONLY_INT = frozenset({int})
+_LONGEST_NAME = 4096  # since a pickle can pass the same one any number of times
+TO_CPU = Global("torch", "Tensor.cpu")
+TO_NUMPY = Global("torch", "Tensor.numpy")
+_FLOAT = DTYPES["float32"]
+_MOST_ARGUMENTS = 16
+_VIEW = 4  # arguments: storage, offset, shape and strides
 
 
 def rebuild(name: str) -> Global:
@@ -261,7 +269,34 @@ def set_tensor_state(tensor: Tensor, state: Node) -> None:
         setattr(tensor, name, getattr(view, name))
 
 
-_FLOAT = DTYPES["float32"]
+def _can_be_an_array(args: tuple[Node, ...]) -> bool:
+    """An array in a zip record is spelled `tensor.cpu().numpy()`, which names nothing but torch.
+
+    The first call undoes a `map_location`, which stock applies to every record.
+    """
+    from tensorkeep.pickling.numpy_arrays import TYPE_CODES
+
+    if len(args) != 1 or type(tensor := args[0]) is not Tensor:
+        return False
+    has_more = tensor.array or tensor.attributes or tensor.parameter or tensor.requires_grad
+    is_lazy = tensor.quantizer or tensor.conj or tensor.neg
+    # `verify --safe` opens no record, and reads each as an empty storage.
+    is_on_cpu = tensor.device == "cpu" or tensor.end > tensor.storage.nbytes == 0
+    return not (has_more or is_lazy) and is_on_cpu and tensor.dtype in TYPE_CODES
+
+
+def _to_cpu(*args: Node) -> Node:
+    return args[0] if _can_be_an_array(args) else NotImplemented
+
+
+def _to_numpy(*args: Node) -> Node:
+    return (
+        replace(args[0], array=ArrayForm(in_record=True))
+        if _can_be_an_array(args)
+        else NotImplemented
+    )
+
+
 MAKERS: dict[Global, Any] = {
     rebuild("tensor"): _tensor_v1,
     rebuild("tensor_v2"): _tensor_v2,
@@ -273,7 +308,8 @@ MAKERS: dict[Global, Any] = {
     rebuild("sparse_tensor"): _sparse,
     rebuild("sparse_csr_tensor"): _sparse,
     rebuild("nested_tensor"): _nested,
-    **array_records.MAKERS,
+    TO_CPU: _to_cpu,
+    TO_NUMPY: _to_numpy,
     TENSOR: partial(_blank, _FLOAT, False),
     PARAMETER: partial(_blank, _FLOAT, True),
     Global("torch.autograd.variable", "Variable"): partial(_blank, _FLOAT, False),
@@ -284,3 +320,74 @@ MAKERS: dict[Global, Any] = {
         if dtype.kind in ("float", "int", "bool")
     },
 }
+
+
+def text(value: Node) -> Node:
+    """A name that the format defines, even if Python 2 strings are being read as bytes."""
+    if type(value) in (str, bytes) and len(value) > _LONGEST_NAME:
+        raise ValueError("a storage's key or device is absurdly long")
+    return value.decode("latin-1") if type(value) is bytes else value
+
+
+def storage_name(value: Node) -> str:
+    """A storage's key or device."""
+    if type(value) is not str or len(value) > _LONGEST_NAME:
+        value = text(value)
+        if type(value) is not str:
+            raise TypeError("a storage's key or device is not text")
+    return value
+
+
+_REBUILDERS = {name: maker for name, maker in MAKERS.items() if name.name.startswith("_rebuild_")}
+
+
+def as_rebuilt(callee: Node, args: tuple[Node, ...]) -> Call | None:
+    """A tensor that a library rebuilds through a function of its own, as fastai does, or None.
+
+    Such a function is given either torch's function with its arguments, or a storage with an
+    offset, a shape and strides. The arguments of the result are the tensor, the places that it was
+    taken from, and all the others.
+    """
+    if not 2 <= len(args) <= _MOST_ARGUMENTS:
+        return None
+    starts = [at for at, argument in enumerate(args) if _starts_a_tensor(argument)]
+    if len(starts) != 1:
+        return None
+    with suppress(TypeError, ValueError, LookupError, AttributeError):
+        (at,) = starts
+        tensor, places = _from_view(args, at) if type(args[at]) is not Global else _called(args, at)
+        if is_tensor(tensor):
+            others = (argument for at, argument in enumerate(args) if at not in places)
+            return Call(callee, "rebuilt", (tensor, places, *others))
+    return None
+
+
+def original_arguments(
+    rebuilt: Sequence[Any], function: Any, its_arguments: tuple[Any, ...]
+) -> tuple[Any, ...]:
+    """The arguments for the library's function, given how torch would rebuild the tensor."""
+    _, places, *arguments = rebuilt
+    taken = its_arguments[:_VIEW] if takes_a_view(rebuilt) else (function, its_arguments)
+    for at, argument in zip(places, taken, strict=True):
+        arguments.insert(at, argument)
+    return tuple(arguments)
+
+
+def takes_a_view(rebuilt: Sequence[Any]) -> bool:
+    return len(rebuilt[1]) == _VIEW
+
+
+def _starts_a_tensor(argument: Node) -> bool:
+    return argument in _REBUILDERS if type(argument) is Global else isinstance(argument, Storage)
+
+
+def _called(args: tuple[Node, ...], at: int) -> tuple[Node, tuple[int, ...]]:
+    (later,) = (place for place in range(at + 1, len(args)) if type(args[place]) is tuple)
+    return _REBUILDERS[args[at]](*args[later]), (at, later)
+
+
+def _from_view(args: tuple[Node, ...], at: int) -> tuple[Tensor | None, tuple[int, ...]]:
+    """Nothing names these arguments, so they count only if they make a sound tensor."""
+    tensor = _REBUILDERS[rebuild("tensor_v2")](*args[at : at + _VIEW])
+    is_sound = args[at].dtype and not tensor.is_meta and not tensor.fault()
+    return tensor if is_sound else None, tuple(range(at, at + _VIEW))

@@ -11,16 +11,17 @@ from tensorkeep.core.tensors.storage import MetaStorage, Storage
 from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor
 from tensorkeep.core.tree.nodes import Call, Global, Node, Table
 from tensorkeep.errors import UnsavableError
-from tensorkeep.pickling.array_records import is_in_a_record, record_call
-from tensorkeep.pickling.numpy_arrays import array_call
-from tensorkeep.pickling.rebuilders import original_arguments, takes_a_view
 from tensorkeep.pickling.torch_reading import (
     FROM_TYPE,
     LAYOUT,
     SIZE,
     TENSOR,
+    TO_CPU,
+    TO_NUMPY,
     UNTYPED_STORAGE,
+    original_arguments,
     rebuild,
+    takes_a_view,
 )
 
 NO_HOOKS = Call(Global("collections", "OrderedDict"))  # written afresh at each use
@@ -75,7 +76,7 @@ class TensorSpelling:
             made = inner if type(inner) is Call and inner.how == "call" else self.call(inner)
             return _from_type(made, node.callee, node.state)
         if isinstance(node, Tensor) and node.array:
-            return record_call(self._view(node)[0]) if is_in_a_record(node) else array_call(node)
+            return self._array(node)
         if node.parameter:
             data = replace(node, parameter=False, requires_grad=False, attributes=None)
             args = (self.call(data), node.requires_grad, NO_HOOKS)
@@ -86,6 +87,13 @@ class TensorSpelling:
         if node.requires_grad and not has_flag:
             made = _from_type(made, TENSOR, {"requires_grad": True})
         return _from_type(made, TENSOR, node.attributes) if node.attributes else made
+
+    def _array(self, node: Tensor) -> Call:
+        from tensorkeep.pickling.numpy_arrays import array_call, is_in_a_record
+
+        if not is_in_a_record(node):
+            return array_call(node)
+        return Call(TO_NUMPY, args=(Call(TO_CPU, args=(self._view(node)[0],)),))
 
     def _through_its_function(self, node: Call) -> Call:
         made = self.call(node.args[0])

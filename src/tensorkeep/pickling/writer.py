@@ -9,8 +9,10 @@ from __future__ import annotations
 import io
 import marshal
 import pickle
+import struct
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -20,16 +22,80 @@ from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor
 from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Node, Table, Unsavable, parts
 from tensorkeep.core.tree.paths import walk
 from tensorkeep.errors import UnsavableError
-from tensorkeep.pickling import atoms
-from tensorkeep.pickling.columns import Columns
 from tensorkeep.pickling.interpret import ENCODE, GETATTR, NEW_WITH_KEYWORDS
 from tensorkeep.pickling.torch_writing import NO_HOOKS, TensorSpelling, Unshared
 
+_SMALL_INTEGERS = [b"K%c" % value for value in range(256)]
+_pack_short, _pack_int = struct.Struct("<cH").pack, struct.Struct("<ci").pack
 _Steps = Iterator[Node]  # yields each node to be written at that point
 _BATCH = 1000
 _ROWS = 250  # values at a time, so that one odd row slows only its neighbours
 _FEW = 16  # values, for which batches would cost more than the values do
-_ZERO = atoms.integer(0)
+_ZERO = pickle.BININT1 + b"\0"
+
+
+def spell_int(value: int) -> bytes:
+    if 0 <= value < 1 << 8:
+        return _SMALL_INTEGERS[value]
+    if 0 <= value < 1 << 16:
+        return _pack_short(b"M", value)
+    if -(1 << 31) <= value < 1 << 31:
+        return _pack_int(b"J", value)
+    # libtorch reads exactly 8 bytes here, and no other length.
+    size = max(8, (value + (value < 0)).bit_length() // 8 + 1)
+    head = pickle.LONG1 + bytes([size]) if size < 256 else pickle.LONG4 + size.to_bytes(4, "little")
+    return head + value.to_bytes(size, "little", signed=True)
+
+
+def spell_numbers(values: list[Any]) -> bytes | None:
+    """The opcodes of many floats or many integers at once, or None for any other values."""
+    kinds = set(map(type, values))
+    is_narrow = kinds == {int} and min(values) >= -(1 << 31) and max(values) < 1 << 31
+    if len(values) < 4 or not (is_narrow or kinds == {float}):
+        return None
+    # Before them come PROTO 2 and MARK, and after them TUPLE, BINPUT 0 and STOP.
+    return pickle.dumps(tuple(values), 2)[3:-4]
+
+
+def spell_text(value: str) -> bytes:
+    data = value.encode("utf-8", "surrogatepass")
+    size = len(data)
+    return b"X%c\0\0\0%b" % (size, data) if size < 256 else _counted(pickle.BINUNICODE, data)
+
+
+def spell_bytes(value: bytes) -> bytes:
+    """From protocol 3 on."""
+    return _counted(pickle.BINBYTES, value)
+
+
+def spell_name(value: Global) -> bytes:
+    return pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode()
+
+
+def spell_put(slot: int) -> bytes:
+    return b"q%c" % slot if slot < 256 else pickle.LONG_BINPUT + slot.to_bytes(4, "little")
+
+
+def spell_get(slot: int) -> bytes:
+    return b"h%c" % slot if slot < 256 else pickle.LONG_BINGET + slot.to_bytes(4, "little")
+
+
+def _counted(opcode: bytes, data: bytes) -> bytes:
+    if len(data) >> 32:
+        raise UnsavableError(
+            "a string, bytes or numpy array of 4 GiB or more does not fit in a pickle that stock "
+            "torch reads",
+            "Save it as a tensor",
+        )
+    return opcode + len(data).to_bytes(4, "little") + data
+
+
+UNSHARED: dict[type, Callable[[Any], bytes]] = {
+    type(None): {None: pickle.NONE}.__getitem__,
+    bool: (pickle.NEWFALSE, pickle.NEWTRUE).__getitem__,
+    int: spell_int,
+    float: partial(struct.Struct(">cd").pack, pickle.BINFLOAT),
+}
 
 
 class Pickled(NamedTuple):
@@ -42,8 +108,8 @@ def write_pickle(root: Node, table: Table | None = None, *, protocol: int = 2) -
     writer = _Writer(TensorSpelling(table or Table.of(root)), protocol)
     try:
         return writer.write(root)
-    except _Stuck as stuck:
-        node, cause = stuck.args
+    except _Refused as refused:
+        node, cause = refused.args
         path = next((visit.path for visit in walk(root) if visit.value is node), "")
         way_out = f"Remove it, or leave it out with drop={path!r}" if path else "Remove it"
         what = repr(path) if path else "part of the object"
@@ -58,8 +124,8 @@ _APPENDS, _SETITEMS = (_Opcode(pickle.APPENDS),), (_Opcode(pickle.SETITEMS),)
 _SHORT_TUPLES = [*map(_Opcode, (pickle.EMPTY_TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3))]
 
 
-class _Stuck(Exception):  # noqa: N818
-    pass
+class _Refused(Exception):  # noqa: N818
+    """A node that cannot be saved, and the error that says why."""
 
 
 class _Writer:
@@ -91,7 +157,7 @@ class _Writer:
             Tensor: self._tensor,
             Composite: self._rebuilt,
         }
-        out, written, unshared, other = self._out, self._written, atoms.UNSHARED, self._storage
+        out, written, unshared, other = self._out, self._written, UNSHARED, self._storage
         stack: list[_Steps] = [iter((root,))]
         while stack:
             for node in stack[-1]:
@@ -99,15 +165,15 @@ class _Writer:
                 if kind is str:
                     if (found := written.get(node)) is None:
                         written[node] = len(out)
-                        out.append(atoms.text(node))
+                        out.append(spell_text(node))
                     else:
-                        out.append(found if type(found) is bytes else self._again(node))
+                        out.append(found if type(found) is bytes else self._recall(node))
                 elif kind in unshared:
                     out.append(unshared[kind](node))
                 elif kind is _Opcode:
                     out.append(node)
                 elif (key := node if kind is Global else id(node)) in written:
-                    out.append(self._again(key))
+                    out.append(self._recall(key))
                 elif steps := branches.get(kind, other)(node):
                     stack.append(steps)
                     break
@@ -123,18 +189,19 @@ class _Writer:
         self._written[id(node) if key is None else key] = len(self._out)
         self._out.append(opcodes)
 
-    def _again(self, key: Any) -> bytes:
+    def _recall(self, key: Any) -> bytes:
+        """The GET of something that was written before."""
         found = self._written[key]
         if isinstance(found, int):
-            self._out[found] += atoms.put(self._slots)
-            found = self._written[key] = atoms.get(self._slots)
+            self._out[found] += spell_put(self._slots)
+            found = self._written[key] = spell_get(self._slots)
             self._slots += 1
         return found
 
     def _finish(self, node: Node, opcodes: bytes) -> bool:
         """As `_emit`, unless a cycle through the node's own parts has written it meanwhile."""
         if id(node) in self._written:
-            self._out.append(opcodes + pickle.POP + self._again(id(node)))
+            self._out.append(opcodes + pickle.POP + self._recall(id(node)))
             return False
         self._alive.append(node)  # it may be a tuple of our own making, whose id must stay its own
         self._emit(node, opcodes)
@@ -142,10 +209,10 @@ class _Writer:
 
     def _bytes(self, value: bytes) -> _Steps:
         if self._protocol >= 3:
-            self._emit(value, atoms.binary(value))
+            self._emit(value, spell_bytes(value))
         else:
             yield ENCODE
-            self._out.append(atoms.text(value.decode("latin-1")))
+            self._out.append(spell_text(value.decode("latin-1")))
             yield "latin1"
             self._emit(value, pickle.TUPLE2 + pickle.REDUCE)
 
@@ -155,14 +222,14 @@ class _Writer:
             yield from (GETATTR, Global(name.module, outer), inner)
             self._emit(name, pickle.TUPLE2 + pickle.REDUCE, name)
         else:
-            self._emit(name, atoms.name(name), name)
+            self._emit(name, spell_name(name), name)
 
     def _tuple(self, values: tuple[Node, ...]) -> _Steps | None:
         if len(values) > 64 or not ATOMS.issuperset(map(type, values)):
             return self._new_tuple(values, None)
         key = marshal.dumps(values, 2)  # by value, since Python shares these as it likes
         if key in self._written:
-            self._out.append(self._again(key))
+            self._out.append(self._recall(key))
             return None
         if 0 < len(values) < len(_SHORT_TUPLES) and bytes not in map(type, values):
             self._written[key] = len(self._out) + len(values)  # each value is one piece
@@ -212,7 +279,7 @@ class _Writer:
         def batches(rest: _Steps) -> Iterator[list[Node]]:
             while batch := list(islice(rest, 2 * _BATCH)):
                 self._out.append(pickle.MARK)
-                if numbers := atoms.numbers(batch):
+                if numbers := spell_numbers(batch):
                     self._out.append(numbers)
                 else:
                     for start in range(0, len(batch), _ROWS):
@@ -225,8 +292,12 @@ class _Writer:
 
     def _columns(self, values: list[Node], width: int) -> bool:
         """Write rows of `width` values each, if they are plain and alike."""
-        columns, out, written = Columns(self._written), self._out, self._written
-        if len(values) < _FEW or not all(columns.add(values[at::width]) for at in range(width)):
+        if len(values) < _FEW:
+            return False
+        from tensorkeep.pickling.columns import Columns
+
+        columns, out, written = Columns(self._written, UNSHARED), self._out, self._written
+        if not all(columns.add(values[at::width]) for at in range(width)):
             return False
         start, step = len(out), len(columns.pieces)
         out += chain.from_iterable(zip(*columns.pieces, strict=True))
@@ -236,11 +307,11 @@ class _Writer:
         for at in chain.from_iterable(zip(*places, strict=True)):
             value: Node = out[at]
             if type(value) is not str:
-                out[at] = atoms.UNSHARED[type(value)](value)
+                out[at] = UNSHARED[type(value)](value)
             elif written.setdefault(value, at) == at:
-                out[at] = atoms.text(value)
+                out[at] = spell_text(value)
             else:
-                out[at] = self._again(value)
+                out[at] = self._recall(value)
         return True
 
     def _object(self, call: Call) -> _Steps:
@@ -287,17 +358,17 @@ class _Writer:
             return self._rebuilt(tensor)
         kind = (tensor.shape, tensor.strides, dtype, tensor.requires_grad, tensor.parameter)
         if not (template := self._templates.get(kind)):
-            return self._learn(tensor, kind)
-        at, offset = len(out), atoms.integer(tensor.offset) if tensor.offset else _ZERO
+            return self._make_template(tensor, kind)
+        at, offset = len(out), spell_int(tensor.offset) if tensor.offset else _ZERO
         if written.setdefault(id(storage), at) == at:
             out.append(template[0] + self._persistent_id(storage, dtype))
         else:
-            out.append(template[0] + self._again(id(storage)))
+            out.append(template[0] + self._recall(id(storage)))
         written[id(tensor)] = at + 1
         out.append(offset + template[1])
         return None
 
-    def _learn(self, tensor: Tensor, kind: Any) -> _Steps:
+    def _make_template(self, tensor: Tensor, kind: Any) -> _Steps:
         start = len(self._out)
         yield from self._rebuilt(tensor)
         if kind in self._templates:
@@ -310,9 +381,9 @@ class _Writer:
 
     def _storage(self, storage: Node) -> None:
         if type(storage) is Unsavable:
-            raise _Stuck(storage, storage.cause)
+            raise _Refused(storage, storage.cause)
         if type(storage) is MetaStorage:
-            raise _Stuck(storage, TypeError("a meta storage can only be saved inside a tensor"))
+            raise _Refused(storage, TypeError("a meta storage can only be saved inside a tensor"))
         self._emit(storage, self._persistent_id(storage, self._spelling.declared_dtypes[storage]))
 
     def _persistent_id(self, storage: Storage, dtype: DType | None) -> bytes:
@@ -328,7 +399,7 @@ class _Writer:
 
     def _id_template(self, storage: Storage, dtype: DType | None) -> bytes:
         """A format that takes the key's length and the key."""
-        count = atoms.integer(storage.nbytes // dtype.itemsize if dtype else storage.nbytes)
+        count = spell_int(storage.nbytes // dtype.itemsize if dtype else storage.nbytes)
         before = self._constant("storage") + self._constant(self._spelling.storage_class(dtype))
         after = self._constant(storage.location) + count
         escaped = (part.replace(b"%", b"%%") for part in (before, after))
@@ -337,11 +408,11 @@ class _Writer:
     def _constant(self, value: str | Global) -> bytes:
         """A name that most storages use, so that it gets a memo slot at once."""
         if value in self._written:
-            return self._again(value)
-        made = atoms.text(value) if isinstance(value, str) else atoms.name(value)
-        self._written[value] = atoms.get(self._slots)
+            return self._recall(value)
+        made = spell_text(value) if isinstance(value, str) else spell_name(value)
+        self._written[value] = spell_get(self._slots)
         self._slots += 1
-        return made + atoms.put(self._slots - 1)
+        return made + spell_put(self._slots - 1)
 
 
 def _order(node: Node) -> tuple[str, Any]:

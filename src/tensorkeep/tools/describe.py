@@ -8,8 +8,7 @@ from contextlib import suppress
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor
 from tensorkeep.core.tree.nodes import ATOMS, SEQUENCES, Call, Global, Node, is_array
-from tensorkeep.pickling.numpy_arrays import NDARRAY, RECONSTRUCT, SCALAR, calls
-from tensorkeep.pickling.numpy_descr import Described
+from tensorkeep.pickling.numpy_arrays import NDARRAY, RECONSTRUCT, SCALAR, Described, calls
 
 Texts = dict[tuple[int, int], str | None]  # by a node's id and the depth left
 _LONGEST = 60

@@ -15,7 +15,7 @@ from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import StoredRange
 from tensorkeep.formats.catalog import Annex, Format
 from tensorkeep.formats.document import Document
-from tensorkeep.frameworks.materialize import Materializer
+from tensorkeep.frameworks.gate import is_foreign
 
 # The zip record, or the entry of safetensors metadata, in which `recover` says what it doubted.
 RECOVERY_MARK = "tensorkeep.recovered"
@@ -108,7 +108,7 @@ def doubt_notes(document: Document) -> Iterator[str]:
 def foreign_code_notes(trees: Iterable[Node]) -> Iterator[str]:
     """A file that went through us is no safer to unpickle than its source was."""
     names = {name for tree in trees for name in Table.of(tree).others if type(name) is Global}
-    foreign = sorted(map(str, filter(Materializer().is_foreign, names))) if names else []
+    foreign = sorted(map(str, filter(is_foreign, names)))
     if foreign:
         foreign.sort(key=reaches_the_system, reverse=True)
         yield (

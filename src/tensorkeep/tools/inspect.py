@@ -304,9 +304,9 @@ def _foreign(names: set[Global]) -> set[Global]:
     # Asking about numpy's own would import it, which takes longer than all the rest.
     if not (doubtful := names - numpy_arrays.DATA_NAMES):
         return set()
-    from tensorkeep.frameworks.materialize import Materializer
+    from tensorkeep.frameworks.gate import is_foreign
 
-    return set(filter(Materializer().is_foreign, doubtful))
+    return set(filter(is_foreign, doubtful))
 
 
 def _remarks(document: Document, abridged: bool) -> Iterator[str]:

@@ -25,7 +25,7 @@ How = Literal[
     "call",  # callee(*args)
     "new",  # callee.__new__(callee, *args, **kwargs)
     "subclass",  # the tensor args[0], viewed as the class callee
-    "rebuilt",  # the tensor args[0], through the function callee: see pickling/rebuilders.py
+    "rebuilt",  # the tensor args[0], through the function callee: see `as_rebuilt`
     "reference",  # the callee itself; only inside an Opaque, since a tree has Global for it
 ]
 _SEARCHED = frozenset({list, tuple, dict})  # their referents are exactly their contents

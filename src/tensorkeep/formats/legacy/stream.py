@@ -22,8 +22,7 @@ from tensorkeep.files.stored import StoredRange
 from tensorkeep.formats.legacy.cursor import Cursor
 from tensorkeep.pickling.interpret import Maker
 from tensorkeep.pickling.reader import Reading
-from tensorkeep.pickling.strings import text
-from tensorkeep.pickling.torch_reading import expect, storage_dtype
+from tensorkeep.pickling.torch_reading import expect, storage_dtype, text
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 _VERSION = 1001

@@ -17,8 +17,7 @@ from tensorkeep.files.stored import StoredRange
 from tensorkeep.formats import catalog, tar_headers
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.legacy.cursor import Cursor
-from tensorkeep.pickling.strings import text
-from tensorkeep.pickling.torch_reading import expect, storage_dtype
+from tensorkeep.pickling.torch_reading import expect, storage_dtype, text
 
 _NEEDED = ("storages", "tensors", "pickle")
 _MOST_MEMBERS = 32  # torch writes four

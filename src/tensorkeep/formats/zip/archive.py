@@ -20,8 +20,7 @@ from tensorkeep.files.stored import StoredRange
 from tensorkeep.formats.zip.directory import Record
 from tensorkeep.formats.zip.layout import CHUNK_TABLE
 from tensorkeep.formats.zip.records import Records
-from tensorkeep.pickling.strings import storage_name, text
-from tensorkeep.pickling.torch_reading import storage_dtype
+from tensorkeep.pickling.torch_reading import storage_dtype, storage_name, text
 
 
 class Archive:

@@ -9,9 +9,8 @@ from tensorkeep.core.tensors.storage import MemoryStorage, MetaStorage, Storage
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Call, Node, Unsavable
 from tensorkeep.files.memory import memory_at
-from tensorkeep.frameworks.torch.accelerators import DeviceStorage
-from tensorkeep.frameworks.torch.dtypes import FROM_TORCH
-from tensorkeep.frameworks.torch.map_location import has_custom_packages
+from tensorkeep.frameworks.torch import FROM_TORCH
+from tensorkeep.frameworks.torch.stock import has_custom_packages
 
 _PLAIN_DEVICES = ("cpu", "meta", "cuda", "mps", "xpu", "hpu")
 _PLAIN_DTYPES = {theirs: ours for theirs, ours in FROM_TORCH.items() if ours.kind != "quantized"}
@@ -99,6 +98,8 @@ class TorchCapture:
                 storage = MetaStorage(live.nbytes())
                 self._alive.append(live)
             else:
+                from tensorkeep.frameworks.torch.accelerators import DeviceStorage
+
                 storage = DeviceStorage(live, location)
             self._storages[identity] = storage
         return storage

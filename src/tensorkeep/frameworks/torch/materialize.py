@@ -1,31 +1,36 @@
-"""Makes torch's tensors, storages and ordinary values from a tree."""
+"""Makes torch's tensors and storages from a tree, on the devices that they belong on."""
 
 from __future__ import annotations
 
-import sys
-from functools import cache, partial
+import mmap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import serialization
 from torch.nn import Parameter
 
 from tensorkeep.core import limits
 from tensorkeep.core.limits import Budget
-from tensorkeep.core.progress import Progress
+from tensorkeep.core.progress import Meter, Progress
 from tensorkeep.core.tensors.dtypes import UINT8
-from tensorkeep.core.tensors.storage import Storage, WindowStorage
+from tensorkeep.core.tensors.storage import MetaStorage, Storage, WindowStorage
 from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor
-from tensorkeep.core.tree.nodes import Global, Node, Table
-from tensorkeep.errors import CorruptError, TensorkeepError, UnsafeError, UsageError
-from tensorkeep.frameworks.materialize import Materializer
-from tensorkeep.frameworks.permissions import REFUSED, Permissions
-from tensorkeep.frameworks.safe_types import torch_names
-from tensorkeep.frameworks.safe_types.registry import Known, SafeType, only, require
-from tensorkeep.frameworks.torch.allocate import TorchMemory
-from tensorkeep.frameworks.torch.dtypes import to_torch
-from tensorkeep.frameworks.torch.map_location import MapLocation, Placer
-from tensorkeep.pickling.containers import is_hook
-from tensorkeep.pickling.torch_reading import LAYOUT, SIZE, ints
+from tensorkeep.core.tree.nodes import Node, Table
+from tensorkeep.errors import TensorkeepError, UsageError
+from tensorkeep.files.filling import fill
+from tensorkeep.files.memory import fresh_memory_at
+from tensorkeep.files.sources import FileSource
+from tensorkeep.files.stored import StoredRange
+from tensorkeep.frameworks.gate import Permissions
+from tensorkeep.frameworks.materialize import Materializer, mappable, roots
+from tensorkeep.frameworks.torch import to_torch
+from tensorkeep.frameworks.torch.stock import has_custom_packages
+
+_CPU = torch.device("cpu")  # spelled out, so that a default device does not apply
+_MOST_IN_TRANSIT = 64 << 20  # held on the CPU on the way to a device, besides one storage
+MapLocation = Callable[[Any, str], Any] | torch.device | str | dict[str, str] | None
 
 
 class TorchMaterializer(Materializer):
@@ -37,9 +42,7 @@ class TorchMaterializer(Materializer):
     ) -> None:
         super().__init__(permissions, budget)
         self.memory = TorchMemory(Placer(map_location))
-        moved = SafeType(partial(_moved, self.memory.placer))
-        movers = dict.fromkeys((torch_names.MOVED, torch_names.MOVED_FROM_NUMPY), moved)
-        self._known = Known(_ordinary().kinds | movers, _ordinary().references)
+        self.gate.move_tensor = self.memory.placer.move
 
     def read(
         self, table: Table, *, verify: bool = True, mapped: bool = False, progress: Progress = False
@@ -50,9 +53,6 @@ class TorchMaterializer(Materializer):
     def copy(self, root: Node) -> Any:
         with self.memory.placer.told_to_torch():
             return super().copy(root)
-
-    def known_for(self, name: Global) -> Known:
-        return self._known if name.module.partition(".")[0] == "torch" else super().known_for(name)
 
     def make_storage(self, node: Storage) -> torch.TypedStorage:
         if type(node) is WindowStorage:
@@ -78,41 +78,7 @@ class TorchMaterializer(Materializer):
             raise next(node.views()).storage.damaged(f"torch refuses it: {error!s:.300}") from None
 
     def set_tensor_attributes(self, tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
-        self._budget.spend(len(attributes))
-        for name, value in attributes.items():
-            inherited = getattr(type(tensor), str(name), None)
-            # A number may hide a method, as `x.mean = 0.5` does, but nothing that can be called.
-            hides = is_hook(str(name)) or (callable(inherited) and callable(value))
-            if hides and not self._permissions.everything:
-                raise UnsafeError(
-                    f"the file tries to replace Tensor.{name:.80}",
-                    "If you trust it, pass weights_only=False",
-                )
-            if inherited is None or name in ("data", "grad", "requires_grad"):
-                _set_attribute(tensor, name, value)
-            else:
-                vars(tensor)[name] = value
-
-    def make_subclass(self, cls: Any, tensor: Any) -> Any:
-        if not (isinstance(cls, type) and issubclass(cls, torch.Tensor)):
-            return REFUSED
-        if not isinstance(tensor, torch.Tensor):
-            return REFUSED
-        if type(tensor) is cls:
-            return tensor
-        with torch._C.DisableTorchFunctionSubclass():
-            return tensor.detach().as_subclass(cls).requires_grad_(tensor.requires_grad)
-
-    def reduce_tensor(self, tensor: Any) -> Any:
-        return tensor.__reduce_ex__(2) if isinstance(tensor, torch.Tensor) else REFUSED
-
-    def set_subclass_state(self, tensor: Any, state: Any) -> None:
-        if type(tensor).__setstate__ is not torch.Tensor.__setstate__:
-            tensor.__setstate__(state)
-            return
-        for attributes in state if isinstance(state, tuple) else (state,):
-            for name, value in (attributes or {}).items():
-                setattr(tensor, name, value)
+        self.gate.set_tensor_attributes(tensor, attributes)
 
     def _view(self, node: Tensor) -> torch.Tensor:
         made = self.memory.whole.get(node)
@@ -166,41 +132,172 @@ class TorchMaterializer(Materializer):
         return torch.sparse_compressed_tensor(starts, plain, values, layout=layout, **common)
 
 
-def _set_attribute(tensor: torch.Tensor, name: Any, value: Any) -> None:
+class TorchMemory:
+    """Brings a tree's storages into torch's memory, on the devices that they belong on."""
+
+    def __init__(self, placer: Placer) -> None:
+        self.placer = placer
+        self.storages: dict[Storage, torch.UntypedStorage] = {}
+        self.whole: dict[Tensor, torch.Tensor] = {}  # tensors that were made with their storage
+        self._devices: dict[str, torch.device | None] = {}
+        self._maps: dict[FileSource, torch.UntypedStorage | None] = {}
+
+    def read(self, table: Table, *, verify: bool, mapped: bool, progress: Progress) -> None:
+        groups, bare = roots(table), set(table.bare)
+        targets = {place: self.placer.target(place) for place in {s.location for s in groups}}
+        staying: list[tuple[Storage, memoryview]] = []
+        uploads = []
+        moving = []
+        for storage, views in groups.items():
+            target = targets[storage.location]
+            if target == "meta" or type(storage) is MetaStorage:
+                self.storages[storage] = _meta(storage)
+            elif target != "cpu" and (device := self._accelerator(storage.location)):
+                self.storages[storage] = torch.UntypedStorage(storage.nbytes, device=device)
+                uploads.append(storage)
+            elif mapped and (piece := self._map(storage, views)) is not None:
+                moves = target != "cpu"
+                self.storages[storage] = (
+                    self.placer.place(piece, storage.location) if moves else piece
+                )
+            elif target != "cpu":
+                moving.append(storage)
+            elif len(views) == 1 and _is_whole(view := views[0]) and not bare:
+                # One call in place of three, which matters for many small tensors.
+                made = self.whole[view] = torch.empty_strided(
+                    view.shape, view.strides, dtype=to_torch(view.dtype), device=_CPU
+                )
+                staying.append((storage, fresh_memory_at(made.data_ptr(), storage.nbytes)))
+            else:
+                staying.append((storage, self._allocate(storage)))
+        total = sum(storage.nbytes for storage in moving) + sum(len(out) for _, out in staying)
+        total += sum(storage.nbytes for storage in uploads)
+        meter = Meter(progress, total, "reading")
+        fill(staying, verify=verify, meter=meter)
+        if uploads:
+            self._upload(uploads, verify, meter)
+        self._move(moving, verify, meter)
+
+    def _accelerator(self, location: str) -> torch.device | None:
+        """The device to upload straight to, if such storages go to one that allows it."""
+        if location not in self._devices:
+            from tensorkeep.frameworks.torch.ring import queues_copies
+
+            device = self.placer.device(location)
+            self._devices[location] = device if device and queues_copies(device) else None
+        return self._devices[location]
+
+    def _upload(self, storages: list[Storage], verify: bool, meter: Meter) -> None:
+        from tensorkeep.frameworks.torch.accelerators import as_bytes
+        from tensorkeep.frameworks.torch.upload import Upload, upload
+
+        uploads = [Upload(each, torch.uint8, as_bytes(self.storages[each])) for each in storages]
+        upload(uploads, verify=verify, meter=meter)
+
+    def _move(self, moving: list[Storage], verify: bool, meter: Meter) -> None:
+        """Read them into the CPU's memory, and have `map_location` or torch place each."""
+        batch, size = [], 0
+        for storage in moving:
+            batch.append(storage)
+            size += storage.nbytes
+            if size >= _MOST_IN_TRANSIT or storage is moving[-1]:
+                fill([(one, self._allocate(one)) for one in batch], verify=verify, meter=meter)
+                for one in batch:
+                    self.storages[one] = self.placer.place(self.storages[one], one.location)
+                batch, size = [], 0
+
+    def _allocate(self, storage: Storage) -> memoryview:
+        made = self.storages[storage] = torch.UntypedStorage(storage.nbytes, device=_CPU)
+        return fresh_memory_at(made.data_ptr(), storage.nbytes)
+
+    def _map(self, storage: Storage, views: list[Tensor]) -> torch.UntypedStorage | None:
+        if not (place := mappable(storage, views)):
+            return None
+        source, start = place
+        if source not in self._maps:
+            options = torch.serialization.get_default_mmap_options()
+            shared = options is not None and options == getattr(mmap, "MAP_SHARED", None)
+            whole = torch.UntypedStorage.from_file(source.path, shared, source.size)
+            # torch maps by name, and another version may have been renamed over it meanwhile.
+            self._maps[source] = whole if source.is_at_its_path() else None  # type: ignore[assignment]
+        found = self._maps[source]
+        return None if found is None else found[start : start + storage.nbytes]
+
+
+def _is_whole(view: Tensor) -> bool:
+    return not view.offset and not view.quantizer and 0 < view.end == view.storage.nbytes
+
+
+def _meta(storage: Storage) -> torch.UntypedStorage:
+    made = torch.UntypedStorage(storage.nbytes, device="meta")
+    if isinstance(storage, StoredRange):
+        made._checkpoint_offset = storage.start  # as stock sets it, for readers of raw bytes
+    return made
+
+
+class Placer:
+    """`map_location`, with stock's meaning."""
+
+    def __init__(self, map_location: MapLocation) -> None:
+        if isinstance(map_location, bytes):
+            map_location = map_location.decode()
+        if not (
+            isinstance(map_location, str | dict | torch.device | None) or callable(map_location)
+        ):
+            raise TypeError(
+                f"map_location takes a device, a dict or a function, not {map_location!r:.80}"
+            )
+        self._given = map_location
+        self._needs_storages = callable(map_location) or has_custom_packages()
+
+    def target(self, location: str) -> str | None:
+        """Where a storage saved from `location` goes, or None if only `place` can tell."""
+        return None if self._needs_storages else self._mapped(location)
+
+    def device(self, location: str) -> torch.device | None:
+        """As `target`, with its index filled in. It raises if this machine lacks the device."""
+        if self._needs_storages:
+            return None
+        return self.place(torch.UntypedStorage(0, device="cpu"), location).device
+
+    def place(self, storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
+        placed = self._given(storage, location) if callable(self._given) else None
+        if placed is None:
+            with _explaining(target := self._mapped(location)):
+                target = "cpu" if target.startswith("cpu:") else target
+                placed = serialization.default_restore_location(storage, target)
+        return placed._untyped_storage if isinstance(placed, torch.TypedStorage) else placed
+
+    def move(self, tensor: torch.Tensor, location: str) -> torch.Tensor:
+        """For the tensors of devices that have no storages."""
+        with _explaining(target := self._mapped(location)):
+            return tensor.to(target)
+
+    @contextmanager
+    def told_to_torch(self) -> Iterator[None]:
+        """Wrapper subclasses, such as DTensor, look for `map_location` there."""
+        shared = serialization._serialization_tls
+        before, shared.map_location = shared.map_location, self._given
+        try:
+            yield
+        finally:
+            shared.map_location = before
+
+    def _mapped(self, location: str) -> str:
+        if isinstance(self._given, dict):
+            return str(self._given.get(location, location))
+        return location if self._given is None or callable(self._given) else str(self._given)
+
+
+@contextmanager
+def _explaining(target: str) -> Iterator[None]:
     try:
-        setattr(tensor, name, value)
-    except (TypeError, AttributeError, RuntimeError) as error:
-        raise CorruptError(f"a tensor cannot take one of its saved attributes: {error}") from None
-
-
-def _moved(placer: Placer, data: Any, dtype: Any, device: Any, requires_grad: Any) -> torch.Tensor:
-    tensor = torch.as_tensor(data) if type(data).__name__ == "ndarray" else only(torch.Tensor, data)
-    require(tensor.dtype is dtype or tensor.is_contiguous())
-    moved = placer.move(tensor.to(only(torch.dtype, dtype)), only(str, device))
-    return moved.requires_grad_(bool(requires_grad))
-
-
-def _device(kind: Any, *index: Any) -> torch.device:
-    return torch.device(only(str, kind), *(only(int, number) for number in index))
-
-
-def _layout(name: Any) -> torch.layout:
-    return only(torch.layout, vars(torch)[only(str, name).removeprefix("torch.")])
-
-
-@cache
-def _ordinary() -> Known:
-    named = (*torch_names.CONSTANTS, *torch_names.CLASSES)
-    found = {name: vars(sys.modules[name.module]).get(name.name) for name in named}
-    return Known(
-        {
-            SIZE: SafeType(lambda counts=(): torch.Size(ints(counts))),
-            LAYOUT: SafeType(_layout),
-            torch_names.MOVED_PARAMETER: SafeType(
-                lambda data, requires_grad, _: Parameter(only(torch.Tensor, data), requires_grad)
-            ),
-            torch_names.DEVICE: SafeType(_device),
-            torch_names.VERSION: SafeType(lambda text: type(torch.__version__)(only(str, text))),
-        },
-        {name: value for name, value in found.items() if value is not None},
-    )
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError, AssertionError, ImportError) as error:
+        raise UsageError(
+            f"its tensors belong on {target!r:.80}, which this machine cannot use",
+            "Pass map_location='cpu' or another device. torch says: "
+            f"{str(error).split('. ')[0]:.200}",
+        ) from error

@@ -1,4 +1,4 @@
-"""torch's serialization settings, and the rare modes that only stock itself can serve."""
+"""torch's serialization settings, and the rare modes of saving that only stock itself can serve."""
 
 from __future__ import annotations
 
@@ -14,10 +14,6 @@ from tensorkeep.core.tree.opaque import Opaque
 from tensorkeep.errors import UsageError
 from tensorkeep.files.sinks import Sink
 from tensorkeep.frameworks.stand_ins import StandIn
-
-
-def _unpatched(function: Any) -> Any:
-    return getattr(function, "tensorkeep_replaces", function)
 
 
 def _setting(group: str, name: str, default: Any) -> Any:
@@ -49,10 +45,15 @@ def makes_fake_tensors() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def has_custom_packages() -> bool:
+    """Whether `register_package` has put anything ahead of the CPU's own handling."""
+    _, tagger, _ = serialization._package_registry[0]
+    return tagger is not serialization._cpu_tag
+
+
 def save(obj: object, sink: Sink, pickle_module: Any, *args: Any) -> None:
-    _unpatched(serialization.save)(
-        obj, _SinkFile(sink), _with_guarded_pickler(pickle_module), *args
-    )
+    stock_save = getattr(serialization.save, "tensorkeep_replaces", serialization.save)
+    stock_save(obj, _SinkFile(sink), _with_guarded_pickler(pickle_module), *args)
 
 
 def _with_guarded_pickler(pickle_module: Any) -> Any:
@@ -69,15 +70,6 @@ def _with_guarded_pickler(pickle_module: Any) -> Any:
             return getattr(super(), "reducer_override", lambda _: NotImplemented)(obj)
 
     return SimpleNamespace(**vars(pickle_module) | {"Pickler": Pickler})
-
-
-def load(
-    f: Any, map_location: Any, pickle_module: Any, allowed: list[tuple[Any, str]], **options: Any
-) -> Any:
-    # Leaving `safe_globals` forgets its entries, even those that were there before.
-    added = [entry for entry in allowed if entry not in serialization.get_safe_globals()]
-    with serialization.safe_globals(added):  # type: ignore[arg-type]
-        return _unpatched(serialization.load)(f, map_location, pickle_module, **options)
 
 
 class _SinkFile(io.RawIOBase):

@@ -15,8 +15,8 @@ from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.errors import UsageError
 from tensorkeep.files.filling import fill
 from tensorkeep.files.memory import fresh_memory_at
+from tensorkeep.frameworks.torch import to_torch
 from tensorkeep.frameworks.torch.accelerators import copy_out, live_source
-from tensorkeep.frameworks.torch.dtypes import to_torch
 
 
 def flat_tensor(storage: Storage, views: list[Tensor]) -> torch.Tensor:

@@ -10,8 +10,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from tensorkeep.errors import CorruptError, FormatError
-from tensorkeep.pickling.numpy_arrays import are_counts
-from tensorkeep.pickling.numpy_descr import item_size
+from tensorkeep.pickling.numpy_arrays import are_counts, item_size
 
 MARK = b"\x93NUMPY"
 _LENGTH_AT = len(MARK) + 2  # after the version

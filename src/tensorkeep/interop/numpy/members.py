@@ -8,8 +8,7 @@ from tensorkeep.core.tensors.views import ArrayForm
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.formats.legacy.embedded import embedded_storages
 from tensorkeep.interop.numpy.header import Header
-from tensorkeep.pickling.numpy_arrays import BY_TYPE_CODE, array_on
-from tensorkeep.pickling.numpy_descr import Described
+from tensorkeep.pickling.numpy_arrays import BY_TYPE_CODE, Described, array_on
 from tensorkeep.pickling.reader import Reading, read_pickle
 
 

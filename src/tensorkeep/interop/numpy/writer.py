@@ -14,7 +14,7 @@ from tensorkeep.formats.zip.writer import ZipStream, stream_size
 from tensorkeep.interop.numpy.header import Header
 from tensorkeep.interop.numpy.npz import SUFFIX
 from tensorkeep.pickling import numpy_arrays
-from tensorkeep.pickling.numpy_descr import Described
+from tensorkeep.pickling.numpy_arrays import Described
 from tensorkeep.pickling.writer import write_pickle
 
 _CONVERT = "`tensorkeep convert` writes a .pt file, which can hold it"

@@ -14,7 +14,7 @@ from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Node, Table, is_tensor
 from tensorkeep.core.tree.paths import Visit, walk
 from tensorkeep.formats.document import Unused, UnusedKind
-from tensorkeep.pickling.array_records import LEAST_BYTES
+from tensorkeep.pickling.numpy_arrays import LEAST_BYTES
 from tensorkeep.tools.describe import kind_text, numpy_text, tensor_text, value_text
 from tensorkeep.tools.roles.classify import USES, Use, Used
 from tensorkeep.tools.roles.duplicates import identical_storages

@@ -23,7 +23,7 @@ from tensorkeep.core.tree.keys import rename
 from tensorkeep.core.tree.nodes import Call, Node, is_array, is_tensor, nodes
 from tensorkeep.core.tree.paths import Visit, children, edit, is_module, walk
 from tensorkeep.errors import UsageError, listing
-from tensorkeep.pickling.array_records import is_in_a_record
+from tensorkeep.pickling.numpy_arrays import is_in_a_record
 from tensorkeep.tools.compare.items import Item, content_text, list_contents
 from tensorkeep.tools.roles.classify import ArrayWeights
 

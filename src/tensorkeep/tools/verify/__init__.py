@@ -13,7 +13,7 @@ from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Place, StorageOptions, name_of, path_of
 from tensorkeep.files.sources import SliceSource, Source
 from tensorkeep.formats.document import ReadOptions
-from tensorkeep.frameworks.permissions import Permissions
+from tensorkeep.frameworks.gate import Permissions
 from tensorkeep.interop.archives.paths import open_place
 from tensorkeep.tools.verify.audit import Audit, VerifyReport, verify_folder
 from tensorkeep.tools.verify.safety.search import HazardSearch

@@ -10,7 +10,6 @@ from typing import Any, Literal
 import torch
 
 from tensorkeep.api.realize import realize
-from tensorkeep.api.trust import Trust
 from tensorkeep.core.compaction import compact
 from tensorkeep.core.tensors.storage import Storage, UncheckedStorage
 from tensorkeep.core.tensors.views import AnyTensor, Tensor
@@ -21,8 +20,9 @@ from tensorkeep.files.filling import fill
 from tensorkeep.files.memory import fresh_memory_at
 from tensorkeep.formats.document import Document
 from tensorkeep.frameworks.capture import capture
+from tensorkeep.frameworks.gate import Trust
+from tensorkeep.frameworks.torch import to_torch
 from tensorkeep.frameworks.torch.accelerators import copy_in
-from tensorkeep.frameworks.torch.dtypes import to_torch
 from tensorkeep.frameworks.torch.ring import queues_copies
 from tensorkeep.frameworks.torch.upload import Upload, upload
 from tensorkeep.training.live.meta import is_strided

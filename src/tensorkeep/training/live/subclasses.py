@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import copy
 import copyreg
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import is_dataclass
-from enum import Enum
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
+
+from tensorkeep.frameworks.gate import allow_classes_of
 
 _COPYING = ("__torch_dispatch__", "__torch_function__", "copy_")
 _PLAIN = (torch.Tensor, torch.nn.Parameter, UninitializedParameter, UninitializedBuffer)
@@ -67,24 +67,4 @@ def _attribute_names(tensor: torch.Tensor) -> list[str]:
 
 def allowed_for(tensors: Iterable[Any], allow: Any) -> list[Any]:
     """`allow`, and the classes that these live tensors are made of, which the program trusts."""
-    custom = (tensor for tensor in tensors if is_custom(tensor))
-    classes = {cls for tensor in custom for cls in _classes_in(tensor, set())}
-    given = [allow] if isinstance(allow, str) or callable(allow) else allow
-    return [*given, *classes, UninitializedParameter, UninitializedBuffer]
-
-
-def _classes_in(value: Any, seen: set[int]) -> Iterator[type]:
-    """Only those that describe data. An attribute of any other class needs `allow`."""
-    if id(value) in seen or type(value) in _PLAIN or isinstance(value, type):
-        return
-    seen.add(id(value))
-    parts: Iterable[Any] = ()
-    if isinstance(value, torch.Tensor) or is_dataclass(value):
-        yield type(value)
-        parts = getattr(value, "__dict__", {}).values()
-    elif isinstance(value, Enum) or hasattr(value, "_fields"):
-        yield type(value)
-    if isinstance(value, Mapping | list | tuple):
-        parts = value.values() if isinstance(value, Mapping) else value
-    for part in parts:
-        yield from _classes_in(part, seen)
+    return allow_classes_of(filter(is_custom, tensors), allow)

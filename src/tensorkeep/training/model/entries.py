@@ -16,7 +16,7 @@ from tensorkeep.core.tree.selection import Matcher, Patterns
 from tensorkeep.errors import MismatchError, UsageError
 from tensorkeep.formats.catalog import CONSTANTS
 from tensorkeep.formats.document import Document
-from tensorkeep.frameworks.permissions import Permissions
+from tensorkeep.frameworks.gate import Permissions
 from tensorkeep.training.live.copy import read
 from tensorkeep.training.live.name_alignment import NameAlignment
 from tensorkeep.training.live.subclasses import allowed_for, has_own_copy

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from tensorkeep.core.tree.nodes import Call, Global, nodes, parts
 from tensorkeep.files.sources import MemorySource
+from tensorkeep.frameworks.gate import Permissions, is_foreign
 from tensorkeep.frameworks.materialize import Materializer
-from tensorkeep.frameworks.permissions import Permissions
 from tensorkeep.pickling import interpret, torch_reading
 from tensorkeep.pickling.reader import Reading, Transcript
 from tensorkeep.tools.verify.safety.opcodes import has_broken_frames
@@ -45,7 +45,7 @@ def objections(
         return name in _INDEX_RECORDS or permissions.allows(Global.parse(name))
 
     plain = Materializer(Permissions(torch_list=False), reading.budget)
-    foreign = {str(name) for name in reading.names - _STRUCTURE if plain.is_foreign(name)}
+    foreign = {str(name) for name in reading.names - _STRUCTURE if is_foreign(name)}
     if interpret.GETATTR in reading.names and not _uses_getattr_freely(transcript):
         foreign.discard(str(interpret.GETATTR))
     for name in sorted(foreign):
@@ -54,7 +54,7 @@ def objections(
     # The makers of ordinary values check their arguments, and leave what they decline opaque.
     plain.copy([call for call in transcript.calls if call.name not in foreign])
     called = {call.name for call in transcript.calls}
-    for name in sorted((plain.opaque_names.keys() & called) - foreign):
+    for name in sorted((plain.gate.opaque_names.keys() & called) - foreign):
         if name == "<computed>":
             yield "", "it calls the result of another call, which no list of names can vouch for"
         elif not is_allowed(name):

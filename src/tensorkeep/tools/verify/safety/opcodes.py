@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tensorkeep.files.sources import Source
-from tensorkeep.pickling.opcodes import LINE, OPCODES
+from tensorkeep.pickling.scanner import LINE, OPCODES
 
 _FIRST_READ, _LATER_READS = 512, 1 << 16
 _MODULE_LINE = re.compile(rb"[\w.\x80-\xff-]+(\n|\Z)")

@@ -26,7 +26,7 @@ from tensorkeep.formats.safetensors import reader as safetensors
 from tensorkeep.formats.search import Failure
 from tensorkeep.formats.zip import layout
 from tensorkeep.formats.zip.directory import read_zip
-from tensorkeep.frameworks.permissions import Permissions
+from tensorkeep.frameworks.gate import Permissions
 from tensorkeep.interop.archives.base import Archive
 from tensorkeep.interop.archives.folder import ArchiveFolder
 from tensorkeep.interop.archives.kinds import HEAD, kind_of

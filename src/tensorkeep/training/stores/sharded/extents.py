@@ -7,12 +7,12 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from tensorkeep.api.realize import realize
-from tensorkeep.api.trust import Trust
 from tensorkeep.core.tree.nodes import Table
 from tensorkeep.distributed.folder import existing_folder
 from tensorkeep.errors import CorruptError, about
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import StorageOptions
+from tensorkeep.frameworks.gate import Trust
 from tensorkeep.sharded.assembly import coverage_fault
 from tensorkeep.sharded.dcp import DataFiles, check_apart, index_names, naming_damage, read_indexes
 from tensorkeep.sharded.dcp_index import Extent, Index, Sharded

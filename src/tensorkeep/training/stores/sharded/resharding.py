@@ -17,7 +17,7 @@ from tensorkeep.core.tree.nodes import Node
 from tensorkeep.distributed.planner import LoadPlanner
 from tensorkeep.distributed.reader import Reader
 from tensorkeep.errors import FormatError
-from tensorkeep.frameworks.torch.dtypes import to_torch
+from tensorkeep.frameworks.torch import to_torch
 from tensorkeep.training.live.shards import local_parts
 from tensorkeep.training.model.dry_run import call_leniently
 from tensorkeep.training.optimizer.wrappers import PRE_HOOKS, innermost

@@ -1,4 +1,4 @@
-"""The form of the table of ordinary values."""
+"""The checked constructors of ordinary values, which the gate calls in place of a file's names."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tensorkeep.core.tree.nodes import Global
 _T = TypeVar("_T")
 
 
-class SafeType(NamedTuple):
+class Constructor(NamedTuple):
     """How to make one kind of value. Its functions raise TypeError or ValueError to decline."""
 
     create: Callable[..., Any]
@@ -20,13 +20,13 @@ class SafeType(NamedTuple):
 
 
 @dataclass
-class Known:
-    kinds: dict[Global, SafeType] = field(default_factory=dict)
-    # Harmless things that a file may refer to. It can call one only through `kinds`.
+class OrdinaryNames:
+    constructors: dict[Global, Constructor] = field(default_factory=dict)
+    # Harmless things that a file may refer to. It can call one only through `constructors`.
     references: dict[Global, Any] = field(default_factory=dict)
 
     def __contains__(self, name: Global) -> bool:
-        return name in self.kinds or name in self.references
+        return name in self.constructors or name in self.references
 
 
 def require(condition: object) -> None:

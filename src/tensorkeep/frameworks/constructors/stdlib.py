@@ -17,24 +17,24 @@ from functools import partial
 from typing import Any
 
 from tensorkeep.core.tree.nodes import Global
-from tensorkeep.frameworks.safe_types.registry import Known, SafeType, only, require
+from tensorkeep.frameworks.constructors import Constructor, OrdinaryNames, only, require
 from tensorkeep.pickling.containers import hidden_method
 
 _NONE = type(None)
 _LONGEST_NUMBER = 4300  # digits
 
 
-def _taking(create: Callable[..., Any], *allowed: type) -> SafeType:
+def _taking(create: Callable[..., Any], *allowed: type) -> Constructor:
     """A constructor that is harmless for arguments of exactly the `allowed` types."""
 
     def checked(*args: Any) -> Any:
         require(all(type(arg) in allowed for arg in args))
         return create(*args)
 
-    return SafeType(checked)
+    return Constructor(checked)
 
 
-def _small(create: Callable[..., Any], *allowed: type) -> SafeType:
+def _small(create: Callable[..., Any], *allowed: type) -> Constructor:
     """As `_taking`, for constructors whose time grows faster than their arguments."""
 
     def checked(*args: Any) -> Any:
@@ -94,18 +94,18 @@ _PATHS = {
     "PureWindowsPath": pathlib.PureWindowsPath,
 }
 _MOMENT = (bytes, int, datetime.timezone, _NONE)
-_KINDS = {
-    "builtins.bytearray": SafeType(_bytearray),
+_CONSTRUCTORS = {
+    "builtins.bytearray": Constructor(_bytearray),
     "builtins.complex": _taking(complex, float, int),
     "builtins.int": _small(int, int, str),
     "builtins.float": _small(float, float, int, str),
     "builtins.range": _small(range, int),
-    "builtins.slice": SafeType(slice),
-    "argparse.Namespace": SafeType(_taking(argparse.Namespace).create, _attributes),
-    "types.SimpleNamespace": SafeType(_taking(types.SimpleNamespace).create, _attributes),
-    "collections.defaultdict": SafeType(_defaultdict, container=True),
-    "collections.deque": SafeType(_deque, container=True),
-    "collections.Counter": SafeType(_counter, container=True),
+    "builtins.slice": Constructor(slice),
+    "argparse.Namespace": Constructor(_taking(argparse.Namespace).create, _attributes),
+    "types.SimpleNamespace": Constructor(_taking(types.SimpleNamespace).create, _attributes),
+    "collections.defaultdict": Constructor(_defaultdict, container=True),
+    "collections.deque": Constructor(_deque, container=True),
+    "collections.Counter": Constructor(_counter, container=True),
     "datetime.date": _taking(datetime.date, bytes, int),
     "datetime.time": _taking(datetime.time, *_MOMENT),
     "datetime.datetime": _taking(datetime.datetime, *_MOMENT),
@@ -113,8 +113,8 @@ _KINDS = {
     "datetime.timezone": _taking(datetime.timezone, datetime.timedelta, str),
     "decimal.Decimal": _taking(decimal.Decimal, str),
     "fractions.Fraction": _small(_fraction, int, str),
-    "random.Random": SafeType(_taking(partial(random.Random, 0)).create, _random_state),
-    "uuid.UUID": SafeType(_taking(partial(uuid.UUID, int=0)).create, _uuid_state),
+    "random.Random": Constructor(_taking(partial(random.Random, 0)).create, _random_state),
+    "uuid.UUID": Constructor(_taking(partial(uuid.UUID, int=0)).create, _uuid_state),
     **{
         f"{module}.{name}": _taking(kind, str)
         for name, kind in _PATHS.items()
@@ -127,8 +127,8 @@ _TYPES = (
     *(collections.OrderedDict, collections.defaultdict, collections.deque, collections.Counter),
 )
 
-KNOWN = Known(
-    {Global.parse(name): kind for name, kind in _KINDS.items()},
+NAMES = OrdinaryNames(
+    {Global.parse(name): kind for name, kind in _CONSTRUCTORS.items()},
     {
         **{Global(kind.__module__, kind.__name__): kind for kind in _TYPES},
         Global("builtins", "Ellipsis"): ...,

@@ -1,4 +1,4 @@
-"""numpy's arrays, scalars and dtypes.
+"""numpy's arrays, scalars, dtypes and random generators.
 
 numpy's own `__setstate__` believes a dtype's flags, so a file could have raw bytes taken for
 pointers. Here a dtype is built anew from its description, through the public constructor.
@@ -8,21 +8,28 @@ from __future__ import annotations
 
 import re
 import sys
-from functools import lru_cache
+from functools import cache, lru_cache
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from tensorkeep.core.tensors.views import MOST_DIMS
 from tensorkeep.core.tree.nodes import Global
-from tensorkeep.frameworks.safe_types.registry import Known, SafeType, only, require
+from tensorkeep.frameworks.constructors import Constructor, OrdinaryNames, only, require
 from tensorkeep.pickling import numpy_arrays
-from tensorkeep.pickling.numpy_descr import item_size
+from tensorkeep.pickling.numpy_arrays import NUMPY_MOST_DIMS, item_size
 
 _TYPE_CODE = re.compile(r"[biufcmMOSUV]\d{0,9}")
 _TIME_UNIT = re.compile(r"[A-Za-z]{1,7}")
 _MOST_FIELDS = 10_000
+_LARGEST_POOL = 1024
+_PICKLE, _SEEDS = "numpy.random._pickle", "numpy.random.bit_generator"
+
+
+def names_in(module: str) -> OrdinaryNames:
+    if module.startswith("ml_dtypes"):
+        return _ml_dtypes_names()
+    return _random_names() if module.startswith("numpy.random") else _NAMES
 
 
 def _dtype(code: Any, _align: Any = False, _copy: Any = True) -> np.dtype[Any]:
@@ -90,7 +97,7 @@ def _checked(dtype: Any) -> np.dtype[Any]:
 
 
 def _shape(shape: Any) -> tuple[int, ...]:
-    require(len(only(tuple, shape)) <= MOST_DIMS)
+    require(len(only(tuple, shape)) <= NUMPY_MOST_DIMS)
     require(all(0 <= only(int, count) < 1 << 63 for count in shape))
     return shape  # type: ignore[no-any-return]
 
@@ -165,14 +172,110 @@ def _scalar_types() -> dict[Global, Any]:
     return names | {Global("numpy", "record"): np.record}
 
 
-KNOWN = Known(
+_NAMES = OrdinaryNames(
     {
-        numpy_arrays.DTYPE: SafeType(_dtype, _restore_dtype),
-        Global("numpy._core._internal", "_convert_to_stringdtype_kwargs"): SafeType(_string_dtype),
-        numpy_arrays.FROM_DESCR: SafeType(_described_dtype),
-        **dict.fromkeys(numpy_arrays.RECONSTRUCT, SafeType(_blank_array, _restore_array)),
-        **dict.fromkeys(numpy_arrays.SCALAR, SafeType(_scalar)),
-        **dict.fromkeys(numpy_arrays.FROM_BUFFER, SafeType(_from_buffer)),
+        numpy_arrays.DTYPE: Constructor(_dtype, _restore_dtype),
+        Global("numpy._core._internal", "_convert_to_stringdtype_kwargs"): Constructor(
+            _string_dtype
+        ),
+        numpy_arrays.FROM_DESCR: Constructor(_described_dtype),
+        **dict.fromkeys(numpy_arrays.RECONSTRUCT, Constructor(_blank_array, _restore_array)),
+        **dict.fromkeys(numpy_arrays.SCALAR, Constructor(_scalar)),
+        **dict.fromkeys(numpy_arrays.FROM_BUFFER, Constructor(_from_buffer)),
     },
     {numpy_arrays.NDARRAY: np.ndarray, **_scalar_types()},
 )
+
+
+# Random generators. Their own setters accept positions that lie outside their state.
+
+
+@cache
+def _engines() -> dict[str, Any]:
+    names = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+    return {name: getattr(np.random, name) for name in names}
+
+
+def _engine(which: Any = "MT19937", _maker: Any = None) -> np.random.BitGenerator:
+    """Each release of numpy names it differently: by text, by class, or as an instance."""
+    if type(which) in _engines().values():
+        return which  # type: ignore[no-any-return]
+    name = (
+        which.__name__ if any(which is kind for kind in _engines().values()) else only(str, which)
+    )
+    return _engines()[name](0)  # type: ignore[no-any-return]
+
+
+def _checked_state(state: Any) -> Any:
+    inner = only(dict, only(dict, state).get("state"))
+    require(0 <= inner.get("pos", 0) <= 624 and 0 <= state.get("buffer_pos", 0) <= 4)
+    return state
+
+
+def _restore_engine(engine: Any, state: Any) -> Any:
+    if type(state) is tuple and state[1] is not None:
+        engine = type(engine)(only(np.random.SeedSequence, state[1]))
+    engine.state = _checked_state(state[0] if type(state) is tuple else state)
+    return engine
+
+
+def _restore_generator(generator: np.random.Generator, state: Any) -> np.random.Generator:
+    generator.bit_generator.state = _checked_state(state)
+    return generator
+
+
+def _restore_legacy(generator: np.random.RandomState, state: Any) -> np.random.RandomState:
+    if type(state) is tuple:  # until numpy 1.17
+        require(0 <= only(int, state[2]) <= 624)
+    generator.set_state(state if type(state) is tuple else _checked_state(state))
+    return generator
+
+
+def _seeds(_cls: Any, _checksum: Any, state: Any) -> np.random.SeedSequence:
+    blank = np.random.SeedSequence(0)
+    return blank if state is None else _restore_seeds(blank, state)
+
+
+def _restore_seeds(_: np.random.SeedSequence, state: Any) -> np.random.SeedSequence:
+    entropy, spawned, _pool, pool_size, key = only(tuple, state)[:5]
+    words = [entropy] if isinstance(entropy, int | np.integer) else entropy
+    require(len(words) + len(only(tuple, key)) + only(int, pool_size) <= _LARGEST_POOL)
+    require(all(isinstance(word, int | np.integer) for word in (*words, *key)))
+    require(all(int(word).bit_length() <= 4096 for word in (*words, *key)))
+    return np.random.SeedSequence(
+        entropy, spawn_key=key, pool_size=pool_size, n_children_spawned=only(int, spawned)
+    )
+
+
+@cache
+def _random_names() -> OrdinaryNames:
+    """Made on demand, since numpy.random takes long to import."""
+    return OrdinaryNames(
+        {
+            Global(_PICKLE, "__bit_generator_ctor"): Constructor(_engine, _restore_engine),
+            Global(_PICKLE, "__generator_ctor"): Constructor(
+                lambda *args: np.random.Generator(_engine(*args)), _restore_generator
+            ),
+            Global(_PICKLE, "__randomstate_ctor"): Constructor(
+                lambda *args: np.random.RandomState(_engine(*args)), _restore_legacy
+            ),
+            Global("numpy.random", "__RandomState_ctor"): Constructor(
+                lambda: np.random.RandomState(0), _restore_legacy
+            ),
+            Global(_SEEDS, "__pyx_unpickle_SeedSequence"): Constructor(_seeds, _restore_seeds),
+        },
+        {
+            Global(_SEEDS, "SeedSequence"): np.random.SeedSequence,
+            **{Global(engine.__module__, name): engine for name, engine in _engines().items()},
+        },
+    )
+
+
+@cache
+def _ml_dtypes_names() -> OrdinaryNames:
+    """The scalar types that ml_dtypes adds to numpy, such as bfloat16."""
+    import ml_dtypes
+
+    exported = (getattr(ml_dtypes, name) for name in ml_dtypes.__all__)
+    scalars = (kind for kind in exported if isinstance(kind, type) and issubclass(kind, np.generic))
+    return OrdinaryNames(references={Global("ml_dtypes", kind.__name__): kind for kind in scalars})

@@ -1,1 +1,0 @@
-"""Ordinary values that load as themselves, through constructors that check what a file gives."""
