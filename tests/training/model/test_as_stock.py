@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 import tensorkeep as tk
 from tests.support import storage_id
-from tests.training.model.test_load_into import assert_equal
+from tests.training.model.support import assert_equal
 
 aten = torch.ops.aten
 

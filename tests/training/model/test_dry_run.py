@@ -8,7 +8,7 @@ from torch import nn
 
 import tensorkeep as tk
 from tests.support import assert_same
-from tests.training.model.test_load_into import assert_equal, assert_refused
+from tests.training.model.support import assert_equal, assert_refused
 
 
 class Hooked(nn.Linear):
@@ -63,6 +63,7 @@ def test_a_post_hook_may_excuse_keys_and_a_module_may_read_back(given):
             self.weight.data.mul_(2)
 
     model = Doubling(1, 1)
+    assert_refused(model, given({"weight": torch.ones(1, 1)}), "lacks 'bias'")
     model.register_load_state_dict_post_hook(lambda _, keys: keys.missing_keys.remove("bias"))
     assert tk.load_into(model, given({"weight": torch.ones(1, 1)})).missing == ()
     assert model.weight.item() == 2

@@ -1,4 +1,3 @@
-import copy
 import gzip
 import sys
 
@@ -10,13 +9,13 @@ from torch import nn
 import tensorkeep as tk
 from tests.support import (
     CORPUS,
-    assert_same,
     needs_corpus,
     needs_cuda,
     run_python,
     stock_dumps,
     storage_id,
 )
+from tests.training.model.support import assert_equal, assert_refused
 
 
 class Net(nn.Module):
@@ -39,17 +38,6 @@ def source():
     model = Net()
     model(torch.arange(5))
     return model
-
-
-def assert_equal(model, other):
-    assert_same(dict(model.state_dict()), dict(other.state_dict()))
-
-
-def assert_refused(model, f, match, error=tk.MismatchError, **options):
-    before = copy.deepcopy(model.state_dict())
-    with pytest.raises(error, match=match):
-        tk.load_into(model, f, **options)
-    assert_same(model.state_dict(), before)
 
 
 def prefixed(prefix, model):

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import tensorkeep as tk
-from tests.training.model.test_load_into import assert_equal, assert_refused
+from tests.training.model.support import assert_equal, assert_refused
 
 
 def layers(*names):

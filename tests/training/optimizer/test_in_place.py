@@ -8,10 +8,8 @@ from torch import optim
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tensorkeep as tk
-from tensorkeep.formats.detect import open_document
-from tensorkeep.training.optimizer.restore import OptimizerLoading
 from tests.support import assert_same
-from tests.training.optimizer.test_restore import Custom, assert_refused, net, step
+from tests.training.optimizer.support import Custom, assert_refused, net, step
 from tests.training.runs import OPTIMIZERS, Run
 
 
@@ -46,14 +44,13 @@ class Allocations(TorchDispatchMode):
 @pytest.mark.parametrize(("has_state", "copies"), [(True, 0), (False, 2)])
 def test_state_streams_from_a_file(tmp_path, has_state, copies):
     old, new = (optim.Adam(net(a=(200, 200)).parameters()) for _ in range(2))
-    tk.save(tk.optimizer_state(step(step(old))), tmp_path / "adam.pt")
+    with tk.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, optimizer=step(step(old)))
     known = {t.untyped_storage() for t in new.param_groups[0]["params"]}
     if has_state:
         known |= {t.untyped_storage() for s in step(new).state.values() for t in s.values()}
-    loading = OptimizerLoading(new)
-    with open_document(tmp_path / "adam.pt") as document, Allocations() as allocations:
-        loading.check(document.tree, document)
-        loading.apply()
+    with tk.Checkpointer(tmp_path) as checkpointer, Allocations() as allocations:
+        checkpointer.restore(optimizer=new)
     made = sum(size for storage, size in allocations.sizes.items() if storage not in known)
     assert made // (200 * 200 * 4) == copies
     assert_same(new.state_dict(), old.state_dict())
@@ -99,3 +96,9 @@ def test_no_refusal_comes_after_the_first_write():
     assert_refused(hooked, state, match="invalid literal")
     del state["state"][3]["step"]
     assert_refused(step(Picky(net().parameters())), state, match="lacks 'step'")
+
+
+def test_torchs_own_refusal_comes_before_the_first_write():
+    state = step(step(optim.Adam(net().parameters()))).state_dict()
+    state["state"][3]["step"] = "two"
+    assert_refused(step(optim.Adam(net().parameters())), state, match="'two'")

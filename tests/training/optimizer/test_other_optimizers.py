@@ -8,7 +8,7 @@ from torch import nn, optim
 
 import tensorkeep as tk
 from tests.support import assert_same, storage_id
-from tests.training.optimizer.test_restore import Custom, assert_refused, net, step
+from tests.training.optimizer.support import Custom, assert_refused, net, step
 
 
 def factored(shape, row=None, col=None):
@@ -35,10 +35,36 @@ def test_factored_state_in_any_orientation(shape, row, col):
     assert_same(new.state_dict(), old.state_dict())
 
 
-def test_factors_that_are_known_to_be_anothers_are_refused():
-    state = factored((2, 3), (2,), (3,)).state_dict()
-    assert_refused(factored((2, 4)), state, match="exp_avg_sq_col")
-    assert_refused(factored((3, 2), (3,), (2,)), state, match="exp_avg_sq_row")
+def test_factors_are_judged_by_the_recorded_shape():
+    state = tk.optimizer_state(factored((2, 3), (2,), (3,)))
+    assert_refused(factored((3, 2)), state, match=r"saved with \[2, 3\]")
+
+
+@pytest.mark.parametrize("extra", [{}, {"z": torch.ones(2, 3)}, {"row": torch.ones(2)}])
+def test_a_wrong_shape_under_torchs_keys_is_refused(extra):
+    old = Custom([nn.Parameter(torch.ones(2, 3))], lambda p: {"exp_avg": p.detach(), **extra})
+    new = Custom([nn.Parameter(torch.ones(2, 4))])
+    assert_refused(new, old.state_dict(), match=r"exp_avg has \[2, 3\]")
+
+
+@pytest.mark.parametrize("shape", [(6,), (2, 1)], ids=["flattened", "reduced"])
+def test_torchs_keys_in_another_form_go_to_the_optimizer(shape):
+    old = Custom([nn.Parameter(torch.ones(2, 3))], lambda _: {"exp_avg_sq": torch.rand(shape)})
+    new = Custom([nn.Parameter(torch.ones(2, 3))])
+    tk.restore_optimizer(new, old.state_dict())
+    assert_same(new.state_dict(), old.state_dict())
+
+
+def test_state_keeps_its_strides_and_what_parameters_share(tmp_path):
+    count = torch.zeros(2)
+    old = Custom(net().parameters(), lambda _: {"count": count, "basis": torch.rand(7, 5).t()})
+    new = Custom(net().parameters())
+    with tk.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, optimizer=old)
+        checkpointer.restore(optimizer=new)
+    assert_same(new.state_dict(), old.state_dict())
+    assert len({storage_id(state["count"]) for state in new.state.values()}) == 1
+    assert {state["basis"].stride() for state in new.state.values()} == {(1, 5)}
 
 
 def test_state_for_a_selection_of_elements():
@@ -57,11 +83,11 @@ def test_state_that_is_a_bare_tensor():
     assert_same(new.state_dict()["state"], wanted)
 
 
-def test_a_shape_that_nothing_explains_gets_a_warning():
+@pytest.mark.filterwarnings("error")
+def test_state_under_its_own_keys_may_have_any_shape():
     old = Custom(net().parameters(), lambda _: {"sketch": torch.rand(7, 5)})
     new = Custom(net().parameters())
-    with pytest.warns(tk.TensorkeepWarning, match="'#0.sketch'.*not checked"):
-        tk.restore_optimizer(new, old.state_dict())
+    tk.restore_optimizer(new, old.state_dict())
     assert_same(new.state_dict(), old.state_dict())
 
 
@@ -154,10 +180,12 @@ def test_a_wrapper_that_passes_torchs_layout_on_keeps_master_weights():
             self.base.load_state_dict(state)
 
     old_model, model = net(torch.bfloat16), net(torch.bfloat16)
-    old, new = step(Passing(old_model.parameters())), Passing([*model.parameters()][::-1])
+    old, new = step(Passing(old_model.parameters())), Passing(model.parameters())
     master = old.base.state[old_model.a.bias]["master"] = torch.rand(3)
-    with pytest.warns(tk.TensorkeepWarning, match="'slow' went to Passing in the old order"):
-        tk.restore_optimizer(new, tk.optimizer_state(old, old_model), model)
+    state = tk.optimizer_state(old, old_model)
+    reordered = Passing([*model.parameters()][::-1])
+    assert_refused(reordered, state, model, match="Passing may keep 'slow' in the old order")
+    tk.restore_optimizer(new, state, model)
     assert_same(new.base.state[model.a.bias]["master"], master)
     assert storage_id(new.base.state[model.a.bias]["master"]) != storage_id(master)
 

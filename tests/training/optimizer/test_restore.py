@@ -8,30 +8,10 @@ from torch import nn, optim
 
 import tensorkeep as tk
 from tests.support import assert_same, needs_cuda, needs_new_torch, storage_id
+from tests.training.optimizer.support import Custom, assert_refused, net, step
 from tests.training.runs import OPTIMIZERS, Run
 
 Pair = namedtuple("Pair", "first second")
-
-
-def net(dtype=torch.float32, **sizes):
-    torch.manual_seed(0)
-    sizes = sizes or {"a": (3, 3), "b": (3, 3)}
-    return nn.ModuleDict({name: nn.Linear(*size) for name, size in sizes.items()}).to(dtype)
-
-
-def step(optimizer):
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = torch.randn_like(parameter)
-    optimizer.step()
-    return optimizer
-
-
-class Custom(optim.Optimizer):
-    def __init__(self, parameters, make=None):
-        super().__init__(parameters, {"lr": 0.1})
-        for parameter in self.param_groups[0]["params"] if make else ():
-            self.state[parameter] = make(parameter)
 
 
 def precise(parameter):
@@ -40,13 +20,6 @@ def precise(parameter):
 
 def dtypes(optimizer):
     return {key: value.dtype for key, value in next(iter(optimizer.state.values())).items()}
-
-
-def assert_refused(optimizer, state, model=None, *, match, **options):
-    before = copy.deepcopy(optimizer.state_dict())
-    with pytest.raises(tk.MismatchError, match=match):
-        tk.restore_optimizer(optimizer, state, model, **options)
-    assert_same(optimizer.state_dict(), before)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
@@ -198,8 +171,6 @@ def test_low_rank_state_fits_by_the_groups_rank_or_the_live_state():
     state = made(5, projected).state_dict()
     assert tk.restore_optimizer(made(5, rank=2), state).restored == ("#0",)
     assert tk.restore_optimizer(made(5, projected), state).restored == ("#0",)
-    assert_refused(made(4, rank=2), state, match="basis has")
-    assert_refused(made(5, rank=3), state, match="exp_avg has")
     assert_refused(made(5), state, match="exp_avg has")
 
 

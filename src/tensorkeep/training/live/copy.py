@@ -8,6 +8,7 @@ from inspect import signature
 from typing import Any, Literal
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from tensorkeep.api.realize import realize
 from tensorkeep.core.compaction import compact
@@ -30,6 +31,43 @@ from tensorkeep.training.live.shards import local_parts
 
 Saved = AnyTensor | torch.Tensor  # still in its file, or in memory
 _PIECE = 1 << 19  # elements
+
+
+class Placeholder(torch.Tensor):
+    """A saved tensor's shape and dtype, on the memory of one element."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+
+class Placeholders:
+    """Stands live tensors in for saved ones, so that all can be checked before any is read."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[object, Tensor] = {}  # by memory, which a placeholder's aliases share
+
+    def make(self, node: Tensor) -> torch.Tensor:
+        element = torch.zeros((), dtype=dtype_of(node), device="cpu")
+        self._nodes[memory_key(element)] = node
+        return element.expand(node.shape).as_subclass(Placeholder)
+
+    def __contains__(self, value: object) -> bool:
+        return memory_key(value) in self._nodes
+
+    def source(self, tensor: torch.Tensor) -> Saved:
+        """Where the values of `tensor` are: in the node that it stands for, or in itself."""
+        return self._nodes.get(memory_key(tensor), tensor)
+
+
+def can_have_placeholder(node: object) -> bool:
+    """Whether it is a plain tensor, whose values `copy_all` can stream."""
+    return type(node) is Tensor and not (node.quantizer or node.is_meta or node.array)
+
+
+def memory_key(value: object) -> object:
+    """The same for a tensor and its views."""
+    if not isinstance(value, torch.Tensor):
+        return None
+    return value.untyped_storage() if not is_lazy(value) and is_strided(value) else id(value)
 
 
 def read(

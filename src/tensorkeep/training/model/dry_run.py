@@ -26,8 +26,8 @@ from torch.utils._pytree import tree_leaves
 
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.errors import MismatchError
-from tensorkeep.training.live.copy import Saved, dtype_of, read_tensor
-from tensorkeep.training.live.meta import is_strided
+from tensorkeep.training.live.copy import Placeholder, Placeholders, Saved, memory_key, read_tensor
+from tensorkeep.training.live.subclasses import inner_tensors
 
 _NEEDS_NO_VALUES = frozenset(
     {
@@ -43,10 +43,6 @@ class Write(NamedTuple):
     saved: Saved
 
 
-class _Placeholder(torch.Tensor):
-    """A shape on the memory of one element, by which it and its aliases are known."""
-
-
 class DryRun(TorchFunctionMode):
     """`write` is called early only if a module reads back what it has just loaded."""
 
@@ -59,9 +55,8 @@ class DryRun(TorchFunctionMode):
         self._write = write
         self._names: dict[int, list[str]] = {}
         self._targets: list[torch.Tensor] = []  # alive, so that their ids stay theirs
-        self._placeholders: list[weakref.ref[torch.Tensor]] = []
-        self._saved: dict[object, Tensor] = {}  # by the memory of their placeholders
-        self._earlier_states: list[Callable[[], None]] = []
+        self._placeholders = Placeholders()
+        self._undo_steps: list[Callable[[], None]] = []
         self._post_hooks: list[tuple[Module, Callable[..., None]]] = []
 
     @property
@@ -69,11 +64,15 @@ class DryRun(TorchFunctionMode):
         return bool(self._post_hooks)
 
     def run(self, state: Mapping[str, Any], metadata: dict[str, Any] | None) -> None:
-        given: Any = OrderedDict((name, self._stand_in(value)) for name, value in state.items())
+        given: Any = OrderedDict(
+            (name, self._placeholders.make(value) if type(value) is Tensor else value)
+            for name, value in state.items()
+        )
+        handed_out = [weakref.ref(each) for each in given.values() if type(each) is Placeholder]
         given._metadata = metadata
         for _, tensor in parameters_and_buffers(self._model):
             if is_lazy(tensor):  # which the load gives a shape
-                self._earlier_states.append(partial(_make_lazy, tensor, type(tensor), tensor.data))
+                self._undo_steps.append(partial(_make_lazy, tensor, type(tensor), tensor.data))
         try:
             with self._holding_back(), self:
                 self.keys = (
@@ -91,14 +90,14 @@ class DryRun(TorchFunctionMode):
                 f"it does not fit the model: {' '.join(faults[:8])}{more}"
             ) from None
         del given
-        for reference in self._placeholders:  # one that is still alive was kept by a hook
-            if type(kept := reference()) is _Placeholder:
+        for reference in handed_out:  # one that is still alive was kept by a hook
+            if type(kept := reference()) is Placeholder:
                 self._realize(kept)
 
     def undo(self) -> None:
-        """Put back the extra state, and the lazy parameters."""
-        while self._earlier_states:
-            self._earlier_states.pop()()
+        """Put back the extra state, the lazy parameters, and what was written early."""
+        while self._undo_steps:
+            self._undo_steps.pop()()
 
     def run_post_hooks(self) -> _IncompatibleKeys:
         """The keys that are still missing or unexpected afterwards, since hooks may excuse some."""
@@ -115,27 +114,26 @@ class DryRun(TorchFunctionMode):
             return args[0]
         if (func.__self__.__name__ if name == "__get__" else name) not in _NEEDS_NO_VALUES:
             for value in tree_leaves((args, kwargs)):
-                if (memory := _storage_key(value)) in self._saved:
+                if value in self._placeholders:
                     self._realize(value)
-                elif memory in self.pending:
-                    self._write(self.pending.pop(memory))
+                elif (memory := memory_key(value)) in self.pending:
+                    self._write_early(self.pending.pop(memory))
         return func(*args, **(kwargs or {}))
-
-    def _stand_in(self, value: Any) -> Any:
-        if type(value) is not Tensor:
-            return value
-        one = torch.zeros((), dtype=dtype_of(value), device="cpu")
-        self._saved[_storage_key(one)] = value
-        made = one.expand(value.shape).as_subclass(_Placeholder)
-        self._placeholders.append(weakref.ref(made))
-        return made
 
     def _realize(self, tensor: torch.Tensor) -> None:
         """Turn into the real tensor in place. `torch.Tensor(x)` makes aliases that no mode sees."""
-        values = read_tensor(self._saved[_storage_key(tensor)])
-        if type(tensor) is _Placeholder:
+        values = read_tensor(self._placeholders.source(tensor))
+        if type(tensor) is Placeholder:
             tensor.__class__ = torch.Tensor  # type: ignore[assignment]
         tensor.data = values
+
+    def _write_early(self, writes: list[Write]) -> None:
+        """The old values are kept, since a mismatch may yet be found."""
+        for write in writes:
+            for part in () if write.target.is_meta else inner_tensors(write.target):
+                old = part.detach().to("cpu", copy=True)
+                self._undo_steps.append(partial(part.detach().copy_, old))
+        self._write(writes)
 
     def _note(self, target: torch.Tensor, source: Any) -> bool:
         if id(target) not in self._names:  # a hook may have added it
@@ -151,9 +149,9 @@ class DryRun(TorchFunctionMode):
         if source.shape != target.shape:
             return False
         name = names.pop(0) if len(names) > 1 else names[0]
-        write = Write(name, target, self._saved.get(_storage_key(source), source))
+        write = Write(name, target, self._placeholders.source(source))
         self.writes.append(write)
-        self.pending.setdefault(_storage_key(target), []).append(write)
+        self.pending.setdefault(memory_key(target), []).append(write)
         return True
 
     @contextmanager
@@ -183,7 +181,7 @@ class DryRun(TorchFunctionMode):
         """At once, since it may decide what the module's layers are."""
         set_state = partial(type(module).set_extra_state, module)
         with suppress(Exception):  # it has none yet, or none that can be copied
-            self._earlier_states.append(partial(set_state, deepcopy(module.get_extra_state())))
+            self._undo_steps.append(partial(set_state, deepcopy(module.get_extra_state())))
         set_state(state)
 
 
@@ -199,13 +197,6 @@ def call_leniently(method: Callable[..., Any], *args: Any, **options: Any) -> An
 def _make_lazy(tensor: torch.Tensor, cls: type[torch.Tensor], empty: torch.Tensor) -> None:
     tensor.data = empty
     tensor.__class__ = cls
-
-
-def _storage_key(value: object) -> object:
-    """The same for a tensor and its views."""
-    if not isinstance(value, torch.Tensor):
-        return None
-    return value.untyped_storage() if not is_lazy(value) and is_strided(value) else id(value)
 
 
 def parameters_and_buffers(model: Module) -> list[tuple[str, torch.Tensor]]:

@@ -18,6 +18,7 @@ from tensorkeep.formats.catalog import CONSTANTS
 from tensorkeep.formats.document import Document
 from tensorkeep.frameworks.gate import Permissions
 from tensorkeep.training.live.copy import read
+from tensorkeep.training.live.copy import can_have_placeholder
 from tensorkeep.training.live.name_alignment import NameAlignment
 from tensorkeep.training.live.subclasses import allowed_for, has_own_copy
 from tensorkeep.training.model.dry_run import call_leniently
@@ -77,7 +78,7 @@ class Entries:
         state |= {name: _as_tensor(state[name]) for name in state if not _is_extra_state(name)}
         self.metadata = self._metadata(saved, alignment)
         if document:
-            rest = {name: value for name, value in state.items() if not _is_streamed(value)}
+            rest = {name: value for name, value in state.items() if not can_have_placeholder(value)}
             rest, self.metadata = read((rest, self.metadata), document, self._allow)
             state |= rest
         self.misfits = [name for name in state if self._is_ignored_misfit(name, state[name])]
@@ -151,10 +152,6 @@ class Entries:
         for name, saved in self.state.items():
             if hasattr(saved, "device_mesh") and name in self._live:
                 raise MismatchError(f"{name!r} is one rank's part of a DTensor", paths=[name])
-
-
-def _is_streamed(value: Any) -> bool:
-    return type(value) is Tensor and not (value.quantizer or value.is_meta or value.array)
 
 
 def _is_extra_state(name: str) -> bool:

@@ -3,34 +3,44 @@
 from __future__ import annotations
 
 import copy
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from tensorkeep.core.tree.keys import is_optimizer_state
-from tensorkeep.errors import MismatchError, TensorkeepWarning, UsageError, listing
+from tensorkeep.errors import MismatchError
+from tensorkeep.errors import UsageError
+from tensorkeep.errors import listing
 from tensorkeep.formats.document import Document
 from tensorkeep.training import OWN_KEY
+from tensorkeep.training.live.copy import Placeholders
 from tensorkeep.training.live.subclasses import allowed_for
-from tensorkeep.training.optimizer.fit import Fit
-from tensorkeep.training.optimizer.hand_over import load_prepared, refusal, try_out
-from tensorkeep.training.optimizer.matching import Models, are_named, live_slots, saved_kind
-from tensorkeep.training.optimizer.own_layout import OwnLayout
-from tensorkeep.training.optimizer.param_groups import Group, check_settings, merge_groups
-from tensorkeep.training.optimizer.reuse import Reuse, tensors_in
-from tensorkeep.training.optimizer.state import CastRule, Converter, is_torchs
-from tensorkeep.training.optimizer.unread import Unread
-from tensorkeep.training.optimizer.wrappers import (
+from tensorkeep.training.optimizer.internals import (
     POST_HOOKS,
     PRE_HOOKS,
+    Snapshot,
     has_own_load,
     innermost,
+    is_from_torch,
     is_optimizer,
+    live_parameters,
     live_state,
+    runs_own_code_on_load,
+    tensors_in,
 )
+from tensorkeep.training.optimizer.matching import (
+    Matching,
+    Models,
+    are_named,
+    check_settings,
+    live_members,
+    merge_groups,
+    saved_kind,
+)
+from tensorkeep.training.optimizer.state import CastRule, FreeTensors, StateConverter, read_state
 from tensorkeep.training.reports import OptimizerReport
 
 
@@ -43,11 +53,11 @@ def optimizer_state(optimizer: Optimizer, model: Models = None) -> dict[str, Any
         raise UsageError("optimizer_state takes an optimizer, and then its model")
     parameters = [
         {
-            "name": slot.label if slot.names else None,
-            "shape": None if is_lazy(slot.parameter) else list(slot.parameter.shape),
-            "dtype": str(slot.parameter.dtype).removeprefix("torch."),
+            "name": member.label if member.names else None,
+            "shape": None if is_lazy(member.parameter) else list(member.parameter.shape),
+            "dtype": str(member.parameter.dtype).removeprefix("torch."),
         }
-        for slot in live_slots(optimizer, model)
+        for member in live_members(optimizer, model)
     ]
     record = {"optimizer": type(innermost(optimizer)).__name__, "parameters": parameters}
     state = optimizer.state_dict()
@@ -99,48 +109,54 @@ class OptimizerLoading:
         self._model = model
         self._strict = strict
         self._allow = allowed_for((each for _, each in tensors_in(live_state(optimizer))), allow)
-        self._unread = Unread()
-        self._converter = Converter(self._inner, cast, self._unread)
-        self._own_layout: OwnLayout | None = None
+        self._placeholders = Placeholders()
+        self._converter = StateConverter(self._inner, cast, self._placeholders)
+        self._own_layout: _OwnLayout | None = None
         self.ignored_names = False  # whether it was saved with names, yet matched by position
         # Whether its own code may still refuse in `apply`. Then its tensors are not overwritten.
-        self.can_refuse_late = has_own_load(optimizer) or bool(vars(self._inner).get(POST_HOOKS))
+        self.can_refuse_late = runs_own_code_on_load(optimizer)
 
     def check(self, state: Any, document: Document | None = None) -> None:
         """Raise `MismatchError` unless it fits. `state` is live, or part of `document`'s tree."""
-        lazily = not vars(self._inner).get(PRE_HOOKS)  # or else they may look at the values
-        state = self._unread.read_rest(state, document, self._allow, lazily=lazily)
+        has_hooks = vars(self._inner).get(PRE_HOOKS)  # which may look at the values
+        state = read_state(state, document, self._allow, None if has_hooks else self._placeholders)
         if self._is_in_own_layout(state):
-            self._own_layout = OwnLayout(self._optimizer, state, self._model)
+            self._own_layout = _OwnLayout(self._optimizer, state, self._model)
             return
         self._saved = self._after_pre_hooks(state)
-        self._fit = fit = Fit(self._inner, self._saved, self._model, strict=self._strict)
-        fit.check()
-        self.ignored_names = fit.matched_by == "position" and are_named(fit.saved)
-        for live, old in fit.pairs.items():
-            self._converter.check(live, old, fit.states[live])
-        self._groups, self._kept = merge_groups(self._inner, self._saved, fit.pairs)
-        self._try_out(self._groups)
-        self._warn_of_extras()
+        matching = Matching(self._inner, self._saved, self._model, strict=self._strict)
+        self._matching = matching
+        matching.check()
+        self.ignored_names = matching.matched_by == "position" and are_named(matching.saved)
+        for live, old in matching.pairs.items():
+            self._converter.check(live, old, matching.states[live])
+        self._groups, self._kept = merge_groups(self._inner, self._saved, matching.pairs)
+        is_other_kind = saved_kind(self._saved) not in (None, type(self._inner).__name__)
+        if is_other_kind or is_from_torch(self._inner):
+            check_settings(self._inner, self._groups)
+        self._refuse_positional_extras()
 
     def apply(self) -> OptimizerReport:
         """Call it after the model is loaded, since the state goes where the parameters are."""
         if self._own_layout:
             return self._own_layout.apply()
-        fit = self._fit
+        matching = self._matching
         groups = [{**group, "params": []} for group in self._groups]
-        for slot in fit.live:
-            groups[slot.group]["params"].append(slot.position)
+        for member in matching.live:
+            groups[member.group]["params"].append(member.position)
         rest = {k: v for k, v in self._saved.items() if k not in ("state", "param_groups")}
         ready = {**copy.deepcopy(rest), "state": self._merged_state(), "param_groups": groups}
-        self._converter.fill()
-        lacking = load_prepared(self._optimizer, ready)
+        if self.can_refuse_late:
+            self._converter.fill()  # new tensors, whose values its code may read
+        with _undone_on_failure(self._optimizer) as snapshot:
+            lacking = _load_prepared(self._optimizer, ready, snapshot.optimizers)
+            self._converter.fill()  # its present tensors, once nothing can refuse
         return OptimizerReport(
-            matched_by=fit.matched_by,
-            restored=tuple(slot.label for slot in fit.pairs),
-            missing=tuple(fit.missing),
-            unexpected=tuple(fit.unexpected),
-            mismatched=tuple(slot.label for slot in fit.misfits),
+            matched_by=matching.matched_by,
+            restored=tuple(member.label for member in matching.pairs),
+            missing=tuple(matching.missing),
+            unexpected=tuple(matching.unexpected),
+            mismatched=tuple(member.label for member in matching.misfits),
             casts=tuple(self._converter.casts),
             kept=(*self._kept, *lacking),
         )
@@ -166,42 +182,124 @@ class OptimizerLoading:
             )
         return saved
 
-    def _try_out(self, groups: list[Group]) -> None:
-        """Find out now what would fail after tensors have been overwritten."""
-        inner, fit = self._inner, self._fit
-        may_be_anothers = saved_kind(self._saved) not in (None, type(inner).__name__)
-        if has_own_load(self._optimizer) and not (is_torchs(inner) or may_be_anothers):
-            return
-        states = {s.parameter: fit.states[s] for s in fit.pairs if fit.states[s] is not None}
-        states |= {key: self._saved["state"][key] for key in fit.unbound}
-        tried, error = try_out(inner, states, groups)
-        if isinstance(error, KeyError) and not has_own_load(self._optimizer):
-            raise refusal(inner, error) from error
-        if error:  # perhaps only because the tensors are not read yet
-            self.can_refuse_late = True
-        elif is_torchs(inner) or may_be_anothers:
-            check_settings(inner, tried)
-
-    def _warn_of_extras(self) -> None:
-        extras = [str(key) for key in self._saved if key not in ("state", "param_groups", OWN_KEY)]
-        moved = any(live.position != old.position for live, old in self._fit.pairs.items())
-        if extras and moved and has_own_load(self._optimizer):
-            warnings.warn(
-                f"the parameters are in another order than when they were saved, and "
-                f"{listing(extras)} went to {type(self._optimizer).__name__} in the old order",
-                TensorkeepWarning,
-                stacklevel=4,
+    def _refuse_positional_extras(self) -> None:
+        """Only the optimizer's own code knows whether they are in the order of its parameters."""
+        extras = [
+            str(key)
+            for key, value in self._saved.items()
+            if key not in ("state", "param_groups", OWN_KEY)
+            and not isinstance(value, str | int | float | None)
+        ]
+        if extras and self._matching.moved and has_own_load(self._optimizer):
+            raise MismatchError(
+                "the parameters are in another order than when they were saved, and "
+                f"{type(self._optimizer).__name__} may keep {listing(extras)} in the old order",
+                "Give the optimizer its parameters in the saved order",
             )
 
     def _merged_state(self) -> dict[Any, Any]:
         """By live position. What belongs to no parameter comes along as it is."""
-        saved, live, fit = self._saved["state"], live_state(self._optimizer), self._fit
-        parameters = [slot.parameter for slot in fit.live]
-        reuse = None if self.can_refuse_late else Reuse(live, saved, parameters)
-        merged = {key: copy.deepcopy(saved[key]) for key in fit.unbound}
-        for slot in fit.live:
-            if (old := fit.pairs.get(slot)) and old.key in saved:
-                merged[slot.position] = self._converter.convert(slot, old, saved[old.key], reuse)
-            elif not old and slot.parameter in live:
-                merged[slot.position] = live[slot.parameter]
+        saved, live, matching = self._saved["state"], live_state(self._optimizer), self._matching
+        parameters = [member.parameter for member in matching.live]
+        reusable = None if self.can_refuse_late else FreeTensors(live, saved, parameters)
+        merged = {key: copy.deepcopy(saved[key]) for key in matching.unbound}
+        for member in matching.live:
+            if (old := matching.pairs.get(member)) and old.key in saved:
+                merged[member.position] = self._converter.convert(
+                    member, old, saved[old.key], reusable
+                )
+            elif not old and member.parameter in live:
+                merged[member.position] = live[member.parameter]
         return merged
+
+
+class _OwnLayout:
+    """State in a layout that only its optimizer knows, as wrappers such as Lookahead save it.
+
+    The optimizer goes by position, so recorded parameters have to be where they were.
+    """
+
+    def __init__(self, optimizer: Optimizer, state: Any, model: Models) -> None:
+        self._optimizer = optimizer
+        self._labels = [member.label for member in live_members(optimizer, model)]
+        self._state = state
+        if isinstance(state, Mapping) and OWN_KEY in state:
+            self._state = {key: value for key, value in state.items() if key != OWN_KEY}
+            self._check(state[OWN_KEY], model)
+
+    def apply(self) -> OptimizerReport:
+        # It gets a copy, since torch keeps the tensors that it is given.
+        parameters = {id(each): each for each in live_parameters(self._optimizer)}
+        with _undone_on_failure(self._optimizer):
+            self._optimizer.load_state_dict(copy.deepcopy(self._state, parameters))
+        return OptimizerReport("position", tuple(self._labels), (), (), (), (), ())
+
+    def _check(self, record: Mapping[str, Any], model: Models) -> None:
+        count, kind = len(record["parameters"]), type(self._optimizer).__name__
+        advice = f"{kind} has a layout of its own, which can only be restored whole and in order"
+        if count != len(self._labels):
+            cause = f"it has state for {count:,} parameters, and {kind} has {len(self._labels):,}"
+            raise MismatchError(cause, advice)
+        positions = iter(range(count))
+        groups = [
+            {"params": [next(positions) for _ in group["params"]]}
+            for group in self._optimizer.param_groups
+        ]
+        outline = {"state": {}, "param_groups": groups, OWN_KEY: record}
+        matching = Matching(self._optimizer, outline, model, strict=True)
+        faults = matching.faults() or [
+            f"{live.label!r} was saved at position {old.position}, and is now at {live.position}"
+            for live, old in matching.moved.items()
+        ]
+        if faults:
+            raise MismatchError("; ".join(faults[:8]), advice)
+
+
+def _load_prepared(
+    optimizer: Optimizer, ready: dict[str, Any], nested: list[Optimizer]
+) -> list[str]:
+    """Call `load_state_dict` without torch's casts, and return the settings that `ready` lacked.
+
+    `ready` has been through the pre-hooks. `nested` is the optimizer and those inside it.
+    """
+    inner, parameters = innermost(optimizer), live_parameters(optimizer)
+    by_position = dict(enumerate(parameters))
+    before = list(optimizer.param_groups)
+    lacking: list[str] = []
+
+    def key_by_parameter(_: Optimizer, given: dict[str, Any]) -> None:
+        # torch casts the state under an index, and takes any other as it is.
+        given["state"] = {by_position.get(key, key): value for key, value in given["state"].items()}
+
+    def complete_groups(loaded: Optimizer) -> None:
+        for number, (group, was) in enumerate(zip(loaded.param_groups, before, strict=False)):
+            absent = [key for key in was if key not in group]
+            group.update((key, was[key]) for key in absent)
+            lacking.extend(f"{number}.{key}" for key in absent)
+
+    with ExitStack() as undo:
+        for each in nested:
+            fields = vars(each)
+            if PRE_HOOKS in fields and [*map(id, live_parameters(each))] == [*map(id, parameters)]:
+                undo.callback(fields.update, {key: fields[key] for key in (PRE_HOOKS, POST_HOOKS)})
+                still_to_run = {} if each is inner else fields[PRE_HOOKS]
+                fields[PRE_HOOKS] = {**still_to_run, "tensorkeep": key_by_parameter}
+                fields[POST_HOOKS] = {"tensorkeep": complete_groups, **fields[POST_HOOKS]}
+        optimizer.load_state_dict(ready)
+    return lacking
+
+
+@contextmanager
+def _undone_on_failure(optimizer: Optimizer) -> Iterator[Snapshot]:
+    snapshot = Snapshot(optimizer)
+    try:
+        yield snapshot
+    except BaseException as error:
+        snapshot.restore()
+        kind = type(optimizer).__name__
+        if isinstance(error, KeyError):
+            cause = f"this is not the state of {kind}: it lacks {error!s:.200}"
+            raise MismatchError(cause) from error
+        if isinstance(error, LookupError | ValueError | TypeError | AssertionError):
+            raise MismatchError(f"{kind} does not take this state: {error!s:.400}") from error
+        raise

@@ -1,58 +1,107 @@
-"""One parameter's optimizer state: its dtype, its device and the memory that it goes into."""
+"""The tensors of an optimizer's state: reading them, their dtype, device and memory."""
 
 from __future__ import annotations
 
 import copy
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import torch
-from torch import optim
+from torch.nn.parameter import is_lazy
+from torch.optim import ASGD, Optimizer
 
+from tensorkeep.core.roles.optimizer_state import is_optimizer_state
+from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.errors import MismatchError
-from tensorkeep.training.live.copy import Saved, copy_all
+from tensorkeep.formats.document import Document
+from tensorkeep.training.live.copy import (
+    Placeholders,
+    Saved,
+    can_have_placeholder,
+    copy_all,
+    read,
+    read_tensor,
+)
 from tensorkeep.training.live.meta import is_strided
 from tensorkeep.training.live.subclasses import duplicate, inner_tensors, is_custom, is_dtensor
-from tensorkeep.training.optimizer.matching import LiveSlot, SavedSlot
-from tensorkeep.training.optimizer.reuse import Reuse, layout, tensors_in
-from tensorkeep.training.optimizer.unread import Unread
-from tensorkeep.training.optimizer.wrappers import live_state
+from tensorkeep.training.optimizer.internals import (
+    SCALAR_KEYS,
+    TORCH_KEYS,
+    is_from_torch,
+    live_state,
+    tensors_in,
+)
+from tensorkeep.training.optimizer.matching import LiveMember, SavedMember
 from tensorkeep.training.reports import DtypeChange
 
 CastRule = Literal["auto", "keep", "parameter"]
-SCALARS = frozenset({"step", "mu_product", "eta", "mu"})
-# All that the classes of torch.optim keep for a parameter.
-TORCH_KEYS = SCALARS | {
-    *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "square_avg", "acc_delta", "grad_avg"),
-    *("sum", "ax", "prev", "step_size", "momentum_buffer", "row_var", "col_var", "variance"),
-    *("d", "t", "al", "ro", "H_diag", "old_dirs", "old_stps", "prev_flat_grad"),
-}
 
 
-def is_torchs(optimizer: optim.Optimizer) -> bool:
-    """A subclass is not: it may keep state of any shape and dtype."""
-    return type(optimizer).__module__.split(".")[:2] == ["torch", "optim"]
+def read_state(
+    state: Any, document: Document | None, allow: Any, placeholders: Placeholders | None
+) -> Any:
+    """`state` as live objects. With `placeholders`, its large tensors stay in their file.
+
+    It is part of the tree of `document`, or else live except for its parameters' tensors.
+    """
+    nodes = _tensor_nodes(state, scalars=not document) if placeholders or not document else []
+    if nodes:
+        entries = {key: copy.copy(value) for key, value in state["state"].items()}
+        for key, name, _ in nodes:
+            entries[key][name] = None
+        state = {**state, "state": entries}
+    if document:
+        state = read(state, document, allow, weights_only=True)
+    made: dict[Tensor, torch.Tensor] = {}
+    for key, name, node in nodes:
+        if node not in made:
+            made[node] = (
+                placeholders.make(node) if placeholders and node.shape else read_tensor(node)
+            )
+        state["state"][key][name] = made[node]
+    return state
 
 
-class Converter:
+def _tensor_nodes(state: Any, *, scalars: bool) -> list[tuple[Any, Any, Tensor]]:
+    """The plain tensors directly in a parameter's state. Scalars are best read all at once."""
+    if not (is_optimizer_state(state) and isinstance(state["state"], dict)):
+        return []
+    listed = {key for group in state["param_groups"] for key in group["params"]}
+    return [
+        (key, name, value)
+        for key, entries in state["state"].items()
+        if key in listed and isinstance(entries, dict)
+        for name, value in entries.items()
+        if can_have_placeholder(value) and not (value.attributes or value.parameter)
+        if scalars or value.shape
+    ]
+
+
+class StateConverter:
     """Gives saved state the form that live parameters need, and lists the casts."""
 
-    def __init__(self, optimizer: optim.Optimizer, rule: CastRule, unread: Unread) -> None:
+    def __init__(self, optimizer: Optimizer, rule: CastRule, placeholders: Placeholders) -> None:
         self.casts: list[DtypeChange] = []
         self._optimizer = optimizer
         self._rule = rule
-        self._unread = unread
+        self._placeholders = placeholders
+        self._made: dict[int, Any] = {}  # a memo for `deepcopy`
         self._copies: list[tuple[torch.Tensor, Saved]] = []
 
-    def check(self, live: LiveSlot, saved: SavedSlot, state: Any) -> None:
+    def check(self, live: LiveMember, saved: SavedMember, state: Any) -> None:
         """Raise now if a cast is going to need the caller's choice."""
         for key, tensor in tensors_in(state):
             self._dtype(live, saved, key, tensor)
 
     @torch.no_grad()
-    def convert(self, live: LiveSlot, saved: SavedSlot, state: Any, reuse: Reuse | None) -> Any:
+    def convert(
+        self, live: LiveMember, saved: SavedMember, state: Any, reusable: FreeTensors | None
+    ) -> Any:
         """The parameter's new state, whose tensors get their values in `fill`."""
-        free = reuse.free_tensors(live.parameter, state) if reuse else {}
-        made: dict[int, Any] = {}
+        free = reusable.of(live.parameter, state) if reusable else {}
+        # Another library's parameters may share state, such as a count of steps. torch's never do.
+        made = {} if is_from_torch(self._optimizer) else self._made
         for key, tensor in tensors_in(state):
             dtype = self._dtype(live, saved, key, tensor)
             if dtype != tensor.dtype:
@@ -69,7 +118,7 @@ class Converter:
 
     def _place(
         self,
-        live: LiveSlot,
+        live: LiveMember,
         key: str,
         tensor: torch.Tensor,
         dtype: torch.dtype,
@@ -78,11 +127,14 @@ class Converter:
         device = self._device(live, key, tensor)
         if free is not None and free.device != device:
             free = None
+        source = self._placeholders.source(tensor)
+        if isinstance(source, Tensor):
+            tensor = torch.empty_strided(source.shape, source.strides, device="meta")
         if is_dtensor(tensor) or (type(tensor) is torch.Tensor and is_strided(tensor)):
-            model = _model_for(key, tensor, live.parameter)
-            if free is None or not _can_hold(free, model, dtype):
-                free = torch.empty_like(model, dtype=dtype, device=device)
-            self._copies.append((free, self._unread.saved(tensor)))
+            template = _template_for(key, tensor, live.parameter)
+            if free is None or not _can_hold(free, template, dtype):
+                free = torch.empty_like(template, dtype=dtype, device=device)
+            self._copies.append((free, source))
             return free
         is_wrapper = is_custom(tensor) and not is_strided(tensor)
         if is_wrapper and free is not None and layout(free) == layout(tensor):
@@ -91,32 +143,35 @@ class Converter:
         made = duplicate(tensor, device)
         return made if made.dtype == dtype else made.to(dtype)
 
-    def _device(self, live: LiveSlot, key: str, tensor: torch.Tensor) -> torch.device:
+    def _device(self, live: LiveMember, key: str, tensor: torch.Tensor) -> torch.device:
         group = self._optimizer.param_groups[live.group]
         on_device = group.get("fused") or group.get("capturable")
-        if key != "step" or on_device or isinstance(self._optimizer, optim.ASGD):
+        if key != "step" or on_device or isinstance(self._optimizer, ASGD):
             return live.parameter.device
-        was_on_cpu = tensor.is_cpu or self._unread.saved(tensor) is not tensor
-        on_cpu = was_on_cpu or is_torchs(self._optimizer)
+        on_cpu = tensor.is_cpu or is_from_torch(self._optimizer)
         return torch.device("cpu") if on_cpu else live.parameter.device
 
     def _dtype(
-        self, live: LiveSlot, saved: SavedSlot, key: str, state: torch.Tensor
+        self, live: LiveMember, saved: SavedMember, key: str, state: torch.Tensor
     ) -> torch.dtype:
         own, wanted = state.dtype, live.parameter.dtype
         if key == "step":  # which fused kernels take to be float32
             return torch.float32 if self._optimizer.param_groups[live.group].get("fused") else own
-        if self._rule == "keep" or own == wanted or not _can_follow(key, state, live.parameter):
+        if (
+            self._rule == "keep"
+            or own == wanted
+            or not _follows_parameter_dtype(key, state, live.parameter)
+        ):
             return own
         if self._rule == "parameter":
             return wanted
-        if (before := saved.facts.get("dtype")) is not None:
+        if (before := saved.recorded.get("dtype")) is not None:
             return wanted if str(own) == f"torch.{before}" else own
         return self._unrecorded_dtype(live, key, own)
 
-    def _unrecorded_dtype(self, live: LiveSlot, key: str, own: torch.dtype) -> torch.dtype:
+    def _unrecorded_dtype(self, live: LiveMember, key: str, own: torch.dtype) -> torch.dtype:
         """A stock dict does not say whether the parameter's dtype has changed since."""
-        wanted, stock = live.parameter.dtype, is_torchs(self._optimizer)
+        wanted, stock = live.parameter.dtype, is_from_torch(self._optimizer)
         if stock and key.partition(".")[0] in TORCH_KEYS:
             return wanted
         current = dict(tensors_in(live_state(self._optimizer).get(live.parameter))).get(key)
@@ -133,8 +188,8 @@ class Converter:
         )
 
 
-def _can_follow(key: str, state: torch.Tensor, parameter: torch.Tensor) -> bool:
-    if (key in SCALARS and state.numel() == 1) or (not state.ndim and parameter.ndim):
+def _follows_parameter_dtype(key: str, state: torch.Tensor, parameter: torch.Tensor) -> bool:
+    if (key in SCALAR_KEYS and state.numel() == 1) or (not state.ndim and parameter.ndim):
         return False
     if not (is_strided(state) or state.is_sparse or is_dtensor(state)):
         return False  # a wrapper, such as those around 8-bit state
@@ -143,8 +198,8 @@ def _can_follow(key: str, state: torch.Tensor, parameter: torch.Tensor) -> bool:
     return is_wide_float or all(each.is_complex() for each in pair)
 
 
-def _model_for(key: str, state: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    """Whose strides and shards it gets. Fused kernels walk its memory beside the parameter's."""
+def _template_for(key: str, state: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+    """The tensor whose strides and shards it gets. Fused kernels need the parameter's."""
     if key == "step" or torch.nn.parameter.is_lazy(parameter) or state.shape != parameter.shape:
         return state
     if is_dtensor(parameter):
@@ -152,7 +207,57 @@ def _model_for(key: str, state: torch.Tensor, parameter: torch.Tensor) -> torch.
     return parameter.detach().as_subclass(torch.Tensor) if is_strided(parameter) else state
 
 
-def _can_hold(free: torch.Tensor, model: torch.Tensor, dtype: torch.dtype) -> bool:
-    if is_dtensor(model):
-        return layout(free) == layout(model, dtype)
-    return layout(free) == layout(torch.empty_like(model, dtype=dtype, device="meta"))
+def _can_hold(free: torch.Tensor, template: torch.Tensor, dtype: torch.dtype) -> bool:
+    if is_dtensor(template):
+        return layout(free) == layout(template, dtype)
+    return layout(free) == layout(torch.empty_like(template, dtype=dtype, device="meta"))
+
+
+class FreeTensors:
+    """A tensor is free if nothing else that matters lies in its memory."""
+
+    def __init__(
+        self, live: Mapping[Any, Any], saved: Mapping[Any, Any], parameters: Iterable[torch.Tensor]
+    ) -> None:
+        self._live = live
+        self._uses = Counter(start for _, each in tensors_in(live) for start in _starts(each))
+        self._sources = {start[0] for _, each in tensors_in(saved) for start in _starts(each)}
+        others = [each for parameter in parameters for each in (parameter, parameter.grad)]
+        self._model = {start[0] for each in others if each is not None for start in _starts(each)}
+
+    def of(self, parameter: torch.Tensor, saved: Any) -> dict[str, torch.Tensor]:
+        """By their paths in the parameter's state, of which `saved` is the replacement."""
+        sources = dict(tensors_in(saved))
+        return {
+            path: tensor
+            for path, tensor in tensors_in(self._live.get(parameter))
+            if path in sources and self._is_free(tensor, sources[path])
+        }
+
+    def _is_free(self, tensor: torch.Tensor, source: torch.Tensor) -> bool:
+        starts = _starts(tensor)
+        if not starts or tensor.requires_grad or tensor.is_inference():
+            return False
+        if any(self._uses[start] > 1 or start[0] in self._model for start in starts):
+            return False
+        # A state dict in memory may hold the optimizer's own tensors, perhaps in another order.
+        is_its_own_source = starts == _starts(source) and layout(tensor) == layout(source)
+        return is_its_own_source or self._sources.isdisjoint(storage for storage, _ in starts)
+
+
+def layout(tensor: Any, dtype: torch.dtype | None = None) -> object:
+    """Equal for two tensors if copying the one's memory into the other's is all that it takes."""
+    facts = [type(tensor), tensor.shape, dtype or tensor.dtype]
+    if is_dtensor(tensor):
+        return [*facts, tensor.device_mesh, tensor.placements]
+    if is_strided(tensor):
+        return [*facts, tensor.stride()]
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return object()
+    return [*facts, tensor.__tensor_flatten__(), [layout(each) for each in inner_tensors(tensor)]]
+
+
+def _starts(tensor: torch.Tensor) -> list[tuple[int, int]]:
+    """The storage and the offset of each tensor inside it."""
+    parts = [] if is_lazy(tensor) else filter(is_strided, inner_tensors(tensor))
+    return [(part.untyped_storage()._cdata, int(part.storage_offset())) for part in parts]

@@ -21,8 +21,8 @@ from tensorkeep.errors import MismatchError, TensorkeepError, listing
 from tensorkeep.formats.document import Document
 from tensorkeep.training.live.copy import read
 from tensorkeep.training.model.load_into import Loading
+from tensorkeep.training.optimizer.internals import Snapshot, live_parameters
 from tensorkeep.training.optimizer.restore import OptimizerLoading
-from tensorkeep.training.optimizer.wrappers import Snapshot, live_parameters
 from tensorkeep.training.reports import LoadReport, OptimizerReport
 from tensorkeep.training.stores.data_loader import is_stateful_loader, restore_loader, unwrap_loader
 from tensorkeep.training.stores.devices import Relocation

@@ -10,9 +10,9 @@ import torch
 from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
+from tensorkeep.training.optimizer.internals import live_parameters
 from tensorkeep.training.optimizer.matching import Models
 from tensorkeep.training.optimizer.restore import optimizer_state
-from tensorkeep.training.optimizer.wrappers import live_parameters
 from tensorkeep.training.stores.data_loader import is_stateful_loader, loader_state
 from tensorkeep.training.stores.numpy_scalars import numpy_scalars
 

@@ -20,7 +20,7 @@ from tensorkeep.errors import FormatError
 from tensorkeep.frameworks.torch import to_torch
 from tensorkeep.training.live.shards import local_parts
 from tensorkeep.training.model.dry_run import call_leniently
-from tensorkeep.training.optimizer.wrappers import PRE_HOOKS, innermost
+from tensorkeep.training.optimizer.internals import PRE_HOOKS, innermost
 from tensorkeep.training.stores.devices import parameters_of
 
 

@@ -1,10 +1,11 @@
-"""Optimizers that hold other optimizers, or that load their state with code of their own."""
+"""What torch.optim keeps inside an optimizer, and how other libraries wrap or extend one."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from tensorkeep.training.live.walk import Items, items_of, walk_state
@@ -12,12 +13,24 @@ from tensorkeep.training.live.walk import Items, items_of, walk_state
 PRE_HOOKS = "_optimizer_load_state_dict_pre_hooks"
 POST_HOOKS = "_optimizer_load_state_dict_post_hooks"
 _PASSING_ON = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
+SCALAR_KEYS = frozenset({"step", "mu_product", "eta", "mu"})
+# All that the classes of torch.optim keep for a parameter.
+TORCH_KEYS = SCALAR_KEYS | {
+    *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "square_avg", "acc_delta", "grad_avg"),
+    *("sum", "ax", "prev", "step_size", "momentum_buffer", "row_var", "col_var", "variance"),
+    *("d", "t", "al", "ro", "H_diag", "old_dirs", "old_stps", "prev_flat_grad"),
+}
 
 
 def is_optimizer(obj: object) -> bool:
     """Many wrappers act as one without being an `Optimizer`."""
     needed = ("param_groups", "state_dict", "load_state_dict")
     return not isinstance(obj, type) and all(hasattr(obj, name) for name in needed)
+
+
+def is_from_torch(optimizer: Optimizer) -> bool:
+    """A subclass is not: it may keep state of any shape and dtype."""
+    return type(optimizer).__module__.split(".")[:2] == ["torch", "optim"]
 
 
 def innermost(optimizer: Optimizer) -> Optimizer:
@@ -36,6 +49,14 @@ def has_own_load(optimizer: Optimizer) -> bool:
     return getattr(optimizer.load_state_dict, "__func__", None) is not Optimizer.load_state_dict
 
 
+def runs_own_code_on_load(optimizer: Optimizer) -> bool:
+    """Whether code that we do not know gets the new state, and so may read or refuse it."""
+    inner = innermost(optimizer)
+    if has_own_load(optimizer) or vars(inner).get(POST_HOOKS):
+        return True
+    return not is_from_torch(inner) and type(inner).__setstate__ is not Optimizer.__setstate__
+
+
 def live_parameters(optimizer: Optimizer) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
@@ -43,6 +64,13 @@ def live_parameters(optimizer: Optimizer) -> list[Any]:
 def live_state(optimizer: Optimizer) -> Mapping[Any, Any]:
     state = getattr(optimizer, "state", None)
     return state if isinstance(state, Mapping) else {}
+
+
+def tensors_in(state: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    for keys, value in walk_state(state):
+        if isinstance(value, torch.Tensor):
+            names = ("parameter" if isinstance(key, torch.Tensor) else str(key) for key in keys)
+            yield ".".join(names), value
 
 
 class Snapshot:
