@@ -17,8 +17,7 @@ from tensorkeep.errors import MismatchError, UsageError
 from tensorkeep.formats.catalog import CONSTANTS
 from tensorkeep.formats.document import Document
 from tensorkeep.frameworks.gate import Permissions
-from tensorkeep.training.live.copy import read
-from tensorkeep.training.live.copy import can_have_placeholder
+from tensorkeep.training.live.copy import can_have_placeholder, read
 from tensorkeep.training.live.name_alignment import NameAlignment
 from tensorkeep.training.live.subclasses import allowed_for, has_own_copy
 from tensorkeep.training.model.dry_run import call_leniently

@@ -11,9 +11,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from tensorkeep.core.tree.keys import is_optimizer_state
-from tensorkeep.errors import MismatchError
-from tensorkeep.errors import UsageError
-from tensorkeep.errors import listing
+from tensorkeep.errors import MismatchError, UsageError, listing
 from tensorkeep.formats.document import Document
 from tensorkeep.training import OWN_KEY
 from tensorkeep.training.live.copy import Placeholders

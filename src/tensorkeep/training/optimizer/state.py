@@ -11,8 +11,8 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import ASGD, Optimizer
 
-from tensorkeep.core.roles.optimizer_state import is_optimizer_state
 from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.core.tree.keys import is_optimizer_state
 from tensorkeep.errors import MismatchError
 from tensorkeep.formats.document import Document
 from tensorkeep.training.live.copy import (
