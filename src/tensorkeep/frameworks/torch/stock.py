@@ -52,7 +52,7 @@ def has_custom_packages() -> bool:
 
 
 def save(obj: object, sink: Sink, pickle_module: Any, *args: Any) -> None:
-    stock_save = getattr(serialization.save, "tensorkeep_replaces", serialization.save)
+    stock_save: Any = getattr(serialization.save, "tensorkeep_replaces", serialization.save)
     stock_save(obj, _SinkFile(sink), _with_guarded_pickler(pickle_module), *args)
 
 

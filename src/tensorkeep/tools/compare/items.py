@@ -23,6 +23,7 @@ from tensorkeep.core.tree.copier import Copier, Steps
 from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Node, is_array, is_tensor, nodes, parts
 from tensorkeep.core.tree.paths import children, module_fields, walk
 from tensorkeep.errors import TensorkeepError
+from tensorkeep.frameworks.gate import ordinary_names
 from tensorkeep.frameworks.materialize import Materializer
 from tensorkeep.frameworks.stand_ins import TorchName, TorchSize
 from tensorkeep.pickling.numpy_arrays import as_array, modern_name
@@ -166,7 +167,7 @@ class _Classifier:
         name = call.callee
         if type(name) is not Global or name.module.partition(".")[0] not in _VALUE_PACKAGES:
             return None
-        if name not in self._maker.known_for(name).kinds:
+        if name not in ordinary_names(name).constructors:
             return None
         made = self._maker.copy(call)
         if not isinstance(made, _VALUE_TYPES):
