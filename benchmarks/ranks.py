@@ -19,12 +19,12 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 
 from tensorkeep.distributed import Writer
 from tensorkeep.files import system
-from tensorkeep.training.stores.header import Header
+from tensorkeep.training.background import Snapshots
+from tensorkeep.training.stores.base import Header
 from tensorkeep.training.stores.ranks import Ranks
-from tensorkeep.training.stores.sharded.planner import SnapshotPlanner
-from tensorkeep.training.stores.sharded.store import ShardedStore
-from tensorkeep.training.stores.snapshot import Snapshots
-from tensorkeep.training.stores.stateful import LiveState
+from tensorkeep.training.stores.sharded import ShardedStore
+from tensorkeep.training.stores.sharded_entries import SnapshotPlanner
+from tensorkeep.training.stores.state import LiveState
 
 HEADER = Header(1, {}, "0" * 16, ("model",), {}, 1, ())
 

@@ -9,13 +9,12 @@ from tensorkeep.frameworks import require_supported_torch
 
 if TYPE_CHECKING:
     from tensorkeep.distributed.objects import broadcast_object, receive_object, send_object
-    from tensorkeep.distributed.planner import LoadPlanner
-    from tensorkeep.distributed.reader import Reader
+    from tensorkeep.distributed.reader import LoadPlanner, Reader
     from tensorkeep.distributed.writer import Writer
 
 __all__ = ["LoadPlanner", "Reader", "Writer", "broadcast_object", "receive_object", "send_object"]
 
-_HOMES = {"LoadPlanner": "planner", "Reader": "reader", "Writer": "writer"}
+_HOMES = {"LoadPlanner": "reader", "Reader": "reader", "Writer": "writer"}
 
 
 def __dir__() -> list[str]:

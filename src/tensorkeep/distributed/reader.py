@@ -1,11 +1,12 @@
-"""The storage reader for `torch.distributed.checkpoint`."""
+"""The storage reader and the load planner for `torch.distributed.checkpoint`."""
 
 from __future__ import annotations
 
 import io
 import uuid
+import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from typing import Any
 
@@ -18,22 +19,30 @@ from torch.distributed.checkpoint.planner import LoadPlanner as AnyPlanner
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
+from tensorkeep.api.load import load
 from tensorkeep.api.realize import realize
 from tensorkeep.api.save import dumps
 from tensorkeep.core.limits import Budget
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.distributed.folder import FolderStorage, existing_folder
-from tensorkeep.distributed.planner import LoadPlanner, load_value
-from tensorkeep.errors import CorruptError, MismatchError, UnsafeError, about
+from tensorkeep.errors import (
+    CorruptError,
+    MismatchError,
+    TensorkeepWarning,
+    UnsafeError,
+    about,
+    listing,
+)
 from tensorkeep.files.filling import fill
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.memory import memory_at
 from tensorkeep.files.places import Path, StorageOptions
+from tensorkeep.files.sources import MemorySource
 from tensorkeep.frameworks.gate import Trust
 from tensorkeep.frameworks.torch import to_torch
+from tensorkeep.frameworks.torch.accelerators import queues_copies
 from tensorkeep.frameworks.torch.materialize import TorchMaterializer
-from tensorkeep.frameworks.torch.ring import queues_copies
-from tensorkeep.frameworks.torch.upload import Upload, upload
+from tensorkeep.frameworks.torch.transfers import Upload, upload
 from tensorkeep.sharded.assembly import Chunk, coverage_fault, stores_its_values
 from tensorkeep.sharded.dcp import DataFiles, index_names, naming_damage, read_indexes, read_shard
 from tensorkeep.sharded.dcp_index import Extent, Index, Sharded
@@ -41,6 +50,74 @@ from tensorkeep.sharded.dcp_index import Extent, Index, Sharded
 _TORCH_SAVE = (b"PK\x03\x04", b"\x80\x02")  # how its files begin
 _Wanted = dict[Extent, tuple[Chunk | None, list[ReadItem]]]
 _Uploads = list[tuple[ReadItem, Extent, Upload]]
+
+
+class LoadPlanner(DefaultLoadPlanner):
+    """Stock's planner, except that values other than tensors are read by `tensorkeep.load`.
+
+    It warns of saved optimizer state that the target has no place for, which stock skips silently.
+
+    Args:
+        weights_only: As for `tensorkeep.load`.
+        allow: Classes and functions that the values may use.
+    """
+
+    def __init__(
+        self,
+        flatten_state_dict: bool = True,
+        flatten_sharded_tensors: bool = True,
+        allow_partial_load: bool = False,
+        *,
+        weights_only: bool | None = None,
+        allow: Any = (),
+    ) -> None:
+        super().__init__(flatten_state_dict, flatten_sharded_tensors, allow_partial_load)
+        self._trust = {"weights_only": weights_only, "allow": allow}
+
+    def create_local_plan(self) -> LoadPlan:
+        plan = super().create_local_plan()
+        assert self.metadata
+        if lost := _optimizer_state_left_out(self.metadata.state_dict_metadata, self.state_dict):
+            warnings.warn(
+                f"the saved optimizer state {listing(lost, 3)} is not loaded, because the target "
+                "has no tensors to hold it, as in an optimizer that has not taken a step. Get the "
+                "target from torch.distributed.checkpoint.state_dict.get_state_dict, or use "
+                "tensorkeep.Checkpointer",
+                TensorkeepWarning,
+                stacklevel=2,
+            )
+        return plan
+
+    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
+        name = read_item.dest_index.fqn
+        *steps, last = self.mappings[name] if self.flatten_state_dict else (name,)
+        holder: Any = self.original_state_dict
+        for step in steps:
+            holder = holder[step]
+        holder[last] = load_value(name, value.getvalue(), **self._trust)
+
+
+def _optimizer_state_left_out(saved: Iterable[str], target: Mapping[str, Any]) -> list[str]:
+    """Only for parameters that the target's groups list, since other ranks may hold the rest."""
+    listed: set[str] = set()
+    for name, value in target.items():
+        optimizer, found, setting = f".{name}".rpartition(".param_groups.")
+        owner, _, last = setting.rpartition(".")
+        if found and last == "params" and isinstance(value, list | tuple):
+            listed.update(f"{optimizer}.state.{parameter}" for parameter in value)
+        elif found and not owner.isdigit():  # flattened, with settings under each parameter's name
+            listed.add(f"{optimizer}.state.{owner}")
+    absent = (name for name in saved if name not in target)
+    return [name for name in absent if not listed.isdisjoint(_ancestors(f".{name}"))]
+
+
+def _ancestors(path: str) -> list[str]:
+    return [path[:at] for at, character in enumerate(path) if character == "."]
+
+
+def load_value(name: str, data: bytes, **trust: Any) -> Any:
+    source: Any = MemorySource(data, f"the value {name!r}")
+    return load(source, **trust)
 
 
 class Reader(FolderStorage, StorageReader):
@@ -212,16 +289,6 @@ def _deliver_value(data: bytes, items: list[ReadItem], planner: AnyPlanner) -> N
             raise UnsafeError(error.cause, f"{error.advice}. {how}", file=error.file) from None
     for item in items:
         planner.load_bytes(item, io.BytesIO(data))
-
-
-def _naming(item: ReadItem, extent: Extent) -> Iterator[None]:
-    try:
-        yield
-    except CorruptError as error:
-        raise CorruptError(
-            f"{item.storage_index.fqn!r} is damaged: {error.cause}",
-            f"Fetch {extent.file!r:.200} again",
-        ) from None
 
 
 def _as_stock(index: Index, name: str, budget: Budget) -> stock.Metadata:

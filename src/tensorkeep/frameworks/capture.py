@@ -48,9 +48,9 @@ def downloading(storages: list[Storage]) -> AbstractContextManager[list[Storage]
     """The storages to read in the block. Those on accelerators are fetched ahead, in order."""
     if "tensorkeep.frameworks.torch.accelerators" not in sys.modules:  # which defines those
         return nullcontext(storages)
-    from tensorkeep.frameworks.torch import download
+    from tensorkeep.frameworks.torch import transfers
 
-    return download.downloading(storages)
+    return transfers.downloading(storages)
 
 
 class _MayChange(Exception):  # noqa: N818

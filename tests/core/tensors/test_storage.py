@@ -26,7 +26,7 @@ from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.zip.journal import SegmentedStorage
 from tensorkeep.frameworks.capture import capture
 from tensorkeep.frameworks.torch.accelerators import DeviceStorage
-from tensorkeep.frameworks.torch.download import DownloadedStorage
+from tensorkeep.frameworks.torch.transfers import DownloadedStorage
 from tensorkeep.interop.numpy.header import Header
 from tensorkeep.interop.numpy.writer import _AfterHeader
 from tensorkeep.values.cast import cast_storage

@@ -30,7 +30,7 @@
 // Python reads and sets these. See `Counters` in simulated.py.
 extern "C" {
 struct {
-  int64_t used, peak, limit = INT64_MAX, pinned, waits, pending, failed_call;
+  int64_t used, peak, limit = INT64_MAX, pinned, waits, pending, failed_call, host_alignment = 1;
 } counters;
 }
 
@@ -237,6 +237,8 @@ Tensor copy_from(const Tensor& from, const Tensor& to, bool non_blocking) {
   const Tensor& on_device = from.is_cpu() ? to : from;
   auto& queue = current_queue(on_device.device().index());
   bool crosses = from.is_cpu() || to.is_cpu();
+  // MPS asserts this of the memory that it copies to.
+  TORCH_CHECK(!to.is_cpu() || uintptr_t(to.const_data_ptr()) % counters.host_alignment == 0, "unaligned copy");
   if (crosses && !in_kernel && (!on_device.is_contiguous() || (non_blocking && from.dtype() != to.dtype()))) {
     c10::DeviceGuard guard(on_device.device());
     c10::GetAllocator(on_device.device().type())->allocate(on_device.nbytes());  // torch's temporary

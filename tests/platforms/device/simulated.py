@@ -34,6 +34,7 @@ class Counters(ctypes.Structure):
             "waits",  # of the host for a device
             "pending",  # jobs that are queued
             "failed_call",  # an error that the next kernel will report
+            "host_alignment",  # that a copy to the host demands
         )
     )
 

@@ -12,7 +12,7 @@ from torch import nn
 import tensorkeep as tk
 from tensorkeep.distributed import Reader, Writer
 from tensorkeep.frameworks.capture import capture, downloading
-from tensorkeep.frameworks.torch import ring
+from tensorkeep.frameworks.torch import transfers
 from tests import sharding
 from tests.platforms.device.support import (
     KINDS,
@@ -34,7 +34,7 @@ pytestmark = needs_cuda
 @pytest.fixture
 def small_batches(monkeypatch):
     """So that small tensors go round the ring many times."""
-    monkeypatch.setattr(ring, "BATCH", 4096)
+    monkeypatch.setattr(transfers, "BATCH", 4096)
 
 
 def views(device):
@@ -193,7 +193,7 @@ def test_threads_take_turns_at_a_download(monkeypatch):
     with downloading([capture(values.cuda()).storage]) as (storage,):
         second = threading.Thread(target=storage.read_into, args=(8192, memoryview(bytearray(4))))
 
-        def wait_and_linger(self, batch, wait=ring.Ring.wait):
+        def wait_and_linger(self, batch, wait=transfers.Ring.wait):
             memory = wait(self, batch)
             if batch == 0 and threading.current_thread() is not second:
                 second.start()
@@ -201,7 +201,7 @@ def test_threads_take_turns_at_a_download(monkeypatch):
             return memory
 
         storage.read_into(0, first := memoryview(bytearray(4)))
-        monkeypatch.setattr(ring.Ring, "wait", wait_and_linger)
+        monkeypatch.setattr(transfers.Ring, "wait", wait_and_linger)
         storage.read_into(0, first)
         second.join()
     assert first == bits(values[0])

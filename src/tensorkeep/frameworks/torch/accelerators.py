@@ -32,6 +32,11 @@ class DeviceStorage(Storage):
             copy_out(GatheredStorage(self, [box], [0]), 0, torch.frombuffer(out, dtype=torch.uint8))
 
 
+def queues_copies(device: torch.device) -> bool:
+    """Whether torch itself makes non-blocking copies between pinned memory and such a device."""
+    return device.type in ("cuda", "xpu", "mtia", torch._C._get_privateuse1_backend_name())
+
+
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 

@@ -181,7 +181,7 @@ class TorchMemory:
     def _accelerator(self, location: str) -> torch.device | None:
         """The device to upload straight to, if such storages go to one that allows it."""
         if location not in self._devices:
-            from tensorkeep.frameworks.torch.ring import queues_copies
+            from tensorkeep.frameworks.torch.accelerators import queues_copies
 
             device = self.placer.device(location)
             self._devices[location] = device if device and queues_copies(device) else None
@@ -189,7 +189,7 @@ class TorchMemory:
 
     def _upload(self, storages: list[Storage], verify: bool, meter: Meter) -> None:
         from tensorkeep.frameworks.torch.accelerators import as_bytes
-        from tensorkeep.frameworks.torch.upload import Upload, upload
+        from tensorkeep.frameworks.torch.transfers import Upload, upload
 
         uploads = [Upload(each, torch.uint8, as_bytes(self.storages[each])) for each in storages]
         upload(uploads, verify=verify, meter=meter)

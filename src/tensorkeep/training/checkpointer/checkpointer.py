@@ -5,10 +5,15 @@ from __future__ import annotations
 import builtins
 import signal
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
+from inspect import signature
+from numbers import Real
+from operator import index
 from typing import Any, Literal
 
+from tensorkeep.api.save import save
 from tensorkeep.errors import (
     CorruptError,
     FormatError,
@@ -20,29 +25,28 @@ from tensorkeep.errors import (
 )
 from tensorkeep.files.places import Path, StorageOptions, name_of
 from tensorkeep.training import OWN_KEY
-from tensorkeep.training.checkpointer.arguments import (
-    Metrics,
-    checked_metrics,
-    checked_step,
-    options_of_save,
+from tensorkeep.training.background import Background, Termination
+from tensorkeep.training.checkpointer.directory import History, Resumption, RunDirectory
+from tensorkeep.training.checkpointer.retention import (
+    Choice,
+    Housekeeping,
+    Retention,
+    Wanted,
+    choose,
 )
-from tensorkeep.training.checkpointer.background import Background
-from tensorkeep.training.checkpointer.directory import RunDirectory
-from tensorkeep.training.checkpointer.history import History, Resumption
-from tensorkeep.training.checkpointer.housekeeping import Housekeeping
-from tensorkeep.training.checkpointer.resume_point import Choice, Wanted, choose
-from tensorkeep.training.checkpointer.retention import Retention
-from tensorkeep.training.checkpointer.save_warnings import SaveWarnings
-from tensorkeep.training.checkpointer.sigterm import Termination
 from tensorkeep.training.reports import ListedCheckpoint, Restored
+from tensorkeep.training.stores.base import Header, NonFinite
 from tensorkeep.training.stores.data_loader import plain_loader_faults
+from tensorkeep.training.stores.file import Stores
 from tensorkeep.training.stores.frozen import FrozenBase
 from tensorkeep.training.stores.ranks import Ranks
-from tensorkeep.training.stores.registry import Stores
 from tensorkeep.training.stores.restoring import Restoring
-from tensorkeep.training.stores.stateful import LiveState, has_state
+from tensorkeep.training.stores.state import LiveState, has_state
 
 _MOST_ATTEMPTS = 100  # at restoring beside a trainer that prunes
+Metrics = Mapping[str, Any] | None
+_SAVE_OPTIONS = frozenset(signature(save).parameters) - {"obj", "f"}
+_KEPT = "The last finite checkpoint is kept, on top of keep_last"
 
 
 class Checkpointer:
@@ -270,3 +274,82 @@ def _omissions(choice: Choice, done: Restoring, objects: dict[str, Any]) -> Iter
 def _warn(messages: Iterable[str]) -> None:
     for message in messages:
         warnings.warn(printable(message), TensorkeepWarning, stacklevel=3)
+
+
+def checked_metrics(metrics: Metrics, ranked_by: str | None) -> dict[str, Any]:
+    if not isinstance(metrics, Mapping | None):
+        raise UsageError(f"metrics is a dict of names and numbers, not {metrics!r:.80}")
+    plain: dict[str, Any] = _plain(metrics or {})
+    if not isinstance(ranked := plain.get(ranked_by or ""), Real | None):
+        raise UsageError(f"the metric {ranked_by!r} is not one number: {ranked!r}")
+    return plain
+
+
+def options_of_save(given: Mapping[str, Any]) -> list[str]:
+    """The names that seem to be meant for `tensorkeep.save`."""
+    return [name for name, value in given.items() if _is_option(name, value)]
+
+
+def _is_option(name: str, value: Any) -> bool:
+    if name not in _SAVE_OPTIONS or has_state(value):
+        return False
+    # These are also ordinary words for parts of a run, so only the option's own values count.
+    if name in ("target", "arrays"):
+        return isinstance(value, str)
+    return name != "progress" or isinstance(value, bool) or callable(value)
+
+
+def checked_step(step: Any) -> int:
+    with suppress(TypeError):
+        if index(step) >= 0:
+            return index(step)
+    raise UsageError(f"a step is a whole number from 0 up, not {step!r:.80}")
+
+
+def _plain(metric: Any) -> Any:
+    if hasattr(metric, "full_tensor"):  # a DTensor, of which this rank may have a partial sum
+        metric = metric.full_tensor()
+    if hasattr(metric, "tolist"):
+        metric = metric.item() if all(count == 1 for count in metric.shape) else metric.tolist()
+    if isinstance(metric, Mapping):
+        return {str(name): _plain(value) for name, value in metric.items()}
+    if isinstance(metric, list | tuple):
+        return [_plain(value) for value in metric]
+    if metric is None or type(metric) in (bool, int, float, str):
+        return metric
+    raise UsageError("metrics are numbers and text", f"Save {metric!r:.80} as a value of its own")
+
+
+class SaveWarnings:
+    def __init__(self, retention: Retention) -> None:
+        self.pending: list[str] = []
+        self._retention = retention
+        self._doubts_metric = retention.keep_best > 0  # until metrics show how it is spelled
+        self._masks: frozenset[str] = frozenset()  # tensors that were infinite from the start
+
+    def about_call(self, header: Header, options: list[str]) -> Iterator[str]:
+        if options:
+            yield (
+                f"Checkpointer.save has none of the options of tensorkeep.save, so it stored "
+                f"{listing(options)} among the values. If that is intended, use another name"
+            )
+        if header.metrics and self._doubts_metric:
+            self._doubts_metric = False
+            if self._retention.metric not in header.metrics:
+                yield (
+                    f"the metrics {listing(header.metrics)} lack {self._retention.metric!r}, so "
+                    "this checkpoint will not be kept as one of the best"
+                )
+        for name in self._retention.non_finite_metrics(header):
+            value = str(header.metrics[name]).replace("nan", "NaN")
+            yield f"the metric {name!r} is {value} at step {header.step}. {_KEPT}"
+
+    def note_weights(self, found: NonFinite, usual: int | None) -> None:
+        if usual is None or found.count <= usual:
+            self._masks = found.infinite
+        if paths := sorted(found.nan | (found.infinite - self._masks)):
+            self.pending.append(f"{listing(paths, 3)} held NaN or infinity when saved. {_KEPT}")
+
+    def take(self) -> list[str]:
+        taken, self.pending = self.pending, []
+        return taken

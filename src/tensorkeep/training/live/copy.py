@@ -23,9 +23,8 @@ from tensorkeep.formats.document import Document
 from tensorkeep.frameworks.capture import capture
 from tensorkeep.frameworks.gate import Trust
 from tensorkeep.frameworks.torch import to_torch
-from tensorkeep.frameworks.torch.accelerators import copy_in
-from tensorkeep.frameworks.torch.ring import queues_copies
-from tensorkeep.frameworks.torch.upload import Upload, upload
+from tensorkeep.frameworks.torch.accelerators import copy_in, queues_copies
+from tensorkeep.frameworks.torch.transfers import Upload, upload
 from tensorkeep.training.live.meta import is_strided
 from tensorkeep.training.live.shards import local_parts
 

@@ -1,26 +1,89 @@
-"""What the Checkpointer needs of a way to keep checkpoints. Which ones to keep is not its job."""
+"""What the Checkpointer needs of a way to store checkpoints, and what each says about itself."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tensorkeep.core.tree.nodes import Node
-from tensorkeep.errors import MismatchError, listing
+import numpy as np
+
+from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.core.tree.nodes import Node, Table
+from tensorkeep.core.tree.paths import paths_by_storage
+from tensorkeep.errors import FormatError, MismatchError, UsageError, listing
 from tensorkeep.files.places import StorageOptions
 from tensorkeep.formats.document import Document
+from tensorkeep.training import OWN_KEY
+from tensorkeep.training.background import Snapshots
 from tensorkeep.training.live.copy import read
-from tensorkeep.training.stores.devices import Relocation
-from tensorkeep.training.stores.header import Header
-from tensorkeep.training.stores.non_finite import NonFinite
-from tensorkeep.training.stores.numpy_scalars import with_numpy_scalars
-from tensorkeep.training.stores.random_state import set_random_state
+from tensorkeep.training.stores.devices import Relocation, set_random_state
 from tensorkeep.training.stores.ranks import Ranks
 from tensorkeep.training.stores.restoring import Restoring
-from tensorkeep.training.stores.snapshot import Snapshots
-from tensorkeep.training.stores.stateful import LiveState
+from tensorkeep.training.stores.state import LiveState, with_numpy_scalars
+
+_VERSION = 1
+OWN_FIELDS = ("version", "id", "objects", "rollbacks", "non_finite", "serial", "abandoned")
+
+# For a checkpoint's id, how often it was abandoned or resumed after that. Odd means abandoned.
+# Counts only grow, so records from several folders merge by their maximum, without any clock.
+Rollbacks = dict[str, int]
+# The bits of infinity. Without the sign, every finite number is below that and every NaN above.
+_INFINITY = {
+    "float8_e5m2": 0x7C,
+    "float16": 0x7C00,
+    "bfloat16": 0x7F80,
+    **dict.fromkeys(("float32", "complex64"), 0x7F80 << 16),
+    **dict.fromkeys(("float64", "complex128"), 0x7FF0 << 48),
+}
+_CHUNK = 1 << 20  # small enough to stay in the cache between the passes over it
+
+
+@dataclass(frozen=True)
+class Header:
+    step: int
+    metrics: dict[str, Any]
+    id: str  # the same in every copy of it, in whatever folder
+    objects: tuple[str, ...]  # the names that hold state; the other names are plain values
+    rollbacks: Rollbacks | None  # all that were known when it was saved; None from version 0.1.0
+    serial: int  # counts the saves in its folder
+    abandoned: tuple[int, ...]  # serials, which is how 0.1.0 records a rollback
+    non_finite: int = 0  # how many tensors of its weights hold a NaN or an infinity
+
+    def entries(self) -> dict[str, Any]:
+        """As plain data, to stand beside the user's entries."""
+        fields = {"version": _VERSION, **vars(self)}
+        own = {name: fields[name] for name in OWN_FIELDS}
+        return {"step": self.step, "metrics": self.metrics, OWN_KEY: own}
+
+    @classmethod
+    def of(cls, entries: Any) -> Header | None:
+        """The reverse of `entries`, or None if a Checkpointer did not write them."""
+        own = entries.get(OWN_KEY) if isinstance(entries, dict) else None
+        if not isinstance(own, dict) or "serial" not in own:
+            return None
+        if own.get("version") != _VERSION:
+            raise UsageError("a newer tensorkeep wrote this checkpoint", "Upgrade to restore it")
+        try:
+            step, serial = int(entries["step"]), int(own["serial"])
+            return cls(
+                step=step,
+                metrics=dict(entries["metrics"]),
+                id=str(own.get("id", f"{step}-{serial}")),
+                objects=tuple(map(str, own["objects"])),
+                rollbacks=checked_rollbacks(own["rollbacks"]) if "rollbacks" in own else None,
+                serial=serial,
+                abandoned=tuple(map(int, own["abandoned"])),
+                non_finite=int(own.get("non_finite", 0)),
+            )
+        except (LookupError, TypeError, ValueError, OverflowError) as error:
+            raise FormatError(f"its step and metrics cannot be read ({error!r})") from None
+
+
+def checked_rollbacks(saved: Any) -> Rollbacks:
+    return {str(name): int(count) for name, count in dict(saved).items()}
 
 
 class StoredState(NamedTuple):
@@ -139,3 +202,45 @@ def equal_shares(sizes: Mapping[Any, int], count: int) -> list[list[Any]]:
         shares[(before + size // 2) * count // total].append(item)
         before += size
     return shares
+
+
+@dataclass(frozen=True)
+class NonFinite:
+    """The paths of such tensors."""
+
+    nan: frozenset[str] = frozenset()
+    infinite: frozenset[str] = frozenset()
+
+    @property
+    def count(self) -> int:
+        return len(self.nan | self.infinite)
+
+    @classmethod
+    def among(cls, trees: Iterable[tuple[str, Node]]) -> NonFinite:
+        nan: set[str] = set()
+        infinite: set[str] = set()
+        for name, tree in trees:
+            excesses = {view: _excess(view) for view in Table.of(tree).views}
+            found = {view: excess for view, excess in excesses.items() if excess >= 0}
+            paths = paths_by_storage({name: tree}) if found else {}
+            for view, excess in found.items():
+                (nan if excess else infinite).add(paths.get(view.storage, [name])[0])
+        return cls(frozenset(nan), frozenset(infinite))
+
+    @classmethod
+    def joined(cls, parts: list[NonFinite]) -> NonFinite:
+        nan = frozenset(path for part in parts for path in part.nan)
+        return cls(nan, frozenset(path for part in parts for path in part.infinite))
+
+
+def _excess(tensor: Tensor) -> int:
+    """Negative if all values are finite, 0 if there is an infinity, and positive for a NaN."""
+    infinity, word = _INFINITY.get(tensor.dtype.name), tensor.dtype.word
+    if infinity is None or tensor.is_meta:
+        return -1
+    largest = 0
+    for chunk in tensor.row_major().chunks(_CHUNK):
+        bits = np.frombuffer(chunk, f"u{word}")
+        bits &= np.iinfo(bits.dtype).max >> 1
+        largest = max(largest, int(bits.max()))
+    return largest - infinity

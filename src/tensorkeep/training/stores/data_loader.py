@@ -14,7 +14,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from tensorkeep.training import OWN_KEY
-from tensorkeep.training.stores.random_state import random_state, set_random_state
+from tensorkeep.training.stores.devices import random_state, set_random_state
 
 
 def is_stateful_loader(obj: object) -> bool:

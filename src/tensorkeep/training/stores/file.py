@@ -1,24 +1,31 @@
-"""Keeps each checkpoint as one ordinary `.pt` file."""
+"""Stores each checkpoint as one ordinary `.pt` file, and chooses between that and a folder."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.errors import FormatError, TensorkeepError
-from tensorkeep.files.places import open_sink, remove
+from tensorkeep.files.places import StorageOptions, open_sink, remove
 from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.training import OWN_KEY
-from tensorkeep.training.stores.base import CheckpointStore, StoredState, equal_shares
-from tensorkeep.training.stores.header import Header
-from tensorkeep.training.stores.non_finite import NonFinite
-from tensorkeep.training.stores.random_state import random_state
-from tensorkeep.training.stores.stateful import LiveState
-from tensorkeep.training.stores.weights_only import plain_tree
+from tensorkeep.training.stores.base import (
+    CheckpointStore,
+    Header,
+    NonFinite,
+    StoredState,
+    Verification,
+    equal_shares,
+)
+from tensorkeep.training.stores.devices import random_state
+from tensorkeep.training.stores.ranks import Ranks
+from tensorkeep.training.stores.state import LiveState, plain_tree
+
+_T = TypeVar("_T")
 
 
 class FileStore(CheckpointStore):
@@ -73,3 +80,34 @@ class FileStore(CheckpointStore):
         del states["step"], states["metrics"]
         own = states.pop(OWN_KEY)
         return StoredState(states, own.get("notes"), own.get("random"))
+
+
+class Stores:
+    def __init__(self, ranks: Ranks, allow: Any, storage_options: StorageOptions) -> None:
+        self._ranks = ranks
+        self._allow = allow
+        self._options = storage_options
+        self._made: dict[str, CheckpointStore] = {
+            FileStore.suffix: FileStore(ranks, allow, storage_options)
+        }
+
+    def for_suffix(self, suffix: str) -> CheckpointStore:
+        if suffix not in self._made:
+            from tensorkeep.training.stores.sharded import ShardedStore
+
+            self._made[suffix] = ShardedStore(self._ranks, self._allow, self._options)
+        return self._made[suffix]
+
+    def for_writing(self) -> CheckpointStore:
+        return self.for_suffix("" if self._ranks.count > 1 else FileStore.suffix)
+
+    def decide(self, decision: Callable[[], _T]) -> _T:
+        """Rank 0's decision, on every rank. The others help with whatever it verifies for that."""
+        return self._ranks.lead(decision, self._verify_share)
+
+    def close(self) -> None:
+        for store in self._made.values():
+            store.close()
+
+    def _verify_share(self, task: Verification) -> None:
+        self.for_suffix(task.suffix).verify_share(task.path, task.share)

@@ -23,7 +23,7 @@ from tensorkeep.training.live.name_alignment import NameAlignment
 from tensorkeep.training.live.subclasses import is_dtensor
 from tensorkeep.training.model.dry_run import call_leniently
 from tensorkeep.training.stores.ranks import Ranks
-from tensorkeep.training.stores.stateful import LiveState
+from tensorkeep.training.stores.state import LiveState
 
 Digests = dict[str, str]  # by key in the state dict
 _SAMPLES = 256

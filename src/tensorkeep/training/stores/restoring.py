@@ -25,11 +25,10 @@ from tensorkeep.training.optimizer.internals import Snapshot, live_parameters
 from tensorkeep.training.optimizer.restore import OptimizerLoading
 from tensorkeep.training.reports import LoadReport, OptimizerReport
 from tensorkeep.training.stores.data_loader import is_stateful_loader, restore_loader, unwrap_loader
-from tensorkeep.training.stores.devices import Relocation
+from tensorkeep.training.stores.devices import Relocation, random_state, set_random_state
 from tensorkeep.training.stores.frozen import Digests, compare_base
-from tensorkeep.training.stores.random_state import random_state, set_random_state
 from tensorkeep.training.stores.ranks import Ranks
-from tensorkeep.training.stores.stateful import models_of
+from tensorkeep.training.stores.state import models_of
 
 _NO_REFUSALS = (TensorkeepError, OSError, MemoryError, torch.OutOfMemoryError, Warning)
 

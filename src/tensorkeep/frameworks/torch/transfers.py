@@ -6,6 +6,11 @@ device copies the other. So there is one wait for each batch, however many tenso
 
 from __future__ import annotations
 
+import mmap
+import os
+import threading
+import warnings
+import weakref
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,16 +21,18 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tensorkeep.core.progress import Meter
+from tensorkeep.core.tensors.storage import DerivedStorage, Storage
+from tensorkeep.errors import TensorkeepWarning
+from tensorkeep.files.filling import fill
 from tensorkeep.files.memory import memory_at
+from tensorkeep.files.parts import InParts
+from tensorkeep.frameworks.torch.accelerators import copy_in, copy_out, device_of, queues_copies
 
 BATCH = 64 << 20  # a power of two, to which torch would round a pinned buffer up
 _BUFFERS = 2
 _ALIGNMENT = 64
-
-
-def queues_copies(device: torch.device) -> bool:
-    """Whether torch itself makes non-blocking copies between pinned memory and such a device."""
-    return device.type in ("cuda", "xpu", "mtia", torch._C._get_privateuse1_backend_name())
+_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 
 
 class Part(NamedTuple):
@@ -57,7 +64,9 @@ class Ring:
         total = self.starts.pop()
         self.batch_size = BATCH
         self.batches = range(-(-total // BATCH))
-        self._buffers = [_pinned(min(total, BATCH), devices[0]) for _ in self.batches[:_BUFFERS]]
+        self._buffers = [
+            _pinned_tensor(min(total, BATCH), devices[0]) for _ in self.batches[:_BUFFERS]
+        ]
         self._streams = {device: _Stream(device) for device in set(devices)}
 
     def __enter__(self) -> Ring:
@@ -158,9 +167,141 @@ def _side_stream(device: torch.device) -> torch.Stream:
     return torch.Stream(device)
 
 
-def _pinned(size: int, device: torch.device) -> torch.Tensor:
+def _pinned_tensor(size: int, device: torch.device) -> torch.Tensor:
     """From torch's cache, so that only the first transfer pays for pinning."""
     with torch.inference_mode(False), getattr(torch, device.type).device(device):
         with suppress(RuntimeError):
             return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
         return torch.empty(size, dtype=torch.uint8, device="cpu")  # slower, but just as right
+
+
+@contextmanager
+def downloading(storages: Sequence[Storage]) -> Iterator[list[Storage]]:
+    """`storages`, to be read within the block. Any order is right, and the given one is fast."""
+    devices: dict[Storage, torch.device] = {
+        storage: device
+        for storage in storages
+        if (device := device_of(storage)) and storage.nbytes and queues_copies(device)
+    }
+    if not devices:
+        yield list(storages)
+        return
+    with Ring([storage.nbytes for storage in devices], list(devices.values())) as ring:
+        download = _Download(ring, list(devices))
+        fetched = {
+            storage: DownloadedStorage(storage, download, start)
+            for storage, start in zip(devices, ring.starts, strict=True)
+        }
+        yield [fetched.get(storage, storage) for storage in storages]
+
+
+class DownloadedStorage(DerivedStorage):
+    __slots__ = ("_download", "_start")
+
+    def __init__(self, parent: Storage, download: _Download, start: int) -> None:
+        super().__init__(parent, parent.nbytes, parent.dtype)
+        self._download, self._start = download, start
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self._download.read_into(self._start + offset, out)
+
+
+class _Download:
+    def __init__(self, ring: Ring, storages: list[Storage]) -> None:
+        self._ring, self._storages = ring, storages
+        self._started: dict[int, int] = {}  # the batch in each slot
+        self._lock = threading.Lock()
+
+    def read_into(self, position: int, out: memoryview) -> None:
+        with self._lock:
+            while out:
+                batch, skip = divmod(position, self._ring.batch_size)
+                for wanted in self._ring.batches[batch : batch + 2]:
+                    self._start(wanted)
+                piece = self._ring.wait(batch)[skip : skip + len(out)]
+                out[: len(piece)] = piece
+                position, out = position + len(piece), out[len(piece) :]
+
+    def _start(self, batch: int) -> None:
+        slot = self._ring.slot(batch)
+        if self._started.pop(slot, None) != batch:
+            self._ring.start(batch, self._ring.parts(batch), self._copy)
+        self._started[slot] = batch
+
+    def _copy(self, part: Part) -> None:
+        copy_out(self._storages[part.number], part.offset, part.buffer, non_blocking=True)
+
+
+class Upload(NamedTuple):
+    storage: Storage
+    dtype: torch.dtype  # of the storage's elements
+    target: torch.Tensor  # takes them in row-major order; `queues_copies` holds for its device
+
+
+def upload(uploads: Sequence[Upload], *, verify: bool = True, meter: Meter | None = None) -> None:
+    """When this returns, the values have arrived and any stream may use them."""
+    if not uploads:
+        return
+    readings = [InParts(each.storage) for each in uploads]
+
+    def copy(part: Part) -> None:
+        _, dtype, target = uploads[part.number]
+        copy_in(part.buffer.view(dtype), target, part.offset // dtype.itemsize, non_blocking=True)
+
+    sizes = [each.storage.nbytes for each in uploads]
+    with Ring(sizes, [each.target.device for each in uploads]) as ring:
+        for batch in ring.batches:
+            parts = ring.parts(batch)
+            reads = (read for p in parts for read in readings[p.number].at(p.offset, p.memory))
+            fill(reads, verify=verify, meter=meter)
+            for part in parts if verify else ():
+                readings[part.number].confirm_if_read()
+            ring.start(batch, parts, copy)
+
+
+class PinnedBuffer:
+    """`size` bytes for copies from CUDA devices. They are usable even if pinning fails."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        # Shared pages, like those that CUDA allocates itself. Private ones would be copied by each
+        # fork, as of a data loader's workers, or would part from those that the device writes to.
+        pages = mmap.mmap(-1, size)
+        with torch.inference_mode(False):
+            self.tensor = torch.frombuffer(pages, dtype=torch.uint8)
+        self._unpin = None
+        if _pin(self.tensor, device):
+            self._unpin = weakref.finalize(self, _unpin, self.tensor, device, os.getpid())
+            self._unpin.atexit = False  # CUDA may be gone by then
+
+    @property
+    def is_pinned(self) -> bool:
+        return self._unpin is not None
+
+    def release(self) -> None:
+        """No copy may be running. The bytes stay readable for whoever still holds `tensor`."""
+        if self._unpin:
+            self._unpin()
+
+
+def _pin(tensor: torch.Tensor, device: torch.device) -> bool:
+    if (runtime := torch.cuda.cudart()) is None:
+        return False
+    with torch.cuda.device(device):  # or the call would make a context on device 0
+        status = int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.numel(), _PORTABLE))
+    if status:
+        # CUDA reports the failure once more, at the next kernel, which would be the user's.
+        with suppress(RuntimeError):
+            torch.ones(1, device=device)
+        warnings.warn(
+            f"CUDA could not pin {tensor.numel():,} bytes of memory (error {status}), so each save "
+            "will pause training for longer",
+            TensorkeepWarning,
+            stacklevel=2,
+        )
+    return not status
+
+
+def _unpin(tensor: torch.Tensor, device: torch.device, process: int) -> None:
+    if process == os.getpid():  # a forked child must not call CUDA
+        with torch.cuda.device(device):
+            torch.cuda.cudart().cudaHostUnregister(tensor.data_ptr())

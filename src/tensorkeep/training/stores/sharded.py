@@ -8,35 +8,64 @@ lowest rank that has the same, and an object whose home is not rank 0 is stored 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.state_dict_saver import save
+from torch.distributed.tensor import DTensor
 
-from tensorkeep.core.tree.nodes import Node
+from tensorkeep.api.realize import realize
+from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.distributed.folder import existing_folder
-from tensorkeep.distributed.reader import Reader
+from tensorkeep.distributed.reader import LoadPlanner, Reader
 from tensorkeep.distributed.writer import Writer
-from tensorkeep.errors import CorruptError, TensorkeepWarning, about, listing
+from tensorkeep.errors import CorruptError, FormatError, TensorkeepWarning, about, listing
 from tensorkeep.files import places
+from tensorkeep.files.folders import Folder
+from tensorkeep.files.places import StorageOptions
 from tensorkeep.formats.document import Document, ReadOptions
-from tensorkeep.sharded.dcp import read_flat
-from tensorkeep.sharded.dcp_index import METADATA
+from tensorkeep.frameworks.gate import Trust
+from tensorkeep.frameworks.torch import to_torch
+from tensorkeep.sharded.assembly import coverage_fault
+from tensorkeep.sharded.dcp import (
+    DataFiles,
+    check_apart,
+    index_names,
+    naming_damage,
+    read_flat,
+    read_indexes,
+)
+from tensorkeep.sharded.dcp_index import METADATA, Extent, Index, Sharded
 from tensorkeep.training import OWN_KEY
-from tensorkeep.training.stores.base import CheckpointStore, StoredState
-from tensorkeep.training.stores.header import OWN_FIELDS, Header
-from tensorkeep.training.stores.non_finite import NonFinite
-from tensorkeep.training.stores.random_state import random_state
-from tensorkeep.training.stores.sharded import extents
-from tensorkeep.training.stores.sharded.flatten import Entries, KeyPath, filled, is_sharded
-from tensorkeep.training.stores.sharded.planner import SnapshotPlanner
-from tensorkeep.training.stores.sharded.replicas import fingerprint, homes_of
-from tensorkeep.training.stores.sharded.resharding import read_shards
-from tensorkeep.training.stores.stateful import LiveState
+from tensorkeep.training.live.shards import local_parts
+from tensorkeep.training.model.dry_run import call_leniently
+from tensorkeep.training.optimizer.internals import PRE_HOOKS, innermost
+from tensorkeep.training.stores.base import (
+    OWN_FIELDS,
+    CheckpointStore,
+    Header,
+    NonFinite,
+    StoredState,
+    equal_shares,
+)
+from tensorkeep.training.stores.devices import parameters_of, random_state
+from tensorkeep.training.stores.sharded_entries import (
+    Entries,
+    KeyPath,
+    SnapshotPlanner,
+    filled,
+    fingerprint,
+    homes_of,
+    is_sharded,
+)
+from tensorkeep.training.stores.state import LiveState
+
+Share = list[tuple[Extent, str]]  # each with the name of its entry
 
 
 class ShardedStore(CheckpointStore):
@@ -55,16 +84,16 @@ class ShardedStore(CheckpointStore):
 
     def header(self, path: str) -> Header | None:
         own = {f"{OWN_KEY}.{field}": field for field in OWN_FIELDS}
-        values = extents.read_values(path, self._options, ["step", "metrics", *own])
+        values = _read_values(path, self._options, ["step", "metrics", *own])
         values[OWN_KEY] = {field: values[name] for name, field in own.items() if name in values}
         with about(places.name_of(path)):
             return Header.of(values)
 
     def shares(self, path: str, count: int) -> list[Any]:
-        return extents.shares(path, self._options, count)
+        return _shares(path, self._options, count)
 
     def verify_share(self, path: str, share: Any) -> None:
-        extents.verify(path, self._options, share)
+        _verify(path, self._options, share)
 
     def delete(self, path: str) -> None:
         # The index first, so that no part passes for the whole.
@@ -178,3 +207,118 @@ def _outlines(tree: dict[str, Node], rank: int) -> tuple[int, dict[str, Node]]:
         return ranks, {name: tree[_name(home, "outlines")][name] for name, home in homes.items()}
     except (LookupError, TypeError, ArithmeticError) as error:
         raise CorruptError(f"its record of the ranks is damaged ({error!r:.200})") from None
+
+
+def _read_values(path: str, options: StorageOptions, names: Iterable[str]) -> dict[str, Any]:
+    """The plain values that it has of these."""
+    with _folder(path, options) as folder:
+        entries = _index(folder).entries
+        wanted = {name: entry for name in names if isinstance(entry := entries.get(name), Extent)}
+        values = {}
+        with closing(DataFiles(folder, wanted.values(), 0)) as files:
+            for name, extent in wanted.items():
+                with naming_damage(name, extent):
+                    values[name] = realize(files.tree_of(extent), Trust(None, ()))
+        return values
+
+
+def _shares(path: str, options: StorageOptions, count: int) -> list[Share]:
+    """Check the index, and divide all that it lists, so that no other rank needs to read it.
+
+    Shares follow the files, so a rank gets about its own file where all wrote equally much. What
+    one rank wrote for all, as under DDP, is spread over all.
+    """
+    with _folder(path, options) as folder:
+        index = _index(folder)
+        check_apart(index.extents())
+        listed: Share = []
+        for name, entry in index.entries.items():
+            if not isinstance(entry, Sharded):
+                listed.append((entry, name))
+            elif fault := coverage_fault(entry.shape, entry.shards):
+                raise CorruptError(fault, paths=[name])
+            else:
+                listed += [(extent, name) for extent in entry.shards.values()]
+    # By length first, so that the file of rank 2 comes before that of rank 10.
+    listed.sort(key=lambda item: (len(item[0].file), item[0].file, item[0].offset))
+    return equal_shares({item: item[0].length for item in listed}, count)
+
+
+def _verify(path: str, options: StorageOptions, share: Share) -> None:
+    extents = [extent for extent, _ in share]
+    with _folder(path, options) as folder, closing(DataFiles(folder, extents, 0)) as files:
+        for extent, name in share:
+            with naming_damage(name, extent):
+                if extent.crc is not None:
+                    files.bytes_of(extent)
+                else:
+                    for storage in Table.of(files.tree_of(extent)).by_storage():
+                        storage.verify()
+
+
+@contextmanager
+def _folder(path: str, options: StorageOptions) -> Iterator[Folder]:
+    folder = existing_folder(path, options)
+    with about(folder.name):
+        yield folder
+
+
+def _index(folder: Folder) -> Index:
+    return read_indexes(folder, index_names(folder.names()))[0]
+
+
+def read_shards(
+    reader: Reader, entries: dict[str, Node], objects: Mapping[str, Any], saved: dict[str, Node]
+) -> dict[str, torch.Tensor]:
+    """This rank's part of each tensor that needs a new DTensor, by its name in `entries`."""
+    names = {id(node): name for name, node in entries.items()}
+    in_place = {name: set(map(id, _filled_in_place(owner))) for name, owner in objects.items()}
+    shards = {
+        names[id(node)]: torch.empty_like(like.detach(), dtype=to_torch(node.dtype))
+        for name, owner in objects.items()
+        for node, like in _counterparts(owner, saved[name])
+        if isinstance(like, DTensor) and type(node) is Tensor and node.shape == like.shape
+        if id(node) in names and not (id(like) in in_place[name] and _can_stream(node, like))
+    }
+    if shards:
+        planner = LoadPlanner(flatten_state_dict=False)
+        planner.set_up_planner(shards, reader.read_metadata())
+        reader.read_data(planner.create_local_plan(), planner)
+    return shards
+
+
+def _filled_in_place(owner: Any) -> list[torch.Tensor]:
+    """A model's tensors, or the parameters whose state an optimizer's load streams."""
+    if isinstance(owner, torch.nn.Module):
+        return [*owner.parameters(), *owner.buffers()]
+    if isinstance(owner, torch.optim.Optimizer) and not vars(innermost(owner)).get(PRE_HOOKS):
+        return parameters_of(owner)
+    return []
+
+
+def _can_stream(node: Tensor, like: DTensor) -> bool:
+    try:
+        return local_parts(like, node) is not None
+    except FormatError:  # its shards are of a class that only torch can read
+        return False
+
+
+def _counterparts(owner: Any, saved: Node) -> Iterator[tuple[Node, Any]]:
+    """Pairs of a saved value and a live one whose sharding it should get."""
+    if isinstance(owner, torch.optim.Optimizer):
+        state = saved.get("state", {}) if isinstance(saved, dict) else {}
+        for index, parameter in enumerate(parameters_of(owner)):
+            yield from ((node, parameter) for node in state.get(index, {}).values())
+        return
+    if isinstance(owner, torch.nn.Module):
+        pairs = [(saved, call_leniently(owner.state_dict, keep_vars=True))]
+    else:
+        pairs = [(saved, owner.state_dict() if hasattr(owner, "state_dict") else None)]
+    while pairs:
+        node, live = pairs.pop()
+        if isinstance(node, dict) and isinstance(live, Mapping):
+            pairs += [(value, live.get(key)) for key, value in node.items()]
+        elif isinstance(node, list | tuple) and isinstance(live, list | tuple):
+            pairs += zip(node, live, strict=False)
+        else:
+            yield node, live

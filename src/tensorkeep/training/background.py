@@ -1,20 +1,29 @@
-"""Copies the storages of a tree into memory of our own, so that training can go on at once."""
+"""Saving while training goes on: a snapshot of the state, a thread that writes it, and SIGTERM.
+
+None of these knows the Checkpointer, so that an integration can use them alone.
+"""
 
 from __future__ import annotations
 
+import os
+import signal
+import threading
+import weakref
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
+from types import FrameType
+from typing import Any
 
 import torch
 
 from tensorkeep.core.compaction import compact_with_table, on_storages
 from tensorkeep.core.tensors.storage import MemoryStorage, MetaStorage, Storage
 from tensorkeep.core.tree.nodes import Node, Table
+from tensorkeep.errors import UsageError
 from tensorkeep.files.memory import fresh_memory_at, memory_at
 from tensorkeep.frameworks.torch.accelerators import copy_out, device_of, live_source
-from tensorkeep.frameworks.torch.download import downloading
-from tensorkeep.frameworks.torch.pinned import PinnedBuffer
+from tensorkeep.frameworks.torch.transfers import PinnedBuffer, downloading
 
 _ALIGNMENT = 64
 _WORTH_THREADS = 256 << 10  # below this, a call into torch costs more than it gains
@@ -112,3 +121,77 @@ def _on_copies(tree: Node, table: Table, places: _Places) -> Node:
         memory = memory_at(buffer.data_ptr() + start, storage.nbytes)
         copies[storage] = MemoryStorage(memory, storage.location, storage.dtype, buffer)
     return on_storages(tree, table, copies)
+
+
+class Background:
+    def __init__(self) -> None:
+        self._running: tuple[threading.Thread, threading.Event] | None = None
+        self._owner = os.getpid()
+        self._failures: list[tuple[int, BaseException]] = []
+        weakref.finalize(self, _raise_unseen, self._failures)  # at the latest when Python exits
+
+    def start(self, job: Callable[[], None]) -> None:
+        """Run `job`, which must be the only one. It runs here if Python is already exiting."""
+        done = threading.Event()
+
+        def work() -> None:
+            try:
+                job()
+            except BaseException as error:
+                self._failures.append((os.getpid(), error))
+            finally:
+                done.set()
+
+        # Not a daemon, so that exit waits for it; but exit looks for such threads only once.
+        thread = threading.Thread(target=work, name="tensorkeep-checkpoint", daemon=False)
+        if threading.main_thread().is_alive():
+            with suppress(RuntimeError):
+                thread.start()
+                self._running, self._owner = (thread, done), os.getpid()
+                return
+        job()
+
+    def finish(self) -> BaseException | None:
+        """Wait for the job, and hand over its failure. A forked child has neither."""
+        self.join()
+        return _take(self._failures)
+
+    def join(self) -> None:
+        if self._running and self._owner == os.getpid():
+            thread, done = self._running
+            done.wait()  # after Ctrl-C in `join`, Python takes a running thread for finished
+            thread.join()
+        self._running = None
+
+
+def _take(failures: list[tuple[int, BaseException]]) -> BaseException | None:
+    process, failure = failures.pop() if failures else (None, None)
+    return failure if process == os.getpid() else None
+
+
+def _raise_unseen(failures: list[tuple[int, BaseException]]) -> None:
+    if failure := _take(failures):
+        raise RuntimeError("tensorkeep could not save the last checkpoint") from failure
+
+
+class Termination:
+    def __init__(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            raise UsageError("only the main thread can handle SIGTERM")
+        self.requested = False
+        self._owner = os.getpid()
+        self._before: Any = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
+        signal.signal(signal.SIGTERM, self._note)
+
+    def close(self) -> None:
+        """Put the earlier handler back, and let it have a signal that nobody has acted on."""
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and signal.getsignal(signal.SIGTERM) == self._note:
+            signal.signal(signal.SIGTERM, self._before)
+            if self.requested:
+                signal.raise_signal(signal.SIGTERM)
+
+    def _note(self, _: int, __: FrameType | None) -> None:
+        self.requested = True
+        if os.getpid() != self._owner:  # a forked worker has no loop that would notice
+            self.close()

@@ -1,1 +1,0 @@
-"""The store for several ranks, on top of `torch.distributed.checkpoint`."""
