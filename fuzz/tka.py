@@ -21,10 +21,10 @@ def stored(data):
 def archives():
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch("tensorkeep.archiving.tka.listing.zstd", compress=stored),
-        mock.patch("tensorkeep.archiving.tka.file_map.zstd", compress=stored),
+        mock.patch("tensorkeep.archiving.tka.contents.compress", stored),
+        mock.patch("tensorkeep.archiving.tka.chunks.compress", stored),
         mock.patch("tensorkeep.archiving.streams._SMALL_VALUES", 16),
-        mock.patch("tensorkeep.archiving.tensors.WORTH_OPENING", 0),
+        mock.patch("tensorkeep.archiving.streams.WORTH_OPENING", 0),
     ):
         tensorkeep.archive(write_every_transform(Path(folder), (16, 16)), stream := io.BytesIO())
     yield "tka", stream.getvalue()

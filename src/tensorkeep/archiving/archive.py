@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tensorkeep.archiving.additions import Additions, introduce
-from tensorkeep.archiving.coder import Coder
-from tensorkeep.archiving.comparison import compare
-from tensorkeep.archiving.copies import begin_alike
-from tensorkeep.archiving.originals import Originals
+from tensorkeep.archiving.coder import Coder, series_of, step_order
+from tensorkeep.archiving.decoding import Comparison, checksum_of, compare
+from tensorkeep.archiving.originals import GrowingFile, Original, Originals, remove_originals
 from tensorkeep.archiving.pipeline import Pipeline
-from tensorkeep.archiving.plain_file import GrowingFile
-from tensorkeep.archiving.removal import remove_originals
 from tensorkeep.archiving.staging import Staging
-from tensorkeep.archiving.tensors import TensorFinder
-from tensorkeep.archiving.tka.contents import Contents
-from tensorkeep.archiving.tka.listing import Item
-from tensorkeep.archiving.tka.writer import Writer
+from tensorkeep.archiving.streams import WORTH_OPENING, TensorFinder, divide
+from tensorkeep.archiving.tka.archive import TkaArchive, healed_text
+from tensorkeep.archiving.tka.chunks import FileMap
+from tensorkeep.archiving.tka.contents import Contents, Item, Writer, backup_name, is_archive
 from tensorkeep.core.progress import Meter, Progress
 from tensorkeep.core.report import (
     Line,
@@ -30,7 +27,7 @@ from tensorkeep.core.report import (
     size_text,
     table,
 )
-from tensorkeep.errors import UnsavableError, UsageError, about, listing
+from tensorkeep.errors import CorruptError, UnsavableError, UsageError, about, listing
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Path, Place, StorageOptions
 from tensorkeep.files.sources import Source
@@ -101,6 +98,8 @@ def archive(
     decoded and compared with the originals before it is committed, atomically and durably.
 
     Args:
+        folder: It may also be an archive, whose files are then stored anew. That gives a sound
+            copy of one that parity had to heal.
         add: Add to `dst` if it exists. Its files stay, and are not coded again. Where a file has
             changed, the earlier version is kept as `NAME.~1~`.
         remove: Then delete each original that is proven to be in the archive and is unchanged.
@@ -109,7 +108,7 @@ def archive(
     Destination(dst, storage_options).require_free(force or add)
     staging = Staging(dst, storage_options)
     with ExitStack() as stack:
-        top = stack.enter_context(_open_top(folder, storage_options))
+        top = stack.enter_context(closing(open_place(folder, storage_options)))
         _check_request(top, staging, add=add, remove=remove)
         originals = stack.enter_context(closing(Originals.below(top, staging.path)))
         stack.enter_context(about(staging.name))
@@ -117,7 +116,7 @@ def archive(
         sizes = [each.item.size for each in originals.by_name.values()]
         meter = Meter(progress, 2 * sum(sizes), "Archiving")  # each is coded and read back
         additions = Additions.of(originals, old, force, meter)
-        if old and not (additions.to_code or additions.to_list or remove):
+        if old and not (additions.to_code or additions.to_list or remove or old.frames.healed):
             stored = _Stored(old.items, old.source.size, [], set())
         else:
             with staging.writing(confirm=remove) as file:
@@ -138,7 +137,7 @@ def archive(
         kept=kept,
         backups=additions.backups,
         complete=not (stored.changed or kept),
-        notes=list(_notes(originals)),
+        notes=list(_notes(originals, old)),
     )
 
 
@@ -149,14 +148,9 @@ class _Stored(NamedTuple):
     equal: set[str]  # to their originals, when they were read back
 
 
-def _open_top(folder: Path, storage_options: StorageOptions) -> Folder:
-    if isinstance(top := open_place(folder, storage_options), Folder):
-        return top
-    top.close()
-    raise UsageError("it is not a folder", "Name the folder that holds the run", file=top.name)
-
-
-def _check_request(top: Folder, staging: Staging, *, add: bool, remove: bool) -> None:
+def _check_request(top: Folder | Source, staging: Staging, *, add: bool, remove: bool) -> None:
+    if isinstance(top, Source) and not is_archive(top):
+        raise UsageError("it is not a folder", "Name the folder that holds the run", file=top.name)
     if remove and type(top) is not Folder:
         cause = "only files on a local disk can be removed safely, since a change to them shows"
         raise UsageError(cause, "Archive without --remove, and delete them yourself", file=top.name)
@@ -171,7 +165,7 @@ def _store(
     old: Contents | None,
     meter: Meter,
 ) -> _Stored:
-    writer = Writer(file, old)
+    writer = Writer(file, file, old)
     writer.record([*additions.to_list, *(each.item for each in additions.to_code)])
     with Pipeline() as pipeline:
         coder, finder = Coder(writer, file, pipeline, meter), TensorFinder(originals.reading)
@@ -182,8 +176,8 @@ def _store(
     writer.finish()
     changed = sorted(coder.changed)
     del coder  # its tables are large, and reading back has its own
-    if old and old.index and not begin_alike(old.source, file, old.index.offset):
-        raise _unsound("its copy of the old archive differs")
+    if checksum_of(file) != writer.crc:
+        raise _unsound("the disk gives back other bytes than were written")
     names = {each.item.name for each in additions.to_code}.difference(changed)
     equal = _read_back(file, writer.items, names, originals, meter)
     return _Stored(writer.items, file.size, changed, equal)
@@ -223,8 +217,94 @@ def _remove(
     return removed, sorted(files.difference(removed, stored.changed))
 
 
-def _notes(originals: Originals) -> Iterator[str]:
+def _notes(originals: Originals, old: Contents | None) -> Iterator[str]:
+    if old and (healed := healed_text(old)):
+        yield f"{healed}, as the archive was added to"
     items = (each.item for each in originals.by_name.values())
     outward = [item.name for item in items if item.is_link and item.target_inside is None]
     if outward:
         yield f"only links are stored for {listing(outward, 4)}, which lead out of the folder"
+
+
+@dataclass
+class Additions:
+    to_code: list[Original] = field(default_factory=list)  # by step
+    to_list: list[Item] = field(default_factory=list)  # which need no new chunks
+    new_files: list[str] = field(default_factory=list)  # with the empty ones
+    present: list[str] = field(default_factory=list)  # files that were found to be there already
+    backups: dict[str, str] = field(default_factory=dict)  # the new name of an earlier version
+
+    @classmethod
+    def of(cls, originals: Originals, old: Contents | None, force: bool, meter: Meter) -> Additions:
+        """With `force`, a file that has changed replaces its earlier version."""
+        additions, items = cls(), old.items if old else {}
+        found = Comparison(set(), {})
+        if old:
+            old.check_expansion(old.items.values())
+            found = compare(old, _comparable(originals, old), originals, meter)
+        taken = ChainMap[str, object](dict(items), dict(originals.by_name))
+        for name, original in originals.by_name.items():
+            now, before = original.item, items.get(name)
+            if before and before.is_folder and not now.is_folder:
+                raise UsageError(
+                    f"{name!r:.200} is a folder in the archive, and is not one now",
+                    "Rename it, or start another archive",
+                )
+            is_present = before and name in found.equal and before.size == now.size
+            if before and is_present:
+                additions.present.append(name)
+                now = now._replace(map=before.map)
+            elif before and before.map and not force and _is_spare(before, now, found):
+                original.may_only_grow = True
+            elif before and before.map and not force:
+                additions.backups[name] = backup = backup_name(name, taken)
+                additions.to_list.append(before._replace(name=backup))
+            if now.is_file and not is_present:
+                additions.new_files.append(name)
+            if now.is_announced:
+                additions.to_code.append(original)
+            elif now != before:
+                additions.to_list.append(now)
+        additions.to_code.sort(key=lambda original: step_order(original.item))
+        return additions
+
+
+def _comparable(originals: Originals, old: Contents) -> list[Item]:
+    """The archived files that an original of the same name may equal, or have grown from."""
+    pairs = ((old.items.get(name), each.item) for name, each in originals.by_name.items())
+    return [a for a, b in pairs if a and a.is_file and b.is_file and a.size <= b.size]
+
+
+def _is_spare(before: Item, now: Item, found: Comparison) -> bool:
+    """Whether the new version holds all of the old, as a log does, or mends a damaged copy."""
+    if before.name in found.damaged:
+        return (before.size, before.mtime_ns) == (now.size, now.mtime_ns)
+    return before.name in found.equal
+
+
+def introduce(old: Contents, names: list[str], coder: Coder) -> None:
+    """Tell `coder` of the old chunks, and of the checkpoints that precede the files in `names`."""
+    newest: dict[str, Item] = {}
+    for item in sorted((item for item in old.items.values() if item.map), key=step_order):
+        with suppress(CorruptError):
+            coder.know(old.map_of(item))
+            if item.size >= WORTH_OPENING:
+                newest.update(dict.fromkeys(series_of(item.name), item))
+    wanted = {newest[each] for name in names for each in series_of(name) if each in newest}
+    archive = TkaArchive(old)
+    finder = TensorFinder(lambda name: closing(archive.open(name)))
+    for item in sorted(wanted, key=step_order):
+        with suppress(CorruptError):
+            _introduce_file(item.name, archive.open(item.name), old.map_of(item), finder, coder)
+
+
+def _introduce_file(
+    name: str, file: Source, stored: FileMap, finder: TensorFinder, coder: Coder
+) -> None:
+    """Divide it as a new file would be, and see which of those chunks the archive has."""
+    planned, streams = divide(file, finder.find(name, file))
+    for chunk in range(len(planned.chunks)):
+        ranges = planned.ranges(chunk)
+        if stored.ranges(found := stored.chunk_at(ranges[0][0])) == ranges:
+            planned.chunks[chunk] = stored.chunks[found]
+    coder.neighbours.take(name, streams)

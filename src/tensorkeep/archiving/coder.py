@@ -2,30 +2,133 @@
 
 from __future__ import annotations
 
+import math
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from tensorkeep.archiving.copies import ChangedError, CopyingReader, same_bytes
-from tensorkeep.archiving.neighbours import Neighbours, Relatives
-from tensorkeep.archiving.originals import MappedOriginal, Original
+from tensorkeep.archiving.decoding import CopyingReader, Recent, same_bytes
+from tensorkeep.archiving.originals import ChangedError, MappedOriginal, Original
 from tensorkeep.archiving.pipeline import Pipeline
-from tensorkeep.archiving.recent import Recent
-from tensorkeep.archiving.streams import Stream, divide
-from tensorkeep.archiving.tensors import TensorFinder
+from tensorkeep.archiving.streams import TensorFinder, ValueStream, divide
 from tensorkeep.archiving.tka import encoder
-from tensorkeep.archiving.tka.chunks import DEEPEST, ChunkRef, Link, pack_chunk
-from tensorkeep.archiving.tka.file_map import FileMap
+from tensorkeep.archiving.tka.chunks import DEEPEST, ChunkRef, FileMap, Link, pack_chunk
+from tensorkeep.archiving.tka.contents import Item, Writer
 from tensorkeep.archiving.tka.frames import FrameKind
-from tensorkeep.archiving.tka.writer import Writer
+from tensorkeep.archiving.tka.parity import FrameReader
+from tensorkeep.archiving.tka.transforms import WIDTHS
 from tensorkeep.core.progress import Meter
 from tensorkeep.errors import CorruptError
 from tensorkeep.files.sources import Source
+from tensorkeep.tools.folders.runs import step_in
+from tensorkeep.tools.folders.survey import in_natural_order
 
+_NUMBER = re.compile(r"[0-9a-f]{16,}|[0-9]+(?:\.[0-9]+)?")  # a long one is some random name
+_StreamsOfFile = dict[int, ValueStream]  # by name and dtype
 _DEEPEST_STEP = DEEPEST - 1  # which leaves room for a cast on top
+
+
+def step_order(item: Item) -> list[tuple[Any, ...]]:
+    """A key that sorts the files of each run by step.
+
+    Within one step, larger files come first, so that masters precede their narrower copies.
+    Files without a step, such as `last.pt`, follow the others in the order of their times.
+    """
+    *folders, file = item.name.split("/")
+    step = _step_of(file)
+    time = item.mtime_ns if step == math.inf else 0
+    way = [(_step_of(folder), 0, 0, in_natural_order(folder)) for folder in folders]
+    return [*way, (step, -item.size.bit_length(), time, in_natural_order(file))]
+
+
+def series_of(name: str) -> list[str]:
+    """Patterns that the same file of another step may share, the most telling first.
+
+    In `step-20/rank-1.pt`, either number may be the step, and in a name with a metric, several
+    change at once. The empty pattern fits any file.
+    """
+    numbers = list(_NUMBER.finditer(name))[-4:]
+    one_free = [f"{name[: each.start()]}*{name[each.end() :]}" for each in numbers]
+    one_fixed = [_freed(name[: n.start()]) + n[0] + _freed(name[n.end() :]) for n in numbers]
+    return list(dict.fromkeys([*one_free, *one_fixed, _freed(name), name.rpartition("/")[2], ""]))
+
+
+def _freed(name: str) -> str:
+    return _NUMBER.sub("*", name)
+
+
+def _step_of(name: str) -> float:
+    step, _ = step_in(name)
+    return math.inf if step is None else step
+
+
+class Relatives(NamedTuple):
+    previous: ValueStream | None  # the same tensor in the neighbouring checkpoint
+    master: ValueStream | None  # wider floats, of which it may be a cast
+
+
+class Neighbours:
+    """Its keys are hashes. Two that collide only make for a poor base."""
+
+    def __init__(self) -> None:
+        self._by_series: Recent[_StreamsOfFile] = Recent(40_000)  # which counts the streams
+        self._by_name: Recent[ValueStream] = Recent(20_000)
+        self._by_signs: Recent[ValueStream] = Recent(20_000)
+
+    def take(self, name: str, streams: list[ValueStream]) -> list[Relatives]:
+        """Gives the relatives of each stream of a file, which is then a neighbour of later ones."""
+        series = [hash(pattern) for pattern in series_of(name)]
+        files = [file for file in map(self._by_series.get, series) if file]
+        relatives = []
+        for stream in streams:
+            relatives.append(Relatives(self._previous(stream, files), self._master_of(stream)))
+            self._by_name.put(_name_key(stream), stream)
+            if stream.dtype and stream.dtype.kind == "float":
+                self._by_signs.put(hash((stream.dtype.word, _signs(stream))), stream)
+        file = {_name_key(stream): stream for stream in streams}
+        for at, key in enumerate(series):
+            self._by_series.put(key, file, weight=0 if at else len(streams))
+        return relatives
+
+    def _previous(self, stream: ValueStream, files: list[_StreamsOfFile]) -> ValueStream | None:
+        key = _name_key(stream)
+        found = dict.fromkeys([*(file.get(key) for file in files), self._by_name.get(key)])
+        earlier = [each for each in found if each and each.dtype is stream.dtype]
+        # The ranks of one step have the same names, so the values have to decide.
+        if len(earlier) > 1 and stream.dtype:
+            return min(earlier, key=lambda other: _distance(stream, other))
+        return earlier[0] if earlier else None
+
+    def _master_of(self, stream: ValueStream) -> ValueStream | None:
+        """A cast keeps each sign, whatever the two are called."""
+        if not stream.dtype or stream.dtype.kind != "float":
+            return None
+        signs, wider = _signs(stream), [width for width in WIDTHS if width > stream.dtype.word]
+        return next(filter(None, (self._by_signs.get(hash((w, signs))) for w in wider)), None)
+
+
+def _name_key(stream: ValueStream) -> int:
+    return hash((stream.name, stream.dtype))
+
+
+def _signs(stream: ValueStream) -> tuple[int, bytes]:
+    assert stream.dtype
+    width = stream.dtype.word
+    return stream.size // width, (np.frombuffer(stream.probe, f"<i{width}") < 0).tobytes()
+
+
+def _distance(a: ValueStream, b: ValueStream) -> float:
+    """About the bits that the differences between their probes would take."""
+    assert a.dtype
+    if a.size != b.size or len(a.probe) != len(b.probe):
+        return np.inf
+    ours, theirs = (np.frombuffer(each.probe, f"<i{a.dtype.word}") for each in (a, b))
+    return float(np.log2(np.abs((ours - theirs).astype(np.float64)) + 1).sum())
 
 
 @dataclass(eq=False)
@@ -44,7 +147,7 @@ class Coder:
         """`written` reads what `writer` writes."""
         self.changed: list[str] = []  # while they were read, and so left out
         self.neighbours = Neighbours()
-        self.chunks = CopyingReader(written)
+        self.chunks = CopyingReader(FrameReader(written))
         self._writer, self._pipeline, self._meter = writer, pipeline, meter
         self._by_content: Recent[ChunkRef] = Recent(60_000)
 
@@ -70,7 +173,7 @@ class Coder:
             self._add_stream(file, stream, relatives)
         self._pipeline.after_those(partial(self._finish, file))
 
-    def _add_stream(self, file: _File, stream: Stream, relatives: Relatives) -> None:
+    def _add_stream(self, file: _File, stream: ValueStream, relatives: Relatives) -> None:
         for index, chunk in enumerate(stream.chunks):
             for relative in relatives:
                 if relative and index < len(relative.chunks):
@@ -78,17 +181,22 @@ class Coder:
             job = partial(self._code, file, stream, index, relatives)
             self._pipeline.submit(job, partial(self._store, file, chunk))
 
-    def _code(self, file: _File, stream: Stream, index: int, kin: Relatives) -> _Coded | None:
+    def _code(
+        self, file: _File, stream: ValueStream, index: int, relatives: Relatives
+    ) -> _Coded | None:
         try:
             data = file.read_chunk(stream.chunks[index])
         except ChangedError:
             return None
-        crc, previous = crc32(data), kin.previous.written(index) if kin.previous else None
+        crc, previous = (
+            crc32(data),
+            relatives.previous.written(index) if relatives.previous else None,
+        )
         if equal := self._equal_to(data, crc, previous):
             return _Coded(data, crc, equal)
         found = None
         with suppress(CorruptError):  # an archive that is added to may be damaged
-            found = self._master(data, stream, index, kin.master)
+            found = self._master(data, stream, index, relatives.master)
             found = found or self._earlier(data, stream, previous)
         base, link = found or (None, Link())
         transform, planes = encoder.encode(data, stream.layout(index), base)
@@ -105,7 +213,7 @@ class Coder:
         return None
 
     def _master(
-        self, data: memoryview, stream: Stream, index: int, master: Stream | None
+        self, data: memoryview, stream: ValueStream, index: int, master: ValueStream | None
     ) -> tuple[encoder.Base, Link] | None:
         if not (stream.dtype and master and master.dtype and (ref := master.written(index))):
             return None
@@ -118,7 +226,7 @@ class Coder:
         return base, Link(ref, link.depth + 1, link.fork)
 
     def _earlier(
-        self, data: memoryview, stream: Stream, ref: ChunkRef | None
+        self, data: memoryview, stream: ValueStream, ref: ChunkRef | None
     ) -> tuple[encoder.Base, Link] | None:
         """The previous step's chunk, or if its chain is full, one further back in that chain.
 

@@ -1,19 +1,84 @@
-"""The one loop that decodes whole files on all cores, to extract them or to compare them."""
+"""Decodes whole files on all cores, to extract them or to compare them with their originals."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from tensorkeep.archiving.copies import CopyingReader
+import numpy as np
+from zlib_ng.zlib_ng import crc32
+
+from tensorkeep.archiving.originals import ChangedError, MappedOriginal, Original, Originals
 from tensorkeep.archiving.pipeline import Pipeline
-from tensorkeep.archiving.tka.contents import Contents
-from tensorkeep.archiving.tka.file_map import FileMap
-from tensorkeep.archiving.tka.listing import Item
+from tensorkeep.archiving.tka.chunks import DEEPEST, ChunkReader, ChunkRef, FileMap
+from tensorkeep.archiving.tka.contents import Contents, Item
+from tensorkeep.archiving.tka.parity import FrameReader
 from tensorkeep.core.progress import Meter
-from tensorkeep.errors import CorruptError
+from tensorkeep.core.tensors.storage import CHUNK
+from tensorkeep.errors import CorruptError, TensorkeepError
+from tensorkeep.files.sources import Source
+
+Value = TypeVar("Value")
+
+
+class Recent(Generic[Value]):
+    """Holds at least the last `count` entries, and at most twice as many."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._used = count, 0
+        self._newer: dict[int, Value] = {}
+        self._older: dict[int, Value] = {}
+
+    def get(self, key: int) -> Value | None:
+        return self._newer.get(key) or self._older.get(key)
+
+    def put(self, key: int, value: Value, weight: int = 1) -> None:
+        """The entry counts as `weight` of them."""
+        if weight and self._used >= self._count:
+            self._older, self._newer, self._used = self._newer, {}, 0
+        self._newer[key] = value
+        self._used += weight
+
+
+class Copy(Protocol):
+    """An original, or an extracted file."""
+
+    def read_chunk(self, chunk: int) -> memoryview:
+        """By its number in the file's map."""
+
+
+class CopyingReader(ChunkReader):
+    def __init__(self, frames: FrameReader) -> None:
+        super().__init__(frames)
+        self._copies: Recent[tuple[Copy, int]] = Recent(150_000)
+
+    def remember(self, ref: ChunkRef, copy: Copy, chunk: int) -> None:
+        self._copies.put(ref.offset, (copy, chunk))
+
+    def read(self, ref: ChunkRef, deepest: int = DEEPEST) -> memoryview:
+        if found := self._copies.get(ref.offset):
+            copy, chunk = found
+            with suppress(OSError, TensorkeepError):  # it may have been changed or removed since
+                data = copy.read_chunk(chunk)
+                if (len(data), crc32(data)) == (ref.size, ref.crc):
+                    return data
+        return self.decode(ref, deepest)
+
+
+def checksum_of(source: Source) -> int:
+    crc, buffer = 0, np.empty(CHUNK, np.uint8).data
+    for offset in range(0, source.size, CHUNK):
+        source.read_into(offset, piece := buffer[: source.size - offset])
+        crc = crc32(piece, crc)
+    return crc
+
+
+def same_bytes(a: memoryview, b: memoryview) -> bool:
+    """Comparing the views themselves takes thirty times as long, and stops other threads."""
+    return bool(np.array_equal(np.frombuffer(a, np.uint8), np.frombuffer(b, np.uint8)))
 
 
 class Decoded(NamedTuple):
@@ -30,7 +95,7 @@ class Decoder:
 
     def __init__(self, contents: Contents, meter: Meter, *, by_position: bool) -> None:
         """With `by_position`, a file's chunks come as they begin in it, and not as written."""
-        self.chunks = CopyingReader(contents.source)
+        self.chunks = CopyingReader(contents.frames)
         self._contents, self._meter, self._by_position = contents, meter, by_position
 
     def files(self, items: Iterable[Item]) -> Generator[tuple[Item, Iterator[Decoded]]]:
@@ -75,3 +140,36 @@ class Decoder:
 
 def _same(item: Item, outcome: CorruptError | None) -> _Result:
     return item, outcome
+
+
+class Comparison(NamedTuple):
+    equal: set[str]  # the original is the archived file, or begins with it
+    damaged: dict[str, str]  # why the archived file cannot be decoded
+
+
+def compare(
+    contents: Contents, items: list[Item], originals: Originals, meter: Meter
+) -> Comparison:
+    """No item may be larger than its original."""
+    found, decoder = Comparison(set(), {}), Decoder(contents, meter, by_position=False)
+    with closing(decoder.files(items)) as files:
+        for item, decoded in files:
+            try:
+                if _is_equal(originals.by_name[item.name], decoded, decoder.chunks):
+                    found.equal.add(item.name)
+            except CorruptError as error:
+                found.damaged[item.name] = error.cause
+    return found
+
+
+def _is_equal(original: Original, decoded: Iterator[Decoded], chunks: CopyingReader) -> bool:
+    """It goes on after a difference, so that damage shows too."""
+    copy, differences = None, 0
+    for file_map, chunk, data in decoded:
+        copy = copy or MappedOriginal(original, file_map)
+        with suppress(ChangedError):
+            if same_bytes(copy.read_chunk(chunk), data):
+                chunks.remember(file_map.ref(chunk), copy, chunk)
+                continue
+        differences += 1
+    return not differences

@@ -9,9 +9,9 @@ from contextlib import ExitStack, suppress
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from tensorkeep.archiving.order import series_of, step_order
+from tensorkeep.archiving.coder import series_of, step_order
 from tensorkeep.archiving.tka import encoder
-from tensorkeep.archiving.tka.listing import Item
+from tensorkeep.archiving.tka.contents import Item
 from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tree.paths import paths_by_storage
@@ -101,7 +101,7 @@ def _share(top: Folder, files: list[Candidate], sampling: _Sampling) -> float:
         for index, offset in _spread(sizes, sampling.windows):
             name = names[index]
             bases = [each[name] for each in neighbours if name in each]
-            bases += _kin(name, tensors)
+            bases += _possible_masters(name, tensors)
             shares.append(_window_share(tensors[name], offset, sampling.values, bases))
         in_tensors = min(sum(sizes) / files[0].size, 1)
         return in_tensors * sum(shares) / len(shares) + 1 - in_tensors
@@ -116,7 +116,7 @@ def _window_share(values: _Values, offset: int, count: int, bases: list[_Values]
     return min(encoder.estimate(data, values.dtype, base) for base in [None, *windows]) / len(data)
 
 
-def _kin(name: str, tensors: dict[str, _Values]) -> list[_Values]:
+def _possible_masters(name: str, tensors: dict[str, _Values]) -> list[_Values]:
     """Wider tensors that it may be a cast of, since they come in the same order as its own kind."""
     values, by_dtype = tensors[name], dict[DType, list[_Values]]()
     for other in tensors.values():

@@ -6,21 +6,71 @@ import errno
 import os
 import posixpath
 import stat
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from tensorkeep.archiving.copies import ChangedError
-from tensorkeep.archiving.plain_file import open_plain
-from tensorkeep.archiving.tka.file_map import FileMap
-from tensorkeep.archiving.tka.listing import Item
-from tensorkeep.errors import TruncatedError
+from tensorkeep.archiving.tka.archive import TkaArchive
+from tensorkeep.archiving.tka.chunks import FileMap
+from tensorkeep.archiving.tka.contents import Contents, Item
+from tensorkeep.errors import TensorkeepError, TruncatedError, about
 from tensorkeep.files import places, system
 from tensorkeep.files.folders import Entry, Folder
+from tensorkeep.files.sinks import DescriptorSink, Sink
 from tensorkeep.files.sources import Source
 from tensorkeep.files.temporary import Temporary
 from tensorkeep.files.walk import walk
+
+
+class ChangedError(TensorkeepError):
+    """An original is no longer what it was. This never reaches a caller."""
+
+
+class PlainFile(Source):
+    def __init__(self, fd: int, name: str, size: int) -> None:
+        super().__init__(name, size)
+        self.fd = fd
+
+    def _read_some(self, offset: int, out: memoryview) -> int:
+        try:
+            return system.read_at(self.fd, out, offset)
+        except OSError as error:
+            error.filename = self.name
+            raise
+
+
+@contextmanager
+def open_plain(path: str, size: int) -> Iterator[PlainFile]:
+    fd = system.open(path, os.O_RDONLY)
+    try:
+        yield PlainFile(fd, path, size)
+    finally:
+        system.close(fd)
+
+
+class GrowingFile(PlainFile, Sink):
+    """A new file, which other threads can read while one thread appends to it."""
+
+    def __init__(self, sink: DescriptorSink, name: str) -> None:
+        super().__init__(sink.fd, name, 0)
+        self._sink = sink
+        # Without `preadv`, as on Windows, reading moves the position that writing uses.
+        self._moves = not hasattr(os, "preadv")
+        self._lock = threading.Lock() if self._moves else nullcontext()
+
+    def write(self, data: memoryview) -> None:
+        with self._lock:
+            if self._moves:
+                os.lseek(self.fd, self.size, os.SEEK_SET)
+            self._sink.write(data)
+        self.size = self.stored_size = self.size + len(data)
+
+    def _read_some(self, offset: int, out: memoryview) -> int:
+        with self._lock:
+            return super()._read_some(offset, out)
 
 
 class Original:
@@ -121,18 +171,40 @@ class _Elsewhere(Original):
         return nullcontext(self.source)
 
 
+class _Archived(Original):
+    """In an archive that is stored anew."""
+
+    def __init__(self, archive: TkaArchive, item: Item) -> None:
+        super().__init__(item._replace(map=None))
+        self._archive = archive
+
+    @cached_property
+    def _source(self) -> Source:
+        return self._archive.open(self.item.name)
+
+    @contextmanager
+    def reading(self) -> Iterator[Source]:
+        try:
+            yield self._source
+        except TensorkeepError as error:
+            error.file = places.child(self._archive.source.name, self.item.name)
+            raise
+
+
 @dataclass
 class Originals:
-    """All that is below a folder."""
+    """All that is below a folder, or in an archive."""
 
     by_name: dict[str, Original] = field(default_factory=dict)
     special: list[str] = field(default_factory=list)  # pipes, sockets and devices
 
     @classmethod
-    def below(cls, folder: Folder, archive_path: str | None) -> Originals:
+    def below(cls, folder: Folder | Source, archive_path: str | None) -> Originals:
         """Without the archive itself, which may lie among them."""
         originals = cls()
-        if type(folder) is Folder:
+        if isinstance(folder, Source):
+            originals._add_archived(folder)
+        elif type(folder) is Folder:
             originals._add_local(os.path.realpath(folder.name), archive_path)
         else:
             originals._add_elsewhere(folder, archive_path)
@@ -166,6 +238,14 @@ class Originals:
                     else:
                         self.special.append(item.name)
 
+    def _add_archived(self, source: Source) -> None:
+        with about(source.name):
+            archive = TkaArchive(Contents(source))
+        if archive.damage:
+            raise archive.damage
+        for name, item in archive.contents.items.items():
+            self.by_name[name] = _Archived(archive, item)
+
     def _add_elsewhere(self, top: Folder, archive_path: str | None) -> None:
         for listed in walk(top):
             if listed.error:
@@ -197,3 +277,22 @@ def _names_of(path: str) -> set[str]:
 
 def _stamp(seen: os.stat_result) -> tuple[int, ...]:
     return seen.st_dev, seen.st_ino, seen.st_size, seen.st_mtime_ns, seen.st_ctime_ns
+
+
+def remove_originals(proven: Iterable[Original]) -> list[str]:
+    """Delete each that is still untouched, and then the folders left empty. Gives files' names."""
+    local = [each for each in proven if isinstance(each, LocalOriginal)]
+    # Removing one hard link touches the file, so all of its links are looked at first.
+    links: dict[object, list[LocalOriginal]] = {}
+    for original in local:
+        if not original.item.is_folder:
+            links.setdefault(original.identity or original, []).append(original)
+    removed = []
+    for same_file in links.values():
+        for original in [each for each in same_file if each.is_untouched()]:
+            system.unlink(original.path)
+            removed.append(original.item.name)
+    for path in sorted((each.path for each in local if each.item.is_folder), reverse=True):
+        with suppress(OSError):  # it is not empty
+            system.remove_empty_folder(path)
+    return sorted(removed)

@@ -8,8 +8,8 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
-from tensorkeep.archiving.copies import begin_alike
-from tensorkeep.archiving.plain_file import GrowingFile
+from tensorkeep.archiving.decoding import checksum_of
+from tensorkeep.archiving.originals import GrowingFile
 from tensorkeep.archiving.tka.contents import Contents, open_contents
 from tensorkeep.core.tensors.storage import CHUNK
 from tensorkeep.errors import UnsavableError, UsageError
@@ -73,7 +73,7 @@ class Staging:
 
     def _confirm(self, draft: Source) -> None:
         with closing(places.open_source(self._place, self._options)) as stored:
-            if stored.size != draft.size or not begin_alike(stored, draft, draft.size):
+            if (stored.size, checksum_of(stored)) != (draft.size, checksum_of(draft)):
                 raise UnsavableError(
                     "the store gives back other bytes than were sent, so no original was removed",
                     "Archive the folder again, with --force",

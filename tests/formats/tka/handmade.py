@@ -8,13 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorkeep.archiving.tka import frames, zstd
-from tensorkeep.archiving.tka.chunks import ChunkRef, Link, pack_chunk
-from tensorkeep.archiving.tka.file_map import CHUNK_ROW, PIECE_ROW
+from tensorkeep.archiving.tka import frames, transforms
+from tensorkeep.archiving.tka.chunks import CHUNK_ROW, PIECE_ROW, ChunkRef, Link, pack_chunk
+from tensorkeep.archiving.tka.contents import Item, Writer
 from tensorkeep.archiving.tka.frames import FrameKind
-from tensorkeep.archiving.tka.listing import Item
 from tensorkeep.archiving.tka.transforms import Method, Transform
-from tensorkeep.archiving.tka.writer import Writer
 from tensorkeep.files.sinks import StreamSink
 
 FIXTURE = Path(__file__).with_name("version-1.tka")
@@ -23,7 +21,10 @@ FIXTURE = Path(__file__).with_name("version-1.tka")
 class Handmade:
     def __init__(self):
         self._stream = io.BytesIO()
-        self.writer = Writer(StreamSink(self._stream))
+        self.writer = Writer(StreamSink(self._stream), self)
+
+    def read_into(self, offset, out):
+        out[:] = self._stream.getvalue()[offset : offset + len(out)]
 
     def zeros(self, size=8, base=None, depth=0):
         transform = Transform(Method.DELTA if base else Method.PLAIN, 1)
@@ -35,7 +36,7 @@ class Handmade:
         refs = refs or [self.zeros()]
         pieces = pieces or [(index, ref.size) for index, ref in enumerate(refs)]
         tables = np.array(refs, CHUNK_ROW).tobytes() + np.array(pieces, PIECE_ROW).tobytes()
-        body = zstd.compress(struct.pack("<II", len(refs), len(pieces)) + tables)
+        body = transforms.compress(struct.pack("<II", len(refs), len(pieces)) + tables)
         size, span = sum(size for _, size in pieces), self.writer.frame(FrameKind.MAP, body)
         return self.item(Item(name, stat.S_IFREG | 0o644, 0, size, span))
 
@@ -66,7 +67,7 @@ def many_large_files():
 
 def huge_index():
     archive = Handmade()
-    index = archive.writer.frame(FrameKind.INDEX, zstd.compress(bytes(90_000_000)))
+    index = archive.writer.frame(FrameKind.INDEX, transforms.compress(bytes(90_000_000)))
     archive.writer.frame(FrameKind.END, frames.END_BODY.pack(1, *index))
     return archive._stream.getvalue()
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorkeep as tk
-from tensorkeep.archiving.tka import encoder, planes
+from tensorkeep.archiving.tka import encoder, transforms
 from tensorkeep.archiving.tka.frames import Fields
 from tensorkeep.archiving.tka.transforms import Transform
 from tensorkeep.core.tensors.dtypes import DTYPES
@@ -60,7 +60,7 @@ def test_any_bits_survive_whichever_transform_is_chosen(data):
 
     fields, width = Fields(transform.pack_parameters() + packed), transform.width
     read = Transform.read(fields, transform.method, width, len(values) // width)
-    residuals = planes.read_values(fields, len(values) // width, width)
+    residuals = transforms.read_values(fields, len(values) // width, width)
     decoded = read.undo(residuals, base.data if transform.method.has_base else None)
     assert decoded.tobytes() == values.tobytes()
 

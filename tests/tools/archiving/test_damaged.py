@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tensorkeep as tk
-from tensorkeep.archiving.tka.listing import Item
+from tensorkeep.archiving.tka.contents import Item
 from tests.formats.tka import handmade
 from tests.formats.tka.decoder import Decoder
 from tests.formats.tka.handmade import Handmade

@@ -13,9 +13,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorkeep.archiving.tka import planes, zstd
-from tensorkeep.archiving.tka.planes import Values
-from tensorkeep.archiving.tka.transforms import Grid, Method, Rounding, Transform, rotated
+from tensorkeep.archiving.tka.transforms import (
+    Grid,
+    Method,
+    Plane,
+    Rounding,
+    Transform,
+    Values,
+    compress,
+    pack_plane,
+    pack_sampled,
+    rotated,
+    split_planes,
+)
 from tensorkeep.core.tensors.dtypes import DType
 
 _SAMPLE = 4096  # values
@@ -61,9 +71,9 @@ def encode(data: memoryview, layout: Layout, base: Base | None = None) -> Encode
     transform = best.transform
     residuals = transform.apply(values, base.data if base and transform.method.has_base else None)
     if is_float(layout.dtype):
-        packed = map(planes.pack_sampled, planes.split(residuals), best.histograms, best.bits)
+        packed = map(pack_sampled, split_planes(residuals), best.histograms, best.bits)
     else:
-        packed = map(planes.pack_plane, planes.split(residuals))
+        packed = map(pack_plane, split_planes(residuals))
     encoded = Encoded(transform, b"".join(packed))
     if _repeats_itself(data, len(encoded.planes) / len(data)):
         return min(encoded, _as_bytes(data), key=lambda each: len(each.planes))
@@ -98,7 +108,7 @@ def is_cast_of(data: memoryview, dtype: DType, wide: Base) -> bool:
 
 
 def _as_bytes(data: memoryview) -> Encoded:
-    return Encoded(Transform(Method.PLAIN, 1), planes.pack_plane(np.frombuffer(data, np.uint8)))
+    return Encoded(Transform(Method.PLAIN, 1), pack_plane(np.frombuffer(data, np.uint8)))
 
 
 def _repeats_itself(data: memoryview, share: float) -> bool:
@@ -106,7 +116,7 @@ def _repeats_itself(data: memoryview, share: float) -> bool:
     if share < 0.25:
         return False
     window = data[len(data) // 2 :][:_REPEATS_SAMPLE]
-    return len(zstd.compress(window)) < 0.8 * share * len(window)
+    return len(compress(window)) < 0.8 * share * len(window)
 
 
 def _trials(values: Values, layout: Layout, base: Base | None) -> Iterator[_Trial]:
@@ -159,7 +169,7 @@ def _with_grid(method: Method, values: Values, layout: Layout) -> _Trial:
     return trial._replace(cost=trial.cost + 6 * (len(rows) + len(cols)) / count)
 
 
-def _as_terms(sums: NDArray[np.float32], count: int, shift: int) -> planes.Plane:
+def _as_terms(sums: NDArray[np.float32], count: int, shift: int) -> Plane:
     means = sums * (len(sums) / count / 2**shift)
     return (means - means.mean() + 128.5).clip(0, 255).astype(np.uint8)  # type: ignore[no-any-return]
 

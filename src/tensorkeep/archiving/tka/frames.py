@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from tensorkeep.errors import CorruptError, TruncatedError
+from tensorkeep.errors import CorruptError, FormatError
 from tensorkeep.files.sources import Source
 
 SIGNATURE = b"\x89TKA\r\n\x1a\n"
@@ -20,7 +19,6 @@ END_BODY = struct.Struct("<HQI")  # the version, and the place of the index
 _FIELDS = struct.Struct("<4sBII")  # the mark, the kind, the body's length, the body's CRC-32
 HEAD_SIZE = _FIELDS.size + 4
 END_LENGTH = HEAD_SIZE + END_BODY.size
-_SEARCH_BYTES = 1 << 20
 
 
 class FrameKind(IntEnum):
@@ -29,6 +27,7 @@ class FrameKind(IntEnum):
     CHUNK = ord("C")
     MAP = ord("M")
     PADDING = ord("P")
+    PARITY = ord("R")
     INDEX = ord("I")
     END = ord("E")
 
@@ -42,6 +41,12 @@ class Span(NamedTuple):
     @property
     def end(self) -> int:
         return self.offset + self.length
+
+
+class Head(NamedTuple):
+    kind: int
+    length: int  # of the body
+    crc: int  # of the body
 
 
 class Fields:
@@ -65,56 +70,30 @@ def malformed(fault: str) -> CorruptError:
     return CorruptError(f"a frame of the archive is malformed: {fault}")
 
 
+def needs_upgrade(unknown: str) -> FormatError:
+    """For what has the right checksum and an unknown number, and so is from a later release."""
+    cause = f"the archive uses {unknown}, which this tensorkeep does not know"
+    return FormatError(cause, "Upgrade tensorkeep")
+
+
 def matches(head: bytes, source: Source) -> bool:
-    """By the signature, or if that is damaged, by the first frame, or by the name and the last."""
+    """By the signature, or if that is damaged, by the first frame or the last."""
     first, last = len(SIGNATURE), max(source.size - END_LENGTH, 0)
-    if head.startswith(SIGNATURE) or _parse_head(head[first:], first):
+    if head.startswith(SIGNATURE) or parse_head(head[first:], first):
         return True
-    return source.name.endswith(".tka") and bool(_parse_head(source.peek(last, HEAD_SIZE), last))
+    is_worth_a_read = source.name.endswith(".tka") or not source.slow
+    return is_worth_a_read and bool(parse_head(source.peek(last, HEAD_SIZE), last))
 
 
 def head_of(kind: FrameKind, body: bytes, offset: int) -> bytes:
     return _sealed(_FIELDS.pack(MARK, kind, len(body), crc32(body)), offset)
 
 
-def read_frame(source: Source, span: Span, kind: int) -> memoryview:
-    """The body of a frame, checked."""
-    if span.end > source.size:
-        raise TruncatedError(f"the archive ends before the frame at byte {span.offset:,} does")
-    frame = memoryview(bytearray(max(span.length, HEAD_SIZE)))
-    source.read_into(span.offset, frame[: span.length])
-    body = frame[HEAD_SIZE:]
-    if _parse_head(frame, span.offset) != (kind, len(body), crc32(body)):
-        raise CorruptError(f"the archive's frame at byte {span.offset:,} fails its checksum")
-    return body
-
-
-def scan(source: Source) -> Iterator[tuple[int | None, Span]]:
-    """The kind and place of each frame by its head alone, with None for bytes between frames."""
-    offset = len(SIGNATURE)
-    while offset < source.size:
-        head = _parse_head(source.peek(offset, HEAD_SIZE), offset)
-        end = offset + HEAD_SIZE + head[1] if head else _next_head(source, offset)
-        yield head[0] if head else None, Span(offset, end - offset)
-        offset = end
-
-
-def _next_head(source: Source, after: int) -> int:
-    start, size = after + 1, 256  # grows, so that many short gaps cost little
-    while start < source.size:
-        window, at = source.peek(start, size + HEAD_SIZE), -1
-        while 0 <= (at := window.find(MARK, at + 1)) < size:
-            if _parse_head(window[at : at + HEAD_SIZE], start + at):
-                return start + at
-        start, size = start + size, min(2 * size, _SEARCH_BYTES)
-    return source.size
-
-
-def _parse_head(data: bytes | memoryview, offset: int) -> tuple[int, int, int] | None:
+def parse_head(data: bytes | memoryview, offset: int) -> Head | None:
     fields = bytes(data[: _FIELDS.size])
     if not fields.startswith(MARK) or data[:HEAD_SIZE] != _sealed(fields, offset):
         return None
-    return _FIELDS.unpack(fields)[1:]
+    return Head(*_FIELDS.unpack(fields)[1:])
 
 
 def _sealed(fields: bytes, offset: int) -> bytes:

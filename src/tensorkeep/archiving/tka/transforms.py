@@ -1,25 +1,149 @@
-"""A transform turns values into residuals that compress better, and back.
+"""How values become bytes and back: a transform gives residuals, whose planes are compressed.
 
-All of it is arithmetic on unsigned integers that wraps around. So NaNs and signed zeros need no
+A plane is one byte of each value. Planes are stored apart, since some are noise and some not.
+Transforms are arithmetic on unsigned integers that wraps around. So NaNs and signed zeros need no
 care, and every machine gets the same bytes.
 """
 
 from __future__ import annotations
 
 import struct
+import threading
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import zstandard
+from numpy.typing import NDArray
 
-from tensorkeep.archiving.tka.frames import Fields, malformed
-from tensorkeep.archiving.tka.planes import Plane, Values, pack_plane, read_plane
+from tensorkeep.archiving.tka.frames import Fields, malformed, needs_upgrade
 
+Plane = NDArray[np.uint8]
+Values = NDArray[Any]  # unsigned integers: the bits of a tensor's elements
+_HEAD = struct.Struct("<BI")  # the coding, and the length of what follows
+# Huffman coding spends at least a bit on each byte, which is too much where one byte prevails.
+_SPARSE_SHARE = 0.65
+_NOISE_BITS = 7.85  # a sample of uniform bytes shows a little less than 8
 WIDTHS = (1, 2, 4, 8)
 _BIAS = struct.Struct("<Q")
 _GRID = struct.Struct("<BII")  # shift, columns, phase
 _ROUNDING = struct.Struct("<BQ")  # shift, rebias
+
+
+class _Contexts(threading.local):
+    def __init__(self) -> None:
+        self.general = zstandard.ZstdCompressor(level=3)
+        self.decompressor = zstandard.ZstdDecompressor()
+        # Weights hold almost no repeats, so looking for few is both faster and smaller.
+        few_matches = zstandard.ZstdCompressionParameters(
+            strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, chain_log=6,
+            search_log=1, min_match=7, target_length=0, write_content_size=1,
+        )  # fmt: skip
+        self.entropy = zstandard.ZstdCompressor(compression_params=few_matches)
+
+
+_contexts = _Contexts()
+
+
+def compress(data: Any) -> bytes:
+    return _contexts.general.compress(data)
+
+
+def compress_noise(data: Any) -> bytes:
+    """For bytes of which some are commoner than others, in no pattern."""
+    return _contexts.entropy.compress(data)
+
+
+def declared_size(data: memoryview) -> int:
+    try:
+        return zstandard.frame_content_size(data)
+    except zstandard.ZstdError as error:
+        raise malformed(f"its compressed data has no header ({error})") from None
+
+
+def decompress(data: memoryview, size: int) -> bytes:
+    if size < 0 or declared_size(data) != size:
+        raise malformed("its compressed data declares the wrong size")
+    try:
+        return _contexts.decompressor.decompress(data)
+    except zstandard.ZstdError as error:
+        raise malformed(f"its data cannot be decompressed ({error})") from None
+
+
+class Coding(IntEnum):
+    RAW = 0
+    CONSTANT = 1
+    ZSTD = 2
+    SPARSE = 3
+
+
+def split_planes(values: Values) -> Plane:
+    """One row for each plane, least significant first."""
+    return np.ascontiguousarray(values.view(np.uint8).reshape(-1, values.itemsize).T)
+
+
+def read_values(fields: Fields, count: int, width: int) -> Values:
+    low_to_high = [read_plane(fields, count) for _ in range(width)]
+    values = low_to_high.pop().astype(f"<u{width}")
+    for plane in reversed(low_to_high):
+        values <<= 8
+        values |= plane
+    return values
+
+
+def pack_plane(plane: Plane) -> bytes:
+    """For bytes of which nothing is known."""
+    return _smaller(plane, compress(plane))
+
+
+def pack_sampled(plane: Plane, histogram: NDArray[np.intp], bits: float) -> bytes:
+    """For a plane of floats, given the histogram of a sample and its entropy for each byte."""
+    if bits > _NOISE_BITS:
+        return _coded(Coding.RAW, plane.data)
+    usual = int(histogram.argmax())
+    if histogram[usual] < _SPARSE_SHARE * histogram.sum():
+        return _smaller(plane, compress_noise(plane))
+    is_unusual = plane != usual
+    if not is_unusual.any():
+        return _coded(Coding.CONSTANT, bytes([usual]))
+    parts = (np.packbits(is_unusual, bitorder="little"), plane.compress(is_unusual))
+    packed = (_smaller(part, compress_noise(part)) for part in parts)
+    return _coded(Coding.SPARSE, b"".join([bytes([usual]), *packed]))
+
+
+def read_plane(fields: Fields, count: int, *, is_nested: bool = False) -> Plane:
+    coding, length = fields.unpack(_HEAD)
+    data = fields.take(length)
+    if coding == Coding.RAW and length == count:
+        return np.frombuffer(data, np.uint8)
+    if coding == Coding.CONSTANT and length == 1:
+        return np.full(count, data[0], np.uint8)
+    if coding == Coding.ZSTD:
+        return np.frombuffer(decompress(data, count), np.uint8)
+    if coding == Coding.SPARSE and not is_nested:
+        return _read_sparse(Fields(data), count)
+    if coding > max(Coding):
+        raise needs_upgrade(f"coding {coding}")
+    raise malformed(f"a plane of {count:,} bytes has coding {coding} and length {length:,}")
+
+
+def _read_sparse(fields: Fields, count: int) -> Plane:
+    plane = np.full(count, fields.take(1)[0], np.uint8)
+    bitmap = read_plane(fields, (count + 7) // 8, is_nested=True)
+    unusual = np.flatnonzero(np.unpackbits(bitmap, count=count, bitorder="little").view(bool))
+    plane[unusual] = read_plane(fields, len(unusual), is_nested=True)
+    return plane
+
+
+def _smaller(plane: Plane, compressed: bytes) -> bytes:
+    if len(compressed) < len(plane):
+        return _coded(Coding.ZSTD, compressed)
+    return _coded(Coding.RAW, plane.data)
+
+
+def _coded(coding: Coding, data: bytes | memoryview) -> bytes:
+    return _HEAD.pack(coding, len(data)) + data
 
 
 class Method(IntEnum):
