@@ -25,8 +25,7 @@ from tensorkeep.archiving.tka.transforms import WIDTHS
 from tensorkeep.core.progress import Meter
 from tensorkeep.errors import CorruptError
 from tensorkeep.files.sources import Source
-from tensorkeep.tools.folders.runs import step_in
-from tensorkeep.tools.folders.survey import in_natural_order
+from tensorkeep.tools.folders import in_natural_order, step_in
 
 _NUMBER = re.compile(r"[0-9a-f]{16,}|[0-9]+(?:\.[0-9]+)?")  # a long one is some random name
 _StreamsOfFile = dict[int, ValueStream]  # by name and dtype

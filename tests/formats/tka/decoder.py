@@ -38,6 +38,23 @@ class Decoder:
             yield kind.decode(), offset, 17 + length
             offset += 17 + length
 
+    def healed(self, damaged):
+        """`damaged`, which has this archive's parity frames, with its bad sectors rebuilt."""
+        data = bytearray(damaged)
+        for body in (self.frame(*frame) for frame in self.frames() if frame[0] == "R"):
+            start, size, lanes = take(body, "QIB")
+            group = damaged[start : start + size]
+            sectors = [group[at : at + 4096] for at in range(0, size, 4096)]
+            checksums, xor = take(body, f"{len(sectors)}I"), body.read()
+            for bad in (n for n, each in enumerate(sectors) if zlib.crc32(each) != checksums[n]):
+                lane, length = bad % lanes, len(sectors[bad])
+                value = int.from_bytes(xor[4096 * lane :][:4096], "little")
+                for other in set(range(lane, len(sectors), lanes)) - {bad}:
+                    value ^= int.from_bytes(sectors[other], "little")
+                at = start + 4096 * bad
+                data[at : at + length] = value.to_bytes(4096, "little")[:length]
+        return bytes(data)
+
     def items(self):
         version, *index = take(self.frame("E", len(self.data) - 31, 31), "HQI")
         assert version == 1

@@ -14,6 +14,7 @@ from tensorkeep.archiving.tka.contents import Item, Writer
 from tensorkeep.archiving.tka.frames import FrameKind
 from tensorkeep.archiving.tka.transforms import Method, Transform
 from tensorkeep.files.sinks import StreamSink
+from tests.formats.tka.decoder import Decoder
 
 FIXTURE = Path(__file__).with_name("version-1.tka")
 
@@ -84,6 +85,12 @@ def long_chain():
     for depth in range(1, 9):
         ref = archive.zeros(base=ref, depth=depth)
     return archive.file("model.pt", [ref]).finish()
+
+
+def without_parity(data):
+    """A small archive as 0.2.0 wrote it, with its end right after its index."""
+    end = next(at + length for kind, at, length in Decoder(data).frames() if kind == "I")
+    return resealed(data[:end] + data[-frames.END_LENGTH :])
 
 
 def resealed(data):

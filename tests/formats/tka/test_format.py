@@ -72,3 +72,21 @@ def test_a_newer_version_is_refused_and_not_taken_for_damage(tmp_path):
     for use in (lambda: tk.extract(path, tmp_path / "out"), lambda: tk.load(path / "step-0.pt")):
         with pytest.raises(tk.FormatError, match=r"version 2.*Upgrade"):
             use()
+
+
+@pytest.mark.parametrize(
+    ("at", "unknown"), [(4, "frames of kind 'Z'"), (17, "transform 90"), (29, "coding 90")]
+)
+def test_what_a_later_release_may_add_asks_for_an_upgrade(at, unknown, tmp_path):
+    data = bytearray(FIXTURE.read_bytes())
+    for kind, offset, _ in list(Decoder(bytes(data)).frames()):
+        if kind == "C" and data[offset + 17] < 2:  # whose planes follow its header
+            data[offset + at] = ord("Z")
+    (path := tmp_path / "new.tka").write_bytes(handmade.resealed(data))
+    for use in (
+        lambda: tk.extract(path, tmp_path / "out"),
+        lambda: tk.load(path / "step-0.pt"),
+        lambda: tk.verify(path),
+    ):
+        with pytest.raises(tk.FormatError, match=rf"{unknown}.*Upgrade"):
+            use()

@@ -200,7 +200,7 @@ def test_a_bad_copy_of_the_old_archive_is_caught(run, tka, monkeypatch):
     monkeypatch.setattr(
         system, "write", lambda fd, d: real(fd, bytes(d).replace(old[999:1009], b"0" * 10))
     )
-    with pytest.raises(tk.UnsavableError, match="copy of the old archive"):
+    with pytest.raises(tk.UnsavableError, match="other bytes than were written"):
         tk.archive(run, tka, add=True, remove=True)
     assert (tka.read_bytes(), len(contents(run))) == (old, 9)
 

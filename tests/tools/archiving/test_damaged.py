@@ -1,4 +1,7 @@
-"""Damage never gives wrong bytes and costs only what it touches. Hostile archives do no harm."""
+"""Damage that no parity heals never gives wrong bytes, and costs only what it touches.
+
+Hostile archives do no harm.
+"""
 
 import io
 import os
@@ -21,6 +24,11 @@ def flipped(data, at, bit=0):
     return data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :]
 
 
+def archive_without_parity(folder, tka):
+    tk.archive(folder, tka)
+    tka.write_bytes(handmade.without_parity(tka.read_bytes()))
+
+
 def salvage(tka, out, want):
     """The names that are lost, having checked that the rest is right and that verify agrees."""
     shutil.rmtree(out, ignore_errors=True)
@@ -36,7 +44,7 @@ def salvage(tka, out, want):
 @pytest.mark.parametrize("flips", [1, pytest.param(40, marks=pytest.mark.slow)])
 def test_a_flip_in_any_frame(flips, tmp_path, tka, out, record_property):
     want = contents(run := write_run(tmp_path / "run", 2, (64, 128)))
-    tk.archive(run, tka)
+    archive_without_parity(run, tka)
     sound, chance, losses = tka.read_bytes(), random.Random(0), set()
     frames = [("signature", 0, 8), *Decoder(sound).frames()]
     for number, (kind, offset, length) in enumerate(frames * flips):
@@ -52,7 +60,7 @@ def test_a_flip_in_any_frame(flips, tmp_path, tka, out, record_property):
 
 def test_a_lost_end_costs_only_the_files_that_were_in_it(tmp_path, tka, out, record_property):
     want = contents(run := write_run(tmp_path / "run", 2, (64, 128)))
-    tk.archive(run, tka)
+    archive_without_parity(run, tka)
     sound = tka.read_bytes()
     frames = list(Decoder(sound).frames())
     ends = [offset + length for kind, offset, length in frames if kind == "L"]
@@ -60,14 +68,14 @@ def test_a_lost_end_costs_only_the_files_that_were_in_it(tmp_path, tka, out, rec
     for cut in cuts:
         tka.write_bytes(sound[:cut])
         report = salvage(tka, out, want)
-        assert not report.complete
+        assert report.complete == (cut > frames[-1][1])  # where the index is whole
         assert len(report.files) == sum(end <= cut for end in ends[1:])
         assert {*report.files, *report.lost} == set(want)
     record_property("damaged files", len(cuts))
 
 
 def test_a_hole_and_a_lost_end_together(run, tka, out):
-    tk.archive(run, tka)
+    archive_without_parity(run, tka)
     data = tka.read_bytes()
     tka.write_bytes(data[:-80_000] + bytes(4096) + data[-80_000 + 4096 : -40])
     assert list(salvage(tka, out, contents(run)).lost) == ["checkpoint-150/model.safetensors"]
@@ -80,7 +88,7 @@ def test_a_hole_and_a_lost_end_together(run, tka, out):
 
 def test_a_lost_beginning(run, tka, out):
     (run / "step-0").write_bytes(random.Random(0).randbytes(5000))
-    tk.archive(run, tka)
+    archive_without_parity(run, tka)
     tka.write_bytes(bytes(4096) + tka.read_bytes()[4096:])
     assert list(salvage(tka, out, contents(run)).lost) == ["step-0"]
 
@@ -88,7 +96,7 @@ def test_a_lost_beginning(run, tka, out):
 def test_the_frames_of_an_archived_archive_are_not_mistaken(run, tka, out, tmp_path):
     (outer := tmp_path / "outer").mkdir()
     tk.archive(run, outer / "inner.tka")
-    tk.archive(outer, tka)
+    archive_without_parity(outer, tka)
     data = tka.read_bytes()
     chunk = next(offset for kind, offset, _ in Decoder(data).frames() if kind == "C")
     tka.write_bytes(flipped(data, chunk)[:-1])
@@ -98,7 +106,7 @@ def test_the_frames_of_an_archived_archive_are_not_mistaken(run, tka, out, tmp_p
 
 def test_an_earlier_version_outlives_the_loss_of_its_successor(run, tka, out):
     (run / "log").write_text("one\n")
-    tk.archive(run, tka)
+    archive_without_parity(run, tka)
     (run / "log").write_text("one\ntwo\n")
     tk.archive(run, tka, add=True)
     data = tka.read_bytes()
@@ -108,7 +116,7 @@ def test_an_earlier_version_outlives_the_loss_of_its_successor(run, tka, out):
 
 
 def test_add_does_not_build_on_damage_and_mends_what_it_can(run, tka, out):
-    tk.archive(run, tka)
+    archive_without_parity(run, tka)
     tka.write_bytes(flipped(tka.read_bytes(), 100_000))
     assert len(tk.extract(tka, out).lost) == 3
     want = contents(write_run(run, 1, first=3))
@@ -118,7 +126,7 @@ def test_add_does_not_build_on_damage_and_mends_what_it_can(run, tka, out):
 
 
 def test_a_lost_file_does_not_replace_the_one_that_is_there(run, tka):
-    tk.archive(run, tka)
+    archive_without_parity(run, tka)
     tka.write_bytes(flipped(tka.read_bytes(), 100_000))
     want = contents(run)
     assert tk.extract(tka, run, force=True).lost
@@ -135,7 +143,13 @@ def test_damage_behind_right_checksums(count, tmp_path, out, record_property):
         data = flipped(
             sound, chance.choice(chunks) + 17 + chance.randrange(64), chance.randrange(8)
         )
-        report = tk.extract(io.BytesIO(handmade.resealed(data)), out)
+        try:
+            report = tk.extract(io.BytesIO(handmade.resealed(data)), out)
+        except tk.FormatError as error:
+            assert error.advice == "Upgrade tensorkeep"  # noqa: PT017
+            assert contents(out).items() <= want.items()
+            shutil.rmtree(out)
+            continue
         assert contents(out) == {name: want[name] for name in report.files if name != "latest"}
         shutil.rmtree(out)
     record_property("damaged files", count)

@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 
 import tensorkeep as tk
 from tests.formats.tka.decoder import Decoder
+from tests.formats.tka.handmade import without_parity
 from tests.formats.tka.runs import contents, drifting, outer_product
 
 
@@ -20,11 +21,11 @@ def run(tmp_path):
 
 
 def archived_size(run):
-    """Which is of use only if all comes back."""
-    report = tk.archive(run, run.with_suffix(".tka"), force=True)
+    """Without parity. It is of use only if all comes back."""
+    tk.archive(run, run.with_suffix(".tka"), force=True)
     tk.extract(run.with_suffix(".tka"), run.with_name("out"), force=True)
     assert contents(run.with_name("out")).items() >= contents(run).items()
-    return report.archive_bytes
+    return len(without_parity(run.with_suffix(".tka").read_bytes()))
 
 
 def save_distributed(state, path, **options):
