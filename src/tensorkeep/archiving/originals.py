@@ -15,8 +15,8 @@ from functools import cached_property
 
 from tensorkeep.archiving.tka.archive import TkaArchive
 from tensorkeep.archiving.tka.chunks import FileMap
-from tensorkeep.archiving.tka.contents import Contents, Item
-from tensorkeep.errors import TensorkeepError, TruncatedError, about
+from tensorkeep.archiving.tka.contents import EXTRACT_THE_REST, Contents, Item
+from tensorkeep.errors import CorruptError, TensorkeepError, TruncatedError, about
 from tensorkeep.files import places, system
 from tensorkeep.files.folders import Entry, Folder
 from tensorkeep.files.sinks import DescriptorSink, Sink
@@ -186,9 +186,9 @@ class _Archived(Original):
     def reading(self) -> Iterator[Source]:
         try:
             yield self._source
-        except TensorkeepError as error:
-            error.file = places.child(self._archive.source.name, self.item.name)
-            raise
+        except CorruptError as error:
+            name = places.child(self._archive.source.name, self.item.name)
+            raise CorruptError(error.cause, EXTRACT_THE_REST, file=name) from None
 
 
 @dataclass

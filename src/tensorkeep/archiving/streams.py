@@ -27,7 +27,7 @@ from tensorkeep.formats.compression import codec_of
 from tensorkeep.formats.detect import open_content
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.zip import listing as zip_listing
-from tensorkeep.sharded.dcp.metadata import METADATA, Extent, Sharded, read_index
+from tensorkeep.sharded.dcp_index import METADATA, Extent, Sharded, read_index
 
 WORTH_OPENING = 16 << 10  # bytes of a file
 # Reading a file's structure takes memory, so a file with more than this is kept as bytes.

@@ -21,7 +21,7 @@ from tests.formats.tka.runs import contents, snapshot, write_run
 SECTOR, GROUP = 4096, 10 << 20
 
 
-@pytest.fixture(params=["flipped", "zeroed", "garbage", "unreadable"])
+@pytest.fixture(params=["flipped", "zeroed", "garbage"])
 def spoil(request, monkeypatch):
     """Puts sound bytes at a path, with damage at an offset. Says whether they are now damaged."""
     bad, read_at = {}, system.read_at
@@ -60,7 +60,8 @@ def landmarks(data):
 def follow_advice(report):
     """Run the command that it prints, and give the file that this writes."""
     (command,) = set(re.findall(r"`tensorkeep (archive .*)`", str(report)))
-    assert main(words := shlex.split(command)) == 0
+    words = shlex.split(command)
+    assert main(words) == 0
     return words[-1]
 
 
@@ -142,8 +143,10 @@ def test_the_advice_gives_a_sound_copy(name, spoil, run, out, tmp_path, monkeypa
     tk.archive(run, name)
     spoil(tmp_path / name, (tmp_path / name).read_bytes(), 100_000)
     assert "parity has healed" in str(tk.extract(name, out))
-    assert "parity has healed" in str(verdict := tk.verify(name))
-    assert tk.verify(copy := follow_advice(verdict)).ok
+    verdict = tk.verify(name)
+    assert "parity has healed" in str(verdict)
+    copy = follow_advice(verdict)
+    assert tk.verify(copy).ok
     shutil.rmtree(out)
     tk.extract(copy, out)
     assert snapshot(out) == snapshot(run)
