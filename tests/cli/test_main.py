@@ -94,7 +94,7 @@ def test_an_interrupt_is_quiet(file, monkeypatch, capsys):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("tensorkeep.formats.detect.open_place", interrupt)
+    monkeypatch.setattr("tensorkeep.formats.opening.read_content", interrupt)
     assert [main([command, file]) for command in ("inspect", "explain")] == [130, 130]
     assert capsys.readouterr().err.strip() == ""
 

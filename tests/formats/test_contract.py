@@ -13,8 +13,8 @@ import torch
 import tensorkeep as tk
 from tensorkeep.errors import UsageError
 from tensorkeep.files.sources import MemorySource, Source
-from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import ReadOptions
+from tensorkeep.formats.opening import open_document
 from tests.formats.fixtures import ARRAYS, CHECKSUMMED, FIXTURES, FOLDERS, weights
 from tests.support import run_python, stock_loads
 

@@ -16,8 +16,8 @@ from tensorkeep.core.tensors.storage import LostStorage
 from tensorkeep.distributed import Writer
 from tensorkeep.files import system
 from tensorkeep.files.sources import MemorySource
-from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import ReadOptions
+from tensorkeep.formats.opening import open_document
 from tensorkeep.sharded import dcp as reader
 from tensorkeep.sharded.assembly import Chunk, coverage_fault
 from tensorkeep.sharded.dcp_index import read_index

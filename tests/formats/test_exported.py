@@ -68,7 +68,7 @@ def test_the_layouts_of_older_versions(root, records):
 def test_every_dtype_has_torchs_own_number():
     from torch._export.serde.serialize import _SERIALIZE_TO_TORCH_DTYPE
 
-    from tensorkeep.interop.exported.pt2 import _DTYPES
+    from tensorkeep.interop.exported import _DTYPES
 
     ours = {code: getattr(torch, dtype.name) for code, dtype in _DTYPES.items()}
     assert ours == _SERIALIZE_TO_TORCH_DTYPE

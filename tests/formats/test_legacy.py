@@ -17,8 +17,8 @@ from tensorkeep.core.tensors.storage import LostStorage
 from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.errors import TruncatedError
 from tensorkeep.files.sources import MemorySource
-from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import ReadOptions
+from tensorkeep.formats.opening import open_document
 from tests.formats.fixtures import MAGIC, legacy, pickled, tar_members, tarred, weights
 from tests.support import CountingFile, assert_same, stock_dumps, stock_loads, storage_id
 

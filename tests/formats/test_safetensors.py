@@ -12,10 +12,9 @@ import tensorkeep as tk
 from tensorkeep.core.tensors.storage import LostStorage
 from tensorkeep.errors import TruncatedError, UnsavableError
 from tensorkeep.files.sinks import StreamSink
-from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import ReadOptions
-from tensorkeep.formats.safetensors.layout import BY_CODE
-from tensorkeep.formats.safetensors.writer import SafetensorsFile, why_not
+from tensorkeep.formats.opening import open_document
+from tensorkeep.formats.safetensors import BY_CODE, SafetensorsFile, why_not
 from tensorkeep.frameworks.capture import capture
 from tests.support import CountingFile, assert_same, bits, corpus, digest, stock_dumps
 

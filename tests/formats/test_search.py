@@ -7,8 +7,9 @@ import random
 import pytest
 
 from tensorkeep.files.folders import Folder
-from tensorkeep.formats import data_sets, detect
-from tensorkeep.formats.search import find_checkpoints
+from tensorkeep.interop import compression
+from tensorkeep.interop import search as searching
+from tensorkeep.interop.search import find_checkpoints
 from tests.formats.fixtures import FIXTURES, FOLDERS, tarred, weights, zipped
 from tests.support import stock_dumps
 
@@ -111,8 +112,10 @@ def test_a_large_data_set_is_not_decompressed(tmp_path, monkeypatch):
     contents = {"rows.gz": noise(300_000), "images.tgz": tarred(images)}
     contents["run.tgz"] = tarred({"a.pt": STOCK} | images)
     write(tmp_path, {name: gzip.compress(data, 1) for name, data in contents.items()})
-    unpacked, real = [], detect.decompress
-    monkeypatch.setattr(data_sets, "_SAMPLE", 250_000)
-    monkeypatch.setattr(detect, "decompress", lambda *a: unpacked.append(a[0].name) or real(*a))
+    unpacked, real = [], compression.decompress
+    monkeypatch.setattr(searching, "_SAMPLE", 250_000)
+    monkeypatch.setattr(
+        compression, "decompress", lambda *a: unpacked.append(a[0].name) or real(*a)
+    )
     assert search(tmp_path)["run.tgz/a.pt"] == "zip"
     assert unpacked == [str(tmp_path / "run.tgz")]

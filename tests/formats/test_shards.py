@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 import tensorkeep as tk
-from tensorkeep.formats.detect import open_document
+from tensorkeep.formats.opening import open_document
 from tests.support import assert_same, needs_posix
 
 STATE = {"z.weight": torch.arange(6.0).reshape(2, 3), "a.bias": torch.ones(2), "m": torch.tensor(3)}

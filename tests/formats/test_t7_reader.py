@@ -10,7 +10,7 @@ import torch
 import tensorkeep as tk
 from tensorkeep.errors import TruncatedError
 from tensorkeep.files.sources import MemorySource
-from tensorkeep.formats.detect import open_document
+from tensorkeep.formats.opening import open_document
 from tensorkeep.interop.t7 import reader
 from tests.formats import t7_files as lua
 from tests.formats.t7_files import Function, Int, Long, Object, Table, array

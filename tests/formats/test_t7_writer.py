@@ -10,7 +10,7 @@ from tensorkeep.core.compaction import compact
 from tensorkeep.core.tree.selection import select
 from tensorkeep.errors import UnsavableError
 from tensorkeep.files.sinks import StreamSink
-from tensorkeep.formats.detect import open_document
+from tensorkeep.formats.opening import open_document
 from tensorkeep.frameworks.capture import capture
 from tensorkeep.interop.t7.writer import T7File
 from tests.formats import t7_files as lua

@@ -8,8 +8,8 @@ import torch
 
 import tensorkeep as tk
 from tensorkeep.files.sources import MemorySource
-from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import ReadOptions
+from tensorkeep.formats.opening import open_document
 from tests.formats.fixtures import big_endian, records_of, weights, zipped
 from tests.support import assert_same, stock_dumps, stock_loads
 

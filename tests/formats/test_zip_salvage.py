@@ -8,9 +8,9 @@ import torch
 
 import tensorkeep as tk
 from tensorkeep.files.sources import MemorySource
-from tensorkeep.formats.zip import salvage
 from tensorkeep.formats.zip.directory import read_zip
-from tensorkeep.formats.zip.salvage import scan_records
+from tensorkeep.interop import salvage
+from tensorkeep.interop.salvage import scan_records
 from tests.support import corpus, stock_dumps
 
 STATE = {f"w{n}": torch.arange(100.0) + n for n in range(6)} | {"none": torch.empty(0)}

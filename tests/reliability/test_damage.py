@@ -6,7 +6,7 @@ import random
 import pytest
 
 import tensorkeep as tk
-from tensorkeep.formats.detect import open_document
+from tensorkeep.formats.opening import open_document
 from tests.formats.fixtures import FIXTURES
 
 pytestmark = pytest.mark.filterwarnings("ignore::tensorkeep.TensorkeepWarning")

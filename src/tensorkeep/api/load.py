@@ -16,11 +16,10 @@ from tensorkeep.core.progress import Progress
 from tensorkeep.core.tree.selection import Patterns, select
 from tensorkeep.errors import ProgramError, UsageError
 from tensorkeep.files.places import Place, StorageOptions, is_remote, path_of
-from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.formats.opening import open_document, open_source
 from tensorkeep.formats.single_piece import warn_of_piece
 from tensorkeep.frameworks.gate import Trust
-from tensorkeep.interop.archives.paths import open_source
 
 if TYPE_CHECKING:
     from tensorkeep.frameworks.torch.materialize import MapLocation

@@ -16,8 +16,8 @@ from tensorkeep.core.tensors.views import AnyTensor, Tensor
 from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.errors import about, printable
 from tensorkeep.files.places import Place, StorageOptions
-from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.formats.opening import open_document
 from tensorkeep.formats.single_piece import warn_of_piece
 from tensorkeep.frameworks.materialize import Materializer
 

@@ -11,9 +11,9 @@ from typing import Any
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.errors import CorruptError, UnsavableError, about
 from tensorkeep.files.places import Place, StorageOptions, is_remote, path_of
-from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.held import open_held
+from tensorkeep.formats.opening import open_document
 
 
 class OpenFile:

@@ -17,8 +17,8 @@ from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tree.paths import paths_by_storage
 from tensorkeep.errors import TensorkeepError
 from tensorkeep.files.folders import Folder
-from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document
+from tensorkeep.formats.opening import open_document
 
 _FILES = 4  # that are sampled among the first of their series, and again among the later ones
 _SHARE_READ = 0.02  # of a small folder

@@ -24,7 +24,7 @@ from tensorkeep.errors import CorruptError, UnsafeError, UsageError, about, list
 from tensorkeep.files import places, system
 from tensorkeep.files.places import Path, Place, StorageOptions
 from tensorkeep.files.sinks import FileSink, Sink
-from tensorkeep.interop.archives.paths import open_source
+from tensorkeep.formats.opening import open_source
 
 # Where Windows sees a folder, a drive, a stream or a device in a name, or drops its end.
 _NOT_ON_WINDOWS = re.compile(r"[\\:]|[. ](/|$)|(^|/)(con|prn|aux|nul|com\d|lpt\d)([./]|$)", re.I)

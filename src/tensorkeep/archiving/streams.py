@@ -23,10 +23,10 @@ from tensorkeep.core.tree.paths import paths_by_storage
 from tensorkeep.errors import LimitError, TensorkeepError
 from tensorkeep.files.sources import SliceSource, Source
 from tensorkeep.files.stored import StoredRange
-from tensorkeep.formats.compression import codec_of
-from tensorkeep.formats.detect import open_content
+from tensorkeep.formats import catalog
 from tensorkeep.formats.document import Document, ReadOptions
-from tensorkeep.formats.zip import listing as zip_listing
+from tensorkeep.formats.opening import open_content
+from tensorkeep.interop.compression import codec_of
 from tensorkeep.sharded.dcp_index import METADATA, Extent, Sharded, read_index
 
 WORTH_OPENING = 16 << 10  # bytes of a file
@@ -120,9 +120,9 @@ def _tensors_in(source: _Structure, prefix: str) -> Iterator[StoredTensor]:
 
 def _has_large_pickle(source: Source) -> bool:
     """The zip reader sets memory aside for a whole pickle before it reads any."""
-    if not zip_listing.matches(source.peek(0, 512), source):
+    if not catalog.ZIP.matches(source.peek(0, 512), source):
         return False
-    records = zip_listing.list_zip(source, ReadOptions()).records
+    records = catalog.ZIP.list_members(source, ReadOptions()).records
     return any(each.size > _MOST_STRUCTURE and each.path.endswith(b".pkl") for each in records)
 
 

@@ -35,6 +35,7 @@ class Source:
     path: str | None = None  # if it is a local file
     folder: Folder | None = None  # that it is in, if it is remote
     version: object = None  # changes when the content does, where the system tells
+    checksummed = False  # whether reading it checks it
     slow = False  # whether each read waits on a network
     workers = 1  # reads that are worth running at once
     request_bytes = 1 << 20  # a good size for one read

@@ -17,7 +17,6 @@ from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import StorageOptions
 from tensorkeep.files.sources import Source
 from tensorkeep.formats.catalog import Annex, Format
-from tensorkeep.formats.compression import Codec
 from tensorkeep.pickling.reader import Reading
 
 
@@ -28,6 +27,8 @@ class ReadOptions:
     salvage: bool = False  # give what is left of a damaged file, with LostStorage for the rest
     storage_options: StorageOptions = None
     trusted: bool = False  # the caller would let the file run, and wants only its value
+    is_part: bool = False  # of a checkpoint of several files, so that it cannot be an index
+    codecs: int = 0  # how many compressions have been taken off it
 
     def reading(self, source: Source) -> Reading:
         return Reading(Budget(source.stored_size), self.encoding, self.trusted)
@@ -35,6 +36,15 @@ class ReadOptions:
 
 class NotAssembledError(FormatError):
     """The files are sound pieces, but cut in a way that we do not put together."""
+
+
+class Codec(NamedTuple):
+    """A compression around a whole file."""
+
+    name: str
+    suffix: str
+    decompressor: Callable[[], Any]
+    compressor: Callable[[], Any]  # with `compress` and `flush`
 
 
 UnusedKind = Literal[
@@ -181,16 +191,6 @@ def keep_both(joined: dict[Any, Any], key: Any, value: Any, part: str) -> None:
     while key in joined:
         key = f"{key}#{part}" if type(key) is str else (key, part)
     joined[key] = value
-
-
-class FileReader(Protocol):
-    """A module that reads one format."""
-
-    def matches(self, head: bytes, source: Source) -> bool:
-        """Whether the file, which begins with `head`, looks like this format."""
-
-    def read(self, source: Source, options: ReadOptions) -> Document:
-        """Read the structure, and none of the tensors' bytes."""
 
 
 ReadFile = Callable[[Source], Document]  # reads one file of any format, unchecked

@@ -16,10 +16,11 @@ from tensorkeep.core.tree.nodes import Node, nodes
 from tensorkeep.core.tree.paths import walk
 from tensorkeep.errors import CorruptError, FormatError, UnsafeError, listing
 from tensorkeep.files.sources import MemorySource
-from tensorkeep.formats import detect
+from tensorkeep.formats import catalog, detect
 from tensorkeep.formats.document import Document, ReadOptions
 
 _SHORTEST = 64
+_HELD = (catalog.SAFETENSORS, catalog.LEGACY, catalog.NPY, catalog.ZIP)
 
 
 @dataclass
@@ -71,7 +72,7 @@ def _values(node: Node) -> Iterable[Node]:
 def _may_be_one(value: Node) -> bool:
     if type(value) is not bytes or len(value) < _SHORTEST:
         return False
-    return detect.is_checkpoint_by_mark(MemorySource(value))
+    return catalog.format_of(value[: catalog.HEAD], MemorySource(value), _HELD) is not None
 
 
 def _read(data: bytes, name: str, outer: Document) -> Document | None:
@@ -81,7 +82,7 @@ def _read(data: bytes, name: str, outer: Document) -> Document | None:
     budget = outer.reading.budget
     budget.spend_bytes(len(data))
     try:
-        inner = detect.open_content(source, ReadOptions(outer.reading.encoding))
+        inner = detect.read_content(source, ReadOptions(outer.reading.encoding))
     except (FormatError, UnsafeError):
         return None
     if not isinstance(inner, Document):

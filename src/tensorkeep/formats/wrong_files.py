@@ -5,14 +5,27 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Iterable
+from contextlib import suppress
+from importlib import import_module
+
+from zlib_ng import zlib_ng
 
 from tensorkeep.errors import CorruptError, FormatError, TensorkeepError, TruncatedError, listing
 from tensorkeep.files import places
-from tensorkeep.formats import joblib
-from tensorkeep.interop.archives.base import Archive
+from tensorkeep.files.sources import Source
+from tensorkeep.formats.document import ReadOptions
+from tensorkeep.formats.zip.directory import ZipListing
 
 _FETCH = "Fetch the file from its direct link, with any login that it needs"
 _UNPACK = "Unpack it, and open the checkpoint in it"
+_TENSORFLOW = "Read it with tf.train.load_checkpoint, or tf.saved_model.load for a SavedModel"
+_TABLE_END = (0xDB4775248B80FB57).to_bytes(8, "little")
+_TENSORFLOW_NAME = re.compile(r".+\.data-\d{5}-of-\d{5}|.+\.ckpt(-\d+)?\.meta|saved_model\.pb")
+_VERSION_RECORDS = {"version", ".data/version"}
+# torch writes these on closing a file, even after an error.
+_CLOSING_RECORDS = _VERSION_RECORDS | {
+    *("byteorder", ".data/serialization_id", ".format_version", ".storage_alignment")
+}
 _BOM = rb"(?:\xef\xbb\xbf)?\s*"
 _SIGNATURES = [
     (_BOM + rb"version https://(git-lfs|hawser)", "a Git LFS pointer", "Run `git lfs pull`"),
@@ -24,6 +37,13 @@ _SIGNATURES = [
     (rb"lmgg|fmgg|tjgg", "a GGML model", "Read it with the program that it was made for"),
     (rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x3a\x42]", "an ONNX model", "Read it with onnx.load"),
     (rb"\x89HDF\r\n", "an HDF5 file", "Read it with h5py, or with Keras if it is a model"),
+    (rb'model_checkpoint_path: "', "TensorFlow's list of its saved steps", _TENSORFLOW),
+    (rb"\x12\x01\0{14}", "an MXNet file of parameters", "Read it with mxnet.nd.load"),
+    (
+        rb"([\x81-\x8f]|\xde..)[\xa3-\xbf][A-Za-z_]{3}",
+        "a msgpack file, as Flax writes",
+        "Read it with flax.serialization.msgpack_restore",
+    ),
     (rb"MATLAB \d", "a MATLAB file", "Read it with scipy.io.loadmat or h5py"),
     (rb"....TFL3", "a TensorFlow Lite model", "Read it with LiteRT"),
     (rb"....ET\d\d", "an ExecuTorch program", "Open the checkpoint that it was exported from"),
@@ -50,13 +70,27 @@ _SURE_NAME = re.compile(
     r"(?!\._)(.+\.(pt|pth|ptl|ckpt|t7|safetensors|nemo|tka|pth\.tar)"
     r"|(\w*pytorch_model|adapter_model|optimizer|scheduler)[\w.-]*\.bin|.+\.(safetensors|bin)\.index\.json)"
 )
+_ZLIB = re.compile(rb"\x78[\x01\x5e\x9c\xda]")
+_LZMA = b"\x5d\0\0"
+_BEFORE_2016 = b"ZF0x"
+_PICKLE = re.compile(rb"\x80[\x02-\x05]")
+_MOST_MEMORY = 200 << 20
+
+
+def other_file(head: bytes, source: Source) -> TensorkeepError:
+    """The error for a file that no format claims."""
+    # TensorFlow's data has no mark, and its index has one only at the end.
+    is_table = source.peek(max(source.size - len(_TABLE_END), 0), len(_TABLE_END)) == _TABLE_END
+    if is_table or _TENSORFLOW_NAME.fullmatch(places.base_name(source.name)):
+        return not_a_checkpoint("a file of a TensorFlow model", _TENSORFLOW)
+    return by_signature(head) or unknown_file(head)
 
 
 def by_signature(head: bytes) -> TensorkeepError | None:
     """The error for a file that says what it is."""
     for start, what, advice in _SIGNATURES:
         if re.match(start, head, re.DOTALL):
-            return _not_a_checkpoint(what, advice)
+            return not_a_checkpoint(what, advice)
     if any(len(head) < len(mark) and mark.startswith(head) for mark in _MARKS):
         return TruncatedError(f"the file is truncated: it is only {head!r}", "Fetch it again")
     if len(head) >= 32 and not any(head):
@@ -65,11 +99,11 @@ def by_signature(head: bytes) -> TensorkeepError | None:
             "finished",
             "Fetch it again",
         )
-    return joblib.compressed_refusal(head)
+    return _compressed_joblib(head)
 
 
 def unknown_file(head: bytes) -> FormatError:
-    """The error for a file that no format claims."""
+    """The error for a file that does not say what it is."""
     wide = head.startswith((b"\xff\xfe", b"\xfe\xff"))
     text = head.decode("utf-16" if wide else "utf-8-sig", "replace").strip()
     if not (wide or _TEXT.fullmatch(head)) or text.count("\ufffd") > len(text) // 8 + 1:
@@ -77,28 +111,26 @@ def unknown_file(head: bytes) -> FormatError:
             f"it is not a checkpoint: it begins with {head[:16]!r}", "Check the path"
         )
     kind = "JSON" if re.match(r'\{\s*["}]|\[\s*[\[{"\d]', text) else "text"
-    return _not_a_checkpoint(
+    return not_a_checkpoint(
         f"a {kind} file that begins with {text[:60]!r}",
         "Check the path, or the download that made it",
     )
 
 
-def other_zip(names: list[str]) -> TensorkeepError | None:
-    """The error for a zip file without a checkpoint's pickle, unless it is a mere archive."""
-    below_root = {name.partition("/")[2] for name in names}
-    if "model.weights.h5" in names:
-        return _not_a_checkpoint("a Keras model", "Read it with keras.saving.load_model")
+def read_listing(listed: ZipListing, options: ReadOptions) -> None:
+    """Raise for a zip file without a checkpoint's pickle, unless it is a mere archive."""
+    if "model.weights.h5" in listed.names:
+        raise not_a_checkpoint("a Keras model", "Read it with keras.saving.load_model")
+    below_root = {name.partition("/")[2] for name in listed.names if not name.endswith("/")}
+    if below_root & _VERSION_RECORDS and below_root <= _CLOSING_RECORDS:
+        raise CorruptError(
+            "it is what torch.save leaves when it fails before it has written any of the object, "
+            "as it does if something cannot be pickled",
+            "Nothing can be recovered from it. Look for the error where it was saved, and save "
+            "again",
+        )
     if "version" in below_root and below_root & {"data/0", "byteorder"}:
-        return CorruptError("the zip lacks its record 'data.pkl'", "Fetch the file again")
-    return None
-
-
-def several_checkpoints(archive: str, paths: list[str]) -> FormatError:
-    example = places.child(archive, paths[0].lstrip("/"))
-    return FormatError(
-        f"it is an archive of {len(paths):,} checkpoints: {listing(paths)}",
-        f"Name one, as in {example!r}, or see them all with `tensorkeep explain`",
-    )
+        raise CorruptError("the zip lacks its record 'data.pkl'", "Fetch the file again")
 
 
 def several_sets(folder: str, patterns: list[str]) -> FormatError:
@@ -106,11 +138,6 @@ def several_sets(folder: str, patterns: list[str]) -> FormatError:
         f"it holds the files of several checkpoints, such as {listing(patterns)}",
         f"Name one in quotes, as in {places.child(folder, patterns[0])!r}",
     )
-
-
-def no_checkpoint(archive: Archive) -> FormatError:
-    what = f"an archive of {listing(archive.members, 4) or 'nothing'}"
-    return _not_a_checkpoint(what, "None of the files in it is one")
 
 
 def is_named_as_checkpoint(path: str) -> bool:
@@ -131,11 +158,43 @@ def other_folder(path: str, names: list[str]) -> FormatError:
             "it is a folder that holds an unpacked checkpoint",
             f"Pack it again with `python -m zipfile -c model.pt {shlex.quote(path)}`",
         )
-    if likely := likely_checkpoints(names):
-        return _not_a_checkpoint("a folder", f"Name a file in it: {listing(likely)}")
+    likely = likely_checkpoints(n for n in names if not n.endswith((".index", ".meta")))
+    if not likely and any(map(_TENSORFLOW_NAME.fullmatch, names)):
+        return not_a_checkpoint("the folder of a TensorFlow model", _TENSORFLOW)
+    if not likely and {"_CHECKPOINT_METADATA", "manifest.ocdbt"}.intersection(names):
+        return not_a_checkpoint("the folder of a JAX model", "Read it with orbax.checkpoint")
+    if likely:
+        return not_a_checkpoint("a folder", f"Name a file in it: {listing(likely)}")
     what = f"a folder of {listing(names, 4)}" if names else "an empty folder"
-    return _not_a_checkpoint(what, "Name a file, or a folder of shards with their index")
+    return not_a_checkpoint(what, "Name a file, or a folder of shards with their index")
 
 
-def _not_a_checkpoint(what: str, advice: str) -> FormatError:
+def not_a_checkpoint(what: str, advice: str) -> FormatError:
     return FormatError(f"it is {what}, not a checkpoint", advice)
+
+
+def joblib_file(what: str = "a joblib file") -> FormatError:
+    """joblib writes pickles with raw arrays in between."""
+    return not_a_checkpoint(what, "If you trust it, use joblib.load")
+
+
+def _compressed_joblib(head: bytes) -> FormatError | None:
+    """For the compressions that only joblib uses. Inside the others it is met as a pickle."""
+    if head.startswith(_BEFORE_2016) or (_ZLIB.match(head) and _PICKLE.match(_inflated(head))):
+        return joblib_file("a joblib file, compressed with zlib")
+    if head.startswith(_LZMA) and _PICKLE.match(_unpacked(head)):
+        return joblib_file("a joblib file, compressed with lzma")
+    return None
+
+
+def _inflated(head: bytes) -> bytes:
+    with suppress(zlib_ng.error):  # type: ignore[arg-type]
+        return zlib_ng.decompressobj().decompress(head, 2)
+    return b""
+
+
+def _unpacked(head: bytes) -> bytes:
+    with suppress(Exception):  # Python can be built without lzma, and so without its error
+        lzma = import_module("lzma")
+        return bytes(lzma.LZMADecompressor(lzma.FORMAT_ALONE, _MOST_MEMORY).decompress(head, 2))
+    return b""

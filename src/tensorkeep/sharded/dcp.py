@@ -19,7 +19,7 @@ from tensorkeep.errors import CorruptError, FormatError, TruncatedError
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.sources import SliceSource, Source
 from tensorkeep.files.stored import checksum_failure
-from tensorkeep.formats import catalog, containers
+from tensorkeep.formats import catalog
 from tensorkeep.formats.document import Document, ReadFile, ReadOptions
 from tensorkeep.formats.zip import layout
 from tensorkeep.pickling.reader import Reading
@@ -261,7 +261,7 @@ class DataFiles(Source):
         """What `torch.save` wrote in the extent. Its storages are still in the file."""
         options = _SharedReading(shared=reading or Reading(self.budget))
         try:
-            document = containers.ZIP.read(self._slice(extent), options)
+            document = catalog.ZIP.read(self._slice(extent), options)
         except FormatError as error:
             raise CorruptError(error.cause) from None
         self._opened += document.sources[1:]

@@ -19,15 +19,13 @@ from tensorkeep.core.tree.paths import children
 from tensorkeep.errors import CorruptError, TensorkeepError, listing
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.stored import StoredRange
-from tensorkeep.formats import catalog, containers
+from tensorkeep.formats import catalog
 from tensorkeep.formats.document import (
     Document,
-    FileReader,
     NotAssembledError,
     ReadFile,
     ReadOptions,
 )
-from tensorkeep.formats.legacy import reader as legacy
 from tensorkeep.formats.single_piece import is_sharded
 from tensorkeep.sharded.assembly import Chunk
 from tensorkeep.sharded.dtensors import LocalPart, LocalParts
@@ -42,7 +40,7 @@ from tensorkeep.sharded.piece_set import (
 from tensorkeep.values.stream import same_values
 
 _MOST_TRIED = 32  # series of one folder, each of which costs the reading of a pickle or two
-_SAVED_BY_TORCH: list[FileReader] = [legacy, containers.ZIP]
+_SAVED_BY_TORCH = (catalog.LEGACY, catalog.ZIP)
 _SUFFIXES = ("pt", "pth", "bin", "ckpt", "tar", "pkl", "")
 _NUMBER = re.compile(r"(?<!\d)\d{1,6}(?!\d)")
 _RANK = re.compile(r"(?:rank|shard)[-_=.]?(\d{1,6})(?!\d)", re.IGNORECASE)

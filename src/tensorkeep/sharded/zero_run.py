@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from tensorkeep.errors import CorruptError, about
 from tensorkeep.files.folders import Folder
 from tensorkeep.formats.document import Document, ReadFile, ReadOptions
-from tensorkeep.formats.recording import RecordingFolder
+from tensorkeep.formats.folders import RecordingFolder
 from tensorkeep.sharded import zero, zero_files
 
 _LATEST = "latest"

@@ -19,8 +19,8 @@ from tensorkeep.errors import FormatError, TensorkeepError, listing
 from tensorkeep.files.folders import Folder
 from tensorkeep.formats import shards, wrong_files
 from tensorkeep.formats.document import Document, ReadOptions
-from tensorkeep.formats.search import Failure, Found, Search
 from tensorkeep.interop.archives.folder import ArchiveFolder
+from tensorkeep.interop.search import Failure, Found, Search
 from tensorkeep.tools.transforms.optimizers import OptimizerState
 
 _STEP_WORD = r"(?<![a-z])(?:steps?|iter(?:ation)?s?|updates?|ba)"

@@ -22,11 +22,11 @@ from tensorkeep.core.tree.selection import Matcher, Patterns
 from tensorkeep.errors import UsageError, about, listing, printable
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import StorageOptions, name_of
-from tensorkeep.formats.detect import open_content
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.held import open_held
-from tensorkeep.formats.search import Found
+from tensorkeep.formats.opening import open_content
 from tensorkeep.interop.archives.paths import open_place
+from tensorkeep.interop.search import Found
 from tensorkeep.tools.describe import shortened
 from tensorkeep.tools.folders import Position, each_checkpoint, failure_text, position_of
 from tensorkeep.tools.roles.classify import classify

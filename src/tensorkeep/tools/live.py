@@ -10,8 +10,8 @@ from tensorkeep.core.limits import Budget
 from tensorkeep.files.places import Place, path_of
 from tensorkeep.files.sources import Source
 from tensorkeep.formats.catalog import Format
-from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.formats.opening import open_document
 from tensorkeep.pickling.numpy_arrays import with_arrays
 from tensorkeep.pickling.reader import Reading
 

@@ -11,8 +11,8 @@ from tensorkeep.core.progress import Meter, Progress
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import listing
 from tensorkeep.files.places import Place, StorageOptions
-from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions, keep_both
+from tensorkeep.formats.opening import open_document
 from tensorkeep.tools.doubts import doubt_notes, foreign_code_notes
 from tensorkeep.tools.transforms import dtypes, edits, renaming
 from tensorkeep.tools.write.destination import Written

@@ -24,8 +24,7 @@ from tensorkeep.core.tree.scratch import without_scratch
 from tensorkeep.core.tree.selection import Patterns, select
 from tensorkeep.errors import UsageError
 from tensorkeep.files.places import Place, StorageOptions
-from tensorkeep.formats.compression import Codec
-from tensorkeep.formats.document import Document
+from tensorkeep.formats.document import Codec, Document
 from tensorkeep.tools.rewrite import Rewrite
 from tensorkeep.tools.roles.duplicates import identical_storages, tie
 from tensorkeep.tools.transforms.dtypes import Cast, Rules, cast_lines

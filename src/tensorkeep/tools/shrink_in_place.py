@@ -17,9 +17,9 @@ from tensorkeep.files import places, system
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Path, StorageOptions
 from tensorkeep.formats.document import ReadOptions
-from tensorkeep.formats.search import Found
 from tensorkeep.interop.archives.folder import MemberSource
 from tensorkeep.interop.archives.paths import open_place
+from tensorkeep.interop.search import Found
 from tensorkeep.tools.folders import (
     Position,
     each_checkpoint,

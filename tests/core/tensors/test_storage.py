@@ -22,13 +22,13 @@ from tensorkeep.files.parts import InParts
 from tensorkeep.files.rows import RowsStorage
 from tensorkeep.files.sources import MemorySource
 from tensorkeep.files.stored import StoredRange
-from tensorkeep.formats.detect import open_document
+from tensorkeep.formats.opening import open_document
 from tensorkeep.formats.zip.journal import SegmentedStorage
 from tensorkeep.frameworks.capture import capture
 from tensorkeep.frameworks.torch.accelerators import DeviceStorage
 from tensorkeep.frameworks.torch.transfers import DownloadedStorage
-from tensorkeep.interop.numpy.header import Header
-from tensorkeep.interop.numpy.writer import _AfterHeader
+from tensorkeep.interop.npy import _AfterHeader
+from tensorkeep.training.stores.base import Header
 from tensorkeep.values.cast import cast_storage
 from tensorkeep.values.sparse import Densifier
 from tests.formats.fixtures import FIXTURES

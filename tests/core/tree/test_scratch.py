@@ -11,7 +11,7 @@ from tensorkeep.core.tree.nodes import Call, Global
 from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.core.tree.scratch import PYTORCH_NAMES, without_scratch
 from tensorkeep.files.places import open_sink
-from tensorkeep.formats.detect import open_document
+from tensorkeep.formats.opening import open_document
 from tensorkeep.frameworks.capture import capture
 from tensorkeep.interop.t7.writer import T7File
 from tests.classes import Config, Pair, Tagged

@@ -11,7 +11,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import tensorkeep as tk
 from tensorkeep.distributed import Writer
-from tensorkeep.formats.detect import open_document
+from tensorkeep.formats.opening import open_document
 from tensorkeep.training.live.copy import copy_all
 from tests import sharding
 from tests.support import needs_new_torch

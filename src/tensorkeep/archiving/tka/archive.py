@@ -26,7 +26,15 @@ from tensorkeep.errors import CorruptError
 from tensorkeep.files import places
 from tensorkeep.files.sources import MemorySource, Source
 from tensorkeep.files.threads import run_all
-from tensorkeep.interop.archives.base import Archive, Member
+from tensorkeep.formats.document import ReadOptions
+from tensorkeep.interop.archives.folder import Archive, ArchiveFolder, Member
+
+matches = frames.matches
+
+
+def read(source: Source, options: ReadOptions) -> ArchiveFolder:
+    return ArchiveFolder.of(TkaArchive(Contents(source)))
+
 
 _CACHE_BYTES = MOST_OPEN * MOST_BYTES
 _MOST_CACHED = 1024

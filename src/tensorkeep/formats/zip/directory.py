@@ -29,6 +29,22 @@ class Record(NamedTuple):
         return self.name.replace(b"\\", b"/")
 
 
+class ZipListing(NamedTuple):
+    source: Source
+    records: list[Record]
+    end: int  # of the zip, which more may follow
+
+    @property
+    def names(self) -> list[str]:
+        return [record.path.decode("utf-8", "replace") for record in self.records]
+
+    @property
+    def telling_names(self) -> list[str]:
+        """`torch.save` writes its pickle first, which spares going through very many names."""
+        first = [record.path.decode("utf-8", "replace") for record in self.records[:1]]
+        return first if first and first[0].partition("/")[2] == "data.pkl" else self.names
+
+
 class _End(NamedTuple):
     records: int
     offset: int  # of the directory

@@ -30,8 +30,8 @@ from tensorkeep.files.sinks import FileSink
 from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import StoredRange, checksum_failure
 from tensorkeep.formats.zip import layout
-from tensorkeep.formats.zip.archive import Archive
 from tensorkeep.formats.zip.layout import DESCRIPTOR, DESCRIPTOR_64, LOCAL
+from tensorkeep.formats.zip.records import TorchZip
 from tensorkeep.formats.zip.writer import ROOT, STORAGE_NAME, ZipStream, description
 from tensorkeep.pickling.reader import Reading, read_pickle
 from tensorkeep.pickling.writer import Pickled
@@ -170,7 +170,7 @@ class JournalWriter(ExitStack):
             self._zip.end()
 
 
-def replay(source: Source, archive: Archive, reading: Reading) -> dict[Any, Node]:
+def replay(source: Source, archive: TorchZip, reading: Reading) -> dict[Any, Node]:
     """The entries as they were when the writer stopped. Rows end where the first are missing."""
     entries: dict[Any, Node] = {}
     cut: set[Rows] = set()
@@ -201,7 +201,7 @@ def replay(source: Source, archive: Archive, reading: Reading) -> dict[Any, Node
     return {key: value.tensor() if type(value) is Rows else value for key, value in entries.items()}
 
 
-def _parse(note: bytes, archive: Archive, reading: Reading, first: int) -> tuple[Node, int]:
+def _parse(note: bytes, archive: TorchZip, reading: Reading, first: int) -> tuple[Node, int]:
     """The note, and how many storages it declares. Its own numbers start at 0."""
     load, keys = archive.persistent_loader("data/"), set()
 
@@ -218,7 +218,7 @@ def _are_rows(key: Node, dtype: str, shape: tuple[Node, ...]) -> bool:
     return type(key) in ATOMS and dtype in DTYPES and is_shape
 
 
-def _record(archive: Archive, number: int) -> StoredRange | None:
+def _record(archive: TorchZip, number: int) -> StoredRange | None:
     name = f"data/{number}"
     storage = archive.storage(name, None, archive.size_of(name) or 0, "cpu")
     return storage if isinstance(storage, StoredRange) else None

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from tensorkeep.core.tensors.storage import SwappedStorage
+from tensorkeep.core.tree.nodes import Global, Node
 from tensorkeep.errors import CorruptError, FormatError, listing
 from tensorkeep.files.sources import Source
-from tensorkeep.formats import catalog, wrong_files
+from tensorkeep.formats import catalog
 from tensorkeep.formats.document import Document, ReadOptions
-from tensorkeep.formats.legacy.embedded import embedded_storages
-from tensorkeep.formats.torchscript import model_json
-from tensorkeep.formats.torchscript import reader as torchscript
 from tensorkeep.formats.zip import layout
-from tensorkeep.formats.zip.archive import Archive
-from tensorkeep.formats.zip.listing import ZipListing
-from tensorkeep.formats.zip.records import has_header
-from tensorkeep.pickling.reader import read_pickle
+from tensorkeep.formats.zip.directory import ZipListing, read_zip
+from tensorkeep.formats.zip.records import TorchZip, has_header
+from tensorkeep.pickling.reader import Reading, read_pickle
 
 _FIRST_NOTE = layout.FIRST_NOTE.decode()
+_SCRIPTED = b"\x80\x02c__torch__"  # how the pickle of a scripted module begins
 # These describe the container that they are in, so they would be wrong in any other.
 _BOOKKEEPING = (
     *("version", ".data/version", ".data/serialization_id"),
@@ -24,21 +24,19 @@ _BOOKKEEPING = (
 )
 
 
-def matches_listing(listed: ZipListing) -> bool:
-    is_usual = any(record.path.endswith(b"/data.pkl") for record in listed.records[:1])
-    return (is_usual or bool(_roots(listed))) and not _is_a_zipped_folder(listed)
+def list_members(source: Source, options: ReadOptions) -> ZipListing:
+    if not options.salvage:
+        return ZipListing(source, *read_zip(source))
+    from tensorkeep.interop.salvage import salvaged_records
+
+    return ZipListing(source, *salvaged_records(source))
 
 
-def _is_a_zipped_folder(listed: ZipListing) -> bool:
-    """A run may keep a data.pkl of its own beside its checkpoints."""
-    if any(record.path.endswith((b"/version", b"/data/0")) for record in reversed(listed.records)):
-        return False
-    return any(map(wrong_files.is_named_as_checkpoint, listed.names))
-
-
-def read_listing(listed: ZipListing, options: ReadOptions) -> Document:
+def read_listing(listed: ZipListing, options: ReadOptions) -> Document | None:
+    if not (roots := _roots(listed)) or _is_a_zipped_folder(listed):
+        return None
     source, end = listed.source, listed.end
-    archive = Archive(source, listed.records, _root(listed))
+    archive = TorchZip(source, listed.records, _outermost(roots))
     try:
         document = _read_archive(source, archive, options)
     except BaseException:
@@ -49,7 +47,7 @@ def read_listing(listed: ZipListing, options: ReadOptions) -> Document:
     return document
 
 
-def _read_archive(source: Source, archive: Archive, options: ReadOptions) -> Document:
+def _read_archive(source: Source, archive: TorchZip, options: ReadOptions) -> Document:
     archive.big_endian = _is_big_endian(source, archive, options)
     reading, scripted = options.reading(source), True
     if "data.pkl" not in archive and options.salvage and _FIRST_NOTE in archive:
@@ -57,12 +55,17 @@ def _read_archive(source: Source, archive: Archive, options: ReadOptions) -> Doc
 
         tree, scripted = replay(source, archive, reading), False
     elif "data.pkl" not in archive:
-        tree = model_json.read(archive, reading)
-    elif torchscript.matches(archive, data := archive.read("data.pkl")):
-        tree = torchscript.read(archive, data, reading, salvage=options.salvage)
+        from tensorkeep.formats.torchscript import read_model_json
+
+        tree = read_model_json(archive, reading)
+    elif (data := archive.read("data.pkl")).startswith(_SCRIPTED) or "constants.pkl" in archive:
+        from tensorkeep.formats.torchscript import read_pickles
+
+        tree = read_pickles(archive, data, reading, salvage=options.salvage)
     else:
         loader, scripted = archive.persistent_loader("data/"), False
-        tree, _ = read_pickle(data, reading, loader, makers=embedded_storages(reading))
+        makers = {Global("torch.storage", "_load_from_bytes"): partial(_embedded, reading)}
+        tree, _ = read_pickle(data, reading, loader, makers=makers)
     rest = archive.rest()
     document = Document(
         catalog.TORCHSCRIPT if scripted else catalog.ZIP,
@@ -81,11 +84,26 @@ def _read_archive(source: Source, archive: Archive, options: ReadOptions) -> Doc
     return document
 
 
+def _embedded(reading: Reading, *args: Node) -> Node:
+    from tensorkeep.formats.legacy import embedded_storage
+
+    return embedded_storage(reading, *args)
+
+
+def _is_a_zipped_folder(listed: ZipListing) -> bool:
+    """A run may keep a data.pkl of its own beside its checkpoints."""
+    if any(record.path.endswith((b"/version", b"/data/0")) for record in reversed(listed.records)):
+        return False
+    from tensorkeep.formats.wrong_files import is_named_as_checkpoint
+
+    return any(map(is_named_as_checkpoint, listed.names))
+
+
 def _is_bookkeeping(name: str) -> bool:
     return name in _BOOKKEEPING or name.startswith(_FIRST_NOTE[:-1])
 
 
-def _is_big_endian(source: Source, archive: Archive, options: ReadOptions) -> bool:
+def _is_big_endian(source: Source, archive: TorchZip, options: ReadOptions) -> bool:
     size = archive.size_of("byteorder")
     if size is None:
         # No checksum covers names, and overlooking this record would change every value.
@@ -116,8 +134,7 @@ def _roots(listed: ZipListing) -> list[bytes]:
     )
 
 
-def _root(listed: ZipListing) -> bytes:
-    roots = _roots(listed)
+def _outermost(roots: list[bytes]) -> bytes:
     depth = min(root.count(b"/") for root in roots)
     first, *others = sorted(root for root in roots if root.count(b"/") == depth)
     if others:

@@ -2,25 +2,162 @@
 
 from __future__ import annotations
 
-import tempfile
-import threading
-
-from zlib_ng import zlib_ng
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from tensorkeep.core import limits
-from tensorkeep.core.tensors.dtypes import DType
-from tensorkeep.core.tensors.storage import CHUNK, DerivedStorage, LostStorage, Storage
-from tensorkeep.errors import FormatError
+from tensorkeep.core.tensors.dtypes import UINT8, DType
+from tensorkeep.core.tensors.storage import (
+    LostStorage,
+    MemoryStorage,
+    MetaStorage,
+    Storage,
+    SwappedStorage,
+)
+from tensorkeep.errors import CorruptError, FormatError
 from tensorkeep.files.chunk_sums import MOST_CHECKED_WHOLE, ChunkCheckedStorage, ChunkSums
 from tensorkeep.files.sources import Source
-from tensorkeep.files.stored import StoredRange, checksum_failure
+from tensorkeep.files.stored import StoredRange
 from tensorkeep.formats.zip import layout
-from tensorkeep.formats.zip.chunk_table import ChunkTable
 from tensorkeep.formats.zip.directory import Record
-from tensorkeep.formats.zip.layout import LOCAL
+from tensorkeep.formats.zip.layout import CHUNK_TABLE, LOCAL, ChunkTable
+from tensorkeep.pickling.torch_reading import storage_dtype, storage_name, text
 
+if TYPE_CHECKING:
+    from tensorkeep.formats.inflate import Spool
 _LOCAL_SIZE = LOCAL.size
 _LONGEST_HEADER = _LOCAL_SIZE + 2 * 0xFFFF
+
+
+class TorchZip:
+    """A zip file as torch lays it out: records under one root folder, some of them storages."""
+
+    def __init__(self, source: Source, listed: list[Record], root: bytes) -> None:
+        self.records = Records(source)
+        self.big_endian = False
+        self.structure_bytes = 0  # of the records that `read` has taken
+        self._listed: dict[bytes, Record] = {}
+        self._storages: dict[bytes, Storage] = {}
+        self._root = root
+        self._structure_checksummed = True
+        for record in listed:
+            if (path := record.path) in self._listed:
+                raise CorruptError(f"the zip has two records named {_text(path)!r:.200}")
+            if not path.endswith(b"/"):
+                self._listed[path] = record
+        self._unused = dict(self._listed)
+        if table := self._listed.get(root + CHUNK_TABLE):
+            self.records.use_chunk_table(table)
+
+    def __contains__(self, name: str) -> bool:
+        return self._path(name) in self._unused
+
+    @cached_property
+    def has_code(self) -> bool:
+        return any(path.startswith(self._root + b"code/") for path in self._listed)
+
+    @property
+    def checksummed(self) -> bool:
+        """Whether the file has a checksum for each record that was asked for and is there."""
+        return self._structure_checksummed and all(
+            storage.checksummed or not storage.nbytes or type(storage) in (LostStorage, MetaStorage)
+            for storage in self._storages.values()
+        )
+
+    def size_of(self, name: str) -> int | None:
+        record = self._listed.get(self._path(name))
+        return None if record is None else record.size
+
+    def end_of(self, name: str) -> int:
+        """Where the bytes of a record end in the file, or 0 if they are not stored as they are."""
+        storage = self.records.storage(self._listed[self._path(name)])
+        return storage.start + storage.nbytes if isinstance(storage, StoredRange) else 0
+
+    def read(self, name: str) -> bytes:
+        """The checked bytes of a record that is not a storage."""
+        data = self.peek(name)
+        record = self._unused.pop(self._path(name))
+        self.structure_bytes += record.stored_size * (name != "byteorder")
+        return data
+
+    def peek(self, name: str) -> bytes:
+        """As `read`, but the record still counts as unused."""
+        record = self._unused.get(self._path(name))
+        if record is None:
+            raise CorruptError(f"the zip lacks its record {name!r:.200}", "Fetch the file again")
+        try:
+            storage = self.records.storage(record)
+            if type(storage) is LostStorage:
+                storage.verify()
+            self._structure_checksummed &= storage.checksummed or not storage.nbytes
+            return storage.read()
+        except CorruptError as error:
+            raise CorruptError(
+                f"the record {name!r} is damaged: {error.cause}", "Fetch the file again"
+            ) from None
+
+    def storage(self, name: str, dtype: DType | None, count: int, location: str) -> Storage:
+        """The record of this name, which should hold `count` elements."""
+        nbytes = count * dtype.itemsize if dtype else count
+        key = self._path(name)
+        if (known := self._storages.get(key)) is not None:
+            if (known.dtype or UINT8) is (dtype or UINT8):
+                return known
+            if known.nbytes or nbytes:
+                raise ValueError(f"the storage {name!r} is declared with two element types")
+            return MemoryStorage(memoryview(b""), location, dtype)  # stock allows it when empty
+        record = self._unused.pop(key, None)
+        storage: Storage
+        if record is None:
+            storage = LostStorage(nbytes, location, dtype, f"its record {name!r} is missing")
+        # TorchScript gives a meta storage an empty record.
+        elif location == "meta" and not record.size and nbytes < 1 << 62:
+            storage = MetaStorage(nbytes)
+            storage.dtype = dtype
+        # Stock rounds the count down where a storage is not a whole number of elements.
+        elif not 0 <= record.size - nbytes < (dtype.itemsize if dtype else 1):
+            cause = f"its record {name!r} has {record.size:,} bytes where {nbytes:,} are declared"
+            storage = LostStorage(max(nbytes, 0), location, dtype, cause)
+        else:
+            storage = self.records.storage(record, location, dtype)
+            if self.big_endian and type(storage) is not LostStorage:
+                storage = SwappedStorage(storage)
+        self._storages[key] = storage
+        return storage
+
+    def persistent_loader(self, folder: str) -> Callable[[Any], Storage]:
+        def load(identity: Any) -> Storage:
+            if type(identity) is not tuple or len(identity) != 5:
+                raise TypeError("a persistent id does not describe a storage")
+            tag, storage_class, key, location, count = identity
+            if tag != "storage" and text(tag) != "storage":
+                raise TypeError("a persistent id does not describe a storage")
+            if type(count) is not int or not 0 <= count < 1 << 64:
+                raise TypeError("a storage's size is not a 64-bit number")
+            key, location = storage_name(key), storage_name(location)
+            return self.storage(folder + key, storage_dtype(storage_class), count, location)
+
+        return load
+
+    def unused(self) -> list[Record]:
+        return list(self._unused.values())
+
+    def rest(self) -> dict[str, Storage]:
+        """Records that nothing has used. Those outside the root folder get a leading `../`."""
+        return {
+            _text(name[len(self._root) :] if name.startswith(self._root) else b"../" + name): (
+                self.records.storage(record)
+            )
+            for name, record in self._unused.items()
+        }
+
+    def _path(self, name: str) -> bytes:
+        return self._root + name.encode("utf-8", "surrogatepass").replace(b"\\", b"/")
+
+
+def _text(name: bytes) -> str:
+    return name.decode("utf-8", "surrogateescape")
 
 
 class Records(Source):
@@ -30,8 +167,7 @@ class Records(Source):
         super().__init__(source.name, 0)
         self._source = source
         self._inflated = 0
-        self._spool: tempfile.SpooledTemporaryFile[bytes] | None = None
-        self._lock = threading.Lock()
+        self._spool: Spool | None = None
         self._chunk_table = ChunkTable()
 
     def use_chunk_table(self, record: Record) -> None:
@@ -59,28 +195,16 @@ class Records(Source):
             )
         self._inflated += record.size
         limits.check_expansion(self._source.stored_size, self._inflated, "its deflated records")
-        return _Deflated(
-            _Stored(self._source, record, end, location, None, None), record, dtype, self
-        )
+        from tensorkeep.formats.inflate import DeflatedRecord, Spool
 
-    def read_inflated(self, storage: _Deflated, offset: int, out: memoryview) -> None:
-        """Deflate has no random access, so each record is inflated once, into a temporary file."""
-        with self._lock:
-            self.check_usable()
-            self._spool = self._spool or tempfile.SpooledTemporaryFile(CHUNK)  # noqa: SIM115
-            if storage.spooled_at is None:
-                start = self._spool.seek(0, 2)
-                storage.inflate_to(self._spool)
-                storage.spooled_at = start
-            self._spool.seek(storage.spooled_at + offset)
-            for at in range(0, len(out), CHUNK):
-                out[at : at + CHUNK] = self._spool.read(min(CHUNK, len(out) - at))
+        self._spool = self._spool or Spool(self.name)
+        raw = _Stored(self._source, record, end, location, None, None)
+        return DeflatedRecord(raw, size, recorded, dtype, self._spool)
 
     def close(self) -> None:
-        with self._lock:
-            super().close()
-            if self._spool:
-                self._spool.close()
+        super().close()
+        if self._spool:
+            self._spool.close()
 
 
 def has_header(source: Source, record: Record) -> bool:
@@ -135,41 +259,3 @@ class _Stored(StoredRange):
         if start - at + self.nbytes > self.high - self.low:
             raise self.damaged("its record runs into the next one")
         return start
-
-
-class _Deflated(DerivedStorage):
-    __slots__ = ("_crc", "_records", "spooled_at")
-
-    def __init__(self, raw: Storage, record: Record, dtype: DType | None, records: Records) -> None:
-        super().__init__(raw, record.size, dtype)
-        self._crc = record.crc or None
-        self._records = records
-        self.spooled_at: int | None = None
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        self._records.read_inflated(self, offset, out)
-
-    def inflate_to(self, spool: tempfile.SpooledTemporaryFile[bytes]) -> None:
-        inflater, size = zlib_ng.decompressobj(-15), 0
-        try:
-            for chunk in self.parent.chunks():
-                rest: bytes | memoryview = chunk
-                while size <= self.nbytes and (piece := inflater.decompress(rest, CHUNK)):
-                    size += spool.write(piece)
-                    rest = inflater.unconsumed_tail
-        except zlib_ng.error as error:  # type: ignore[misc]
-            raise self.damaged(f"its record cannot be inflated ({error})") from None
-        if size != self.nbytes:
-            raise self.damaged(f"its record does not inflate to the {self.nbytes:,} bytes declared")
-
-    @property
-    def checksummed(self) -> bool:
-        return self._crc is not None
-
-    def confirm(self, crc: int) -> None:
-        if self._crc is not None and crc != self._crc:
-            raise self.damaged(checksum_failure(crc, self._crc))
-
-    def verify(self) -> None:
-        for _ in self.chunks():
-            pass

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from zlib_ng.zlib_ng import crc32
 
@@ -21,7 +21,7 @@ from tensorkeep.errors import UsageError
 from tensorkeep.files.chunk_sums import MOST_CHECKED_WHOLE, RunningSum
 from tensorkeep.files.output import Output
 from tensorkeep.files.sinks import Sink
-from tensorkeep.formats.zip import chunk_table, layout
+from tensorkeep.formats.zip import layout
 from tensorkeep.formats.zip.layout import (
     CENTRAL,
     CENTRAL_MARK,
@@ -38,6 +38,9 @@ from tensorkeep.formats.zip.layout import (
 )
 from tensorkeep.pickling.writer import Pickled, write_pickle
 
+if TYPE_CHECKING:
+    from tensorkeep.formats.catalog import Annex
+
 ROOT = b"archive/"  # never the file's name, so that the bytes do not depend on it
 _STORAGES = ROOT + b"data/"
 STORAGE_NAME = _STORAGES + b"%d"
@@ -46,7 +49,7 @@ _FLAGS = layout.HAS_DESCRIPTOR | layout.UTF8_NAME
 _VERSION = 45  # of the specification: the first with zip64
 _NEW_YEAR_1980 = 0x21 << 16  # the earliest valid date
 _SMALL = 8 << 10  # up to here, one more copy costs less than three more calls
-_Record = tuple[bytes, Storage, int, bytes]  # name, storage, offset, local header
+_Placed = tuple[bytes, Storage, int, bytes]  # name, storage, offset, local header
 
 
 class ZipFile:
@@ -71,7 +74,7 @@ class ZipFile:
             for name, storage in records
             if storage.nbytes > MOST_CHECKED_WHOLE and name.startswith(_STORAGES)
         ]:
-            finished.place([(_CHUNK_TABLE, Storage(chunk_table.table_size(large)))])
+            finished.place([(_CHUNK_TABLE, Storage(layout.chunk_table_size(large)))])
         self.size = finished.size
 
     @classmethod
@@ -85,6 +88,10 @@ class ZipFile:
             stream = ZipStream(output, copy(self._layout))
             stream.write_placed(self._records)
             stream.finish()
+
+
+def lay_out(tree: Node, annex: Annex) -> ZipFile:
+    return ZipFile.of(tree, protocol=max(annex.protocol, 2), extras=annex.extras)
 
 
 class ZipStream:
@@ -122,7 +129,7 @@ class ZipStream:
         self._directory.clear()
         self._chunk_table.clear()
 
-    def write_placed(self, records: Iterable[_Record]) -> None:
+    def write_placed(self, records: Iterable[_Placed]) -> None:
         output, directory = self._output, self._directory
         for name, storage, offset, header in records:
             size = storage.nbytes
@@ -146,7 +153,7 @@ class ZipStream:
 
     def _keep_sums(self, name: bytes, summed: RunningSum) -> None:
         if summed.size > MOST_CHECKED_WHOLE and name.startswith(_STORAGES):
-            self._chunk_table += chunk_table.entry(summed)
+            self._chunk_table += layout.chunk_entry(summed)
 
 
 def stream_size(records: Iterable[tuple[bytes, Storage]]) -> int:
@@ -205,7 +212,7 @@ class _Layout:
         self._directory_offset += size
         self._directory_size += directory_size
 
-    def place(self, records: Iterable[tuple[bytes, Storage]]) -> list[_Record]:
+    def place(self, records: Iterable[tuple[bytes, Storage]]) -> list[_Placed]:
         offset, directory_size, placed = self._directory_offset, self._directory_size, []
         for name, storage in records:
             size, name_size = storage.nbytes, len(name)

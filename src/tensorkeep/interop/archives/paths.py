@@ -9,14 +9,16 @@ import errno
 import os
 from contextlib import suppress
 
-from tensorkeep.errors import about
+from tensorkeep.errors import TruncatedError, about
 from tensorkeep.files import places, urls
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.files.sources import Source
-from tensorkeep.formats.recording import RecordingFolder
+from tensorkeep.formats.catalog import ARCHIVES, HEAD, format_of
+from tensorkeep.formats.document import ReadOptions
+from tensorkeep.formats.folders import RecordingFolder
 from tensorkeep.interop.archives.folder import ArchiveFolder
-from tensorkeep.interop.archives.kinds import KINDS, open_archive
+from tensorkeep.interop.compression import codec_of, decompress, peek_content
 
 
 def open_place(
@@ -39,13 +41,6 @@ def open_place(
         if path and is_missing and not urls.is_url(path) and (found := _inside(path, None)):
             return found
         raise
-
-
-def open_source(place: Place | Source, storage_options: StorageOptions = None) -> Source:
-    if isinstance(found := open_place(place, storage_options), Source):
-        return found
-    found.close()
-    raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), found.name)
 
 
 def open_folder(place: Place | Source, storage_options: StorageOptions = None) -> Folder | None:
@@ -124,7 +119,7 @@ def _splits(path: str) -> list[tuple[str, list[str]]]:
 
 def _splits_of_url(url: str) -> list[tuple[str, list[str]]]:
     """A look at each folder on the way would cost a request, so here the name has to tell."""
-    suffixes = tuple(suffix for kind in KINDS for suffix in kind.suffixes)
+    suffixes = tuple(suffix for kind in ARCHIVES for suffix in kind.suffixes)
     steps = [""] if urls.join(url, "") == url else []
     found = []
     while (split := urls.split(url))[1]:
@@ -134,3 +129,27 @@ def _splits_of_url(url: str) -> list[tuple[str, list[str]]]:
             found.append((urls.join(parent, name), steps))
         url, steps = parent, [name, *steps]
     return found[::-1]
+
+
+def open_archive(source: Source) -> ArchiveFolder | None:
+    """The folder that a file is, compressed or not. `source` is closed with it, or at once."""
+    try:
+        checksummed, damage, head = False, None, source.peek(0, HEAD)
+        if (codec := codec_of(head)) and format_of(
+            head := peek_content(source, codec, HEAD), source, ARCHIVES
+        ):
+            inner, checksummed, damage = decompress(source, codec)
+            source.close()
+            source = inner
+        # What precedes a cut is sound, while other damage may be anywhere.
+        if damage and not isinstance(damage, TruncatedError):
+            raise damage
+        if kind := format_of(head, source, ARCHIVES):
+            folder: ArchiveFolder = kind.read(source, ReadOptions())
+            folder.contents.note_compression(checksummed, damage)
+            return folder
+    except BaseException:
+        source.close()
+        raise
+    source.close()
+    return None

@@ -7,16 +7,21 @@ import tarfile
 
 from tensorkeep.errors import CorruptError, FormatError, TruncatedError
 from tensorkeep.files.sources import SliceSource, Source
-from tensorkeep.formats import tar_headers
-from tensorkeep.interop.archives.base import Archive, Member
+from tensorkeep.formats.document import ReadOptions
+from tensorkeep.formats.tar import TarMember, tar_members
+from tensorkeep.interop.archives.folder import Archive, ArchiveFolder, Member
+
+
+def read(source: Source, options: ReadOptions) -> ArchiveFolder:
+    return ArchiveFolder.of(TarArchive(source))
 
 
 class TarArchive(Archive):
     def __init__(self, source: Source) -> None:
-        self._listed: dict[str, tar_headers.TarMember] = {}
+        self._listed: dict[str, TarMember] = {}
         end = 0
         try:
-            for member in tar_headers.members(source):
+            for member in tar_members(source):
                 end, header = member.end, member.header
                 if header.isreg() or header.islnk() or header.issym():
                     self._listed[header.name] = member

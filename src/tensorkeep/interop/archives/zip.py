@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Generator
-from contextlib import closing
 
 from zlib_ng.zlib_ng import crc32
 
@@ -13,13 +12,18 @@ from tensorkeep.core.tensors.storage import CHUNK, Storage
 from tensorkeep.errors import CorruptError, FormatError
 from tensorkeep.files.sources import Source, spooled
 from tensorkeep.files.stored import checksum_failure
-from tensorkeep.formats.compression import ZIP_METHODS
+from tensorkeep.formats.catalog import HEAD
+from tensorkeep.formats.document import ReadOptions
+from tensorkeep.formats.inflate import DecompressionError, first_bytes, record_content
 from tensorkeep.formats.zip import layout
 from tensorkeep.formats.zip.directory import Record, read_zip
 from tensorkeep.formats.zip.records import Records
-from tensorkeep.interop.archives.base import Archive, Member
+from tensorkeep.interop.archives.folder import Archive, ArchiveFolder, Member
+from tensorkeep.interop.compression import ZIP_METHODS
 
-_HEAD = 512  # as much as tells what a member is, which must not cost decompressing all of it
+
+def read(source: Source, options: ReadOptions) -> ArchiveFolder:
+    return ArchiveFolder.of(ZipArchive(source))
 
 
 class ZipArchive(Archive):
@@ -96,13 +100,11 @@ class _Compressed(Source):
                 self._spool.close()
 
     def _read_some(self, offset: int, out: memoryview) -> int:
-        if self._spool or offset + len(out) > _HEAD or self.size <= 1 << 16:
+        if self._spool or offset + len(out) > HEAD or self.size <= 1 << 16:
             self._content().read_into(offset, out)
             return len(out)
-        head = b""
-        with closing(self._pieces(_HEAD, 1 << 16)) as pieces:
-            while len(head) < _HEAD:
-                head += next(pieces)
+        # Telling what a member is must not cost decompressing all of it.
+        head = first_bytes(self._pieces(HEAD), HEAD)
         out[:] = head[offset : offset + len(out)]
         return len(out)
 
@@ -111,27 +113,17 @@ class _Compressed(Source):
             self.check_usable()
             if self._spool is None:
                 self._admit(self._record)
-                self._spool = spooled(self._pieces(CHUNK, 1 << 20), self.name)
+                self._spool = spooled(self._pieces(CHUNK), self.name)
             return self._spool
 
-    def _pieces(self, most: int, step: int) -> Generator[bytes]:
-        """The content, at most `most` bytes at a time, from reads of `step` bytes."""
-        decompressor, failure = ZIP_METHODS[self._record.method]()
-        offset = size = crc = 0
-        while not decompressor.eof and size <= self.size:
-            data = bytearray(min(step, self._raw.nbytes - offset) * decompressor.needs_input)
-            self._raw.read_into(offset, memoryview(data))
-            offset += len(data)
-            try:
-                piece = decompressor.decompress(bytes(data), most)
-            except failure as error:
-                raise _damaged(f"it cannot be decompressed ({error})") from None
-            if not (data or piece) and offset == self._raw.nbytes:
-                break
-            size, crc = size + len(piece), crc32(piece, crc)
-            yield piece
-        if size != self.size:
-            raise _damaged(f"it does not decompress to the {self.size:,} bytes declared")
+    def _pieces(self, most: int) -> Generator[bytes]:
+        decompressor, crc = ZIP_METHODS[self._record.method](), 0
+        try:
+            for piece in record_content(decompressor, self._raw, self.size, most):
+                crc = crc32(piece, crc)
+                yield piece
+        except DecompressionError as error:
+            raise _damaged(f"it cannot be decompressed ({error})") from None
         if crc != self._record.crc:
             raise _damaged(checksum_failure(crc, self._record.crc))
 

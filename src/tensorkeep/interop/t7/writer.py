@@ -16,11 +16,16 @@ from tensorkeep.core.tree.paths import walk
 from tensorkeep.errors import UnsavableError
 from tensorkeep.files.output import Output
 from tensorkeep.files.sinks import Sink
+from tensorkeep.formats.catalog import Annex
 from tensorkeep.interop.t7 import layout
 from tensorkeep.interop.t7.layout import FAMILY_NAMES, Elements, Tag
 
 _Steps = Iterator[Node]  # yields each node to be written at that point
 _FUNCTION_TAGS = {layout.FUNCTION: Tag.FUNCTION, layout.LEGACY_FUNCTION: Tag.LEGACY_FUNCTION}
+
+
+def lay_out(tree: Node, annex: Annex) -> T7File:
+    return T7File(tree)
 
 
 class T7File:

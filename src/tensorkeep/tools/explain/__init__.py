@@ -9,8 +9,8 @@ from tensorkeep.core.progress import Progress
 from tensorkeep.errors import about
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Place, StorageOptions, name_of
-from tensorkeep.formats.detect import open_content
 from tensorkeep.formats.document import ReadOptions
+from tensorkeep.formats.opening import open_content
 from tensorkeep.interop.archives.paths import open_place
 from tensorkeep.tools.explain.folder import explain_folder
 from tensorkeep.tools.explain.report import ExplainReport, explain_document, explain_live

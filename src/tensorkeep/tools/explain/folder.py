@@ -17,7 +17,7 @@ from tensorkeep.files import places
 from tensorkeep.files.folders import Folder
 from tensorkeep.formats import shards
 from tensorkeep.formats.document import ReadOptions
-from tensorkeep.formats.search import Found
+from tensorkeep.interop.search import Found
 from tensorkeep.tools.explain.accounting import CATEGORIES
 from tensorkeep.tools.explain.findings import WASTES
 from tensorkeep.tools.explain.report import Advice, ExplainReport, explain_document

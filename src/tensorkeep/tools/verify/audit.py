@@ -23,11 +23,11 @@ from tensorkeep.files import places
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Place
 from tensorkeep.files.sources import SliceSource, Source
-from tensorkeep.formats.detect import open_content
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.held import open_held
-from tensorkeep.formats.search import Failure, Found
+from tensorkeep.formats.opening import open_content
 from tensorkeep.interop.archives.folder import ArchiveFolder, MemberSource
+from tensorkeep.interop.search import Failure, Found
 from tensorkeep.tools.compare.items import list_contents
 from tensorkeep.tools.damage import Damage
 from tensorkeep.tools.doubts import doubt_notes, recovery_marks

@@ -14,7 +14,7 @@ from tensorkeep.core.tree.paths import is_module, tensors_by_path
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.formats.catalog import Annex, Format
 from tensorkeep.formats.document import Document
-from tensorkeep.formats.safetensors.writer import why_not
+from tensorkeep.formats.safetensors import why_not
 from tensorkeep.tools.compare.tensors import lost_ties
 from tensorkeep.tools.transforms import state_dicts
 from tensorkeep.tools.transforms.state_dicts import LeftOut

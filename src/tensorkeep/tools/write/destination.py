@@ -14,9 +14,9 @@ from tensorkeep.files import places
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.files.sinks import FileSink, Sink, StreamSink
 from tensorkeep.formats.catalog import SAFETENSORS, ZIP, Format
-from tensorkeep.formats.compression import Codec, codec_named_in
-from tensorkeep.formats.document import Document
+from tensorkeep.formats.document import Codec, Document
 from tensorkeep.interop.archives.paths import archive_above
+from tensorkeep.interop.compression import codec_named_in
 from tensorkeep.tools.write.draft import Draft
 from tensorkeep.tools.write.version import SeenVersion
 

@@ -13,7 +13,7 @@ from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import CorruptError, TensorkeepError, UnsavableError
 from tensorkeep.files.sources import Source
 from tensorkeep.formats.catalog import Annex, Format
-from tensorkeep.formats.detect import open_document
+from tensorkeep.formats.opening import open_document
 from tensorkeep.tools.compare.trees import compare_trees
 
 
@@ -22,7 +22,6 @@ class Draft:
 
     @collector_paused()
     def __init__(self, format: Format, tree: Node, annex: Annex, *, untied: Node = None) -> None:
-        assert format.lay_out
         self.format, self._annex = format, annex
         self.file = format.lay_out(compact(tree) if format.holds_ties else tree, annex)
         self.expected = tree if untied is None else untied  # so the check covers compaction too

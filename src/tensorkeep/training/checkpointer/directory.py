@@ -17,6 +17,7 @@ from typing import NamedTuple
 from tensorkeep.errors import TensorkeepError, UsageError, listing, printable
 from tensorkeep.files import places, system, urls
 from tensorkeep.files.places import Path, StorageOptions
+from tensorkeep.formats.opening import open_source
 from tensorkeep.interop.archives import paths
 from tensorkeep.training.stores.base import CheckpointStore, Header, Rollbacks, checked_rollbacks
 
@@ -201,7 +202,7 @@ class RunDirectory:
             return [], True
 
     def _read_record(self, name: str) -> Rollbacks | None:
-        with closing(paths.open_source(places.child(self.directory, name), self._options)) as file:
+        with closing(open_source(places.child(self.directory, name), self._options)) as file:
             try:
                 return checked_rollbacks(json.loads(file.read(0, file.size)))
             except (TensorkeepError, TypeError, ValueError, OverflowError, RecursionError):

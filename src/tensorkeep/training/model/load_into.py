@@ -12,8 +12,8 @@ from torch.nn import Module
 from tensorkeep.core.tree.selection import Patterns
 from tensorkeep.errors import MismatchError, UnsafeError, UsageError, listing
 from tensorkeep.files.places import Place, StorageOptions
-from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.formats.opening import open_document
 from tensorkeep.training.live.copy import dtype_of
 from tensorkeep.training.model.dry_run import DryRun, Write, call_leniently, parameters_and_buffers
 from tensorkeep.training.model.entries import Entries

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.errors import FormatError, TensorkeepError
 from tensorkeep.files.places import StorageOptions, open_sink, remove
-from tensorkeep.formats.detect import open_document
 from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.formats.opening import open_document
 from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.training import OWN_KEY
 from tensorkeep.training.stores.base import (

@@ -8,11 +8,10 @@ from functools import partial
 from tensorkeep.core.tensors.storage import MetaStorage
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.files.sources import SliceSource, Source
-from tensorkeep.formats import containers
+from tensorkeep.formats import catalog
+from tensorkeep.formats.catalog import HEAD
 from tensorkeep.formats.document import ReadOptions
-from tensorkeep.formats.legacy import stream
-from tensorkeep.formats.legacy.cursor import Cursor
-from tensorkeep.interop.archives.kinds import HEAD
+from tensorkeep.formats.legacy import LegacyStream, PickleCursor
 from tensorkeep.pickling.reader import Reading
 from tensorkeep.sharded.dcp_index import sealed
 from tensorkeep.tools.verify.safety.names import LOAD_FROM_BYTES
@@ -29,17 +28,17 @@ def read_all(source: Source, reading: Reading, embedded: Embedded) -> None:
     at = 0
     while not (at and _is_padding(source, at)):
         rest = SliceSource(source, at, source.size - at)
-        if stream.START.match(rest.peek(0, HEAD)):
-            at += stream.Stream(rest, reading, makers, {}).end
+        if catalog.LEGACY.matches(rest.peek(0, HEAD), rest):
+            at += LegacyStream(rest, reading, makers, {}).end
         else:
-            cursor = Cursor(rest, reading)
+            cursor = PickleCursor(rest, reading)
             cursor.pickle(lambda _: MetaStorage(0), makers)
             at += cursor.position
 
 
 def read_tar_checkpoint(source: Source, reading: Reading) -> None:
     """Its members mix pickles with numbers, so only its own reader can follow them."""
-    containers.TAR.read(source, _Transcribed(shared=reading)).close()
+    catalog.TAR.read(source, _Transcribed(shared=reading)).close()
 
 
 @dataclass(frozen=True)

@@ -17,21 +17,19 @@ from tensorkeep.files import places
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.sources import MemorySource, SliceSource, Source
 from tensorkeep.files.walk import Listed, walk
-from tensorkeep.formats import shards, tar_headers, wrong_files
-from tensorkeep.formats.compression import codec_of, decompress
+from tensorkeep.formats import catalog, shards, wrong_files
+from tensorkeep.formats.catalog import HEAD
 from tensorkeep.formats.document import ReadOptions
 from tensorkeep.formats.json_header import read_json
-from tensorkeep.formats.legacy import bare_pickle, stream
-from tensorkeep.formats.safetensors import reader as safetensors
-from tensorkeep.formats.search import Failure
+from tensorkeep.formats.tar import tar_members
 from tensorkeep.formats.zip import layout
 from tensorkeep.formats.zip.directory import read_zip
 from tensorkeep.frameworks.gate import Permissions
-from tensorkeep.interop.archives.base import Archive
-from tensorkeep.interop.archives.folder import ArchiveFolder
-from tensorkeep.interop.archives.kinds import HEAD, kind_of
+from tensorkeep.interop.archives.folder import Archive, ArchiveFolder
 from tensorkeep.interop.archives.tar import TarArchive
 from tensorkeep.interop.archives.zip import ZipArchive
+from tensorkeep.interop.compression import codec_of, decompress
+from tensorkeep.interop.search import Failure
 from tensorkeep.interop.t7 import reader as t7
 from tensorkeep.interop.t7.layout import FUNCTION, LEGACY_FUNCTION
 from tensorkeep.pickling.reader import Reading, Transcript
@@ -173,7 +171,7 @@ class HazardSearch:
         if is_checkpoint:
             with self._judged(source, name) as reading:
                 read_tar_checkpoint(_view(source, name), reading)
-        headers = () if archive.damage else tar_headers.members(source)
+        headers = () if archive.damage else tar_members(source)
         members = sum(not member.header.isdir() for member in headers)
         self._archive(archive, name, members, _TAR_CHECKPOINT if is_checkpoint else frozenset())
 
@@ -202,8 +200,10 @@ class HazardSearch:
         # One file can be of several formats at once, and each loader sees its own.
         if is_tar := checks.opens_as_tar(head):
             self._tar(_view(source, name), name)
-        is_safetensors = safetensors.matches(head, source)  # whose first bytes can be any mark
-        if (stream.START.match(head) or _PICKLE.match(head)) and not is_safetensors:
+        is_safetensors = catalog.SAFETENSORS.matches(
+            head, source
+        )  # whose first bytes can be any mark
+        if (catalog.LEGACY.matches(head, source) or _PICKLE.match(head)) and not is_safetensors:
             self._pickles(source, name)
             return
         if would_use_a_name(source):
@@ -225,8 +225,8 @@ class HazardSearch:
                 self._file(inner, name, expected)
             if damage:
                 raise damage
-        elif kind := kind_of(head, source):
-            archive = kind.read(source)
+        elif kind := catalog.format_of(head, source, catalog.ARCHIVES):
+            archive = kind.read(source, ReadOptions()).contents
             self._archive(archive, name, len(archive.members))
         elif places.base_name(name) == "data" and head.lstrip().startswith(b"{"):
             for data in checks.pickles_in_json(source):
@@ -237,10 +237,10 @@ class HazardSearch:
             self._unmarked(source, head, name)
 
     def _unmarked(self, source: Source, head: bytes, name: str) -> None:
-        if _PROTOCOL.match(head) or bare_pickle.matches(head, source) or name.endswith(".pkl"):
+        if _PROTOCOL.match(head) or catalog.PICKLE.matches(head, source) or name.endswith(".pkl"):
             self._pickles(source, name)
         elif not t7.matches(head, source):
-            raise wrong_files.by_signature(head) or wrong_files.unknown_file(head)
+            raise wrong_files.other_file(head, source)
         elif {FUNCTION, LEGACY_FUNCTION} & {*t7.read(source, ReadOptions()).table.others}:
             self._add(name, "it holds Lua functions, which Torch7 would run")
 

@@ -1,37 +1,36 @@
-"""Reads a `.npz` file: a zip of `.npy` files, whose tree is a dict of their arrays."""
+"""Reads and writes a `.npz` file: a zip of `.npy` files, whose tree is a dict of their arrays."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
 
 from zlib_ng import zlib_ng
 
+from tensorkeep.core.progress import Progress
 from tensorkeep.core.tensors.boxes import Box
 from tensorkeep.core.tensors.storage import GatheredStorage, LostStorage, Storage
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import CorruptError
+from tensorkeep.files.output import Output
+from tensorkeep.files.sinks import Sink
 from tensorkeep.files.stored import StoredRange
 from tensorkeep.formats import catalog
+from tensorkeep.formats.catalog import Annex
 from tensorkeep.formats.document import Document, ReadOptions
-from tensorkeep.formats.zip.directory import Record
-from tensorkeep.formats.zip.listing import ZipListing
+from tensorkeep.formats.inflate import DeflatedRecord, first_bytes
+from tensorkeep.formats.zip.directory import Record, ZipListing
 from tensorkeep.formats.zip.records import Records
-from tensorkeep.interop.numpy.header import read_header
-from tensorkeep.interop.numpy.members import array_node, tensor_dtype
+from tensorkeep.formats.zip.writer import ZipStream, stream_size
+from tensorkeep.interop.npy import array_node, npy_content, read_header, tensor_dtype
 
 SUFFIX = ".npy"
 _OUR_RECORDS = "tensorkeep."  # such as the one in which `recover` says what it doubted
-_DEFLATE_TABLES = 1024  # bytes at most, before the first that a block stands for
 
 
-def matches_listing(listed: ZipListing) -> bool:
-    if listed.is_from_torch_save:
-        return False
-    names = [name for name in listed.names if not name.startswith(_OUR_RECORDS)]
-    return bool(names) and all(name.endswith(SUFFIX) for name in names)
-
-
-def read_listing(listed: ZipListing, options: ReadOptions) -> Document:
+def read_listing(listed: ZipListing, options: ReadOptions) -> Document | None:
+    if not all(name.endswith(SUFFIX) or name.startswith(_OUR_RECORDS) for name in listed.names):
+        return None
     source, records = listed.source, Records(listed.source)
     document = Document(catalog.NPZ, {}, [source, records], options.reading(source), True)
     try:
@@ -75,19 +74,10 @@ def _array(record: Record, stored: Storage, document: Document) -> Node:
 
 
 def _first_bytes(stored: Storage, size: int) -> bytes:
-    """Of a deflated record, without inflating the rest."""
-    if not stored.parents:
-        return _start_of(stored, size)
-    try:
-        deflated = _start_of(stored.parents[0], 2 * size + _DEFLATE_TABLES)
-        return zlib_ng.decompressobj(-15).decompress(deflated, min(size, stored.nbytes) or 1)
-    except zlib_ng.error as error:  # type: ignore[misc]
-        raise CorruptError(f"its record cannot be inflated ({error})") from None
-
-
-def _start_of(storage: Storage, size: int) -> bytes:
-    start = bytearray(min(size, storage.nbytes))
-    storage.read_into(0, memoryview(start))
+    if isinstance(stored, DeflatedRecord):
+        return first_bytes(stored.pieces(size), size)
+    start = bytearray(min(size, stored.nbytes))
+    stored.read_into(0, memoryview(start))
     return bytes(start)
 
 
@@ -99,3 +89,23 @@ def _after(header: bytes, stored: Storage, crc: int) -> Storage:
     own = crc ^ zlib_ng.crc32_combine(zlib_ng.crc32(header), 0, size)
     start = stored.start + len(header)
     return StoredRange(stored.source, start, size, crc=own if stored.checksummed else None)
+
+
+def lay_out(tree: Node, annex: Annex) -> NpzFile:
+    return NpzFile(tree, annex.extras)
+
+
+class NpzFile:
+    """Its records are stored, and aligned so that they can be mapped."""
+
+    def __init__(self, tree: Node, extras: Mapping[str, Storage]) -> None:
+        records = {f"{key}{SUFFIX}": npy_content(key, node) for key, node in tree.items()}
+        self._records = [(name.encode(), each) for name, each in {**records, **extras}.items()]
+        self.size = stream_size(self._records)
+
+    def write(self, sink: Sink, progress: Progress = False) -> None:
+        with Output(sink, self.size, progress) as output:
+            stream = ZipStream(output)
+            for name, storage in self._records:
+                stream.add(name, storage)
+            stream.finish()

@@ -1,27 +1,40 @@
-"""Finds every checkpoint below a folder by its content. A set of shards is one checkpoint."""
+"""Finds every checkpoint below a folder or in an archive. A set of shards is one checkpoint."""
 
 from __future__ import annotations
 
 import posixpath
+import re
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import cast
 
-from tensorkeep.errors import FormatError, TensorkeepError
+from tensorkeep.core import limits
+from tensorkeep.errors import CorruptError, FormatError, LimitError, TensorkeepError, listing
 from tensorkeep.files import places
 from tensorkeep.files.folders import Entry, Folder
-from tensorkeep.files.sources import Source
+from tensorkeep.files.sources import MemorySource, Source
 from tensorkeep.files.walk import Listed, walk
-from tensorkeep.formats import data_sets, detect, shards, wrong_files
+from tensorkeep.formats import catalog, shards, wrong_files
+from tensorkeep.formats.catalog import HEAD
+from tensorkeep.formats.detect import read_content
 from tensorkeep.formats.document import Document, NotAssembledError, ReadOptions
-from tensorkeep.formats.recording import RecordingFolder, pattern_of
-from tensorkeep.interop.archives.cost import ArchiveCost
-from tensorkeep.interop.archives.folder import ArchiveFolder
+from tensorkeep.formats.folders import RecordingFolder, find_sets, formats_for_folder, pattern_of
+from tensorkeep.formats.tar import tar_members
+from tensorkeep.interop.archives.folder import Archive, ArchiveFolder
+from tensorkeep.interop.compression import codec_of, peek_content
 
 _DEEPEST_ARCHIVE = 3
+_PICKLE_MARK = re.compile(rb"\x80(\x02[]}(c]|\x03[]}(c]|[\x04\x05]\x95)")
+_MARKED = [format for format in catalog.TABLE if format not in (catalog.PICKLE, catalog.T7)]
 
 Failure = TensorkeepError | OSError
+_DATA_SET = "it looks like a data set; name it to look inside"
+_MOST_MEMBERS = 5_000
+_SAMPLE = 32 << 20  # a file that is no larger is simply decompressed
+_MOST_IN_SAMPLE = 100
+_ALLOWANCE = 4  # times a file's objects, since like checkpoints compress well together
 
 
 @dataclass(eq=False)
@@ -55,7 +68,7 @@ def find_checkpoints(top: Folder, options: ReadOptions | None = None) -> Generat
 
 class Search:
     def __init__(
-        self, options: ReadOptions, depth: int = 0, cost: ArchiveCost | None = None
+        self, options: ReadOptions, depth: int = 0, cost: _ArchiveCost | None = None
     ) -> None:
         self._options, self._depth, self._cost = options, depth, cost
         self._files: dict[str, Entry] = {}  # by path, and named by it
@@ -83,7 +96,7 @@ class Search:
         for at, entry in files:
             self._files[_path(at, entry)] = _as_seen_from_top(at, entry)
         if isinstance(top, ArchiveFolder):
-            self._cost = self._cost or ArchiveCost(top.contents.source)
+            self._cost = self._cost or _ArchiveCost(top.contents.source)
             if damage := top.contents.damage:
                 yield Found("", top.name, [], lambda: top, error=damage, is_folder=True)
         for at in reversed(folders):
@@ -98,10 +111,10 @@ class Search:
         whole = partial(Found, at.path, at.folder.name, [], lambda: at.folder, is_folder=True)
         if at.error:
             yield whole(error=at.error)
-        own = detect.formats_for_folder(self._free_names(at))  # which the folder stands for
-        for reader in detect.SET_FORMATS:
-            while sets := reader.find_sets(at.folder, names := self._free_names(at)):
-                pattern = "" if reader in own and len(sets) == 1 else pattern_of(sets[0])
+        own = formats_for_folder(self._free_names(at))  # which the folder stands for
+        for format in catalog.SETS:
+            while sets := find_sets(format, at.folder, names := self._free_names(at)):
+                pattern = "" if format in own and len(sets) == 1 else pattern_of(sets[0])
                 if (found := self._set(at, sets[0], pattern)) is None:
                     break
                 yield found
@@ -125,7 +138,7 @@ class Search:
         path = posixpath.join(at.path, pattern) if pattern else at.path
         found = Found(path, name, [], lambda: folder, is_folder=not pattern)
         try:
-            found.document = detect.open_document(folder, self._options)
+            found.document = cast(Document, read_content(folder, self._options))
         except NotAssembledError:
             return None
         except (TensorkeepError, OSError) as error:
@@ -170,9 +183,9 @@ class Search:
             with ExitStack() as unless_read:
                 source = unless_read.enter_context(closing(folder.open(entry)))
                 found.files = [found.files[0]._replace(size=entry.size or source.size)]
-                is_marked = detect.is_marked(source)
-                if not is_expected and data_sets.is_compressed_data(source, is_marked):
-                    found.reason = data_sets.REASON
+                is_marked = _is_marked(source)
+                if not is_expected and _is_compressed_data(source, is_marked):
+                    found.reason = _DATA_SET
                     return None
                 content = self._open(source)
                 unless_read.pop_all()
@@ -191,7 +204,9 @@ class Search:
         return None
 
     def _open(self, source: Source) -> Document | ArchiveFolder:
-        read = partial(detect.open_content, source, self._options)
+        def read() -> Document | ArchiveFolder:
+            return cast("Document | ArchiveFolder", read_content(source, self._options))
+
         return self._cost.charge(source, read) if self._cost else read()
 
     def _archive(self, file: Found, folder: ArchiveFolder) -> Iterator[Found]:
@@ -199,8 +214,8 @@ class Search:
         if self._depth >= _DEEPEST_ARCHIVE:
             yield replace(file, reason="it is an archive within too many others")
             return
-        if len(folder.contents.members) > data_sets.MOST_MEMBERS:
-            yield replace(file, reason=data_sets.REASON)
+        if len(folder.contents.members) > _MOST_MEMBERS:
+            yield replace(file, reason=_DATA_SET)
             return
         others: list[Found] | None = []  # which wait until a checkpoint shows
         with closing(Search(self._options, self._depth + 1, self._cost).below(folder)) as search:
@@ -256,3 +271,115 @@ def _within(archive: Found, found: Found) -> Found:
     found.files = [file._replace(name=from_top(file.name)) for file in found.files]
     found.same_as = found.same_as and from_top(found.same_as)
     return found
+
+
+def only_checkpoint(archive: Folder, options: ReadOptions) -> Document:
+    """The one checkpoint of an archive. Settings and numpy's files count only if they are alone."""
+    assert isinstance(archive, ArchiveFolder)
+    if archive.contents.damage and not options.salvage:
+        raise archive.contents.damage
+    with ExitStack() as others:
+        candidates, paths = _candidates(archive, options, others)
+        if not candidates:
+            raise archive.contents.damage or _no_checkpoint(archive.contents)
+        if len(candidates) > 1:
+            raise _several_checkpoints(archive.name, paths)
+        ((chosen, document),) = candidates.items()
+        if not isinstance(document, Document):
+            raise document
+        others.pop_all()
+    document.folder = archive.name
+    document.passed_over = [path for path in paths if path != chosen]
+    return document
+
+
+def _candidates(
+    archive: ArchiveFolder, options: ReadOptions, cleanup: ExitStack
+) -> tuple[dict[str, Document | Failure], list[str]]:
+    """Up to two that the archive may stand for, left open, and the paths of all checkpoints."""
+    best: dict[str, Document | Failure] = {}
+    best_rank, paths = 0, []
+    for found in find_checkpoints(archive, options):
+        if not (result := found.document or found.error) or result is archive.contents.damage:
+            continue
+        paths.append(found.path + "/" * found.is_folder)
+        if (rank := _rank(found.document)) > best_rank:
+            cleanup.close()
+            best, best_rank = {}, rank
+        if rank == best_rank and len(best) < 2:
+            best[paths[-1]] = result
+            if found.document:
+                cleanup.callback(found.document.close)
+                found.document = None  # so that the search leaves it open
+    return best, sorted(paths)
+
+
+def _rank(document: Document | None) -> int:
+    """2 for tensors or an unreadable file, 1 for numpy arrays alone, and 0 for neither."""
+    if document is None or document.table.bare:
+        return 2
+    return max((1 if view.array else 2 for view in document.table.views), default=0)
+
+
+def _is_compressed_data(source: Source, is_marked: bool) -> bool:
+    """Whether a large compressed file begins as no checkpoint, or as a tar of many other files."""
+    if source.size <= _SAMPLE or not (codec := codec_of(source.peek(0, HEAD))):
+        return False
+    if not is_marked:
+        return True
+    sample, names = MemorySource(peek_content(source, codec, _SAMPLE)), []
+    with suppress(CorruptError):  # at the end of the sample, or at once if it is no tar
+        for member in tar_members(sample):
+            names.append(member.header.name)  # noqa: PERF401 - kept if the loop raises
+    return len(names) > _MOST_IN_SAMPLE and not any(map(wrong_files.is_named_as_checkpoint, names))
+
+
+class _ArchiveCost:
+    """Holds the members of an archive to the limits together, as each alone may be within them."""
+
+    def __init__(self, archive: Source) -> None:
+        self._stored, self._grown = archive.stored_size, 0
+        self._budget = limits.Budget(archive.stored_size)
+
+    def charge(
+        self, member: Source, read: Callable[[], Document | ArchiveFolder]
+    ) -> Document | ArchiveFolder:
+        """Read a member, unless those before it have used up what the archive may cost."""
+        self._budget.spend(0)
+        limits.check_expansion(
+            self._stored, self._grown, "the files that are packed in its members"
+        )
+        allowed = limits.Budget(member.stored_size).left
+        try:
+            content = read()
+        except LimitError:
+            self._budget.left -= allowed // _ALLOWANCE
+            self._grown += limits.most_expanded(member.stored_size)
+            raise
+        if isinstance(content, ArchiveFolder):
+            self._grown += sum(each.size for each in content.contents.members.values())
+        else:
+            self._budget.left -= max(allowed - content.reading.budget.left, 0) // _ALLOWANCE
+            self._grown += content.file_bytes if content.codec else 0
+        return content
+
+
+def _several_checkpoints(archive: str, paths: list[str]) -> FormatError:
+    example = places.child(archive, paths[0].lstrip("/"))
+    return FormatError(
+        f"it is an archive of {len(paths):,} checkpoints: {listing(paths)}",
+        f"Name one, as in {example!r}, or see them all with `tensorkeep explain`",
+    )
+
+
+def _no_checkpoint(archive: Archive) -> FormatError:
+    what = f"an archive of {listing(archive.members, 4) or 'nothing'}"
+    return wrong_files.not_a_checkpoint(what, "None of the files in it is one")
+
+
+def _is_marked(source: Source) -> bool:
+    """Whether the file says what format it is, so that a failure to read it means damage."""
+    head = source.peek(0, HEAD)
+    if codec := codec_of(head):
+        head = peek_content(source, codec, HEAD)
+    return bool(_PICKLE_MARK.match(head) or catalog.format_of(head, source, _MARKED))

@@ -1,8 +1,9 @@
-"""A view of a folder that notes which files a reader opens, and so which belong together."""
+"""Reads a checkpoint that is several files of a folder."""
 
 from __future__ import annotations
 
 import posixpath
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from glob import escape
 from os.path import commonprefix
@@ -10,6 +11,38 @@ from os.path import commonprefix
 from tensorkeep.files.folders import Entry, Folder
 from tensorkeep.files.places import child
 from tensorkeep.files.sources import Source
+from tensorkeep.formats import catalog, shards, wrong_files
+from tensorkeep.formats.catalog import Files, Format
+from tensorkeep.formats.document import Document, FolderReader, ReadFile, ReadOptions
+
+
+def read_folder(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Document:
+    names = folder.names()
+    for format in formats_for_folder(names):
+        if sets := find_sets(format, folder, names):
+            if len(sets) > 1:
+                raise wrong_files.several_sets(folder.name, list(map(pattern_of, sets)))
+            view = RecordingFolder(folder, sets[0])
+            reader: FolderReader = format.reader
+            document = reader.read_folder(view, options, read_file)
+            used = {path.partition("/")[0] for path in view.opened}
+            document.passed_over = wrong_files.likely_checkpoints(n for n in names if n not in used)
+            document.folder, document.archive = folder.name, folder.archive
+            return document
+    raise wrong_files.other_folder(folder.name, names)
+
+
+def formats_for_folder(names: list[str]) -> Sequence[Format]:
+    """What a folder may stand for, best first. A whole model goes before the pieces beside it."""
+    return (catalog.DCP, catalog.MODEL_FOLDER) if shards.has_model(names) else catalog.TABLE
+
+
+def find_sets(format: Format, folder: Folder, names: list[str]) -> list[list[str]]:
+    """As `FolderReader.find_sets`. The reader is imported only if a name has its mark."""
+    if not (isinstance(format.mark, Files) and format.mark.fits(names)):
+        return []
+    reader: FolderReader = format.reader
+    return reader.find_sets(folder, names)
 
 
 def pattern_of(names: list[str]) -> str:
@@ -20,6 +53,8 @@ def pattern_of(names: list[str]) -> str:
 
 
 class RecordingFolder(Folder):
+    """A view of a folder that notes which files a reader opens, and so which belong together."""
+
     def __init__(self, folder: Folder, names: list[str] | None = None, name: str = "") -> None:
         """With `names`, the others are left out of its listing, and it may go by another `name`."""
         super().__init__(name or folder.name)

@@ -1,12 +1,15 @@
-"""The tar file that `torch.save` wrote until early 2017."""
+"""The members of a tar file, and the tar that `torch.save` wrote until early 2017."""
 
 from __future__ import annotations
 
+import re
+import tarfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any, NamedTuple
 
+from tensorkeep.core import limits
 from tensorkeep.core.tensors.dtypes import BY_STORAGE_CLASS, UINT8
 from tensorkeep.core.tensors.storage import LostStorage, MemoryStorage, Storage, WindowStorage
 from tensorkeep.core.tensors.views import MOST_DIMS, Tensor
@@ -14,14 +17,77 @@ from tensorkeep.core.tree.nodes import Global, Node
 from tensorkeep.errors import CorruptError, TruncatedError
 from tensorkeep.files.sources import SliceSource, Source
 from tensorkeep.files.stored import StoredRange
-from tensorkeep.formats import catalog, tar_headers
+from tensorkeep.formats import catalog
 from tensorkeep.formats.document import Document, ReadOptions
-from tensorkeep.formats.legacy.cursor import Cursor
+from tensorkeep.formats.legacy import PickleCursor
 from tensorkeep.pickling.torch_reading import expect, storage_dtype, text
 
+BLOCK = tarfile.BLOCKSIZE
+_LONGEST_EXTENSION = 16 * BLOCK
+_PAX_FIELD = re.compile(rb"^\d+ (size(?==\d{1,19}$)|path|linkpath|GNU\.sparse\.\w+)=(.*)$", re.M)
+_GNU_FIELDS = {tarfile.GNUTYPE_LONGNAME: "path", tarfile.GNUTYPE_LONGLINK: "linkpath"}
 _NEEDED = ("storages", "tensors", "pickle")
 _MOST_MEMBERS = 32  # torch writes four
 _CUT = "the file is truncated before its bytes end"
+
+
+class TarMember(NamedTuple):
+    header: tarfile.TarInfo  # with what the headers before it add
+    start: int  # of its bytes
+
+    @property
+    def end(self) -> int:
+        """Of its last block."""
+        return self.start + self.header.size + -self.header.size % BLOCK
+
+
+def tar_members(source: Source) -> Iterator[TarMember]:
+    """In order, up to the closing block of zeros. Damage is raised when it is reached.
+
+    `tarfile` itself would believe any size, or any chain of headers.
+    """
+    offset, budget = 0, limits.Budget(source.stored_size)
+    extended: dict[str, str] = {}  # what the next member's own header has no room for
+    while any(block := source.read(offset, BLOCK)):
+        budget.spend(96)
+        header = _parse(block, offset)
+        member = TarMember(header, offset + BLOCK)
+        if header.type in (tarfile.XHDTYPE, *_GNU_FIELDS):
+            data = source.peek(member.start, min(header.size, _LONGEST_EXTENSION))
+            extended |= _extension(header.type, data)
+        elif header.type != tarfile.XGLTYPE:
+            _extend(header, extended)
+            extended = {}
+            yield member
+        offset = member.end
+
+
+def _parse(block: bytes, offset: int) -> tarfile.TarInfo:
+    try:
+        header = tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
+    except tarfile.HeaderError as error:
+        raise CorruptError(f"the tar header at byte {offset:,} is damaged: {error}") from None
+    if header.size < 0:
+        raise CorruptError(f"the tar header at byte {offset:,} has a negative size")
+    return header
+
+
+def _extension(kind: bytes, data: bytes) -> dict[str, str]:
+    if kind in _GNU_FIELDS:
+        fields = [(_GNU_FIELDS[kind].encode(), data.partition(b"\0")[0])]
+    else:
+        fields = _PAX_FIELD.findall(data)
+    return {key.decode(): value.decode("utf-8", "surrogateescape") for key, value in fields}
+
+
+def _extend(header: tarfile.TarInfo, fields: dict[str, str]) -> None:
+    header.name = fields.get("GNU.sparse.name", fields.get("path", header.name))
+    header.linkname = fields.get("linkpath", header.linkname)
+    header.size = int(fields.get("size", header.size))
+    if any(key.startswith("GNU.sparse.") for key in fields):
+        header.type = tarfile.GNUTYPE_SPARSE
+    if header.isdir() or header.islnk() or header.issym():
+        header.size = 0
 
 
 class TarListing(NamedTuple):
@@ -29,27 +95,27 @@ class TarListing(NamedTuple):
     members: dict[str, tuple[int, int]]  # the offset and size of each
 
     @property
-    def names(self) -> list[str]:
+    def telling_names(self) -> list[str]:
         return list(self.members)
 
 
-def matches_listing(listed: TarListing) -> bool:
-    return "sys_info" in listed.members or listed.members.keys() >= {*_NEEDED}
-
-
-def read_listing(listed: TarListing, options: ReadOptions) -> Document:
+def read_listing(listed: TarListing, options: ReadOptions) -> Document | None:
     source, members = listed
+    if "sys_info" not in members and not members.keys() >= {*_NEEDED}:
+        return None
     for name in _NEEDED:
         if name not in members:
             raise CorruptError(f"the tar lacks its member {name!r}", "Fetch the file again")
     reading = options.reading(source)
 
     @contextmanager
-    def member(name: str) -> Iterator[Cursor]:
+    def member(name: str) -> Iterator[PickleCursor]:
         start, size = members[name]
         try:
             # From the start of the file, so that positions are the file's.
-            yield Cursor(SliceSource(source, 0, min(start + size, source.size)), reading, start)
+            yield PickleCursor(
+                SliceSource(source, 0, min(start + size, source.size)), reading, start
+            )
         except (TypeError, ValueError, LookupError) as error:
             cause = "it refers to a missing key" if type(error) is KeyError else str(error)[:300]
             raise CorruptError(f"the tar's member {name!r} is damaged: {cause}") from None
@@ -84,7 +150,7 @@ class _Objects:
         self._storages: dict[int, Storage] = {}
         self._tensors: dict[int, Tensor] = {}
 
-    def read_storages(self, cursor: Cursor) -> None:
+    def read_storages(self, cursor: PickleCursor) -> None:
         for _ in range(expect(cursor.pickle(), int, "the number of storages")):
             key, location, storage_class = expect(cursor.pickle(), tuple, "a storage")
             key, location = _key(key), expect(text(location), str, "a device")
@@ -102,7 +168,7 @@ class _Objects:
             size = (root.dtype or UINT8).itemsize
             self._storages[key] = WindowStorage(root, offset * size, count * size)
 
-    def read_tensors(self, cursor: Cursor) -> None:
+    def read_tensors(self, cursor: PickleCursor) -> None:
         for _ in range(expect(cursor.pickle(), int, "the number of tensors")):
             key, storage_key, tensor_class = expect(cursor.pickle(), tuple, "a tensor")
             dtype = BY_STORAGE_CLASS[
@@ -138,11 +204,11 @@ def _key(key: Node) -> int:
     return int(text(key)) if type(key) in (str, bytes) else expect(key, int, "a key")
 
 
-def list_tar(source: Source, options: ReadOptions) -> TarListing:
+def list_members(source: Source, options: ReadOptions) -> TarListing:
     """The first members, which are enough to tell a checkpoint from an archive."""
     listed = TarListing(source, {})
     try:
-        for header, start in islice(tar_headers.members(source), _MOST_MEMBERS):
+        for header, start in islice(tar_members(source), _MOST_MEMBERS):
             if header.isreg():
                 listed.members[header.name.removeprefix("./")] = (start, header.size)
             if listed.members.keys() >= {*_NEEDED}:

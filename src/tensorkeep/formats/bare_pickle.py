@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import struct
 from functools import partial
 
@@ -11,39 +10,27 @@ from tensorkeep.core.tensors.storage import MemoryStorage
 from tensorkeep.core.tree.nodes import Global, Node
 from tensorkeep.errors import CorruptError
 from tensorkeep.files.sources import Source
-from tensorkeep.formats import catalog, joblib
+from tensorkeep.formats import catalog, wrong_files
 from tensorkeep.formats.document import Document, ReadOptions
-from tensorkeep.formats.legacy.cursor import Cursor
-from tensorkeep.formats.legacy.embedded import embedded_storages
+from tensorkeep.formats.legacy import PickleCursor, embedded_storages
 from tensorkeep.pickling.interpret import Maker
 from tensorkeep.pickling.reader import Reading
 from tensorkeep.pickling.torch_reading import STORAGE_CLASSES
 
-# Protocols 0 and 1 have no mark, so these are how they begin a container or an object.
-_START = re.compile(
-    rb"""\x80[\x02-\x05]
-    | \(* (?: []}][q(] | \([dl][p(] | c[\w.]+\n[\w.]+\n[pq(] )
-    | \(+ (?: [IFL][-+.\deL]+\n | [SV].*\np\d+\n | [KU][\0-\x1f] | X[^\0]{0,2}\0\0 )""",
-    re.VERBOSE,
-)
 _STRUCT_CODES: dict[str | None, str] = {
     "Double": "d", "Float": "f", "Half": "e",
     "Long": "q", "Int": "i", "Short": "h", "Char": "b", "Byte": "B",
 }  # fmt: skip
 
 
-def matches(head: bytes, source: Source) -> bool:
-    return _START.match(head) is not None
-
-
 def read(source: Source, options: ReadOptions) -> Document:
     reading = options.reading(source)
-    cursor = Cursor(source, reading)
+    cursor = PickleCursor(source, reading)
     try:
         tree = cursor.pickle(makers=embedded_storages(reading) | _listed_storages(reading))
     except CorruptError:
         if any(name.module.endswith("joblib.numpy_pickle") for name in reading.names):
-            raise joblib.refusal() from None
+            raise wrong_files.joblib_file() from None
         raise
     document = Document(catalog.PICKLE, tree, [source], reading)
     document.trailing_bytes = source.size - cursor.position

@@ -15,11 +15,12 @@ from dataclasses import dataclass
 
 from tensorkeep.core import limits
 from tensorkeep.core.tensors.storage import CHUNK
-from tensorkeep.errors import CorruptError
+from tensorkeep.errors import CorruptError, FormatError
 from tensorkeep.files.sources import Source
 from tensorkeep.formats.zip import layout
-from tensorkeep.formats.zip.directory import Record, widen
+from tensorkeep.formats.zip.directory import Record, read_zip, widen
 from tensorkeep.formats.zip.layout import DESCRIPTOR, DESCRIPTOR_64, LOCAL, OVERFLOW
+from tensorkeep.formats.zip.records import has_header
 
 _MARKS = re.compile(
     b"|".join([layout.LOCAL_MARK, layout.DESCRIPTOR_MARK, layout.CENTRAL_MARK, layout.END_MARK])
@@ -30,7 +31,7 @@ _STRUCTURE = (b"data.pkl", b"model.json")
 
 
 @dataclass(slots=True)
-class _Header:
+class _LocalHeader:
     offset: int
     name: bytes
     method: int
@@ -41,6 +42,19 @@ class _Header:
     @property
     def end(self) -> int:
         return self.start + (self.facts[1] if self.facts else 0)
+
+
+def salvaged_records(source: Source) -> tuple[list[Record], int]:
+    """The directory where it is right, and what a scan of the file finds where it is not."""
+    try:
+        listed, end = read_zip(source)
+    except (CorruptError, FormatError):
+        return scan_records(source), source.size
+    if all(has_header(source, record) for record in listed):
+        return listed, end
+    found = {record.name: record for record in listed}
+    found.update((record.name, record) for record in scan_records(source) if record.header < end)
+    return sorted(found.values()), end
 
 
 def scan_records(source: Source) -> list[Record]:
@@ -64,8 +78,8 @@ def scan_records(source: Source) -> list[Record]:
 class _Scan:
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._headers: list[_Header] = []
-        self._by_start: dict[int, _Header] = {}
+        self._headers: list[_LocalHeader] = []
+        self._by_start: dict[int, _LocalHeader] = {}
         self._archive_ends: list[int] = []
         for count, (offset, window, at) in enumerate(_marks(source)):
             limits.check("records", count // 3, "things that look like zip records")
@@ -82,7 +96,7 @@ class _Scan:
                 if mark == layout.LOCAL_MARK:
                     self._open(offset, window, at)
 
-    def outermost(self) -> Iterator[_Header]:
+    def outermost(self) -> Iterator[_LocalHeader]:
         """The complete records of this archive, without those of one that a tensor holds."""
         first = self._headers[0] if self._headers else None
         root = b"".join(first.name.partition(b"/")[:2]) if first and b"/" in first.name else b""
@@ -110,7 +124,7 @@ class _Scan:
         if not (is_known and name and len(name) == name_size and min(name) >= 0x20):
             return
         extra_at = offset + LOCAL.size + name_size
-        header = _Header(offset, name, method, extra_at + extra, None)
+        header = _LocalHeader(offset, name, method, extra_at + extra, None)
         if flags & layout.HAS_DESCRIPTOR:
             self._by_start.setdefault(header.start, header)
         else:
@@ -154,9 +168,9 @@ def _marks(source: Source) -> Iterator[tuple[int, bytes, int]]:
             yield begin - lead + match.start(), window, match.start()
 
 
-def _unambiguous(headers: list[_Header]) -> list[_Header]:
+def _unambiguous(headers: list[_LocalHeader]) -> list[_LocalHeader]:
     """No checksum covers a name, so of two records that claim the same one, neither is trusted."""
-    claims: dict[bytes, list[_Header]] = {}
+    claims: dict[bytes, list[_LocalHeader]] = {}
     for header in headers:
         claims.setdefault(header.name, []).append(header)
     return [first for first, *rest in claims.values() if all(h.facts == first.facts for h in rest)]

@@ -1,1 +1,0 @@
-"""What came before the zip format: the stream and tar of `torch.save`, and bare pickles."""

@@ -1,0 +1,57 @@
+"""Opens the checkpoint at a place. Only a place that involves an archive needs `interop/`."""
+
+from __future__ import annotations
+
+import errno
+import os
+from contextlib import nullcontext
+
+from tensorkeep.errors import about
+from tensorkeep.files import places
+from tensorkeep.files.folders import Folder
+from tensorkeep.files.places import Place, StorageOptions, name_of
+from tensorkeep.files.sources import Source
+from tensorkeep.formats.catalog import lacking
+from tensorkeep.formats.detect import read_content
+from tensorkeep.formats.document import Document, ReadOptions
+
+
+def open_document(place: Place | Source | Folder, options: ReadOptions | None = None) -> Document:
+    """Read the structure. Unless salvaging, every tensor in the result is within its bounds."""
+    options = options or ReadOptions()
+    if isinstance(content := open_content(place, options), Document):
+        return content
+    with about(name_of(place)), content:
+        from tensorkeep.interop.search import only_checkpoint
+
+        return only_checkpoint(content, options)
+
+
+def open_content(place: Place | Source | Folder, options: ReadOptions) -> Document | Folder:
+    """As `open_document`, but an archive is given as the folder that it is."""
+    with about(name_of(place)):
+        opened = _open_place(place, options.storage_options)
+        with opened if isinstance(opened, Folder) and opened is not place else nullcontext():
+            return read_content(opened, options)
+
+
+def open_source(place: Place | Source, storage_options: StorageOptions = None) -> Source:
+    if isinstance(found := _open_place(place, storage_options), Source):
+        return found
+    found.close()
+    raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), found.name)
+
+
+def _open_place(place: Place | Source | Folder, storage_options: StorageOptions) -> Folder | Source:
+    if isinstance(place, Folder):
+        return place
+    path = places.path_of(place)
+    if path is not None and not os.path.exists(path):
+        try:
+            from tensorkeep.interop.archives.paths import open_place
+        except ModuleNotFoundError as error:
+            if "*" in path or os.path.isfile(os.path.dirname(path)):
+                raise lacking(error, "it is a pattern, or a path into an archive") from None
+        else:
+            return open_place(place, storage_options)
+    return places.open_folder(place, storage_options) or places.open_source(place, storage_options)

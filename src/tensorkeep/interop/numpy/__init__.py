@@ -1,1 +1,0 @@
-"""numpy's `.npy` and `.npz` files. numpy itself is not imported."""
