@@ -360,3 +360,25 @@ def test_float_counters_rank_below_the_moments():
 
     report = tk.diff(state(1.0, 1.0), state(100.0, 2.0))
     assert [each.path for each in report.tensors] == ["state.0.exp_avg", "state.0.step"]
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_every_checkpoint_of_a_stream_is_compared(zipped):
+    def stream(*numbers):
+        file = io.BytesIO()
+        for number in numbers:
+            file.write(stock_dumps(torch.ones(2) * number, _use_new_zipfile_serialization=zipped))
+        return io.BytesIO(file.getvalue())
+
+    assert tk.diff(stream(1, 2, 3), stream(1, 2, 3)).same
+    for other in (stream(1, 2, 4), stream(1, 2)):
+        assert [d.path for d in tk.diff(stream(1, 2, 3), other).differences] == ["<checkpoint 3>"]
+
+
+def test_torchscript_with_the_same_weights_and_other_code_differs(tmp_path):
+    for name, function in {"a": torch.sin, "b": torch.cos}.items():
+        torch.jit.save(torch.jit.trace(function, torch.ones(2)), str(tmp_path / name))
+    assert tk.diff(tmp_path / "a", tmp_path / "a").same
+    paths = [each.path for each in tk.diff(tmp_path / "a", tmp_path / "b").differences]
+    assert any(path.startswith("<record code/") for path in paths)
+    assert "in what was compared" in str(tk.diff(tmp_path / "a", tmp_path / "b", tensors_only=True))

@@ -133,3 +133,12 @@ def test_an_existing_destination_needs_force(tmp_path):
     torch.save(STATE, tmp_path / "in")
     with pytest.raises(tk.UsageError, match="--force"):
         tk.recover(tmp_path / "in", tmp_path / "out")
+
+
+def test_a_second_checkpoint_that_is_left_behind_makes_it_incomplete(tmp_path):
+    (tmp_path / "a.pt").write_bytes(
+        stock_dumps(torch.ones(2), _use_new_zipfile_serialization=False) * 2
+    )
+    report = tk.recover(tmp_path / "a.pt", tmp_path / "b.pt")
+    assert not report.complete
+    assert "keep the source" in str(report)

@@ -128,8 +128,8 @@ def report_failure(error: BaseException, arguments: Iterable[str]) -> dict[str, 
     message = str(error) or type(error).__name__
     if isinstance(error, OSError) and error.strerror:
         message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    for url in (argument for argument in arguments if "://" in argument):
-        message = urls.scrubbed(message, url)
+    given = (argument for argument in arguments if "://" in argument)
+    message = urls.scrubbed(message, [secret for url in given for secret in urls.secrets_in(url)])
     print_aside(f"error: {message}", "bad")
     status = (
         DIFFERENT_OR_DAMAGED if isinstance(error, CorruptError | MismatchError) else WRONG_USAGE

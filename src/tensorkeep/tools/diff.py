@@ -5,19 +5,23 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
+from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tree import keys
 from tensorkeep.core.tree.nodes import Node, Unsavable, nodes
 from tensorkeep.core.tree.paths import is_module, tensors_by_path
 from tensorkeep.core.tree.selection import Matcher, Patterns
-from tensorkeep.errors import UsageError, about, listing
+from tensorkeep.errors import FormatError, UsageError, about, listing
 from tensorkeep.files.places import StorageOptions
-from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.files.sources import SliceSource, Source
+from tensorkeep.files.stored import StoredRange
+from tensorkeep.formats.document import Document, ReadOptions, Unused
 from tensorkeep.formats.held import open_held
+from tensorkeep.formats.opening import open_document
 from tensorkeep.tools.compare.items import list_contents
 from tensorkeep.tools.compare.tensors import TensorDistance
 from tensorkeep.tools.compare.trees import (
@@ -27,6 +31,7 @@ from tensorkeep.tools.compare.trees import (
     ranked,
     state_dict_order_notes,
 )
+from tensorkeep.tools.doubts import RECOVERY_MARK
 from tensorkeep.tools.live import LIVE, open_or_capture
 from tensorkeep.tools.transforms.state_dicts import without_modules
 
@@ -85,7 +90,8 @@ class DiffReport(Report):
             worst = next(gap for gap in self.tensors if gap.different)
             facts += f"; {_shown(worst.path)} changed most"
         if self.same:
-            return Line(f"The same: {facts}.", "good")
+            is_partial = any(note.startswith("not compared") for note in self.notes)
+            return Line(f"The same{' in what was compared' * is_partial}: {facts}.", "good")
         return Line(f"{count_text(len(self.differences), 'difference')}: {facts}.", "bad")
 
 
@@ -124,34 +130,73 @@ def diff(
     with (
         closing(open_or_capture(a, options)) as first,
         closing(open_or_capture(b, options)) as second,
+        ExitStack() as stack,
     ):
         modules = [d for d in (first, second) if is_module(d.tree)]
         tensors_only |= len(modules) == 1 and modules[0].format is LIVE
         # Comparing the bytes is stricter, so a held checkpoint is opened only for its tensors.
         roots = [open_held(d).tree if tensors_only or key else d.tree for d in (first, second)]
         trees = keys.branch_of_each(roots, key or "")
+        is_whole, is_alike = not (tensors_only or key), first.format is second.format
         sides: list[ItemsByPath] = []
         for document, tree in zip((first, second), trees, strict=True):
             with about(document.name):
-                sides.append(list_contents(tree))
+                beside = _beside_the_tree(document, is_alike, stack) if is_whole else {}
+                others = {at: item for at, item in list_contents(beside).items() if at[0]}
+                sides.append(list_contents(tree) | others)
         if spare := _beside_a_state_dict(trees) if tensors_only else set():
             sides = [{at: side[at] for at in side if at[0] not in spare} for side in sides]
         left, right = _selected(sides, Matcher(only), Matcher(ignore), tensors_only)
         found = compare_contents(left, right, rtol=rtol, atol=atol, progress=progress)
         found = ranked(found, trees[0], left)
-        notes = [*_tensor_notes(left, right), *_file_notes(first, second)]
+        notes = [*_tensor_notes(left, right), *_file_notes(first, second, is_whole)]
         notes += state_dict_order_notes(*trees)
         if spare:
             notes.append(
                 f"not compared, as no state dict would have them: {listing(sorted(spare))}"
             )
-        if not (tensors_only or key) and is_module(first.tree) != is_module(second.tree):
+        if is_whole and is_module(first.tree) != is_module(second.tree):
             notes.append("only one is a whole module; --tensors-only leaves out its plain values")
     ignored = {"dtype": ignore_dtype, "sharing": ignore_sharing, "type": tensors_only}
     differences = [one for one in found.differences if not ignored.get(one.kind)]
     return DiffReport(
         first.name, second.name, not differences, rtol, atol, differences, found.tensors, notes
     )
+
+
+def _beside_the_tree(document: Document, with_own_parts: bool, stack: ExitStack) -> dict[str, Node]:
+    """The checkpoints that follow in the same file, and the parts that only its format has."""
+    found: dict[str, Node] = {}
+    if with_own_parts:
+        found |= {f"<record {name}>": record for name, record in _records(document).items()}
+        found |= {f"<{each.path}>": each.value for each in _unjoined(document)}
+    source, left, number = document.sources[0], document.trailing_bytes, 1
+    while left:
+        start = source.size - left
+        try:
+            rest = stack.enter_context(open_document(SliceSource(source, start, left)))
+        except FormatError:
+            if not (document.format.may_be_padded and _are_zeros(source, start, left)):
+                found["<rest>"] = StoredRange(source, start, left)
+            break
+        number += 1
+        found[f"<checkpoint {number}>"], left = rest.tree, rest.trailing_bytes
+    return found
+
+
+def _are_zeros(source: Source, start: int, size: int) -> bool:
+    return not any(bytes(chunk).strip(b"\0") for chunk in StoredRange(source, start, size).chunks())
+
+
+def _records(document: Document) -> dict[str, Storage]:
+    """Without those that only tell where the file came from."""
+    origins = (".debug_pkl", RECOVERY_MARK)
+    return {name: each for name, each in document.extras.items() if not name.endswith(origins)}
+
+
+def _unjoined(document: Document) -> list[Unused]:
+    """What the files of a checkpoint in pieces hold besides its tree and copies of that."""
+    return [each for each in document.unused if each.kind in ("optimizer", "other")]
 
 
 def _beside_a_state_dict(trees: list[Node]) -> set[str]:
@@ -197,7 +242,7 @@ def _tensor_notes(a: ItemsByPath, b: ItemsByPath) -> Iterator[str]:
             yield f"{words} differs for {count_text(count, 'tensor')}"
 
 
-def _file_notes(a: Document, b: Document) -> Iterator[str]:
+def _file_notes(a: Document, b: Document, is_whole: bool) -> Iterator[str]:
     # Writers add that entry to safetensors on their own, so it says nothing beside another format.
     usual = {} if a.format == b.format else {"format": "pt"}
     if usual | a.metadata != usual | b.metadata:
@@ -208,10 +253,10 @@ def _file_notes(a: Document, b: Document) -> Iterator[str]:
             yield f"not compared: {count_text(count, 'object')} in {side} that cannot be pickled"
         if document.passed_over:
             yield f"not compared: {listing(document.passed_over)}, beside the model in {side}"
-        if document.extras:
-            records = count_text(len(document.extras), "record")
-            yield f"not compared: {records} beside the checkpoint in {side}"
-        if document.trailing_bytes:
+        own_parts = [*_records(document), *(each.path for each in _unjoined(document))]
+        if own_parts and not (is_whole and a.format is b.format):
+            yield f"not compared: {listing(own_parts, 3)}, beside the checkpoint in {side}"
+        if document.trailing_bytes and not is_whole:
             size = size_text(document.trailing_bytes)
             yield f"not compared: {size} after the first checkpoint in {side}"
 

@@ -66,9 +66,12 @@ class RecoverReport(Report):
     doubtful: list[str] = field(default_factory=list)
     """Tensors that were written as found, but reach into a long run of zeros that ends the file."""
 
+    left_out: list[str] = field(default_factory=list)
+    """What the source holds beside its tree and the new file lacks, such as optimizer pieces."""
+
     @property
     def complete(self) -> bool:
-        return not (self.lost or self.lost_records or self.doubtful)
+        return not (self.lost or self.lost_records or self.doubtful or self.left_out)
 
     def _lines(self) -> Iterator[str | Line]:
         total = count_text(len(self.recovered) + len(self.lost) + len(self.doubtful), "tensor")
@@ -85,6 +88,8 @@ class RecoverReport(Report):
             yield from table([(path,) for path in self.doubtful], "<")
         if self.lost_records:
             yield Line(f"Lost extra records: {listing(self.lost_records)}", "bad")
+        if self.left_out:
+            yield Line(f"Not carried over, so keep the source: {listing(self.left_out)}", "bad")
         yield from note_lines(self.notes)
 
 
@@ -154,6 +159,7 @@ def recover(
             lost_records=[name for name in document.extras if name not in extras],
             notes=notes,
             doubtful=doubtful,
+            left_out=list(_left_out(document)),
         )
 
 
@@ -163,7 +169,7 @@ class _Losses:
     def __init__(self, table: Table, damage: Damage) -> None:
         self.stand_ins: dict[int, Tensor] = {}
         self._causes: dict[int, str] = {}
-        self._hollow: dict[Storage, MetaStorage] = {}
+        self._meta_storages: dict[Storage, MetaStorage] = {}
         tensors: list[AnyTensor] = [*table.views, *table.composites]
         for tensor in tensors:
             if cause := damage.of_tensor(tensor):
@@ -191,9 +197,11 @@ class _Losses:
     def _stand_in(self, tensor: AnyTensor) -> Tensor:
         """A meta tensor of the same dtype and shape, tied to those that this one was tied to."""
         if isinstance(tensor, Tensor) and tensor.layout == "strided" and not tensor.fault():
-            hollow = self._hollow.setdefault(tensor.storage, MetaStorage(tensor.storage.nbytes))
-            if hollow.nbytes < _LARGEST:
-                return replace(tensor, storage=hollow, array=None)
+            meta = self._meta_storages.setdefault(
+                tensor.storage, MetaStorage(tensor.storage.nbytes)
+            )
+            if meta.nbytes < _LARGEST:
+                return replace(tensor, storage=meta, array=None)
         # torch has no sparse, nested or quantized meta tensors that it can load.
         dtype = DTYPES["float32"] if tensor.dtype.kind == "quantized" else tensor.dtype
         dense = Tensor(MetaStorage(_LARGEST), dtype, tensor.shape, row_major_strides(tensor.shape))
@@ -234,7 +242,7 @@ def _lacks_checksums(damage: Damage) -> bool:
 def _doubts(
     document: Document, damage: Damage, doubtful: list[str], lost: list[Lost]
 ) -> Iterator[str]:
-    """What the new file has to say of itself."""
+    """The reasons for marking the new file as recovered."""
     if lost:
         yield f"it lost {listing((each.path for each in lost), 3)}"
     if doubtful:
@@ -244,12 +252,14 @@ def _doubts(
     yield from (f"in an earlier recovery, {mark}" for mark in recovery_marks(document))
 
 
+def _left_out(document: Document) -> Iterator[str]:
+    yield from (each.path for each in document.unused if each.kind in ("optimizer", "other"))
+    if document.trailing_bytes:
+        yield f"<{document.trailing_bytes:,} bytes after the checkpoint>"
+
+
 def _notes(document: Document, damage: Damage) -> Iterator[str]:
-    if lost := [each.path for each in document.unused if each.kind in ("optimizer", "other")]:
-        yield f"Beside the weights, it has state that is not carried over: {listing(lost, 3)}"
     if _lacks_checksums(damage):
         yield "The source lacks checksums, so missing bytes were found but changed ones cannot be"
-    if document.trailing_bytes:
-        yield f"{document.trailing_bytes:,} bytes after the checkpoint are not carried over"
     if calls := document.reading.side_effects:
         yield f"Calls made for their effect alone are left out: {listing(c.name for c in calls)}"

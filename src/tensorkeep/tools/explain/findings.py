@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import glob
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -13,7 +15,7 @@ from tensorkeep.core.tree.nodes import is_array, is_tensor
 from tensorkeep.core.tree.scratch import DECLARATION
 from tensorkeep.errors import listing
 from tensorkeep.tools.explain.accounting import ByteEntry, wasted_as_text
-from tensorkeep.tools.explain.fixes import Fixes, exactly
+from tensorkeep.tools.explain.fixes import NOTHING, Fix, Fixes
 from tensorkeep.tools.roles.classify import Used
 from tensorkeep.tools.roles.quantized import QuantizedLayers
 
@@ -21,8 +23,8 @@ from tensorkeep.tools.roles.quantized import QuantizedLayers
 class _Waste(NamedTuple):
     title: str  # with its size
     cause: str  # `{}` stands for what is particular to the case
-    loses: str
-    flag: str = ""  # of the `shrink` that fixes it
+    flags: tuple[str, ...] = ()  # of the `shrink` that fixes it
+    remark: str = ""  # on what its fix loses
 
 
 # The findings that are about size. The others say that a file is suspiciously small.
@@ -30,63 +32,56 @@ WASTES = {
     "optimizer": _Waste(
         "{} of optimizer state",
         "Only training needs it. Adam, for one, keeps two more numbers for every weight.",
-        "The ability to resume training exactly.",
-        "--drop-optimizer",
+        ("--drop-optimizer",),
     ),
     "scratch": _Waste(
-        "{} of scratch",
-        "Work buffers that modules kept from the last batch.",
-        "The last batch's activations and gradients. The next batch makes new ones.",
-        "--drop-scratch",
+        "{} of scratch", "Work buffers that modules kept from the last batch.", ("--drop-scratch",)
     ),
     "gradient": _Waste(
         "{} of gradients",
         "Gradients of the weights, from the last training step.",
-        "Nothing for inference. To train again, resize each gradient to its weight's shape.",
+        remark="Inference needs no gradients. To train again, resize each to its weight's shape.",
     ),
     "candidate": _Waste(
         "{} that may be scratch",
         "A plain attribute of a module, neither parameter nor buffer. {}",
-        "Its values: nothing if it is a cache, but a mask, an anchor or an unregistered weight "
-        f"is needed. If it is a cache, name it in the module's {DECLARATION}.",
+        remark="A cache is made again, but a mask, an anchor or an unregistered weight is needed. "
+        f"If it is a cache, name it in the module's {DECLARATION}.",
     ),
     "unreached": _Waste(
         "{} that no tensor reaches",
         "A view of a larger tensor was saved, and all of that tensor's memory came with it.",
-        "Nothing.",
     ),
     "duplicate": _Waste(
-        "{} of identical copies",
-        "The same bytes as {}, stored again.",
-        "No values, but the copies become tied: once loaded, a change to one changes both.",
-        "--dedupe",
+        "{} of identical copies", "The same bytes as {}, stored again.", ("--dedupe",)
     ),
     "pickled": _Waste(
-        "{} of pickled data",
-        "Data that is not a tensor, and so sits in the pickle: {}.",
-        "That value.",
+        "{} of pickled data", "Data that is not a tensor, and so sits in the pickle: {}."
     ),
     "array_text": _Waste(
         "{} from numpy arrays spelled as text",
         "Pickle's protocol 2 takes up to two bytes for each of an array's, and is read whole.",
-        "No values, but stock torch loads the file only with weights_only=False.",
     ),
     "extra": _Waste(
         "{} in an extra record",
         "A record of the zip file that the saved object does not use.",
-        "That record, which another program may rely on.",
+        remark="Another program may rely on such a record.",
     ),
     "trailing": _Waste(
         "{} after the checkpoint",
         "More follows the checkpoint, as when several are saved to one open file.",
-        "Everything after the first checkpoint.",
+        remark="The rest is everything after the first checkpoint.",
     ),
-    "container": _Waste(
-        "{} of headers",
-        "{} small tensors, each with its own header and padding.",
-        "Nothing, but the code that loads them has to change.",
-    ),
+    "container": _Waste("{} of headers", "{} small tensors, each with its own header and padding."),
 }
+_AS_RECORDS = Fix(
+    'tensorkeep.save(obj, path, arrays="records")',
+    "No values, but stock torch loads the file only with weights_only=False.",
+)
+_JOIN_TENSORS = Fix(
+    "Before saving, join the small tensors with torch.stack or torch.cat.",
+    "No values, but the code that loads them has to change.",
+)
 _LEAST_WORTH_TELLING = 4 << 10  # of pickled data and headers, which every file has some of
 _SMALL_TENSORS = 100  # fewer cannot make the headers matter
 
@@ -120,7 +115,7 @@ class Findings:
         return sorted(filter(None, [*made, *others]), key=lambda found: -found.bytes)
 
     def precision_note(self) -> str | None:
-        """Casting is a trade and not a fault, so it is no finding."""
+        """A cast trades precision for size, so it is a note and not a finding."""
         weights = [e for e in self._entries if e.kind == "weight"]
         quantized = QuantizedLayers([used.visit for used in self._used])
         sizes: Counter[str] = Counter()
@@ -132,10 +127,8 @@ class Findings:
         saving = sizes["float32"] // 2 + sizes["float64"] * 3 // 4
         if saving < max(self._total // 10, _LEAST_WORTH_TELLING):
             return None
-        return (
-            f"16-bit weights would save {size_text(saving)}, at 2 to 3 significant digits: "
-            + self._fixes.shrink("--dtype bfloat16")
-        )
+        fix = self._fixes.shrink("--dtype", "bfloat16")
+        return f"16-bit weights would save {size_text(saving)}. Loses: {fix.loses} Fix: {fix.text}"
 
     def doubt_note(self) -> str | None:
         """What may be someone's only weights is never offered for removal."""
@@ -158,43 +151,57 @@ class Findings:
 
     def _finding(self, kind: str, path: str, entries: list[ByteEntry]) -> Finding | None:
         """None where it is too small to tell."""
-        waste, size, shrink = WASTES[kind], _size(entries), self._fixes.shrink
-        detail, fix = entries[0].original, shrink(waste.flag)
-        loses = waste.loses
+        waste, size = WASTES[kind], _size(entries)
+        detail, remark = entries[0].original, waste.remark
         match kind:
-            case "optimizer" if self._has_whole_weights:
-                loses += " Inference and fine-tuning do not use it."
             case "gradient":
-                fix = shrink(drop=self._gradient_patterns)
+                fix = self._fixes.shrink(drop=self._gradient_patterns)
             case "candidate":
-                places = {exactly(user.place.path): None for e in entries for user in e.users}
-                detail, fix = " ".join(self._evidence(entries)), shrink(drop=list(places))
+                detail = " ".join(self._evidence(entries))
+                fix = self._drop({user.place.path: None for e in entries for user in e.users})
             case "pickled" if path:
-                detail, fix = entries[0].text, shrink(drop=[exactly(path)])
+                detail, fix = entries[0].text, self._drop([path])
             case "extra" | "trailing" if kind == "trailing" or size >= _LEAST_WORTH_TELLING:
                 fix = self._fixes.convert()
             case "container" if 4 * size >= self._total and len(self._used) >= _SMALL_TENSORS:
-                detail = f"{len(self._used):,}"
-                fix = "Before saving, join the small tensors with torch.stack or torch.cat."
+                detail, fix = f"{len(self._used):,}", _JOIN_TENSORS
             case "pickled" | "extra" | "container":
                 return None
-        return Finding(kind, path, size, waste.cause.format(detail), fix, loses)
+            case _:
+                fix = self._fixes.shrink(*waste.flags)
+        if kind == "optimizer" and self._has_whole_weights:
+            remark = "Inference and fine-tuning do not use it."
+        loses = fix.loses if fix.loses == NOTHING else f"{fix.loses} {remark}".rstrip()
+        return Finding(kind, path, size, waste.cause.format(detail), fix.text, loses)
+
+    def _drop(self, paths: Collection[str]) -> Fix:
+        """A pattern covers flat keys too, so dropping "vocab" would take "vocab.weight" along."""
+        for path in paths:
+            at = bisect_left(self._weight_paths, f"{path}.")
+            for weight in self._weight_paths[at : at + 1]:
+                if weight.startswith(f"{path}."):
+                    text = f"Remove it before saving, as a pattern would drop {weight!r} too."
+                    return Fix(text, "That value.")
+        return self._fixes.shrink(drop=[glob.escape(path) for path in paths])
+
+    @cached_property
+    def _weight_paths(self) -> list[str]:
+        return sorted(u.visit.path for u in self._used if u.use in ("weight", "uncertain"))
 
     def _array_text(self) -> Finding | None:
         if (size := wasted_as_text(self._used)) < _LEAST_WORTH_TELLING:
             return None
-        waste, fix = WASTES["array_text"], 'tensorkeep.save(obj, path, arrays="records")'
-        return Finding("array_text", "", size, waste.cause, fix, waste.loses)
+        return Finding("array_text", "", size, WASTES["array_text"].cause, *_AS_RECORDS)
 
     @cached_property
     def _gradient_patterns(self) -> list[str]:
-        """Short ones, where they match nothing but gradients."""
+        """Short patterns such as `*.gradWeight`, if those match nothing but gradients."""
         paths = [used.place.path for used in self._used if used.use == "gradient"]
         patterns = {f"*.{p.rpartition('.')[2]}" if "." in p else p: None for p in paths}
         endings = tuple(pattern[1:] for pattern in patterns if pattern[0] == "*")
         others = (used.visit.path for used in self._used if used.use != "gradient")
         if any(end + "." in path + "." for path in others for end in endings):
-            return [exactly(path) for path in dict.fromkeys(paths)]
+            return [glob.escape(path) for path in dict.fromkeys(paths)]
         return list(patterns)
 
     def _evidence(self, entries: list[ByteEntry]) -> Iterator[str]:
@@ -252,7 +259,7 @@ class Findings:
 
 
 def _warning(kind: str, path: str, cause: str, fix: str) -> Finding:
-    return Finding(kind, path, 0, cause, fix, "Nothing.")
+    return Finding(kind, path, 0, cause, fix, NOTHING)
 
 
 def _place(entry: ByteEntry) -> str:

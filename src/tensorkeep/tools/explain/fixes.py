@@ -1,74 +1,196 @@
-"""Spells out a fix: as a command for a file, and as a call for a live object."""
+"""Spells out each fix that `explain` offers, and tells from its words what it loses."""
 
 from __future__ import annotations
 
-import glob
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import count, pairwise
+from typing import NamedTuple
 
-from tensorkeep.files.places import base_name
+from tensorkeep.core.tree.nodes import Node
+from tensorkeep.core.tree.paths import walk
+from tensorkeep.core.tree.selection import Matcher
+from tensorkeep.errors import UsageError, listing
+from tensorkeep.files import places
 from tensorkeep.formats.catalog import ZIP, Format
+from tensorkeep.formats.document import Document
+from tensorkeep.formats.held import Held
+from tensorkeep.tools.write.conversion import Conversion
+from tensorkeep.tools.write.like_source import lossless_format
 
-_SAVE_OPTIONS = {"--drop-scratch": "drop_scratch=True"}
+NOTHING = "Nothing."
+# Every flag that a fix may have is here, so a new one cannot pass for harmless.
+_LOSSES = {
+    "--drop-optimizer": "The ability to resume training exactly.",
+    "--keep-newest": "The newest checkpoint of each run keeps that ability.",
+    "--drop-scratch": "The last batch's activations and gradients. The next batch makes new ones.",
+    "--dedupe": "No values, but the copies become tied: once loaded, a change to one changes both.",
+    "--dtype": "All but 2 to 3 significant digits of each weight.",
+    "--remove": "No bytes, but every file in the folder, checkpoint or not, moves into the "
+    "archive. Other programs can read them only after `tensorkeep extract`.",
+    "--force": "The files are replaced, so this cannot be undone.",
+    "--in-place": "",
+    "--add": "",
+}
+_LONGEST_STEM = 200  # bytes; a file's name may have 255
+
+
+class Fix(NamedTuple):
+    text: str  # to run
+    loses: str
+
+
+def command_fix(*commands: Sequence[str], also_loses: Sequence[str] = ()) -> Fix:
+    """Commands of ours, each as the words after `tensorkeep`, to be run one after another."""
+    lines = (" ".join(["tensorkeep", *map(_quoted, words)]) for words in commands)
+    losses = [*also_loses, *(loss for words in commands for loss in _losses(words))]
+    return Fix(" && ".join(lines), " ".join(filter(None, losses)) or NOTHING)
+
+
+def _losses(words: Sequence[str]) -> Iterator[str]:
+    """No path or pattern is a word that begins with a dash, so each such word is a flag."""
+    dropped = []
+    for word, following in pairwise([*words, ""]):
+        flag, joined, value = word.partition("=")
+        if flag == "--drop":
+            dropped.append(value if joined else following)
+        elif flag.startswith("-"):
+            yield _LOSSES[flag]
+    if dropped:
+        yield f"The values at {listing(dropped, 3)}."
+
+
+class _Converted(NamedTuple):
+    tree: Node
+    had_modules: bool
+    losses: list[str]
 
 
 class FileFixes:
-    def __init__(
-        self, name: str, format: Format, *, shrinkable: bool, is_module: bool, needs: str = ""
-    ) -> None:
-        """What is not `shrinkable` is converted first, which makes a module its state dict.
+    """The fixes of a stored checkpoint. Each writes a new file, and leaves the old one."""
 
-        Args:
-            needs: A flag without which `shrink` refuses this checkpoint.
-        """
-        self._needs = needs
-        self._source = f"./{name}" if name.startswith("-") else name
-        self._format = format
-        self._shrinkable = shrinkable
-        self._is_module = is_module
+    def __init__(self, document: Document, held: Held, taken: set[str]) -> None:
+        """`taken` has the names that other fixes of the same report write."""
+        self._document, self._held, self._taken = document, held, taken
+        self._source = as_argument(name := document.name)
         # Beside a local file, and in the current folder for a URL or a member of an archive.
-        local = self._source.rstrip("/" + os.sep) if os.path.exists(name) else base_name(name)
-        self._stem, self._suffix = os.path.splitext(local.replace("*", "all"))
+        beside = named_path(name) if os.path.exists(name) else places.base_name(name)
+        self._stem, self._suffix = os.path.splitext(beside.replace("*", "all"))
+        self._new_names: dict[str, str] = {}
 
-    def shrink(self, flag: str = "", drop: Sequence[str] = ()) -> str:
-        options = list(dict.fromkeys([*flag.split(), *self._needs.split()]))
-        for pattern in drop:
-            options += [f"--drop={pattern}"] if pattern.startswith("-") else ["--drop", pattern]
-        if self._shrinkable and (self._format.holds_ties or flag != "--dedupe"):
-            usual = (self._format.rewritten_as or ZIP).suffixes
-            suffix = self._suffix if self._suffix in usual and self._suffix != ".tar" else usual[0]
-            return _command("shrink", self._source, f"{self._stem}.small{suffix}", *options)
-        if not options or (self._is_module and (drop or flag == "--drop-scratch")):
-            return self.convert()
-        shrink = _command("shrink", f"{self._stem}.small.pt", f"{self._stem}.smaller.pt", *options)
-        return f"{self.convert()} && {shrink}"
+    def shrink(self, *flags: str, drop: Sequence[str] = ()) -> Fix:
+        """By way of `convert` where `shrink` cannot do it alone."""
+        format = self._shrunk_format()
+        if format is None or ("--dedupe" in flags and not format.holds_ties):
+            return self.convert(*flags, drop=drop)
+        if self._document.has_unused_optimizer and "--drop-optimizer" not in flags:
+            flags += ("--drop-optimizer",)  # without which `shrink` refuses it
+        is_usual = self._suffix in format.suffixes and self._suffix != ".tar"
+        small = self._new_name(".small" + (self._suffix if is_usual else format.suffixes[0]))
+        return command_fix(["shrink", self._source, small, *flags, *_drop_words(drop)])
 
-    def convert(self) -> str:
-        return _command("convert", self._source, f"{self._stem}.small.pt")
+    def convert(self, *flags: str, drop: Sequence[str] = ()) -> Fix:
+        """Convert it, and then shrink that for whatever the conversion has not removed."""
+        if isinstance(converted := self._converted, UsageError):
+            return Fix(f"No command can do it: {converted.cause}.", NOTHING)
+        small = self._new_name(".small.pt")
+        commands = [["convert", self._source, small]]
+        if converted.had_modules:
+            flags = tuple(flag for flag in flags if flag != "--drop-scratch")
+        matcher = Matcher(drop)
+        for visit in walk(converted.tree) if drop else ():
+            matcher(visit.path)
+        if options := [*flags, *_drop_words([p for p in drop if p not in matcher.unused])]:
+            commands.append(["shrink", small, self._new_name(".smaller.pt"), *options])
+        return command_fix(*commands, also_loses=converted.losses)
+
+    def _shrunk_format(self) -> Format | None:
+        """None if `shrink` refuses the checkpoint, or would not look inside its bytes."""
+        try:
+            format = lossless_format(self._document, "shrink", drop_optimizer=True)
+        except UsageError:
+            return None
+        return None if self._held.paths else format
+
+    @cached_property
+    def _converted(self) -> _Converted | UsageError:
+        """A dry run of `convert`, which reads no tensor."""
+        try:
+            conversion = Conversion(self._document, ZIP)
+            plain = conversion.without_modules(self._held.tree)
+            tree = conversion.flattened(plain, sharded=False)
+        except UsageError as refusal:
+            return refusal
+        losses = []
+        if had_modules := plain is not self._held.tree:
+            losses.append("Classes and their plain attributes: a module becomes its state dict.")
+        if left_out := sorted(conversion.left_out, key=lambda each: not each.is_tensor):
+            losses.append(f"What `convert` leaves out: {listing(each.path for each in left_out)}.")
+        if self._held.paths:
+            losses.append(f"The form of {listing(self._held.paths, 3)}, which is no longer bytes.")
+        return _Converted(tree, had_modules, losses)
+
+    def _new_name(self, ending: str) -> str:
+        if ending not in self._new_names:
+            self._new_names[ending] = free_name(self._stem, ending, self._taken)
+        return self._new_names[ending]
 
 
 class LiveFixes:
-    def shrink(self, flag: str = "", drop: Sequence[str] = ()) -> str:
-        options = [f"drop={list(drop)!r}"] if drop else []
-        options += [_SAVE_OPTIONS[flag]] if flag in _SAVE_OPTIONS else []
-        save = f"tensorkeep.save({', '.join(['obj', 'path', *options])})"
-        if not flag or flag in _SAVE_OPTIONS:
-            return save
-        name, _, value = flag.removeprefix("--").replace("-", "_").partition(" ")
-        return f"{save}; tensorkeep.shrink(path, small_path, {name}={value or True!r})"
+    """The fixes of an object in memory, as Python. They lose what the same flags do."""
 
-    def convert(self) -> str:
-        return "tensorkeep.save(obj, path); tensorkeep.convert(path, 'small.pt')"
+    def shrink(self, *flags: str, drop: Sequence[str] = ()) -> Fix:
+        saving = ["obj", "path", *([f"drop={list(drop)!r}"] if drop else [])]
+        shrinking = []
+        for flag, following in pairwise([*flags, ""]):
+            if flag.startswith("--"):
+                value = following if flag == "--dtype" else True
+                keyword = f"{flag[2:].replace('-', '_')}={value!r}"
+                (saving if flag == "--drop-scratch" else shrinking).append(keyword)
+        text = f"tensorkeep.save({', '.join(saving)})"
+        if shrinking:
+            text += f"; tensorkeep.shrink(path, small_path, {', '.join(shrinking)})"
+        return Fix(text, command_fix([*flags, *_drop_words(drop)]).loses)
+
+    convert = shrink  # an object has no extra records or trailing bytes to be rid of
 
 
 Fixes = FileFixes | LiveFixes
 
 
-def exactly(path: str) -> str:
-    """The pattern that matches `path` and no other."""
-    return glob.escape(path)
+def as_argument(path: str) -> str:
+    return f"./{path}" if path.startswith("-") else path
 
 
-def _command(*words: str) -> str:
-    return shlex.join(["tensorkeep", *words])
+def named_path(path: str) -> str:
+    """A local path that ends in a name, so that a suffix can be put on it."""
+    path = os.path.normpath(path)
+    return os.path.abspath(path) if os.path.basename(path) in ("", ".", "..") else path
+
+
+def free_name(stem: str, ending: str, taken: set[str]) -> str:
+    """A local name for a new file, as an argument. No fix needs `--force` to write one."""
+    folder, name = os.path.split(stem)
+    stem = os.path.join(folder, os.fsdecode(os.fsencode(name)[:_LONGEST_STEM]))
+    names = (f"{stem}{f'-{n}' if n > 1 else ''}{ending}" for n in count(1))
+    taken.add(name := next(n for n in names if n not in taken and not os.path.lexists(n)))
+    return as_argument(name)
+
+
+def _drop_words(patterns: Sequence[str]) -> list[str]:
+    spelled = ([f"--drop={p}"] if p.startswith("-") else ["--drop", p] for p in patterns)
+    return [word for words in spelled for word in words]
+
+
+def _quoted(word: str) -> str:
+    """Reports spell control characters out, and only `$'...'` makes a shell read them back."""
+    if word.isprintable():
+        return shlex.quote(word)
+    try:
+        data = os.fsencode(word)
+    except UnicodeError:  # a key that no command line can carry
+        data = word.encode(errors="backslashreplace")
+    plain = set(range(32, 127)) - set(b"'\\")
+    return "$'" + "".join(chr(byte) if byte in plain else f"\\{byte:03o}" for byte in data) + "'"

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +17,15 @@ from tensorkeep.formats import shards
 from tensorkeep.formats.document import ReadOptions
 from tensorkeep.interop.search import Found
 from tensorkeep.tools.explain.accounting import CATEGORIES
-from tensorkeep.tools.explain.findings import WASTES
+from tensorkeep.tools.explain.findings import WASTES, Finding
+from tensorkeep.tools.explain.fixes import (
+    NOTHING,
+    Fix,
+    as_argument,
+    command_fix,
+    free_name,
+    named_path,
+)
 from tensorkeep.tools.explain.report import Advice, ExplainReport, explain_document
 from tensorkeep.tools.folders import (
     OtherFile,
@@ -32,6 +38,13 @@ from tensorkeep.tools.folders import (
 )
 
 _MOST_ROWS = 12
+_WORTH_ARCHIVING = 1 << 20
+# The findings that one `shrink --in-place` fixes, with the flags that it needs besides their own.
+_IN_PLACE = {"unreached": (), "optimizer": ("--keep-newest", "--force"), "scratch": ("--force",)}
+_TITLES = {kind: WASTES[kind].title for kind in _IN_PLACE} | {
+    "optimizer": "{} of optimizer state in all but the newest checkpoints",
+    "archive": "{} saved by an archive",
+}
 _SUSPECT = ("all_meta", "some_meta", "all_empty")  # many a sound file of a run has no tensors
 
 
@@ -80,7 +93,7 @@ class FolderExplainReport(ExplainReport):
             for found in report.findings
             if found.kind in _SUSPECT
         ]
-        return [*map(advice_on, self.reclaimable), *faults]
+        return [*map(_advice_on, self.reclaimable), *faults]
 
     def _all_clear(self) -> str:
         if len(self.files) == 1:
@@ -101,22 +114,23 @@ class FolderExplainReport(ExplainReport):
 
 
 def explain_folder(folder: Folder, options: ReadOptions, progress: Progress) -> FolderExplainReport:
-    model = shards.model_among(folder.names())
+    model, taken = shards.model_among(folder.names()), set[str]()
 
-    def explain_one(found: Found, _: Progress) -> Explained:
+    def explain_one(found: Found, _: Progress) -> _Explained:
         assert found.document
         # Looking for equal tensors reads some, so it is done only for the folder's own model.
+        is_model = found.path in ("", model)
         with collector_paused():
-            report = explain_document(found.document, progress, found.path in ("", model))
+            report = explain_document(found.document, progress, taken, copies=is_model)
         facts = found.nbytes, position_of(found), found.is_member, not why_not_in_place(found)
-        return Explained(found.path, replace(report, file=found.name), *facts, found.is_folder)
+        return _Explained(found.path, replace(report, file=found.name), *facts, found.is_folder)
 
     survey = each_checkpoint(folder, options, explain_one)
     explained, failures = survey.results, survey.failures
     if not explained:
         raise failures[0].error if failures else survey.nothing_found()
     reports = [each.report for each in explained]
-    items = reclaimable(folder, explained)
+    items = _reclaimable(folder, explained)
     findings = [finding for report in reports for finding in report.findings]
     notes = reports[0].notes if len(reports) == 1 else list(_notes(explained, items))
     return FolderExplainReport(
@@ -139,7 +153,7 @@ def explain_folder(folder: Folder, options: ReadOptions, progress: Progress) -> 
     )
 
 
-def _notes(explained: list[Explained], items: list[Reclaimable]) -> Iterator[str]:
+def _notes(explained: list[_Explained], items: list[Reclaimable]) -> Iterator[str]:
     if len(items) > 1:
         yield "These savings may overlap, so they do not add up."
     if any(each.is_member for each in explained):
@@ -156,7 +170,7 @@ def _notes(explained: list[Explained], items: list[Reclaimable]) -> Iterator[str
     yield "Equal tensors within one file show when you explain that file."
 
 
-def _runs(explained: list[Explained]) -> list[RunSize]:
+def _runs(explained: list[_Explained]) -> list[RunSize]:
     by_run: dict[str, list[ExplainReport]] = {}
     for each in explained:
         by_run.setdefault(each.position.run, []).append(each.report)
@@ -184,7 +198,7 @@ def _row(name: str, categories: dict[str, int], detail: str) -> tuple[str, ...]:
     return name, size_text(whole), detail, shares
 
 
-class Explained(NamedTuple):
+class _Explained(NamedTuple):
     """One checkpoint of a folder."""
 
     path: str
@@ -207,76 +221,53 @@ class Reclaimable:
     loses: str
 
 
-class _Shrink(NamedTuple):
-    kind: str  # of the findings that it fixes
-    flags: tuple[str, ...]
-    title: str
-    loses: str = ""  # if it differs from what it loses in one file
-
-
-_SHRINKS = [
-    _Shrink("unreached", (), "{} that no tensor reaches"),
-    _Shrink(
-        "optimizer",
-        ("--drop-optimizer", "--keep-newest", "--force"),
-        "{} of optimizer state in all but the newest checkpoints",
-        "The ability to resume exactly from any but the newest checkpoint of each run.",
-    ),
-    _Shrink("scratch", ("--drop-scratch", "--force"), "{} of scratch"),
-]
-_TITLES = {each.kind: each.title for each in _SHRINKS} | {
-    "archive": "{} saved by an archive",
-}
-_WORTH_ARCHIVING = 1 << 20
-
-
-def reclaimable(top: Folder, found: Sequence[Explained]) -> list[Reclaimable]:
+def _reclaimable(top: Folder, found: Sequence[_Explained]) -> list[Reclaimable]:
     """Largest first."""
     on_disk = [each for each in found if not each.is_member]
     items = [*_shrinks(top.name, on_disk), *_archived(top, on_disk)]
     return sorted(items, key=lambda item: -item.bytes)
 
 
-def advice_on(item: Reclaimable) -> Advice:
+def _advice_on(item: Reclaimable) -> Advice:
     size = f"About {size_text(item.bytes)}" if item.estimated else size_text(item.bytes)
     files = item.files[0] if len(item.files) == 1 else count_text(len(item.files), "file")
     title = f"{_TITLES[item.kind].format(size)}: {files}"
     return Advice(title, item.bytes, item.cause, item.fix, item.loses)
 
 
-def _shrinks(folder: str, found: list[Explained]) -> Iterator[Reclaimable]:
+def _shrinks(folder: str, found: list[_Explained]) -> Iterator[Reclaimable]:
     resumable = (each for each in found if each.report.categories["optimizer"])
     older = superseded((each.path, each.position) for each in resumable)
-    for shrink in _SHRINKS:
-        concerned = [
-            each
-            for each in found
-            if _wasted(each, shrink) and (shrink.kind != "optimizer" or each.path in older)
-        ]
-        waste = WASTES[shrink.kind]
-        loses = shrink.loses or waste.loses
+    for kind, flags in _IN_PLACE.items():
+        wasteful = (each for each in found if _findings([each], kind))
+        concerned = [each for each in wasteful if kind != "optimizer" or each.path in older]
+        waste = WASTES[kind]
         if in_place := [each for each in concerned if each.can_shrink_in_place]:
-            fix = shlex.join(
-                ["tensorkeep", "shrink", "--in-place", _argument(folder), *shrink.flags]
-            )
-            yield _item(shrink, in_place, waste.cause, fix, loses)
+            fix = command_fix(["shrink", "--in-place", as_argument(folder), *waste.flags, *flags])
+            yield _item(kind, in_place, waste.cause, fix)
         if others := [each for each in concerned if not each.can_shrink_in_place]:
-            findings = (finding for each in others for finding in each.report.findings)
-            fix = " && ".join({f.fix: None for f in findings if f.kind == shrink.kind})
-            cause = f"{waste.cause} This cannot be fixed in place, so delete the old files after."
-            yield _item(shrink, others, cause, fix, loses)
+            fixes = {finding.fix: finding.loses for finding in _findings(others, kind)}
+            commands = [text for text in fixes if text.startswith("tensorkeep ")]
+            losses = dict.fromkeys(loss for loss in fixes.values() if loss != NOTHING)
+            cause = (
+                f"{waste.cause} These cannot be changed in place, so the fix writes new files. "
+                "Keep the old ones until your program has loaded the new."
+            )
+            if commands:
+                fix = Fix(" && ".join(commands), " ".join(losses) or NOTHING)
+                yield _item(kind, others, cause, fix)
 
 
-def _wasted(checkpoint: Explained, shrink: _Shrink) -> int:
-    return sum(each.bytes for each in checkpoint.report.findings if each.kind == shrink.kind)
+def _findings(found: list[_Explained], kind: str) -> list[Finding]:
+    return [finding for each in found for finding in each.report.findings if finding.kind == kind]
 
 
-def _item(shrink: _Shrink, found: list[Explained], cause: str, fix: str, loses: str) -> Reclaimable:
-    size, files = sum(_wasted(each, shrink) for each in found), [each.report.file for each in found]
-    return Reclaimable(shrink.kind, size, False, files, cause, fix, loses)
+def _item(kind: str, found: list[_Explained], cause: str, fix: Fix) -> Reclaimable:
+    size = sum(finding.bytes for finding in _findings(found, kind))
+    return Reclaimable(kind, size, False, [each.report.file for each in found], cause, *fix)
 
 
-def _archived(top: Folder, found: list[Explained]) -> Iterator[Reclaimable]:
+def _archived(top: Folder, found: list[_Explained]) -> Iterator[Reclaimable]:
     sizes = [each.nbytes for each in found]
     if len(found) < 2 or sum(sizes) < _WORTH_ARCHIVING:
         return
@@ -290,21 +281,14 @@ def _archived(top: Folder, found: list[Explained]) -> Iterator[Reclaimable]:
     left = estimate_archived(top, candidates)
     if left > 0.95 * sum(sizes):
         return
-    words = ["tensorkeep", "archive", _argument(top.name)]
     if places.is_remote(top.name):
-        words.append(f"{top.name.rstrip('/')}.tka")
+        new = [f"{top.name.rstrip('/')}.tka", "--add"]  # which keeps what an earlier one holds
     else:
-        place = os.path.normpath(top.name)
-        is_named = os.path.basename(place) not in ("", ".", "..")
-        words += [_argument(f"{place if is_named else os.path.abspath(place)}.tka"), "--remove"]
+        new = [free_name(named_path(top.name), ".tka", set()), "--remove"]
     cause = (
         f"Estimated from samples: these checkpoints would take about {left / sum(sizes):.0%} of "
         "their size in one archive, from which tensorkeep loads them in place."
     )
-    loses = "No bytes, but other programs can read the files only after `tensorkeep extract`."
+    fix = command_fix(["archive", as_argument(top.name), *new])
     files = [each.report.file for each in found]
-    yield Reclaimable("archive", sum(sizes) - left, True, files, cause, shlex.join(words), loses)
-
-
-def _argument(path: str) -> str:
-    return f"./{path}" if path.startswith("-") else path
+    yield Reclaimable("archive", sum(sizes) - left, True, files, cause, *fix)

@@ -13,7 +13,6 @@ from typing import NamedTuple
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, Report, columns, share_text, size_text
 from tensorkeep.core.tree.nodes import Node
-from tensorkeep.core.tree.paths import is_module
 from tensorkeep.errors import printable
 from tensorkeep.formats.document import Document
 from tensorkeep.formats.held import open_held
@@ -168,8 +167,13 @@ def explain_live(obj: object, progress: Progress) -> ExplainReport:
     return _report(subject, _with_container(entries, subject.nbytes), used, LiveFixes(), [])
 
 
-def explain_document(document: Document, progress: Progress, copies: bool = True) -> ExplainReport:
-    """Without `copies` it does not look for equal tensors, and so reads none."""
+def explain_document(
+    document: Document, progress: Progress, taken: set[str], *, copies: bool = True
+) -> ExplainReport:
+    """Without `copies` it does not look for equal tensors, and so reads none.
+
+    `taken` has the names of the files that the fixes of other checkpoints write.
+    """
     held = open_held(document)
     tree: Node = held.tree
     used = OptimizerState(tree).used
@@ -198,20 +202,9 @@ def explain_document(document: Document, progress: Progress, copies: bool = True
             f"It is compressed, from {size_text(document.file_bytes)}. The sizes above are each "
             "part's share of that, scaled to the size on disk."
         )
-    shrinkable = document.format.rewritten_as is not None
-    shrinkable &= not (document.trailing_bytes or held.paths)
-    needs = "--drop-optimizer" if document.has_unused_optimizer else ""
-    if needs:
+    if document.has_unused_optimizer:
         notes.append("The files that hold its optimizer state hold its weights too. Keep them all.")
-    fixes = FileFixes(
-        document.name,
-        document.format,
-        shrinkable=shrinkable,
-        is_module=is_module(tree),
-        needs=needs,
-    )
-    if document.format.holds_code:
-        notes.append("Its fixes go through `convert`, which keeps the state dict but not the code.")
+    fixes = FileFixes(document, held, taken)
     return _report(
         _Subject(document.name, document.format.name, size, document.format.holds_bfloat16),
         entries,
