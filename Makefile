@@ -13,7 +13,7 @@ WINDOWS_TESTS ?= tests/platforms/test_windows.py tests/api/test_load.py tests/ap
 	tests/files/test_without_rename.py tests/tools/write tests/tools/test_recover.py \
 	tests/tools/test_shrink.py tests/training/checkpointer/test_checkpointer.py
 FUZZ_SECONDS ?= 300
-FUZZERS := $(addprefix fuzz-,zip pickle legacy tar safetensors t7 numpy exported pieces archive tka)
+FUZZERS := $(addprefix fuzz-,zip pickle runs legacy tar safetensors t7 numpy exported pieces archive tka)
 
 .PHONY: test-mounts test-windows test-versions
 .PHONY: test-device test-gpu bench-gpu

@@ -28,6 +28,7 @@ with atheris.instrument_imports(include=["tensorkeep"]):
 
 from tests.formats.tka.handmade import resealed
 from tests.handmade import zipped
+from tests.pickling.runs import compare_paths
 
 # A mutation almost never has the right checksum, which would hide all that lies behind the check.
 StoredRange.confirm = lambda self, crc: None
@@ -65,7 +66,11 @@ def exercise_archive(data):
                 archive.open(name).peek(item.size // 3, 1 << 16)
 
 
-TARGETS = {"pickle": lambda data: exercise(as_checkpoint(data)), "tka": exercise_archive}
+TARGETS = {
+    "pickle": lambda data: exercise(as_checkpoint(data)),
+    "runs": compare_paths,
+    "tka": exercise_archive,
+}
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")

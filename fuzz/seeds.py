@@ -32,6 +32,12 @@ def pickles():
             yield "pickle", pickle.dumps(value, protocol)
 
 
+def tables():
+    rows = [{"id": at, "size": (at % 2, "px"), "box": [0.5, None]} for at in range(6)]
+    for value in (rows, dict(enumerate(rows)), [0.5] * 9):
+        yield "runs", pickle.dumps(value, 2)[2:-1]
+
+
 def files():
     for name, make in FIXTURES.items():
         with tempfile.TemporaryDirectory() as folder:
@@ -64,7 +70,7 @@ def pieces():
 
 def main(root):
     warnings.simplefilter("ignore")
-    seeds = [*pickles(), *files(), *arrays(), *nested(), *pieces(), *archives()]
+    seeds = [*pickles(), *tables(), *files(), *arrays(), *nested(), *pieces(), *archives()]
     for number, (target, data) in enumerate(seeds):
         if len(data) <= 16_384:
             (root / target).mkdir(parents=True, exist_ok=True)

@@ -1,10 +1,13 @@
 """The fast paths for plain data, each against the plain path and against stock."""
 
+import copyreg
 import io
+import os
 import pickle
+import re
 from collections import OrderedDict
-from contextlib import contextmanager
 from itertools import product
+from random import Random
 
 import pytest
 import torch
@@ -12,9 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorkeep as tk
-from tensorkeep.core.limits import Budget
 from tensorkeep.core.tree.nodes import PlainData
-from tensorkeep.pickling import reader, writer
+from tensorkeep.pickling import reader, runs, writer
+from tests.pickling.runs import compare_paths, outline, read, runs_everywhere
 from tests.support import assert_same, stock_dumps
 
 TEXT = st.sampled_from(["id", "é", "e(", "", "x" * 255, "y" * 256]) | st.text(max_size=4)
@@ -50,35 +53,6 @@ def tables(draw):
     return draw(st.permutations([rows[2], table, numbers, table]))
 
 
-def outline(root):
-    """Every value in order, with its type. A list or dict that comes again is given by number."""
-    seen, found, stack = {}, [], [root]
-    while stack:
-        value = stack.pop()
-        if isinstance(value, list | dict) and id(value) in seen:
-            found.append(seen[id(value)])
-        elif isinstance(value, list | dict | tuple):
-            seen[id(value)] = len(found)
-            found.append((type(value), len(value)))
-            stack += [*value, *value.values()] if isinstance(value, dict) else value
-        else:
-            found.append(repr(value))
-    return found
-
-
-@contextmanager
-def runs_everywhere(enabled=True):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reader, "_RUNS_PAY_FROM", 0 if enabled else 1 << 60)
-        for module in ("scanner", "reader"):
-            patch.setattr(f"tensorkeep.pickling.{module}.OPCODES_AT_ONCE", 3)
-        yield
-
-
-def read(data):
-    return reader.read_pickle(data, reader.Reading(Budget(len(data))))[0]
-
-
 @settings(max_examples=30)
 @given(tables())
 def test_plain_data_is_written_as_the_plain_path_writes_it(saved):
@@ -103,25 +77,43 @@ def test_plain_data_is_read_as_it_was_saved(saved, dumps):
 
 OPCODES = [
     *(b"}", b"]", b")", b"(", b"(", b"e", b"u", b"t", b"a", b"s", b"\x85", b"\x86", b"0", b"2"),
-    *(b"N", b"K\1", b"G12345678", writer.spell_text("a"), writer.spell_text("b"), b"X\1\0\0\0\xff"),
+    *(b"N", b"K\1", b"G12345678", b"X\1\0\0\0a", b"X\1\0\0\0b", b"X\1\0\0\0\xff"),
     *(b"q\0", b"q\1", b"r\1\0\0\0", b"r\xff\xff\xff\x7f", b"h\0", b"h\1", b"j\xff\xff\xff\x7f"),
-    *(b"}(", b"](", b"}q\0", b"]q\1", writer.spell_text("c") + b"q\1", b"NNs", b"Na", b"\x94"),
+    *(b"}(", b"](", b"}q\0", b"]q\1", b"X\1\0\0\0cq\1", b"NNs", b"Na", b"\x94"),
+    *(b"cos\nsystem\n", b"\x93", b")R", b"\x82\1", b"NQ", b"X\4\0\0\0c\nc\n"),
 ]
 
 
-@settings(max_examples=300)
-@given(st.lists(st.sampled_from(OPCODES), max_size=12))
-def test_runs_make_of_any_opcodes_what_the_reader_does(opcodes):
-    data = b"\x80\x02(]q\0" + writer.spell_text("z") + b"q\1" + b"".join(opcodes) + b"h\0h\1l."
-    outcomes = []
-    for enabled in (True, False):
-        with runs_everywhere(enabled):
-            try:
-                outcomes.append(outline(read(data)))
-            except tk.CorruptError:
-                outcomes.append(None)
-    # Python has a few more ways to succeed, such as adding no items to a dict.
-    assert outcomes[0] == outcomes[1] or outcomes[1] is None
+def test_runs_make_of_any_opcodes_what_the_plain_path_does():
+    random = Random(0)
+    pickles = (b"".join(random.choices(OPCODES, k=random.randrange(12))) for _ in range(3000))
+    assert sum(map(compare_paths, pickles)) > 100
+
+
+def test_runs_make_of_damaged_tables_what_the_plain_path_does():
+    random = Random(0)
+    rows = [{"id": at, "size": (at % 2, "px"), "box": [0.5, None]} for at in range(6)]
+    readable = 0
+    for _ in range(1000):
+        data = bytearray(pickle.dumps(rows, 2)[2:-1])
+        at = random.randrange(len(data))
+        data[at : at + random.randrange(3)] = random.choice([*OPCODES, random.randbytes(1)])
+        readable += compare_paths(bytes(data))
+    assert readable > 50
+
+
+@pytest.mark.parametrize("code", [None, 240])
+def test_a_name_that_got_into_a_run_would_not_be_looked_up(code, monkeypatch):
+    """As if the pattern that keeps names out had a hole."""
+    pattern = runs._opcode_pattern().pattern.replace(b"(", rb"(c\w+\n\w+\n|\x82.|R|", 1)
+    monkeypatch.setattr(runs, "_opcode_pattern", lambda: re.compile(pattern, re.DOTALL))
+    name = b"cos\ngetpid\n"
+    if code:
+        name = b"\x82%c" % code
+        monkeypatch.setitem(copyreg._inverted_registry, code, ("os", "getpid"))
+        monkeypatch.setitem(copyreg._extension_cache, code, os.getpid)
+    with runs_everywhere():
+        assert read(b"\x80\x02(NNNN" + name + b")Rl.")[-1].name == "os.getpid"
 
 
 @pytest.mark.parametrize("dumps", [stock_dumps, tk.dumps])
@@ -145,7 +137,7 @@ def test_most_of_a_table_is_read_in_runs(dumps, monkeypatch):
             writer.spell_get(at) + b"\x86" + writer.spell_put(at + 1) for at in range(256, 330)
         )
         + b"N",
-        b"".join(pickle.dumps(key, 2)[2:-3] + b"N" for key in product((-1, -2), repeat=10)),
+        b"".join(pickle.dumps(key, 2)[2:-3] + b"N" for key in product((-1, -2), repeat=12)),
     ],
     ids=["deep", "doubling in one slot", "doubling", "colliding"],
 )

@@ -9,7 +9,14 @@ from numpy.typing import NDArray
 
 from tensorkeep.core.tensors.storage import MemoryStorage
 from tensorkeep.core.tensors.views import Tensor
-from tensorkeep.pickling.numpy_arrays import BY_TYPE_CODE, IN_A_RECORD, LEAST_BYTES, array_on
+from tensorkeep.errors import UsageError
+from tensorkeep.pickling.numpy_arrays import (
+    BY_TYPE_CODE,
+    IN_A_RECORD,
+    LEAST_BYTES,
+    NUMPY_MOST_DIMS,
+    array_on,
+)
 
 
 def as_record(array: Any) -> Tensor | None:
@@ -27,14 +34,23 @@ def as_record(array: Any) -> Tensor | None:
 
 def copied_array(node: Tensor) -> NDArray[Any]:
     """An array that owns its memory, as one does that numpy has unpickled."""
+    return in_saved_byte_order(viewed_array(node).copy(order="K"), node)
+
+
+def viewed_array(node: Tensor) -> NDArray[Any]:
+    """An array on the storage's own memory, or on all its bytes if they have to be read."""
     storage = node.storage
-    buffer = storage.memory if type(storage) is MemoryStorage else storage.read()
-    return in_saved_byte_order(strided_array(node, buffer).copy(order="K"), node)
+    return strided_array(node, storage.memory if type(storage) is MemoryStorage else storage.read())
 
 
 def strided_array(node: Tensor, buffer: Any) -> NDArray[Any]:
     """The view `node` of a buffer that holds its storage."""
     dtype, size = node.dtype.numpy, node.dtype.itemsize
+    if len(node.shape) > NUMPY_MOST_DIMS:
+        raise UsageError(
+            f"a tensor has {len(node.shape)} dimensions, and numpy allows {NUMPY_MOST_DIMS}",
+            "Load it with torch",
+        )
     if 0 in node.shape:
         return np.empty(node.shape, dtype)
     strides = [stride * size for stride in node.strides]

@@ -146,13 +146,25 @@ class _Capture(Copier):
             return self.copies[id(obj)]
         made: Node = _first_unsavable(callee, args)
         if made is None and live.how == "call":
-            made = self._interpreter.call(callee, "call", args)
+            made = self._node_for(obj, callee, args)
         has_more = live.items or live.entries or live.state is not None
         if made is None or (has_more and type(made) not in (Call, Unsavable)):
             made = Call(callee, live.how, args)
         self.copies[id(obj)] = made
         if type(made) is Call and (has_more or made.how != "subclass"):
             yield from self.fill(made, live)
+        return made
+
+    def _node_for(self, obj: Any, callee: Node, args: tuple[Node, ...]) -> Node:
+        """What a reader makes of the call. If it would refuse it, the object is unsavable."""
+        try:
+            made = self._interpreter.call(callee, "call", args)
+        except TensorkeepError:
+            raise
+        except (LookupError, TypeError, ValueError) as error:
+            return Unsavable(error)
+        if self._torch and (fault := self._torch.fault(obj, made)):
+            return Unsavable(ValueError(fault))
         return made
 
 

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import sys
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Collection, Sequence
+from itertools import chain
 from typing import Any
 
 from tensorkeep.core import limits
 from tensorkeep.core.tree.nodes import Node
-from tensorkeep.errors import ProgramError
+from tensorkeep.errors import LimitError, ProgramError
 
-_MOST_COLLISIONS = 256
-_DEEPEST_KEY = 100  # hashing and comparing recurse in C, without any limit
+_DEEPEST_KEY = 1000  # hashing recurses in C, without any limit
+_FREE_COLLISIONS = 8
+_SHORT_TEXT = 256
+_SMALL_INT = 1 << 60  # is its own hash
 _TEXT = frozenset({str, bytes})
+_NESTING = frozenset({tuple, frozenset, slice})
 _HOOKS = (
     *("__array", "__class", "__copy", "__cuda", "__deepcopy", "__dict", "__dlpack", "__fspath"),
     *("__get", "__reduce", "__set", "__slots", "__tensor", "__torch"),
@@ -23,7 +27,7 @@ _HOOKS = (
 class Containers:
     def __init__(self, budget: limits.Budget) -> None:
         self.budget = budget
-        self._hashes: Counter[tuple[int, int]] = Counter()
+        self._hashes: dict[tuple[int, int], int] = {}  # how many keys of a container have a hash
         self._counted: dict[int, Node] = {}  # alive, so that their ids stay theirs
 
     def make(self, kind: type, values: Sequence[Node]) -> Node:
@@ -68,20 +72,22 @@ class Containers:
         vars(target).update(state)
 
     def check_keys(self, target: Node, keys: Collection[Node]) -> None:
-        """Pay for hashing `keys`, and refuse those chosen to collide."""
-        # Text is hashed once, but compared each time.
-        self.budget.spend_bytes(sum(len(key) for key in keys if type(key) in _TEXT))
-        if _TEXT.issuperset(map(type, keys)):
+        """Pay for hashing and comparing `keys`, before they are put into `target`."""
+        if are_cheap_keys(keys):
             return
-        for key in keys:
-            if type(key) in _TEXT or (type(key) is int and key.bit_length() < 61):
-                continue
-            self._pay_for_hashing(key)
-            self._counted[id(target)] = target
+        self._pay_for_long_text(target, keys)
+        costly = [
+            key
+            for key in keys
+            if type(key) not in _TEXT and not (type(key) is int and abs(key) < _SMALL_INT)
+        ]
+        self._pay_for_hashing(costly)
+        self._counted[id(target)] = target
+        for key in costly:
             bucket = (id(target), hash(key))
-            self._hashes[bucket] += 1
-            if self._hashes[bucket] > _MOST_COLLISIONS:
-                raise limits.exceeded("objects", "the keys of one mapping were made to collide")
+            earlier = self._hashes[bucket] = self._hashes.get(bucket, 0) + 1
+            if earlier > _FREE_COLLISIONS:  # it is compared with each of them
+                self.budget.spend(earlier * self._pay_for_hashing([key]) // 8)
 
     def pay_for_copies(self, values: tuple[Any, ...]) -> None:
         """A constructor copies its arguments, and a file can pass the same ones many times."""
@@ -92,17 +98,38 @@ class Containers:
             elif type(value) in (list, tuple, dict):
                 self.budget.spend(len(value) // 2)
 
-    def _pay_for_hashing(self, key: Node) -> None:
-        level = [key]
+    def _pay_for_long_text(self, target: Node, keys: Collection[Node]) -> None:
+        """Text is hashed only once, but it is compared whenever it is a key already."""
+        present, added = target if isinstance(target, dict | set) else (), set()
+        for key in keys:
+            if type(key) in _TEXT and len(key) > _SHORT_TEXT:
+                if key in added or key in present:
+                    self.budget.spend_bytes(len(key))
+                added.add(key)
+
+    def _pay_for_hashing(self, keys: list[Node]) -> int:
+        """A level at a time, since a few shared tuples can stand for billions. Returns the cost."""
+        level, before = keys, self.budget.left
         for _ in range(_DEEPEST_KEY):
-            sizes = (sys.getsizeof(value) >> 10 for value in level)
-            nested = [value for value in level if type(value) in (tuple, frozenset)]
-            nested += [(cut.start, cut.stop, cut.step) for cut in level if type(cut) is slice]
-            self.budget.spend(sum(sizes) + sum(map(len, nested)))
+            nested = [
+                (value.start, value.stop, value.step) if type(value) is slice else value
+                for value in level
+                if type(value) in _NESTING
+            ]
+            size = sum(map(sys.getsizeof, level)) >> 10
+            self.budget.spend(1 + size + sum(map(len, nested)) // 2)
             if not nested:
-                return
-            level = [inner for value in nested for inner in value]
-        raise limits.exceeded("nesting", f"a key is nested more than {_DEEPEST_KEY} deep")
+                return before - self.budget.left
+            level = list(chain.from_iterable(nested))
+        raise LimitError(f"a key is nested {_DEEPEST_KEY} or more deep, too deep to hash safely")
+
+
+def are_cheap_keys(keys: Collection[Node]) -> bool:
+    """Whether all are short text or all small integers, which no file can make collide."""
+    kinds = set(map(type, keys))
+    if kinds <= _TEXT:
+        return max(map(len, keys), default=0) <= _SHORT_TEXT
+    return kinds == {int} and max(map(abs, keys)) < _SMALL_INT
 
 
 def _is_hook(name: str) -> bool:

@@ -16,18 +16,23 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from tensorkeep.core import limits
 from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.core.tensors.storage import MetaStorage, Storage
-from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor
+from tensorkeep.core.tensors.views import MOST_DIMS, AnyTensor, Composite, Tensor
 from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Node, Table, Unsavable, parts
 from tensorkeep.core.tree.paths import walk
-from tensorkeep.errors import UnsavableError
+from tensorkeep.errors import LimitError, UnsavableError
+from tensorkeep.pickling.containers import Containers, are_cheap_keys, hidden_method
 from tensorkeep.pickling.interpret import ENCODE, GETATTR, NEW_WITH_KEYWORDS
 from tensorkeep.pickling.torch_writing import NO_HOOKS, TensorSpelling, Unshared
 
 _SMALL_INTEGERS = [b"K%c" % value for value in range(256)]
 _pack_short, _pack_int = struct.Struct("<cH").pack, struct.Struct("<ci").pack
 _Steps = Iterator[Node]  # yields each node to be written at that point
+_OTHER_RECORDS = 8  # of a zip, at most, besides those of its storages
+_RAISE_LIMIT = "Raise the limit with tensorkeep.limits, both to save it and to load it"
+_ONLY_TEXT = frozenset({str})
 _BATCH = 1000
 _ROWS = 250  # values at a time, so that one odd row slows only its neighbours
 _FEW = 16  # values, for which batches would cost more than the values do
@@ -104,16 +109,40 @@ class Pickled(NamedTuple):
 
 
 def write_pickle(root: Node, table: Table | None = None, *, protocol: int = 2) -> Pickled:
-    """`table` saves a pass over the tree, if the caller has the table of `root`."""
+    """What the reader would refuse is not written. `table`, if it is root's, saves a pass."""
     writer = _Writer(TensorSpelling(table or Table.of(root)), protocol)
     try:
-        return writer.write(root)
+        pickled = writer.write(root)
+        _check_limits(pickled, writer.keyed)
+        return pickled
     except _Refused as refused:
         node, cause = refused.args
         path = next((visit.path for visit in walk(root) if visit.value is node), "")
         way_out = f"Remove it, or leave it out with drop={path!r}" if path else "Remove it"
         what = repr(path) if path else "part of the object"
         raise UnsavableError(f"{what} cannot be saved: {cause}", way_out) from cause
+
+
+def _check_limits(pickled: Pickled, keyed: list[tuple[Node, Collection[Node]]]) -> None:
+    """Spend on the keys of each container what a load will, from a file of this size."""
+    if len(pickled.storages) + _OTHER_RECORDS > limits.current().records:
+        count = f"it has {len(pickled.storages):,} storages"
+        raise UnsavableError(
+            f"the file would not load: {limits.exceeded('records', count).cause}", _RAISE_LIMIT
+        )
+    if not keyed:
+        return
+    # Half of the pickle's share is left for its opcodes.
+    size = len(pickled.data) // 2 + sum(storage.nbytes for storage in pickled.storages)
+    containers = Containers(limits.Budget(size))
+    for node, keys in keyed:
+        try:
+            before = containers.budget.left
+            containers.check_keys([], keys)
+            # Objects are made from the tree one key at a time, which costs as much again.
+            containers.budget.spend(before - containers.budget.left + 2 * len(keys))
+        except LimitError as error:
+            raise _Refused(node, LimitError(f"its keys would not load: {error.cause}")) from None
 
 
 class _Opcode(bytes):
@@ -134,6 +163,7 @@ class _Writer:
         self._protocol = protocol
         self._out = [pickle.PROTO + bytes([protocol])]
         self._storages: list[Storage] = []
+        self.keyed: list[tuple[Node, Collection[Node]]] = []  # containers whose keys cost to hash
         # Only what is met twice gets a memo slot: its PUT is then added to the bytes that made it.
         self._written: dict[Any, int | bytes] = {}  # an index into `_out`, or the GET
         self._slots = 0
@@ -258,6 +288,8 @@ class _Writer:
 
     def _dict(self, mapping: dict[Node, Node]) -> _Steps:
         self._emit(mapping, pickle.EMPTY_DICT)
+        if not _ONLY_TEXT.issuperset(map(type, mapping)):
+            self._note_keys(mapping, mapping)
         if 0 < len(mapping) < _FEW:
             self._out.append(pickle.MARK)
             return chain(*mapping.items(), _SETITEMS)
@@ -265,15 +297,24 @@ class _Writer:
 
     def _ordered_dict(self, mapping: OrderedDict[Node, Node]) -> _Steps:
         state = vars(mapping) or None
+        if state and (name := hidden_method(OrderedDict, state)):
+            raise _Refused(mapping, TypeError(f"its attribute {name!r:.80} hides a method"))
+        self._note_keys(mapping, mapping)
         return self._call(mapping, Call(NO_HOOKS.callee, entries=[*mapping.items()], state=state))
 
     def _set(self, values: Collection[Node]) -> _Steps:
         name = Global("builtins", type(values).__name__)
-        if type(values) is frozenset or self._protocol < 4:
+        self._note_keys(values, values)
+        # EMPTY_SET alone is one byte for a large object, of which a reader allows only so many.
+        if type(values) is frozenset or self._protocol < 4 or not values:
             yield from self._call(values, Call(name, args=(sorted(values, key=_order),)))
         else:
             self._emit(values, pickle.EMPTY_SET)
             yield from self._batches(sorted(values, key=_order), pickle.ADDITEMS)
+
+    def _note_keys(self, node: Node, keys: Collection[Node]) -> None:
+        if not are_cheap_keys(keys):
+            self.keyed.append((node, keys))
 
     def _batches(self, values: Iterable[Node], opcode: bytes) -> _Steps:
         def batches(rest: _Steps) -> Iterator[list[Node]]:
@@ -315,11 +356,17 @@ class _Writer:
         return True
 
     def _object(self, call: Call) -> _Steps:
+        if call.entries:
+            self._note_keys(call, [key for key, _ in call.entries])
         return (
             self._rebuilt(call) if call.how in ("subclass", "rebuilt") else self._call(call, call)
         )
 
     def _rebuilt(self, node: AnyTensor | Call) -> _Steps:
+        if type(node) is Tensor and len(node.shape) > MOST_DIMS:
+            raise _Refused(node, ValueError(f"it has more than {MOST_DIMS} dimensions"))
+        if type(node) is Tensor and (fault := node.fault()):
+            raise _Refused(node, ValueError(f"it would not load, since {fault}"))
         return self._call(node, self._spelling.call(node))
 
     def _call(self, node: Node, call: Call) -> _Steps:

@@ -21,7 +21,7 @@ from tensorkeep.core.tensors.storage import (
 )
 
 Shape = tuple[int, ...]
-MOST_DIMS = 64
+MOST_DIMS = 256  # torch has no bound, but a file could use one long shape for many tensors
 _TOO_LARGE = 1 << 59  # so that a count of 16-byte elements still fits in 63 bits
 
 

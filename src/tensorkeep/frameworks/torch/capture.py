@@ -6,11 +6,12 @@ import torch
 from torch.nn import Parameter
 
 from tensorkeep.core.tensors.storage import MemoryStorage, MetaStorage, Storage
-from tensorkeep.core.tensors.views import Tensor
-from tensorkeep.core.tree.nodes import Call, Node, Unsavable
+from tensorkeep.core.tensors.views import Composite, Tensor
+from tensorkeep.core.tree.nodes import Call, Node, Unsavable, is_tensor
 from tensorkeep.files.memory import memory_at
 from tensorkeep.frameworks.torch import FROM_TORCH
 from tensorkeep.frameworks.torch.stock import has_custom_packages
+from tensorkeep.pickling.containers import hides_tensor_method
 
 _PLAIN_DEVICES = ("cpu", "meta", "cuda", "mps", "xpu", "hpu")
 _PLAIN_DTYPES = {theirs: ours for theirs, ours in FROM_TORCH.items() if ours.kind != "quantized"}
@@ -37,7 +38,11 @@ class TorchCapture:
         if type(obj) in self.PLAIN:
             view = self.view(obj)
             if type(view) is Tensor:
-                view.attributes = vars(obj)
+                view.attributes = own = vars(obj)
+                if "__reduce_ex__" in own:  # as `split` gives its tensors; it is no state
+                    view.attributes = {k: v for k, v in own.items() if k != "__reduce_ex__"}
+                if fault := self.fault(obj, view):
+                    raise TypeError(fault)
             return view
         return self._meta_subclass(obj)
 
@@ -61,6 +66,24 @@ class TorchCapture:
         if view.end > storage.nbytes:
             return Unsavable(ValueError(f"its storage was freed or shrunk: {view.fault()}"))
         return view
+
+    @staticmethod
+    def fault(live: object, node: Node) -> str | None:
+        """Why a load would refuse `node`, which was made of `live`, if there is a reason."""
+        if not (is_tensor(node) and isinstance(live, torch.Tensor)):
+            return None
+        for name, value in vars(live).items():
+            if name in (node.attributes or ()) and hides_tensor_method(type(live), name, value):
+                return f"its attribute {name!r:.80} hides a method of tensors"
+        if type(node) is not Composite or live.is_meta:
+            return None
+        from tensorkeep.core.tensors.sparse import index_fault
+        from tensorkeep.frameworks.arrays import viewed_array
+
+        indices = {
+            name: viewed_array(part) for name, part in node.parts.items() if name != "values"
+        }
+        return index_fault(node, indices)
 
     def _meta_subclass(self, tensor: torch.Tensor) -> Call | None:
         """torch's reduction of a meta tensor forgets its storage, so put the view in its place."""
