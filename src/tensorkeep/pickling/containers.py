@@ -52,15 +52,18 @@ class Containers:
         elif type(target) is set:
             self.check_keys(target, items)
             target.update(items)
-        else:
+        elif items:
             raise TypeError(f"a {type(target).__name__} takes no items")
 
     def add_entries(self, target: Node, entries: Sequence[tuple[Node, Node]]) -> None:
-        if not isinstance(target, dict):
-            raise TypeError(f"a {type(target).__name__} takes no entries")
-        if entries:
+        if isinstance(target, dict):
             self.check_keys(target, [key for key, _ in entries])
             target.update(entries)
+        elif type(target) is list:  # no pickler writes this, but every unpickler takes it
+            for index, value in entries:
+                target[index] = value
+        elif entries:
+            raise TypeError(f"a {type(target).__name__} takes no entries")
 
     def set_attributes(self, target: OrderedDict[Any, Any], state: Node) -> None:
         """How a state dict gets its `_metadata`."""
