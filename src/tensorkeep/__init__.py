@@ -46,8 +46,8 @@ if TYPE_CHECKING:
     from tensorkeep.tools.shrink_in_place import ShrinkInPlaceReport, shrink_in_place
     from tensorkeep.tools.verify import VerifyReport, verify
     from tensorkeep.training.checkpointer.checkpointer import Checkpointer
-    from tensorkeep.training.live.meta import meta_parameters
     from tensorkeep.training.model.load_into import load_into
+    from tensorkeep.training.model.writes import meta_parameters
     from tensorkeep.training.optimizer.restore import optimizer_state, restore_optimizer
     from tensorkeep.training.reports import ListedCheckpoint, LoadReport, OptimizerReport, Restored
 
@@ -77,8 +77,8 @@ _HOMES = {
     "tools.shrink_in_place": ["ShrinkInPlaceReport", "shrink_in_place"],
     "tools.verify": ["VerifyReport", "verify"],
     "training.checkpointer.checkpointer": ["Checkpointer"],
-    "training.live.meta": ["meta_parameters"],
     "training.model.load_into": ["load_into"],
+    "training.model.writes": ["meta_parameters"],
     "training.optimizer.restore": ["optimizer_state", "restore_optimizer"],
     "training.reports": ["ListedCheckpoint", "LoadReport", "OptimizerReport", "Restored"],
 }

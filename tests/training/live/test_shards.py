@@ -11,8 +11,6 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import tensorkeep as tk
 from tensorkeep.distributed import Writer
-from tensorkeep.formats.opening import open_document
-from tensorkeep.training.live.copy import copy_all
 from tests import sharding
 from tests.support import needs_new_torch
 
@@ -46,26 +44,26 @@ def saved(tmp_path_factory):
     return root, state
 
 
+def loaded_like(wanted, path, key):
+    model = torch.nn.Module()
+    model.register_buffer(key, torch.zeros_like(wanted))
+    tk.load_into(model, path, strict=False)
+    return model.get_buffer(key).to_local()
+
+
 @pytest.mark.parametrize("name", ["whole.pt", "sharded"])
 def test_a_rank_gets_what_torch_would_give_it(saved, mesh, name):
     root, state = saved
-    with open_document(root / name) as document:
-        for (key, whole), placements in itertools.product(state.items(), PLACEMENTS):
-            wanted = distribute_tensor(whole.double(), mesh, placements, src_data_rank=None)
-            target = torch.zeros_like(wanted)
-            copy_all([(target, document.tree[key])])
-            assert torch.equal(target.to_local(), wanted.to_local()), (key, placements)
+    for (key, whole), placements in itertools.product(state.items(), PLACEMENTS):
+        wanted = distribute_tensor(whole.double(), mesh, placements, src_data_rank=None)
+        assert torch.equal(loaded_like(wanted, root / name, key), wanted.to_local()), placements
 
 
 def test_a_rank_reads_and_checks_only_its_own_shards(saved, mesh):
     root, state = saved
     wanted = distribute_tensor(state["(8, 6)"], mesh, [Shard(0), Shard(1)], src_data_rank=None)
-    target = torch.zeros_like(wanted)
-    with open_document(root / "damaged") as document:
-        pairs = [(target, document.tree["(8, 6)"])]
-        if mesh.get_coordinate()[0] == 0:
-            copy_all(pairs)
-            assert torch.equal(target.to_local(), wanted.to_local())
-        else:
-            with pytest.raises(tk.CorruptError, match=r"\(8, 6\)"):
-                copy_all(pairs)
+    if mesh.get_coordinate()[0] == 0:
+        assert torch.equal(loaded_like(wanted, root / "damaged", "(8, 6)"), wanted.to_local())
+    else:
+        with pytest.raises(tk.CorruptError, match=r"\(8, 6\).*partly overwritten"):
+            loaded_like(wanted, root / "damaged", "(8, 6)")

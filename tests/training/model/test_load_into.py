@@ -150,7 +150,7 @@ SOURCES = {
 @pytest.mark.parametrize("live", VIEWS)
 @pytest.mark.parametrize("saved", SOURCES)
 def test_layouts_and_casts_match_copy(saved, live, tmp_path, monkeypatch):
-    monkeypatch.setattr("tensorkeep.training.live.copy._PIECE", 77)
+    monkeypatch.setattr("tensorkeep.distributed.in_place._PIECE", 77)
     value, model = SOURCES[saved](), nn.Module()
     model.register_buffer("x", VIEWS[live]())
     model.register_buffer("empty", torch.ones(0, 2))

@@ -25,9 +25,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.distributed.in_place import Saved, read_tensor
 from tensorkeep.errors import MismatchError
-from tensorkeep.training.live.copy import Placeholder, Placeholders, Saved, memory_key, read_tensor
-from tensorkeep.training.live.subclasses import inner_tensors
+from tensorkeep.training.live.tensors import Placeholder, Placeholders, inner_tensors, memory_key
 
 _NEEDS_NO_VALUES = frozenset(
     {
@@ -56,7 +56,7 @@ class DryRun(TorchFunctionMode):
         self._names: dict[int, list[str]] = {}
         self._targets: list[torch.Tensor] = []  # alive, so that their ids stay theirs
         self._placeholders = Placeholders()
-        self._undo_steps: list[Callable[[], None]] = []
+        self._undo_steps: list[Callable[[], object]] = []
         self._post_hooks: list[tuple[Module, Callable[..., None]]] = []
 
     @property

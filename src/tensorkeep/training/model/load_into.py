@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch.nn import Module
 
 from tensorkeep.core.tree.selection import Patterns
-from tensorkeep.errors import MismatchError, UnsafeError, UsageError, listing
+from tensorkeep.distributed.in_place import dtype_of
+from tensorkeep.errors import CorruptError, MismatchError, UnsafeError, UsageError, listing
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.opening import open_document
-from tensorkeep.training.live.copy import dtype_of
 from tensorkeep.training.model.dry_run import DryRun, Write, call_leniently, parameters_and_buffers
-from tensorkeep.training.model.entries import Entries
-from tensorkeep.training.model.writes import checked, perform, refuse_meta, tie_key
+from tensorkeep.training.model.saved_state import SavedState
+from tensorkeep.training.model.writes import checked_writes, make_writes, refuse_meta, tie_key
 from tensorkeep.training.reports import DtypeChange, LoadReport
 
 Device = torch.device | str | int | None
@@ -87,8 +88,8 @@ class Loading:
         self._device = None if device is None else torch.device(device)
         if self._device and self._device.type == "meta":
             raise UsageError("the meta device holds no values, so nothing can be loaded onto it")
-        self._entries = Entries(model, rename=rename, ignore=ignore, allow=allow)
-        self._dry_run = DryRun(model, lambda writes: self._write(checked(writes)))
+        self._saved = SavedState(model, rename=rename, ignore=ignore, allow=allow)
+        self._dry_run = DryRun(model, lambda writes: self._write(checked_writes(writes)))
         self._writes: list[Write] = []
         self._loaded: list[str] = []
         self._removed: list[str] = []
@@ -100,13 +101,13 @@ class Loading:
 
     def check(self, root: Any, key: str | None, document: Document | None = None) -> None:
         """Raise `MismatchError` unless it fits. `root` is live, or part of `document`'s tree."""
-        self._entries.take_from(root, key, document)
-        with self._undoing_on_mismatch():
-            self._dry_run.run(self._entries.state, self._entries.metadata)
+        self._saved.take_from(root, key, document)
+        with self._undone_on_failure():
+            self._dry_run.run(self._saved.state, self._saved.metadata)
             written = {tie_key(write.target) for write in self._dry_run.writes}
             self._check_names(written)
             pending = self._dry_run.pending.values()
-            self._writes = checked(write for writes in pending for write in writes)
+            self._writes = checked_writes(write for writes in pending for write in writes)
             if not self._dry_run.has_post_hooks:  # which might fill what no file does
                 refuse_meta(self._model, written)
 
@@ -116,8 +117,14 @@ class Loading:
 
     def apply(self) -> LoadReport:
         """Write the tensors. The document that was checked must still be open."""
-        with self._undoing_on_mismatch():
-            self._write(self._writes)
+        with self._undone_on_failure():
+            try:
+                self._write(self._writes)
+            except CorruptError as error:
+                if all(write.target.is_meta for write in self._writes):
+                    raise
+                advice = "The model is partly overwritten, so load a sound checkpoint before using it"
+                raise type(error)(error.cause, advice, file=error.file, paths=error.paths) from None
             keys = self._dry_run.run_post_hooks()
             refuse_meta(self._model, ())
             tensors = parameters_and_buffers(self._model)
@@ -128,15 +135,15 @@ class Loading:
         return self._report(keys)
 
     @contextmanager
-    def _undoing_on_mismatch(self) -> Iterator[None]:
+    def _undone_on_failure(self) -> Iterator[None]:
         try:
             yield
-        except MismatchError:
+        except BaseException:
             self.undo()
             raise
 
     def _check_names(self, written: set[object]) -> None:
-        state, keys = self._entries.state, self._dry_run.keys
+        state, keys = self._saved.state, self._dry_run.keys
         live = call_leniently(self._model.state_dict, keep_vars=True)  # the run may have changed it
         self._removed = _of_removed_layers(self._model, state)
         unused = {*keys.unexpected_keys, *self._removed}
@@ -144,7 +151,7 @@ class Loading:
         if (live.keys() - self._optional or state) and not self._loaded:
             raise MismatchError(
                 "no key matches the model's",
-                f"It has {listing(self._entries.saved_names, 3) or 'none'}, and the model has "
+                f"It has {listing(self._saved.saved_names, 3) or 'none'}, and the model has "
                 f"{listing(live, 3) or 'none'}. For a part of it, pass key=",
             )
         self._tied = [name for name in keys.missing_keys if tie_key(live.get(name)) in written]
@@ -152,22 +159,22 @@ class Loading:
             _refuse(*self._mismatched(self._dry_run.run_post_hooks()))
 
     def _mismatched(self, keys: Any) -> tuple[list[str], list[str]]:
-        excused = {*self._tied, *self._optional, *self._entries.misfits, *self._entries.base}
+        excused = {*self._tied, *self._optional, *self._saved.misfits, *self._saved.base}
         missing = [name for name in keys.missing_keys if name not in excused]
-        return missing, [key for key in keys.unexpected_keys if not self._entries.is_ignored(key)]
+        return missing, [key for key in keys.unexpected_keys if not self._saved.is_ignored(key)]
 
     def _write(self, writes: list[Write]) -> None:
-        perform(writes, self._model, self._device or torch.device("cpu"))
+        make_writes(writes, self._model, self._device or torch.device("cpu"))
 
     def _report(self, keys: Any) -> LoadReport:
         missing, unexpected = self._mismatched(keys)
-        ignored = filter(self._entries.is_ignored, keys.unexpected_keys)
+        ignored = filter(self._saved.is_ignored, keys.unexpected_keys)
         return LoadReport(
-            key=self._entries.key,
+            key=self._saved.key,
             loaded=tuple(self._loaded),
             missing=tuple(missing),
             unexpected=tuple(unexpected),
-            ignored=(*self._entries.misfits, *self._removed, *ignored),
+            ignored=(*self._saved.misfits, *self._removed, *ignored),
             tied=tuple(self._tied),
             casts=tuple(
                 DtypeChange.of(name, dtype_of(value), target.dtype)
@@ -188,10 +195,14 @@ def _refuse(missing: list[str], unexpected: list[str]) -> None:
 
 def _of_removed_layers(model: Module, names: Iterable[str]) -> list[str]:
     """torch neither loads nor reports the keys of a layer that has been set to None."""
-    removed = tuple(
-        f"{path}.{name}.".lstrip(".")
+    removed = {
+        f"{path}.{name}".lstrip(".")
         for path, module in model.named_modules(remove_duplicate=False)
         for name, layer in module._modules.items()
         if layer is None
-    )
-    return [name for name in names if name.startswith(removed)]
+    }
+
+    def is_inside_one(name: str) -> bool:
+        return not removed.isdisjoint(accumulate(name.split(".")[:-1], "{}.{}".format))
+
+    return list(filter(is_inside_one, names)) if removed else []

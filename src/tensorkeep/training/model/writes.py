@@ -1,22 +1,39 @@
-"""The copies into a model that a dry run has noted: whether they can be made, and making them."""
+"""The copies into a model that a dry run has noted: checking them, and making them.
+
+A parameter on the meta device gets its memory here.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+import threading
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.nn import Module, Parameter
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
+from torch.utils.weak import WeakIdKeyDictionary
 
+from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.distributed.in_place import (
+    can_stream,
+    copy_all,
+    dtype_of,
+    is_dtensor,
+    is_strided,
+    permuted,
+    read_tensor,
+)
 from tensorkeep.errors import MismatchError, listing
-from tensorkeep.training.live.copy import copy_all, dtype_of, read_tensor, same_values
-from tensorkeep.training.live.meta import Allocation, is_strided
-from tensorkeep.training.live.subclasses import duplicate, inner_tensors, is_custom
+from tensorkeep.frameworks.capture import capture
+from tensorkeep.training.live.tensors import duplicate, inner_tensors, is_custom
 from tensorkeep.training.model.dry_run import Write, parameters_and_buffers
+from tensorkeep.values.stream import same_values
 
 
-def checked(writes: Iterable[Write]) -> list[Write]:
+def checked_writes(writes: Iterable[Write]) -> list[Write]:
     """One write for each set of tied tensors, or `MismatchError` if any of them would fail."""
     firsts: dict[object, Write] = {}
     for write in writes:
@@ -33,11 +50,11 @@ def checked(writes: Iterable[Write]) -> list[Write]:
 
 
 @torch.no_grad()
-def perform(writes: list[Write], model: Module, device: torch.device) -> None:
+def make_writes(writes: list[Write], model: Module, device: torch.device) -> None:
     """Targets on meta get memory on `device`, with their aliases, once all is read."""
     replaced = [write for write in writes if _takes_saved_class(write)]
     copied = [write for write in writes if not _takes_saved_class(write)]
-    allocation = Allocation(device)
+    allocation = _Allocation(device)
     on_meta = {tie_key(write.target) for write in copied if write.target.is_meta}
     aliases = [t for _, t in _every_tensor(model) if tie_key(t) in on_meta] if on_meta else []
     for alias in aliases:
@@ -123,13 +140,36 @@ def _try_on_a_copy(write: Write) -> None:
 
 
 def _agree(first: Write, second: Write) -> bool:
-    if not (is_custom(first.saved) or is_custom(second.saved)):
-        return same_values(first[1:], second[1:])
-    ones, others = (inner_tensors(read_tensor(write.saved)) for write in (first, second))
-    if [one.shape for one in ones] != [other.shape for other in others]:
-        return False
-    with torch._C.DisableTorchFunctionSubclass():
-        return all(same_values((a, a), (a, b)) for a, b in zip(ones, others, strict=True))
+    """Whether two writes into the same memory would leave the same bits there."""
+    if first.target is second.target and first.saved is second.saved:
+        return True
+    cast = None if dtype_of(first.saved) == dtype_of(second.saved) else first.target.dtype
+    ones, others = _written_values(first, cast), _written_values(second, cast)
+    if len(ones) == len(others) and all(map(same_values, ones, others)):
+        return True
+    for node in (*ones, *others):  # damage is the likelier cause, and the one to report
+        node.storage.verify()
+    return False
+
+
+def _written_values(write: Write, cast: torch.dtype | None) -> list[Tensor]:
+    """As nodes, with their axes in the order of the target's memory."""
+    _, target, saved = write
+    if isinstance(saved, Tensor) and can_stream(saved) and cast is None:
+        node = saved
+    elif is_custom(saved):
+        with torch._C.DisableTorchFunctionSubclass():
+            parts = inner_tensors(read_tensor(saved))
+            return [capture(part.detach().as_subclass(torch.Tensor)) for part in parts]
+    else:
+        value: Any = read_tensor(saved).detach()
+        value = value.full_tensor() if is_dtensor(value) else value.to_dense()
+        node = capture(value.to(cast or value.dtype).as_subclass(torch.Tensor))
+    if not is_strided(target):
+        return [node]
+    strides, shape = target.stride(), target.shape
+    order = sorted(range(target.ndim), key=lambda axis: (-strides[axis], shape[axis]))
+    return [permuted(node, order)]
 
 
 def _tie_parameters(model: Module, filled: list[torch.Tensor]) -> None:
@@ -151,3 +191,68 @@ def _every_tensor(model: Module) -> list[tuple[str, torch.Tensor]]:
         for name, value in vars(module).items()
         if isinstance(value, torch.Tensor) and not module._forward_pre_hooks
     ]
+
+
+@contextmanager
+def meta_parameters() -> Iterator[None]:
+    """Build models with their parameters on the meta device and their buffers real.
+
+    `load_into` then fills the parameters. Under `torch.device("meta")` the buffers would be empty
+    too, and no file holds those that are not persistent. Other threads are not affected.
+    """
+    thread = threading.get_ident()
+    twins = WeakIdKeyDictionary()  # so that a parameter that is registered twice stays one
+
+    def to_meta(_: Module, __: str, parameter: Parameter) -> Any:
+        if threading.get_ident() != thread or parameter.is_meta or is_lazy(parameter):
+            return parameter
+        if parameter not in twins:  # a new one, since this may belong to another model too
+            empty = torch.empty_like(parameter.detach(), device="meta")
+            twin = torch.Tensor._make_subclass(type(parameter), empty, parameter.requires_grad)
+            vars(twin).update(vars(parameter))
+            twins[parameter] = twin
+        return twins[parameter]
+
+    with register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def _take_memory(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Give `tensor` the memory of `other`, so that ties and optimizers that hold it still do."""
+    # `.data =` cannot leave or enter meta, and `swap_tensors` refuses the weights of an RNN.
+    torch._C._swap_tensor_impl(tensor, other.detach().requires_grad_(tensor.requires_grad))
+    if hasattr(other, "__tensor_flatten__"):  # a DTensor, say, whose memory is in an attribute
+        for name in other.__tensor_flatten__()[0]:
+            if isinstance(inner := getattr(other, name), torch.Tensor):
+                setattr(tensor, name, inner)
+
+
+class _Allocation:
+    """Memory for meta tensors, shared as theirs is. They stay on meta until `commit`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+        self._made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def real(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Where to write the values of `tensor`."""
+        if not tensor.is_meta:
+            return tensor
+        if id(tensor) not in self._made:
+            self._made[id(tensor)] = (tensor, self._allocate(tensor))
+        return self._made[id(tensor)][1]
+
+    def commit(self) -> None:
+        while self._made:
+            _take_memory(*self._made.popitem()[1])
+
+    def _allocate(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not is_strided(tensor):
+            return torch.empty_like(tensor, device=self._device)
+        meta = tensor.untyped_storage()
+        if meta not in self._storages:
+            self._storages[meta] = torch.UntypedStorage(meta.nbytes(), device=self._device)
+        made = torch.empty(0, dtype=tensor.dtype, device=self._device)
+        storage = self._storages[meta]
+        return made.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -13,18 +13,17 @@ from torch.optim import ASGD, Optimizer
 
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.keys import is_optimizer_state
+from tensorkeep.distributed.in_place import Saved, copy_all, is_dtensor, is_strided, read_tensor
 from tensorkeep.errors import MismatchError
 from tensorkeep.formats.document import Document
-from tensorkeep.training.live.copy import (
+from tensorkeep.training.live.tensors import (
     Placeholders,
-    Saved,
     can_have_placeholder,
-    copy_all,
+    duplicate,
+    inner_tensors,
+    is_custom,
     read,
-    read_tensor,
 )
-from tensorkeep.training.live.meta import is_strided
-from tensorkeep.training.live.subclasses import duplicate, inner_tensors, is_custom, is_dtensor
 from tensorkeep.training.optimizer.internals import (
     SCALAR_KEYS,
     TORCH_KEYS,

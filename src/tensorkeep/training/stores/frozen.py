@@ -16,11 +16,10 @@ from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from tensorkeep.distributed.in_place import is_dtensor, memory_order
 from tensorkeep.errors import MismatchError, listing
 from tensorkeep.frameworks.torch.digest import tensor_digests
-from tensorkeep.training.live.copy import memory_order
-from tensorkeep.training.live.name_alignment import NameAlignment
-from tensorkeep.training.live.subclasses import is_dtensor
+from tensorkeep.training.live.names import LiveNames
 from tensorkeep.training.model.dry_run import call_leniently
 from tensorkeep.training.stores.ranks import Ranks
 from tensorkeep.training.stores.state import LiveState
@@ -88,7 +87,9 @@ class FrozenBase:
 
     def _changed(self, name: str, model: Module) -> list[str]:
         parameters, known = _parameters(model), self._models[name]
-        renames = NameAlignment(known, parameters).renames(known)  # it may have been wrapped since
+        renames = (
+            LiveNames(parameters).align(known).renames(known)
+        )  # it may have been wrapped since
         known = self._models[name] = {renames[key]: each for key, each in known.items()}
         return [key for key in known if not _is_as_known(parameters.get(key), known[key])]
 
@@ -98,7 +99,7 @@ def compare_base(model: Module, recorded: Digests, strict: bool) -> tuple[Digest
     if not recorded:
         return {}, []
     parameters = _parameters(model)
-    renames = NameAlignment(recorded, parameters).renames(recorded)
+    renames = LiveNames(parameters).align(recorded).renames(recorded)
     wanted = {renames[key]: digest for key, digest in recorded.items()}
     real = {key: each for key, each in parameters.items() if key in wanted and not each.is_meta}
     same = {key: digest for key, digest in _digests(real).items() if digest == wanted[key]}

@@ -19,7 +19,7 @@ from torch.optim import Optimizer, lr_scheduler
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import MismatchError, TensorkeepError, listing
 from tensorkeep.formats.document import Document
-from tensorkeep.training.live.copy import read
+from tensorkeep.training.live.tensors import read
 from tensorkeep.training.model.load_into import Loading
 from tensorkeep.training.optimizer.internals import Snapshot, live_parameters
 from tensorkeep.training.optimizer.restore import OptimizerLoading

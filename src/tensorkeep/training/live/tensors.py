@@ -1,16 +1,22 @@
-"""Tensor subclasses, such as quantized weights, whose values only their own code can copy."""
+"""Live tensors in a restore: subclasses that only their own code can copy, and placeholders."""
 
 from __future__ import annotations
 
 import copy
 import copyreg
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
 
-from tensorkeep.frameworks.gate import allow_classes_of
+from tensorkeep.api.realize import realize
+from tensorkeep.core.compaction import compact
+from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.core.tree.nodes import Node
+from tensorkeep.distributed.in_place import Saved, dtype_of, is_dtensor, is_strided
+from tensorkeep.formats.document import Document
+from tensorkeep.frameworks.gate import Trust, allow_classes_of
 
 _COPYING = ("__torch_dispatch__", "__torch_function__", "copy_")
 _PLAIN = (torch.Tensor, torch.nn.Parameter, UninitializedParameter, UninitializedBuffer)
@@ -23,11 +29,6 @@ def has_own_copy(cls: type) -> bool:
     own = (vars(base) for base in cls.__mro__ if base not in (*_PLAIN, torch._C.TensorBase))
     disabled = torch._C._disabled_torch_function_impl
     return any(fields.get(name, disabled) is not disabled for fields in own for name in _COPYING)
-
-
-def is_dtensor(tensor: object) -> bool:
-    """Told without importing torch.distributed."""
-    return hasattr(tensor, "device_mesh")
 
 
 def is_custom(value: Any) -> bool:
@@ -68,3 +69,52 @@ def _attribute_names(tensor: torch.Tensor) -> list[str]:
 def allowed_for(tensors: Iterable[Any], allow: Any) -> list[Any]:
     """`allow`, and the classes that these live tensors are made of, which the program trusts."""
     return allow_classes_of(filter(is_custom, tensors), allow)
+
+
+class Placeholder(torch.Tensor):
+    """A saved tensor's shape and dtype, on the memory of one element."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+
+class Placeholders:
+    """Stands live tensors in for saved ones, so that all can be checked before any is read."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[object, Tensor] = {}  # by memory, which a placeholder's aliases share
+
+    def make(self, node: Tensor) -> torch.Tensor:
+        element = torch.zeros((), dtype=dtype_of(node), device="cpu")
+        self._nodes[memory_key(element)] = node
+        return element.expand(node.shape).as_subclass(Placeholder)
+
+    def __contains__(self, value: object) -> bool:
+        return memory_key(value) in self._nodes
+
+    def source(self, tensor: torch.Tensor) -> Saved:
+        """Where the values of `tensor` are: in the node that it stands for, or in itself."""
+        return self._nodes.get(memory_key(tensor), tensor)
+
+
+def can_have_placeholder(node: object) -> bool:
+    """Whether it is a plain tensor, whose values `copy_all` can stream."""
+    return type(node) is Tensor and not (node.quantizer or node.is_meta or node.array)
+
+
+def memory_key(value: object) -> object:
+    """The same for a tensor and its views."""
+    if not isinstance(value, torch.Tensor):
+        return None
+    return value.untyped_storage() if not is_lazy(value) and is_strided(value) else id(value)
+
+
+def read(
+    node: Node,
+    document: Document,
+    allow: Any = (),
+    *,
+    device: str | dict[str, str] | None = "cpu",
+    weights_only: Literal[True] | None = None,
+) -> Any:
+    """The live value of a part of `document`, verified."""
+    return realize(compact(node), Trust(weights_only, allow), document, map_location=device)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 
 # What DDP, torch.compile, FSDP, activation checkpointing and Fabric put around a module.
@@ -18,40 +20,51 @@ _HOLDERS = frozenset({"model", "base_model", "net"})
 _MOST_WRAPPERS = 6
 
 
-class NameAlignment:
-    """Spells a saved name as the model would. `holders` are more names that a model goes by."""
+class LiveNames:
+    """A model's names. `holders` are more names that the model goes by."""
 
-    def __init__(
-        self, saved: Collection[str], live: Collection[str], holders: Iterable[str] = ()
-    ) -> None:
-        self._live = set(live)
-        self._by_bare_name: dict[str, str] = {}
-        self.removed = self.added = ""
-        best = self.score(saved)
-        if best == len(saved):
-            return
-        outer = _WRAPPERS | _HOLDERS | set(holders)
-        choice = (self._by_bare_name, self.removed, self.added)
-        counts = Counter(map(_bare, self._live))
-        by_bare_name = {_bare(name): name for name in self._live if counts[_bare(name)] == 1}
-        # The plainest reading wins a tie, since a real layer may be called "module" too.
-        readings = product(({}, by_bare_name), _prefixes(saved, outer), _prefixes(live, outer))
-        for reading in readings:
-            self._by_bare_name, self.removed, self.added = reading
-            if (score := self.score(saved)) > best:
-                best, choice = score, reading
-        self._by_bare_name, self.removed, self.added = choice
+    def __init__(self, names: Iterable[str], holders: Iterable[str] = ()) -> None:
+        self._names = frozenset(names)
+        self._outer = _WRAPPERS | _HOLDERS | set(holders)
+
+    def align(self, saved: Collection[str]) -> Alignment:
+        """The way to respell `saved` that meets the most of the model's names."""
+        unchanged = Alignment(self._names, {}, "", "")
+        if unchanged.score(saved) == len(saved):
+            return unchanged
+        # The first, which is the plainest, wins a tie, since a real layer may be called "module".
+        ways = product(({}, self._by_bare_name), _prefixes(saved, self._outer), self._prefixes)
+        return max((Alignment(self._names, *way) for way in ways), key=lambda way: way.score(saved))
+
+    @cached_property
+    def _by_bare_name(self) -> dict[str, str]:
+        counts = Counter(map(_bare, self._names))
+        return {_bare(name): name for name in self._names if counts[_bare(name)] == 1}
+
+    @cached_property
+    def _prefixes(self) -> list[str]:
+        return _prefixes(sorted(self._names), self._outer)
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """Spells a saved name as the model would."""
+
+    live: frozenset[str]
+    by_bare_name: Mapping[str, str]  # live names by their spelling without wrappers
+    removed: str  # a prefix
+    added: str
 
     def __call__(self, name: str) -> str:
         if name.startswith(self.removed):
             name = self.added + name[len(self.removed) :]
-        if name in self._live or not self._by_bare_name:
+        if name in self.live or not self.by_bare_name:
             return name
-        return self._by_bare_name.get(_bare(name), name)
+        return self.by_bare_name.get(_bare(name), name)
 
     def score(self, saved: Iterable[str]) -> int:
         """How many of the model's names are met."""
-        return len(self._live.intersection(map(self, saved)))
+        return len(self.live.intersection(map(self, saved)))
 
     def renames(self, saved: Iterable[str]) -> dict[str, str]:
         """Each name's new spelling. No two get the same: those that would, keep their own."""

@@ -1,0 +1,298 @@
+"""Finds a model's state dict in a checkpoint, and names its entries as the model does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import Module, ModuleDict, ParameterDict
+from torch.nn.parameter import is_lazy
+
+from tensorkeep.core.tensors.views import Tensor, without_array_form
+from tensorkeep.core.tree import keys
+from tensorkeep.core.tree.children import flatten_module
+from tensorkeep.core.tree.nodes import Call, Global, is_tensor
+from tensorkeep.core.tree.opaque import Opaque
+from tensorkeep.core.tree.paths import children, is_module, tensors_by_path
+from tensorkeep.core.tree.selection import Matcher, Patterns
+from tensorkeep.distributed.in_place import is_dtensor
+from tensorkeep.errors import MismatchError, UsageError, listing
+from tensorkeep.formats.catalog import CONSTANTS
+from tensorkeep.formats.document import Document
+from tensorkeep.frameworks.gate import Permissions
+from tensorkeep.frameworks.stand_ins import StandIn
+from tensorkeep.pickling.numpy_arrays import BY_TYPE_CODE
+from tensorkeep.training.live.names import Alignment, LiveNames
+from tensorkeep.training.live.tensors import allowed_for, can_have_placeholder, has_own_copy, read
+from tensorkeep.training.model.dry_run import call_leniently
+
+State = Mapping[str, Any]
+_USUAL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net", "weights")
+_LAZY_CLASSES = [f"torch.nn.parameter.Uninitialized{kind}" for kind in ("Parameter", "Buffer")]
+_DEEPEST = 3
+
+
+class SavedState:
+    """A saved state dict. `state` has the model's names, and plain tensors stay in their file."""
+
+    def __init__(
+        self, model: Module, *, rename: Mapping[str, str] | None, ignore: Patterns, allow: Any
+    ) -> None:
+        if rename is not None and not isinstance(rename, Mapping):
+            raise UsageError(f"rename is a dict from old names to new ones, not {rename!r:.80}")
+        self._model = model
+        self._live = call_leniently(model.state_dict, keep_vars=True)
+        # Hugging Face saves a base model's names with this in front, or without.
+        prefix = getattr(model, "base_model_prefix", None)
+        self._names = LiveNames(self._live, [prefix] if isinstance(prefix, str) else [])
+        self._adapter = _adapter_keys(model, self._live)
+        self._adapter_names = set(self._adapter.values())
+        self._names_with_adapter = LiveNames([*self._adapter, *self._live])
+        self._renames = rename or {}
+        self._trial_renamer = keys.Renamer(self._renames)  # for mappings that may not be chosen
+        self._ignore = Matcher(ignore)
+        self._allow = allowed_for(self._live.values(), allow)
+        self._saved_as: dict[str, str] = {}
+        self.key = ""
+        self.saved_names: list[str] = []
+        self.state: dict[str, Any] = {}
+        self.metadata: dict[str, Any] | None = None
+        self.misfits: list[str] = []  # left out of `state`: ignored, and of another shape
+        self.base: list[str] = []  # the model's other keys, if only a PEFT adapter was saved
+
+    def take_from(self, root: Any, key: str | None, document: Document | None) -> None:
+        """`root` is live, or part of the tree of `document`."""
+        self.key, saved = (
+            _find_state(root, self._score) if key is None else (key, _state_at(root, key))
+        )
+        if document and document.format.holds_code and CONSTANTS in saved:
+            saved = keys.rename(saved, lambda name: None if name == CONSTANTS else name)
+        self.saved_names = list(saved)
+        if self._renames:
+            renamer = keys.Renamer(self._renames)
+            saved = keys.rename(saved, renamer)
+            renamer.require_all_used(self.saved_names)
+        alignment = self._names.align(saved)
+        names = alignment.renames(saved)
+        if as_adapter := self._as_adapter(saved):
+            names = as_adapter
+            self.base = [name for name in self._live if name not in self._adapter_names]
+        self._saved_as = dict(zip(names.values(), self.saved_names, strict=True))
+        permissions = Permissions(self._allow)
+        state = {new: _as_loaded(saved[old], permissions) for old, new in names.items()}
+        state |= {name: _as_tensor(state[name]) for name in state if not _is_extra_state(name)}
+        self.metadata = self._metadata(saved, alignment)
+        if document:
+            rest = {name: value for name, value in state.items() if not can_have_placeholder(value)}
+            rest, self.metadata = read((rest, self.metadata), document, self._allow)
+            state |= rest
+        self.misfits = [name for name in state if self._is_ignored_misfit(name, state[name])]
+        for name in self.misfits:
+            del state[name]
+        self.state = state
+        self._refuse_uninitialized()
+        self._refuse_shards()
+
+    def is_ignored(self, name: str) -> bool:
+        """A pattern may begin at any dot, so that "attn.bias" stands for every layer's."""
+        spellings = [each.split(".") for each in (name, self._saved_as.get(name, name))]
+        tails = (".".join(steps[at:]) for steps in spellings for at in range(len(steps)))
+        return bool(self._ignore) and any(map(self._ignore, tails))
+
+    def _score(self, names: Collection[str]) -> int:
+        if self._renames:
+            names = list(map(self._trial_renamer, names))
+        if as_adapter := self._as_adapter(names):
+            return len(self._live.keys() & as_adapter.values())
+        return self._names.align(names).score(names)
+
+    def _as_adapter(self, saved: Collection[str]) -> dict[str, str]:
+        """Each name's spelling in the model, if they are named as in the file of a PEFT adapter."""
+        if not self._adapter:
+            return {}
+        names = self._names_with_adapter.align(saved).renames(saved)
+        met = set(names.values())
+        if self._adapter.keys().isdisjoint(met) or not self._adapter_names.isdisjoint(met):
+            return {}
+        return {old: self._adapter.get(new, new) for old, new in names.items()}
+
+    def _metadata(self, saved: State, alignment: Alignment) -> dict[str, Any] | None:
+        if (found := _metadata_of(saved)) is None:
+            return None
+        names = [name for name, _ in self._model.named_modules(remove_duplicate=False)]
+        modules = LiveNames(f"{name}." for name in names).align([f"{name}." for name in found])
+        metadata: dict[str, Any] = {}
+        for name, facts in found.items():
+            if isinstance(facts, dict):
+                # A load with assign=True leaves this in its source, to be saved with it.
+                facts = {k: v for k, v in facts.items() if k != "assign_to_params_buffers"}
+                metadata.setdefault(modules(f"{name}.")[:-1], facts)
+                metadata[alignment(f"{name}." if name else "")[:-1]] = facts
+        return metadata
+
+    def _is_ignored_misfit(self, name: str, saved: Any) -> bool:
+        live = self._live.get(name)
+        if not isinstance(live, torch.Tensor) or is_lazy(live):
+            return False
+        shape = None if is_lazy(saved) else getattr(saved, "shape", None)
+        return shape != live.shape and self.is_ignored(name)
+
+    def _refuse_uninitialized(self) -> None:
+        for name, saved in self.state.items():
+            if is_lazy(saved) and name in self._live and not is_lazy(self._live[name]):
+                raise MismatchError(
+                    f"{name!r} was saved before its lazy module first ran, so it has no values",
+                    "Load it into a model that has not run either, or pass over it with ignore=",
+                    paths=[name],
+                )
+
+    def _refuse_shards(self) -> None:
+        """Without a process group, nothing can make a whole tensor of one rank's DTensor."""
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return
+        for name, saved in self.state.items():
+            if is_dtensor(saved) and name in self._live:
+                raise MismatchError(f"{name!r} is one rank's part of a DTensor", paths=[name])
+
+
+def _is_extra_state(name: str) -> bool:
+    """It goes to the module's own code, which expects what it saved."""
+    return name.rpartition(".")[2] == "_extra_state"
+
+
+def _as_tensor(value: Any) -> Any:
+    """A numpy array, in the file or in memory, as the tensor that it stands for."""
+    if _is_live_array(value):
+        native = value.astype(value.dtype.newbyteorder("="), order="C", copy=False)
+        return torch.from_numpy(native if native.flags.writeable else native.copy())
+    return without_array_form(value) if type(value) is Tensor else value
+
+
+def _as_loaded(saved: Any, permissions: Permissions) -> Any:
+    """A subclass stays one if its own code has a say in the copy. Otherwise its data is enough."""
+    if type(saved) is Call and type(saved.callee) is Global and saved.how == "subclass":
+        cls = permissions.resolve(saved.callee)
+        if isinstance(cls, type) and has_own_copy(cls):
+            return saved
+    return _unwrapped(saved)
+
+
+def _find_state(root: Any, score: Callable[[Collection[str]], int]) -> tuple[str, State]:
+    """The key and entries of the mapping that has most of the model's names, by `score`."""
+    found = dict(_candidates(root))
+    scores = {key: score(state) for key, state in found.items()}
+    top = max(scores.values(), default=0)
+    if top:
+        best = [key for key in found if scores[key] == top]
+    elif score(flat := tensors_by_path(root)):  # nested as the modules are, or a Torch7 network
+        return "", flat
+    else:  # the model's hooks may yet rename them
+        best = [key for key in found if key in _USUAL_KEYS] or list(found)
+    if len(best) == 1:
+        return best[0], found[best[0]]
+    if top:
+        raise MismatchError(f"{listing(best)} all fit the model", "Choose one with key=")
+    if not best:
+        return "", _entries(root)
+    raise MismatchError(f"no key matches the model's in any of {listing(best)}")
+
+
+def _state_at(root: Any, key: str) -> State:
+    """The entries under a dotted `key`, which may end inside the names of a flat state dict."""
+    return _entries(keys.branch(root, key, _entries))
+
+
+def _metadata_of(state: State) -> dict[str, Any] | None:
+    """The versions that `state_dict()` notes for each module."""
+    found = getattr(state, "_metadata", None)
+    return {k: v for k, v in found.items() if type(k) is str} if isinstance(found, dict) else None
+
+
+def _unwrapped(value: Any) -> Any:
+    """The data of a lazy tensor, a subclass, or one saved from a device without storages."""
+    if isinstance(value, StandIn):
+        return value._saved_as_()
+    data = value
+    while type(data) is Call and (inside := children(data)) and inside[0].name is None:
+        data = inside[0].value
+    return data if is_tensor(data) else value  # a wrapper subclass has no data of its own
+
+
+def _is_live_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.str[1:] in BY_TYPE_CODE
+
+
+def _candidates(root: Any) -> Iterator[tuple[str, State]]:
+    level, seen = [("", root)], {id(root)}
+    for _ in range(_DEEPEST + 1):
+        deeper = []
+        for key, node in level:
+            state = _entries(node)
+            if any(map(_is_tensor, state.values())):
+                yield key, state
+            for name, value in state.items():
+                if id(value) not in seen and not _is_tensor(value):
+                    seen.add(id(value))
+                    deeper.append((f"{key}.{name}" if key else name, value))
+        level = deeper
+
+
+def _is_tensor(value: Any) -> bool:
+    is_subclass = type(value) is Call and (value.how == "subclass" or value.name in _LAZY_CLASSES)
+    is_live = isinstance(value, torch.Tensor) or _is_live_array(value)
+    return is_live or is_subclass or is_tensor(_unwrapped(value))
+
+
+def _entries(node: Any) -> State:
+    node = node.pickled if type(node) is Opaque else node
+    if isinstance(node, torch.nn.Module):
+        return node.state_dict()
+    if is_module(node):
+        return flatten_module(node)
+    if isinstance(node, Mapping) and not isinstance(node, dict):
+        node = dict(node)
+    return keys.entries(node)
+
+
+def _adapter_keys(model: Module, keys: Collection[str]) -> dict[str, str]:
+    """The keys of the model's active adapter, by the names that they have in an adapter's file.
+
+    A file leaves the adapter's name out, so that it can be loaded under another.
+    """
+    if (adapter := _active_adapter(model)) is None:
+        return {}
+    holders = {
+        path
+        for path, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, ModuleDict | ParameterDict) or type(module).__name__ == "BufferDict"
+    }
+    found = {}
+    for key in keys:
+        holder, separator, rest = f"{key}.".rpartition(f".{adapter}.")
+        if separator and holder in holders:
+            found[_saved_name(holder, rest.removesuffix("."))] = key
+    return found
+
+
+def _active_adapter(model: Module) -> str | None:
+    for module in model.modules():
+        if isinstance(configs := getattr(module, "peft_config", None), dict) and configs:
+            if len(configs) == 1:
+                return str(next(iter(configs)))
+            active = module.active_adapters
+            names = active() if callable(active) else active  # a method, in Transformers
+            return str(names[0]) if isinstance(names, list) and len(names) == 1 else None
+    return None
+
+
+def _saved_name(holder: str, rest: str) -> str:
+    parent, _, kind = holder.rpartition(".")
+    if (kind, rest) == ("prompt_encoder", "embedding.weight"):
+        steps = [parent, "prompt_embeddings"]
+    elif kind == "modules_to_save":  # a trained copy of a layer, saved under the layer's name
+        steps = [parent, rest]
+    else:
+        steps = [holder, "" if kind == "lora_magnitude_vector" else rest]
+    return ".".join(filter(None, steps))
