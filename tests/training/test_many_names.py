@@ -28,7 +28,7 @@ def renaming(count):
 def many_mappings(count):
     model = layers(count)
     state = {str(number): layer.state_dict() for number, layer in enumerate(model)}
-    return lambda: tk.load_into(model, state)
+    return lambda: tk.load_into(model, {"model": model.state_dict(), "statistics": state})
 
 
 def a_group_each(count):

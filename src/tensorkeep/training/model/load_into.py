@@ -123,7 +123,9 @@ class Loading:
             except CorruptError as error:
                 if all(write.target.is_meta for write in self._writes):
                     raise
-                advice = "The model is partly overwritten, so load a sound checkpoint before using it"
+                advice = (
+                    "The model is partly overwritten, so load a sound checkpoint before using it"
+                )
                 raise type(error)(error.cause, advice, file=error.file, paths=error.paths) from None
             keys = self._dry_run.run_post_hooks()
             refuse_meta(self._model, ())
