@@ -24,13 +24,9 @@ from tensorkeep.files.filling import fill
 from tensorkeep.files.memory import fresh_memory_at
 from tensorkeep.frameworks.capture import capture
 from tensorkeep.frameworks.torch import to_torch
-from tensorkeep.frameworks.torch.accelerators import copy_in
-from tensorkeep.frameworks.torch.accelerators import queues_copies
-from tensorkeep.frameworks.torch.transfers import Upload
-from tensorkeep.frameworks.torch.transfers import upload
-from tensorkeep.sharded.assembly import AssembledStorage
-from tensorkeep.sharded.assembly import Chunk
-from tensorkeep.sharded.assembly import overlap
+from tensorkeep.frameworks.torch.accelerators import copy_in, queues_copies
+from tensorkeep.frameworks.torch.transfers import Upload, upload
+from tensorkeep.sharded.assembly import AssembledStorage, Chunk, overlap
 
 Saved = AnyTensor | torch.Tensor  # still in its file, or in memory
 _T = TypeVar("_T", Tensor, torch.Tensor)

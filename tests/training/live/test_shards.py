@@ -1,6 +1,7 @@
 """Each rank of a mesh in turn, in one process. No rank has to talk to another."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -44,26 +45,29 @@ def saved(tmp_path_factory):
     return root, state
 
 
-def loaded_like(wanted, path, key):
+def assert_loads(path, wanted):
     model = torch.nn.Module()
-    model.register_buffer(key, torch.zeros_like(wanted))
+    for key, tensor in wanted.items():
+        model.register_buffer(key, torch.zeros_like(tensor))
     tk.load_into(model, path, strict=False)
-    return model.get_buffer(key).to_local()
+    for key, tensor in wanted.items():
+        assert torch.equal(model.get_buffer(key).to_local(), tensor.to_local()), tensor.placements
 
 
 @pytest.mark.parametrize("name", ["whole.pt", "sharded"])
 def test_a_rank_gets_what_torch_would_give_it(saved, mesh, name):
     root, state = saved
-    for (key, whole), placements in itertools.product(state.items(), PLACEMENTS):
-        wanted = distribute_tensor(whole.double(), mesh, placements, src_data_rank=None)
-        assert torch.equal(loaded_like(wanted, root / name, key), wanted.to_local()), placements
+    for placements in PLACEMENTS:
+        split = partial(distribute_tensor, device_mesh=mesh, placements=placements)
+        wanted = {key: split(whole.double(), src_data_rank=None) for key, whole in state.items()}
+        assert_loads(root / name, wanted)
 
 
 def test_a_rank_reads_and_checks_only_its_own_shards(saved, mesh):
     root, state = saved
     wanted = distribute_tensor(state["(8, 6)"], mesh, [Shard(0), Shard(1)], src_data_rank=None)
     if mesh.get_coordinate()[0] == 0:
-        assert torch.equal(loaded_like(wanted, root / "damaged", "(8, 6)"), wanted.to_local())
+        assert_loads(root / "damaged", {"(8, 6)": wanted})
     else:
         with pytest.raises(tk.CorruptError, match=r"\(8, 6\).*partly overwritten"):
-            loaded_like(wanted, root / "damaged", "(8, 6)")
+            assert_loads(root / "damaged", {"(8, 6)": wanted})

@@ -19,8 +19,7 @@ from tensorkeep.formats.document import Document
 from tensorkeep.training import OWN_KEY
 from tensorkeep.training.background import Snapshots
 from tensorkeep.training.live.tensors import read
-from tensorkeep.training.stores.devices import Relocation
-from tensorkeep.training.stores.devices import set_random_state
+from tensorkeep.training.stores.devices import Relocation, set_random_state
 from tensorkeep.training.stores.ranks import Ranks
 from tensorkeep.training.stores.restoring import Restoring
 from tensorkeep.training.stores.state import LiveState, with_numpy_scalars

@@ -22,6 +22,7 @@ from tensorkeep.api.realize import realize
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.distributed.folder import existing_folder
+from tensorkeep.distributed.in_place import local_parts
 from tensorkeep.distributed.reader import LoadPlanner, Reader
 from tensorkeep.distributed.writer import Writer
 from tensorkeep.errors import CorruptError, FormatError, TensorkeepWarning, about, listing
@@ -42,7 +43,6 @@ from tensorkeep.sharded.dcp import (
 )
 from tensorkeep.sharded.dcp_index import METADATA, Extent, Index, Sharded
 from tensorkeep.training import OWN_KEY
-from tensorkeep.training.live.shards import local_parts
 from tensorkeep.training.model.dry_run import call_leniently
 from tensorkeep.training.optimizer.internals import PRE_HOOKS, innermost
 from tensorkeep.training.stores.base import (
