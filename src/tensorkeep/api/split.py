@@ -11,7 +11,9 @@ from tensorkeep.api.realize import realize
 from tensorkeep.core.compaction import compact_with_table
 from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.limits import Budget
-from tensorkeep.core.tensors.storage import Origin, Storage
+from tensorkeep.core.tensors.storage import CHUNK, Origin, Storage
+from tensorkeep.core.tensors.gaps import MaskedStorage
+from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Table
 from tensorkeep.core.tree.paths import paths_by_storage
 from tensorkeep.errors import CorruptError, about, listing
@@ -40,7 +42,7 @@ def split(obj: object, *, compact: bool = True) -> tuple[bytes, list[torch.Tenso
         tree = capture(obj, protocol=_PROTOCOL)
         tree, table = compact_with_table(tree) if compact else (tree, Table.of(tree))
         payload, storages = write_pickle(tree, table, protocol=_PROTOCOL)
-        return payload, [flat_tensor(one, table.by_storage()[one]) for one in storages]
+        return payload, [_entry(one, table.by_storage()[one]) for one in storages]
 
 
 def join(
@@ -88,6 +90,19 @@ class Packed(Generic[_T]):
 
     def __repr__(self) -> str:
         return f"<Packed {type(self.obj).__name__}>"
+
+
+def _entry(storage: Storage, views: list[Tensor]) -> torch.Tensor:
+    if type(storage) is not MaskedStorage:
+        return flat_tensor(storage, views)
+    entry = flat_tensor(storage.parent, views)  # a gathered copy, on the tensors' device
+    raw = entry.view(torch.uint8)
+    for offset in range(0, len(raw), CHUNK):
+        piece = raw[offset : offset + CHUNK]
+        kept = bytearray(b"\1") * len(piece)
+        storage.zero_gaps(offset, memoryview(kept))
+        piece.mul_(torch.frombuffer(kept, dtype=torch.uint8).to(piece.device))
+    return entry
 
 
 def _unpack(payload: bytes, tensors: list[torch.Tensor]) -> Any:

@@ -1,14 +1,17 @@
-"""Moves the tensors of a tree onto storages that hold only the bytes that they reach."""
+"""Moves the tensors of a tree onto storages that hold only the bytes that they reach.
+
+A storage whose layout is kept, for its strides or because little would be saved, has zeros in all
+other bytes. Most storages have one view that fills them, and then no planning is even imported.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tensorkeep.core.tensors.boxes import Box
-from tensorkeep.core.tensors.packing import Plan, plan
-from tensorkeep.core.tensors.storage import GatheredStorage, Storage
-from tensorkeep.core.tensors.views import Shape, Tensor, dense_count
+from tensorkeep.core.tensors.storage import GatheredStorage, LostStorage, Storage
+from tensorkeep.core.tensors.views import Composite, Tensor, dense_count
 from tensorkeep.core.tree.copier import substitute
 from tensorkeep.core.tree.nodes import Node, PlainData, Table
 
@@ -16,11 +19,15 @@ _LEAST_SAVING = 0.01  # below this, keeping the layout is worth more than the by
 _WORTH_SKIPPING = 16 << 10
 
 
-def compact(root: Node, table: Table | None = None) -> Node:
-    """A tree with the same values and the same aliasing on smaller storages. Nothing is read."""
+def compact(root: Node, table: Table | None = None, *, zero_gaps: bool = True) -> Node:
+    """A tree with the same values and the same aliasing, and no other data in its storages.
+
+    Nothing is read but the sizes in nested tensors. A tree that is only measured or loaded, and
+    never written, can do without `zero_gaps`.
+    """
     versions = {
         id(view): new
-        for views, moved in _moves(table or Table.of(root))
+        for views, moved in _moves(table or Table.of(root), zero_gaps)
         for view, new in zip(views, moved, strict=True)
     }
     return substitute(root, versions)
@@ -48,7 +55,7 @@ def narrow(root: Node, *, verify: bool = True) -> Node:
     chunks are checked, if the file has sums for them. One row must not cost the whole tensor.
     """
     versions: dict[int, Tensor] = {}
-    for views, moved in _moves(Table.of(root)):
+    for views, moved in _moves(Table.of(root), zero_gaps=False):
         whole, part = views[0].storage, moved[0].storage
         assert isinstance(part, GatheredStorage)
         if whole.nbytes - part.nbytes > _WORTH_SKIPPING:
@@ -61,68 +68,66 @@ def narrow(root: Node, *, verify: bool = True) -> Node:
     return substitute(root, versions)
 
 
-def _moves(table: Table) -> Iterator[tuple[Sequence[Tensor], Sequence[Tensor]]]:
-    whole = _pinned(table)
+def _moves(table: Table, zero_gaps: bool) -> Iterator[tuple[Sequence[Tensor], Sequence[Tensor]]]:
+    """The views of each storage that changes, before and after."""
+    bare = set(table.bare)
+    nested: dict[int, list[Composite]] = {}
+    for tensor in table.composites:
+        if tensor.layout == "nested":
+            nested.setdefault(id(tensor.parts["values"]), []).append(tensor)
     for storage, views in table.by_storage().items():
-        if storage in whole:
+        if storage in bare:
             continue
         first = views[0]
-        if dense_count(first.shape, first.strides) * first.dtype.itemsize == storage.nbytes > 0:
+        filled = dense_count(first.shape, first.strides) * first.dtype.itemsize
+        if filled == storage.nbytes > 0 and first.dtype.per_byte == 1 and id(first) not in nested:
             continue  # by far the commonest case
-        if (moved := _compact_views(storage, views)) is not views:
+        if first.is_meta:
+            continue
+        # Their bytes are addressed by more than an offset and strides, so these cannot move.
+        is_fixed = any(view.dtype.per_byte > 1 or id(view) in nested for view in views)
+        moved = views if is_fixed else _packed(storage, views)
+        if zero_gaps and type(storage) is not LostStorage:
+            moved = _zeroed(moved, nested, is_packed=moved is not views)
+        if moved is not views:
             yield views, moved
 
 
-def _pinned(table: Table) -> Collection[Storage]:
-    """Storages whose bytes are addressed in ways that views do not tell."""
-    nested = [tensor for tensor in table.composites if tensor.layout == "nested"]
-    return {*table.bare, *(tensor.parts["values"].storage for tensor in nested)}
-
-
-def _compact_views(storage: Storage, views: Sequence[Tensor]) -> Sequence[Tensor]:
+def _packed(storage: Storage, views: Sequence[Tensor]) -> Sequence[Tensor]:
     """`views` on one new storage, or `views` themselves if that would gain too little."""
-    if views[0].is_meta or any(view.dtype.per_byte > 1 for view in views):
-        return views
-    filled = [view for view in views if 0 not in view.shape]
-    layout = plan([_elements(view) for view in filled], storage.nbytes)
+    from tensorkeep.core.tensors.packing import moved_view, plan
+
+    layout = plan([view.elements for view in views if 0 not in view.shape], storage.nbytes)
     if layout.nbytes > storage.nbytes * (1 - _LEAST_SAVING):
         return views
     packed = GatheredStorage(storage, layout.boxes, layout.positions)
-    numbers = iter(range(len(filled)))
+    numbers = iter(range(len(views)))
     return [
         replace(view, storage=packed, offset=0)
         if 0 in view.shape
-        else _moved(view, packed, layout, next(numbers))
+        else moved_view(view, packed, layout, next(numbers))
         for view in views
     ]
 
 
-def _elements(view: Tensor) -> Box:
-    size = view.dtype.itemsize
-    dims = tuple(zip(view.shape, [stride * size for stride in view.strides], strict=True))
-    return Box(view.offset * size, dims, size)
+def _zeroed(
+    views: Sequence[Tensor], nested: Mapping[int, list[Composite]], *, is_packed: bool
+) -> Sequence[Tensor]:
+    """`views` as they are, on a storage with zeros wherever they do not reach."""
+    from tensorkeep.core.tensors.gaps import with_zeroed_gaps
+
+    storage = views[0].storage
+    reach = [box for view in views for box in _reach(view, nested.get(id(view)))]
+    zeroed = with_zeroed_gaps(storage, reach, is_packed=is_packed)
+    return views if zeroed is storage else [replace(view, storage=zeroed) for view in views]
 
 
-def _moved(view: Tensor, storage: Storage, layout: Plan, number: int) -> Tensor:
-    size = view.dtype.itemsize
-    offset = layout.moved(number, view.offset * size) // size
-    strides = view.strides
-    if layout.boxes[layout.homes[number]].dims:
-        steps = {
-            stride: layout.moved(number, (view.offset + stride) * size) // size - offset
-            for count, stride in zip(view.shape, view.strides, strict=True)
-            if count > 1
-        }
-        strides = _in_same_order(view.strides, steps)
-    return replace(view, storage=storage, offset=offset, strides=strides)
-
-
-def _in_same_order(strides: Shape, steps: dict[int, int]) -> Shape:
-    """Map strides by `steps`.
-
-    The stride of a size-1 dimension reaches nothing, but torch infers channels_last from its
-    rank, so it changes only as far as it must to keep that rank.
-    """
-    return tuple(
-        min([stride, *(new for old, new in steps.items() if old >= stride)]) for stride in strides
-    )
+def _reach(view: Tensor, nested: list[Composite] | None) -> list[Box]:
+    if nested:  # `view` is their whole buffer
+        return [component.elements for tensor in nested for component in tensor.components()]
+    if view.dtype.per_byte == 1:
+        return [view.elements]
+    # torch counts the offset of packed values in bytes when it reads them, and elsewhere in values.
+    start = view.offset // view.dtype.per_byte
+    end = min(view.offset + view.end - start, view.storage.nbytes) if view.end else start
+    return [Box(start, (), end - start)]

@@ -12,10 +12,13 @@ inner one (offset mod P), which are solved in the same way. No step depends on e
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import gcd
 from typing import NamedTuple
 
 from tensorkeep.core.tensors.boxes import Box, Dims
+from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tensors.views import Shape, Tensor
 
 _MOST_PERIODS = 4  # tried per group, besides their greatest common divisor
 _MOST_ROUNDS = 16  # of splitting; with the above, this keeps planning at O(n log n)
@@ -50,7 +53,7 @@ class _View(NamedTuple):
 
 
 def plan(views: Sequence[Box], nbytes: int) -> Plan:
-    """Cover `views` of a storage of `nbytes`. Each has its item size as its `run`, and elements."""
+    """Cover `views` of a storage of `nbytes`. None is empty, and its `run` is one element."""
     pending = [([_view(*box, number) for number, box in enumerate(views)], 0)] if views else []
     covered: list[tuple[Box, list[_View]]] = []
     while pending:
@@ -67,6 +70,32 @@ def plan(views: Sequence[Box], nbytes: int) -> Plan:
         covered.append((found, group))
     covered.sort(key=lambda pair: pair[0])
     return _lay_out(_join_neighbours(covered), len(views))
+
+
+def moved_view(view: Tensor, storage: Storage, layout: Plan, number: int) -> Tensor:
+    """The view that `layout` knows as `number`, on the `storage` that is packed by it."""
+    size = view.dtype.itemsize
+    offset = layout.moved(number, view.offset * size) // size
+    strides = view.strides
+    if layout.boxes[layout.homes[number]].dims:
+        steps = {
+            stride: layout.moved(number, (view.offset + stride) * size) // size - offset
+            for count, stride in zip(view.shape, view.strides, strict=True)
+            if count > 1
+        }
+        strides = _in_same_order(view.strides, steps)
+    return replace(view, storage=storage, offset=offset, strides=strides)
+
+
+def _in_same_order(strides: Shape, steps: dict[int, int]) -> Shape:
+    """Map strides by `steps`.
+
+    The stride of a size-1 dimension reaches nothing, but torch infers channels_last from its
+    rank, so it changes only as far as it must to keep that rank.
+    """
+    return tuple(
+        min([stride, *(new for old, new in steps.items() if old >= stride)]) for stride in strides
+    )
 
 
 def _view(start: int, dims: Dims, run: int, number: int) -> _View:

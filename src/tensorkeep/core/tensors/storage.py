@@ -255,18 +255,21 @@ class SwappedStorage(DerivedStorage):
 
 
 class GatheredStorage(DerivedStorage):
-    """Boxes of another storage laid one after another, with zeros in any gaps between them."""
+    """Boxes of another storage laid one after another, with zeros in any gaps around them."""
 
     __slots__ = ("boxes", "positions")
 
-    def __init__(self, parent: Storage, boxes: Sequence[Box], positions: Sequence[int]) -> None:
-        super().__init__(parent, positions[-1] + boxes[-1].nbytes if boxes else 0)
+    def __init__(
+        self, parent: Storage, boxes: Sequence[Box], positions: Sequence[int], nbytes: int = 0
+    ) -> None:
+        """It ends with its last box, unless `nbytes` is given."""
+        super().__init__(parent, nbytes or (positions[-1] + boxes[-1].nbytes if boxes else 0))
         self.boxes = boxes
         self.positions = positions
 
     def read_into(self, offset: int, out: memoryview) -> None:
         done, index = 0, max(bisect_right(self.positions, offset) - 1, 0)
-        while done < len(out):
+        while done < len(out) and index < len(self.boxes):
             box, begin = self.boxes[index], offset + done - self.positions[index]
             if begin < 0:
                 gap = min(-begin, len(out) - done)
@@ -278,6 +281,7 @@ class GatheredStorage(DerivedStorage):
                 self.parent.gather_into(piece, out[done : done + size])
                 done += size
             index += 1
+        out[done:] = bytes(len(out) - done)
 
 
 class TransposedStorage(GatheredStorage):

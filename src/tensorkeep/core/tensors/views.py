@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
-from tensorkeep.core.limits import check_expansion
+from tensorkeep.core import limits
 from tensorkeep.core.tensors.boxes import Box
 from tensorkeep.core.tensors.dtypes import UINT8, DType
 from tensorkeep.core.tensors.storage import (
@@ -99,11 +100,14 @@ class Tensor:
     @property
     def box(self) -> Box:
         """Where its elements lie in the storage, in row-major order."""
+        return Box(0, (), self.end) if self.dtype.per_byte > 1 else Box.of(*self.elements)
+
+    @property
+    def elements(self) -> Box:
+        """As `box`, with each of its own dimensions, and one element as the run."""
         size = self.dtype.itemsize
-        if self.dtype.per_byte > 1:
-            return Box(0, (), self.end)
-        dims = zip(self.shape, [stride * size for stride in self.strides], strict=True)
-        return Box.of(self.offset * size, dims, size)
+        dims = tuple(zip(self.shape, [stride * size for stride in self.strides], strict=True))
+        return Box(self.offset * size, dims, size)
 
     @property
     def identity(self) -> tuple[Hashable, ...]:
@@ -125,7 +129,7 @@ class Tensor:
         if box == (0, (), self.storage.nbytes):
             return self.storage
         what = f"a tensor of shape {list(self.shape)}"
-        check_expansion(box.end - box.start, box.nbytes, what, self.storage.file)
+        limits.check_expansion(box.end - box.start, box.nbytes, what, self.storage.file)
         strides = [stride for _, stride in box.dims if stride]
         if strides != sorted(strides, reverse=True):
             return TransposedStorage(self.storage, box)
@@ -210,6 +214,27 @@ class Composite:
     def views(self) -> Iterator[Tensor]:
         return iter(self.parts.values())
 
+    def components(self) -> list[Tensor]:
+        """The strided tensors in a nested one. This reads their sizes, strides and offsets."""
+        values = self.parts["values"]
+        sizes, strides, offsets = (self.parts[name] for name in PARTS["nested"][1:])
+        limits.check("objects", prod(offsets.shape), "components in one nested tensor")
+        if not prod(offsets.shape):
+            return []
+        if not (
+            len(sizes.shape) == 2
+            and (strides.shape, offsets.shape) == (sizes.shape, sizes.shape[:1])
+            and all(part.dtype.name in ("int32", "int64") for part in (sizes, strides, offsets))
+        ):
+            raise values.storage.damaged("its sizes, strides and offsets do not fit one another")
+        found = [
+            Tensor(values.storage, values.dtype, shape, steps, offset)
+            for shape, steps, (offset,) in zip(*map(_rows, (sizes, strides, offsets)), strict=True)
+        ]
+        for fault in filter(None, map(Tensor.fault, found)):
+            raise values.storage.damaged(fault)
+        return found
+
 
 AnyTensor = Tensor | Composite
 PARTS = {
@@ -241,6 +266,13 @@ def flat_view(storage: Storage) -> Tensor:
     """A bare storage as the tensor of all its elements."""
     dtype = storage.dtype or UINT8
     return Tensor.on(storage, dtype, (storage.nbytes // dtype.itemsize,), (1,), 0)
+
+
+def _rows(integers: Tensor) -> list[Shape]:
+    width, code = prod(integers.shape[1:]), "q" if integers.dtype.itemsize == 8 else "i"
+    if not width:
+        return [()] * integers.shape[0]
+    return list(struct.iter_unpack(f"<{width}{code}", integers.row_major().read()))
 
 
 @lru_cache(maxsize=4096)
