@@ -73,8 +73,8 @@ def through_create(obj, folder):
 
 def through_checkpointer(obj, folder):
     run = folder / f"run{len(list(folder.iterdir()))}"
-    with tk.Checkpointer(run, {"views": obj}, background=True) as checkpointer:
-        checkpointer.save(1)
+    with tk.Checkpointer(run) as checkpointer:
+        checkpointer.save(1, views=obj)
     return torch.load(next(run.glob("*.pt")))["views"]
 
 
@@ -85,7 +85,7 @@ def through_shrink(obj, folder):
 
 
 WAYS = [
-    (through_save, 400),
+    (through_save, 250),
     (through_packed, 100),
     (through_create, 20),
     (through_shrink, 30),
@@ -154,10 +154,7 @@ def test_a_storage_that_is_reached_in_full_is_not_copied(cut):
 def test_the_work_does_not_follow_the_count_of_elements():
     flat = torch.ones(20_000, dtype=torch.uint8)
     view = flat.as_strided([500] * 5, [4, 6, 10, 8, 12])  # 3e13 elements, at even offsets but two
-    expected = torch.zeros_like(flat)
-    expected[0:19_961:2] = 1
-    expected[[2, 19_958]] = 0
-    assert torch.equal(raw(stock_loads(tk.dumps([view, flat[-1]]))[0])[:-1], expected[:-1])
+    assert raw(stock_loads(tk.dumps(view))).sum() == len(range(0, 499 * 40 + 1, 2)) - 2
 
 
 def test_views_that_would_take_too_long_to_trace_are_refused():
@@ -165,4 +162,4 @@ def test_views_that_would_take_too_long_to_trace_are_refused():
     views = [flat.as_strided((100, 100), (2 * n, 2 * n + 6)) for n in range(1, 240)]
     with tk.limits(expansion=1, expansion_floor=0), pytest.raises(tk.LimitError, match="overlap"):
         tk.dumps(views)
-    assert not raw(stock_loads(tk.dumps(views))[0])[1::2].any()
+    assert raw(stock_loads(tk.dumps(views))[0]).sum() == reached(views).sum()

@@ -51,7 +51,9 @@ def is_dtensor(tensor: object) -> bool:
 def read_tensor(saved: Saved) -> torch.Tensor:
     if isinstance(saved, torch.Tensor):
         return saved
-    node = compact(replace(saved, attributes=None, requires_grad=False, parameter=False))
+    node = compact(
+        replace(saved, attributes=None, requires_grad=False, parameter=False), zero_gaps=False
+    )
     return realize(node)  # type: ignore[no-any-return]
 
 

@@ -167,7 +167,8 @@ def shrink(
             after_bytes=size,
             dry_run=dry_run,
             lossless=not (job.dropped or tied or job.casts),
-            unreachable_bytes=_stored(document.tree) - _stored(compact(document.tree)),
+            unreachable_bytes=_stored(document.tree)
+            - _stored(compact(document.tree, zero_gaps=False)),
             dropped=job.dropped,
             tied=tied,
             cast=job.casts,

@@ -85,7 +85,7 @@ class _Plan:
         if tensor.layout != "nested":
             yield _Sparse(tensor)
             return
-        for component in sparse.components(tensor):
+        for component in tensor.components():
             yield from self._strided(component)
 
     def confirm(self, storages: Iterable[Storage]) -> None:

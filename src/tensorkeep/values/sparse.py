@@ -41,22 +41,6 @@ def check_indices(tensor: Composite) -> None:
         raise tensor.parts["values"].storage.damaged(fault)
 
 
-def components(nested: Composite) -> list[Tensor]:
-    """The strided tensors in a nested one whose indices have been checked."""
-    values, offsets = nested.parts["values"], nested.parts["offsets"]
-    limits.check("objects", prod(offsets.shape), "components in one nested tensor")
-    if not prod(offsets.shape):
-        return []
-    rows = (all_values(nested.parts[name]).tolist() for name in ("sizes", "strides", "offsets"))
-    found = [
-        Tensor(values.storage, values.dtype, tuple(sizes), tuple(strides), offset)
-        for sizes, strides, offset in zip(*rows, strict=True)
-    ]
-    for fault in filter(None, map(Tensor.fault, found)):
-        raise values.storage.damaged(fault)
-    return found
-
-
 def aligned(a: AnyTensor, b: AnyTensor) -> Iterator[tuple[Array, Array]]:
     """The values of both, wherever either stores one. Repeated positions are summed.
 

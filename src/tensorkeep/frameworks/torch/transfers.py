@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorkeep.core.progress import Meter
-from tensorkeep.core.tensors.storage import DerivedStorage, Storage
+from tensorkeep.core.tensors.storage import DerivedStorage, MaskedStorage, Storage
 from tensorkeep.errors import TensorkeepWarning
 from tensorkeep.files.filling import fill
 from tensorkeep.files.memory import memory_at
@@ -178,9 +178,10 @@ def _pinned_tensor(size: int, device: torch.device) -> torch.Tensor:
 @contextmanager
 def downloading(storages: Sequence[Storage]) -> Iterator[list[Storage]]:
     """`storages`, to be read within the block. Any order is right, and the given one is fast."""
+    sources = [each.parent if type(each) is MaskedStorage else each for each in storages]
     devices: dict[Storage, torch.device] = {
         storage: device
-        for storage in storages
+        for storage in sources
         if (device := device_of(storage)) and storage.nbytes and queues_copies(device)
     }
     if not devices:
@@ -192,7 +193,12 @@ def downloading(storages: Sequence[Storage]) -> Iterator[list[Storage]]:
             storage: DownloadedStorage(storage, download, start)
             for storage, start in zip(devices, ring.starts, strict=True)
         }
-        yield [fetched.get(storage, storage) for storage in storages]
+        yield [
+            MaskedStorage(fetched.get(source, source), storage.regions)
+            if type(storage) is MaskedStorage
+            else fetched.get(storage, storage)
+            for storage, source in zip(storages, sources, strict=True)
+        ]
 
 
 class DownloadedStorage(DerivedStorage):

@@ -83,7 +83,7 @@ class Comparer:
         if isinstance(a, Tensor) and isinstance(b, Tensor):
             self._add_strided(gap, a, b)
         elif isinstance(a, Composite) and isinstance(b, Composite) and a.layout == "nested":
-            left, right = sparse.components(a), sparse.components(b)
+            left, right = a.components(), b.components()
             if [part.shape for part in left] != [part.shape for part in right]:
                 return None
             gap.elements = sum(math.prod(part.shape) for part in left)

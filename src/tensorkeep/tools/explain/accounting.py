@@ -87,7 +87,7 @@ def tensor_entries(
         else:
             for view in value.views():
                 users.setdefault(_base(view.storage), []).append((user, view))
-    compacted = compact(tree)
+    compacted = compact(tree, zero_gaps=False)
     kept: dict[Storage, int] = {}
     for storage in Table.of(compacted).by_storage():
         kept[_base(storage)] = max(storage.nbytes, kept.get(_base(storage), 0))
@@ -210,7 +210,7 @@ def _storage_entries(
 
 def _reached(views: Iterable[Tensor | None], most: int) -> int:
     bare = [view and replace(view, attributes=None, quantizer=None) for view in views]
-    return most if None in bare else int(compact(bare)[0].storage.nbytes)
+    return most if None in bare else int(compact(bare, zero_gaps=False)[0].storage.nbytes)
 
 
 @dataclass(slots=True)

@@ -117,4 +117,6 @@ def read(
     weights_only: Literal[True] | None = None,
 ) -> Any:
     """The live value of a part of `document`, verified."""
-    return realize(compact(node), Trust(weights_only, allow), document, map_location=device)
+    return realize(
+        compact(node, zero_gaps=False), Trust(weights_only, allow), document, map_location=device
+    )
