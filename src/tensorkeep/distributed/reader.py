@@ -8,6 +8,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import closing
+from itertools import chain
 from typing import Any
 
 import torch
@@ -23,8 +24,10 @@ from tensorkeep.api.load import load
 from tensorkeep.api.realize import realize
 from tensorkeep.api.save import dumps
 from tensorkeep.core.limits import Budget
+from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.distributed.folder import FolderStorage, existing_folder
+from tensorkeep.distributed.in_place import block, copy_all
 from tensorkeep.errors import (
     CorruptError,
     MismatchError,
@@ -33,23 +36,19 @@ from tensorkeep.errors import (
     about,
     listing,
 )
-from tensorkeep.files.filling import fill
 from tensorkeep.files.folders import Folder
-from tensorkeep.files.memory import memory_at
 from tensorkeep.files.places import Path, StorageOptions
 from tensorkeep.files.sources import MemorySource
 from tensorkeep.frameworks.gate import Trust
 from tensorkeep.frameworks.torch import to_torch
-from tensorkeep.frameworks.torch.accelerators import queues_copies
 from tensorkeep.frameworks.torch.materialize import TorchMaterializer
-from tensorkeep.frameworks.torch.transfers import Upload, upload
-from tensorkeep.sharded.assembly import Chunk, coverage_fault, stores_its_values
+from tensorkeep.sharded.assembly import Chunk, coverage_fault
 from tensorkeep.sharded.dcp import DataFiles, index_names, naming_damage, read_indexes, read_shard
 from tensorkeep.sharded.dcp_index import Extent, Index, Sharded
 
 _TORCH_SAVE = (b"PK\x03\x04", b"\x80\x02")  # how its files begin
 _Wanted = dict[Extent, tuple[Chunk | None, list[ReadItem]]]
-_Uploads = list[tuple[ReadItem, Extent, Upload]]
+_Later = list[tuple[torch.Tensor, Tensor]]  # targets, and the shards to copy into them
 
 
 class LoadPlanner(DefaultLoadPlanner):
@@ -166,20 +165,18 @@ class Reader(FolderStorage, StorageReader):
                     with naming_damage(items[0].storage_index.fqn, extent):
                         if fault := contents.fault(extent):
                             raise CorruptError(fault)
-                uploads: _Uploads = []
+                copies: dict[tuple[str, Extent], _Later] = defaultdict(list)
                 for extent in sorted(wanted, key=lambda extent: extent[:2]):
                     chunk, items = wanted[extent]
-                    entry = self._index.entries[items[0].storage_index.fqn]
-                    with naming_damage(items[0].storage_index.fqn, extent):
+                    name = items[0].storage_index.fqn
+                    entry = self._index.entries[name]
+                    with naming_damage(name, extent):
                         if isinstance(entry, Sharded) and chunk is not None:
                             node = read_shard(entry, chunk, contents)
-                            if each := _as_upload(node, items, planner):
-                                uploads.append((items[0], extent, each))
-                            else:
-                                _deliver_shard(node, items, planner)
+                            _deliver_shard(node, items, planner, copies[name, extent])
                         else:
                             _deliver_value(contents.bytes_of(extent), items, planner)
-                _upload_all(uploads)
+                _copy_shards(copies)
         done: Future[None] = Future()
         done.set_result(None)
         return done
@@ -213,30 +210,13 @@ class Reader(FolderStorage, StorageReader):
         return wanted
 
 
-def _as_upload(node: Node, items: list[ReadItem], planner: AnyPlanner) -> Upload | None:
-    """A whole shard for an accelerator waits for the others, unless the planner has hooks."""
+def _deliver_shard(node: Node, items: list[ReadItem], planner: AnyPlanner, later: _Later) -> None:
+    """A whole shard waits in `later` for the others, unless the planner has hooks."""
     hooks = ("resolve_tensor", "transform_tensor", "commit_tensor")
-    if any(getattr(type(planner), h, None) is not getattr(DefaultLoadPlanner, h) for h in hooks):
-        return None
-    if len(items) > 1 or not stores_its_values(node) or items[0].lengths != node.shape:
-        return None
-    target = planner.resolve_tensor(items[0]).detach()
-    if queues_copies(target.device) and _is_plain(target) and target.shape == node.shape:
-        return Upload(node.row_major(), to_torch(node.dtype), target)
-    return None
-
-
-def _upload_all(uploads: _Uploads) -> None:
-    try:
-        upload([each for _, _, each in uploads])
-    except CorruptError:
-        for item, extent, each in uploads:  # find the damaged one, to name it
-            with naming_damage(item.storage_index.fqn, extent):
-                each.storage.verify()
-        raise
-
-
-def _deliver_shard(node: Node, items: list[ReadItem], planner: AnyPlanner) -> None:
+    has_hooks = any(
+        getattr(type(planner), hook, None) is not getattr(DefaultLoadPlanner, hook)
+        for hook in hooks
+    )
     shard = None
     for item in items:
         target = planner.resolve_tensor(item).detach()
@@ -245,36 +225,31 @@ def _deliver_shard(node: Node, items: list[ReadItem], planner: AnyPlanner) -> No
                 f"tensor {item.dest_index.fqn!r} has room for a part of shape "
                 f"{list(target.shape)}, but the plan has one of {list(item.lengths)}"
             )
-        if _fits_as_stored(node, target):
-            fill([(node.row_major(), memory_at(target.data_ptr(), node.nbytes))])
-            torch.autograd.graph.increment_version(target)
-        else:
+        if (
+            type(node) is not Tensor
+            or type(target) is not torch.Tensor
+            or target.shape != node.shape
+        ):
+            # All of it has to be read for its checksum, so it is read once for all its parts.
             shard = realize(node, Trust(True, ())) if shard is None else shard
-            part = shard
-            for axis, start in enumerate(item.storage_offsets):
-                if item.lengths[axis] != shard.shape[axis]:
-                    part = part.narrow(axis, start, item.lengths[axis])
-            target.copy_(part)
+            target.copy_(block(shard, item.storage_offsets, item.lengths))
+        elif has_hooks:
+            copy_all([(target, node)])
+        else:
+            later.append((target, node))
+            continue
         planner.commit_tensor(item, target)
 
 
-def _fits_as_stored(node: Node, target: torch.Tensor) -> bool:
-    """Whether the shard can be read straight into the target's memory."""
-    return (
-        stores_its_values(node)
-        and target.is_cpu
-        and _is_plain(target)
-        and (target.dtype, target.shape) == (to_torch(node.dtype), node.shape)
-        and target.is_contiguous()
-        # FSDP frees a storage and keeps its tensors.
-        and target.untyped_storage().nbytes()
-        >= target.storage_offset() * target.element_size() + node.nbytes
-    )
-
-
-def _is_plain(target: torch.Tensor) -> bool:
-    is_strided = type(target) is torch.Tensor and target.layout is torch.strided
-    return is_strided and not (target.is_quantized or target.is_conj() or target.is_neg())
+def _copy_shards(copies: dict[tuple[str, Extent], _Later]) -> None:
+    try:
+        copy_all(chain.from_iterable(copies.values()))
+    except CorruptError:
+        for (name, extent), pairs in copies.items():  # find the damaged one, to name it
+            with naming_damage(name, extent):
+                for _, node in pairs:
+                    node.storage.verify()
+        raise
 
 
 def _deliver_value(data: bytes, items: list[ReadItem], planner: AnyPlanner) -> None:
