@@ -51,11 +51,12 @@ class _End(NamedTuple):
     size: int  # of the directory
     start: int  # of the zip in the source
     end: int
+    is_regular: bool  # whether its end records are where every reader looks for them
 
 
 def read_zip(source: Source) -> tuple[list[Record], int]:
     """The records in the order in which they lie in the file, and where the zip ends."""
-    count, offset, size, _, zip_end = _locate_first(source)
+    count, offset, size, _, zip_end, _ = _locate_first(source)
     limits.check("records", count, "zip records")
     if offset + size > source.size or size < count * CENTRAL.size:
         raise _damaged("does not fit where it claims to be")
@@ -87,6 +88,12 @@ def read_zip(source: Source) -> tuple[list[Record], int]:
     found.sort()
     ends = [entry[:1] for entry in found[1:]] + [(offset,)]
     return list(map(tuple.__new__, repeat(Record), map(add, found, ends))), zip_end
+
+
+def has_one_directory(source: Source, records: list[Record]) -> bool:
+    """Whether every zip reader finds these records, whichever way it looks for the directory."""
+    last = _locate(source, source.size)
+    return bool(records) and last.is_regular and not last.start and last.offset == records[-1].limit
 
 
 def widen(extra: bytes, *fields: int) -> list[int]:
@@ -123,16 +130,19 @@ def _locate(source: Source, stop: int) -> _End:
         )
     _, _, count, size, offset, comment = END.unpack_from(tail, at)
     end = min(start + at + END.size + comment, stop)
+    is_regular = tail.rfind(layout.END_MARK) == at and not any(tail[end - start :])
     if at >= LOCATOR.size and tail.startswith(layout.LOCATOR_MARK, at - LOCATOR.size):
         wide_at = LOCATOR.unpack_from(tail, at - LOCATOR.size)[1]
         at = max(at - LOCATOR.size - END_64.size, 0)
         wide = tail[at:]
+        is_regular &= wide_at == start + at
         if not wide.startswith(layout.END_64_MARK):  # it may be longer than usual
             wide, at = source.peek(min(wide_at, stop), END_64.size), wide_at - start
         if len(wide) < END_64.size or not wide.startswith(layout.END_64_MARK):
             raise _damaged("lacks its zip64 end record")
         count, size, offset = END_64.unpack_from(wide)[-3:]
-    return _End(count, offset, size, min(start + at - size - offset, stop - END.size), end)
+    zip_start = min(start + at - size - offset, stop - END.size)
+    return _End(count, offset, size, zip_start, end, is_regular)
 
 
 def _damaged(fault: str) -> CorruptError:

@@ -16,8 +16,7 @@ from tensorkeep.formats.document import ReadOptions
 from tensorkeep.frameworks.gate import Permissions
 from tensorkeep.interop.archives.paths import open_place
 from tensorkeep.tools.verify.audit import Audit, VerifyReport, verify_folder
-from tensorkeep.tools.verify.safety.search import HazardSearch
-from tensorkeep.tools.verify.safety.verdict import with_hazards, without_checkpoint
+from tensorkeep.tools.verify.safety import HazardSearch, with_hazards, without_checkpoint
 
 __all__ = ["VerifyReport", "verify"]
 

@@ -1,4 +1,4 @@
-"""Goes through every byte range that some loader could unpickle, and fails closed.
+"""`verify --safe`: searches all bytes that some loader could unpickle, and fails closed.
 
 The readers of checkpoints look at what `load` needs and forgive the rest. This looks at all of
 it, and what it cannot account for is a hazard.
@@ -6,13 +6,18 @@ it, and what it cannot account for is a hazard.
 
 from __future__ import annotations
 
+import base64
 import re
-from collections.abc import Iterator, Set
+import tarfile
+from collections.abc import Iterator, Sequence, Set
 from contextlib import closing, contextmanager
-from typing import Literal, NamedTuple
+from dataclasses import replace
+from functools import partial
+from typing import Literal, NamedTuple, TypeVar
 
 from tensorkeep.core import limits
-from tensorkeep.errors import FormatError, TensorkeepError
+from tensorkeep.core.tree.opaque import allow_advice
+from tensorkeep.errors import CorruptError, FormatError, TensorkeepError
 from tensorkeep.files import places
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.sources import MemorySource, SliceSource, Source
@@ -23,8 +28,9 @@ from tensorkeep.formats.document import ReadOptions
 from tensorkeep.formats.json_header import read_json
 from tensorkeep.formats.tar import tar_members
 from tensorkeep.formats.zip import layout
-from tensorkeep.formats.zip.directory import read_zip
+from tensorkeep.formats.zip.directory import Record, has_one_directory, read_zip
 from tensorkeep.frameworks.gate import Permissions
+from tensorkeep.interop import npy
 from tensorkeep.interop.archives.folder import Archive, ArchiveFolder
 from tensorkeep.interop.archives.tar import TarArchive
 from tensorkeep.interop.archives.zip import ZipArchive
@@ -36,23 +42,40 @@ from tensorkeep.pickling.reader import Reading, Transcript
 from tensorkeep.sharded.dcp import index_names, read_indexes
 from tensorkeep.sharded.dcp_index import RANK_METADATA
 from tensorkeep.tools.folders import failure_text
-from tensorkeep.tools.verify.safety import containers as checks
-from tensorkeep.tools.verify.safety.names import held_bytes, objections
-from tensorkeep.tools.verify.safety.opcodes import would_use_a_name
-from tensorkeep.tools.verify.safety.pickles import Embedded, read_all, read_tar_checkpoint
+from tensorkeep.tools.verify.audit import FileProblem, FolderVerifyReport, Problem, VerifyReport
+from tensorkeep.tools.verify.pickles import (
+    Embedded,
+    held_bytes,
+    objections,
+    read_all,
+    read_tar_checkpoint,
+    would_use_a_name,
+)
 
-# "loaded" must be of a format that we know, "anything" need not be, and "numbers" may begin as
-# any format does, by chance.
-Expected = Literal["loaded", "anything", "numbers"]
+Expected = Literal[
+    "loaded",  # some loader will open it, so it must be of a format that we know
+    "anything",  # it is judged only if it turns out to be of such a format
+    "numbers",  # a tensor's bytes, which may begin as any format does, by chance
+]
 
 _DEEPEST = 8
 _PROTOCOL = re.compile(rb"\x80[\x02-\x05]")
 _PICKLE = re.compile(rb"\x80([\x02\x03][]}(c]|[\x04\x05]\x95)")
 _LOADED_NAME = re.compile(r".*\.(pkl|pickle|dill|joblib|npy|npz)(\.\w+)?", re.IGNORECASE)
 _STORAGE_RECORD = re.compile(r"[^/]+/(data|constants)/\d+")
-_CLOSED = re.compile(rb"\x28\xb5\x2f\xfd|\x04\x22\x4d\x18|7z\xbc\xaf|Rar!\x1a|....PTMF", re.DOTALL)
+_UNREADABLE_ARCHIVE = re.compile(
+    rb"\x28\xb5\x2f\xfd|\x04\x22\x4d\x18|7z\xbc\xaf|Rar!\x1a|....PTMF", re.DOTALL
+)
 _TAR_CHECKPOINT = {"storages", "tensors", "pickle"}
 _SHORTEST_PROGRAM = 6  # bytes that name something and use it
+_SERIALIZED = ":serialized:"
+# A record that marks the format, and what its loader does. torch ignores the case of names.
+_PROGRAMS = {
+    r"[^/]+/(constants\.pkl|bytecode\.pkl|code/.*\.debug_pkl)": "TorchScript code",
+    r"[^/]+/\.data/extern_modules": "the code of a torch.package",
+    r"([^/]+/)?(archive_format|serialized_exported_program\.json)": "a torch.export program",
+}
+_R = TypeVar("_R", bound=VerifyReport)
 
 
 class Hazard(NamedTuple):
@@ -156,9 +179,9 @@ class HazardSearch:
 
     def _zip(self, source: Source, name: str) -> None:
         records, _ = read_zip(source)
-        for cause in checks.programs_in(records):
+        for cause in _programs_in(records):
             self._add(name, cause)
-        if not checks.has_one_directory(source, records):
+        if not has_one_directory(source, records):
             self._add(name, "more follows its zip directory, so loaders may see other records")
         members = sum(not record.path.endswith(b"/") for record in records)
         self._archive(ZipArchive(source), name, members)
@@ -198,11 +221,10 @@ class HazardSearch:
                 self._if_pickle(source, name)
             return
         # One file can be of several formats at once, and each loader sees its own.
-        if is_tar := checks.opens_as_tar(head):
+        if is_tar := _opens_as_tar(head):
             self._tar(_view(source, name), name)
-        is_safetensors = catalog.SAFETENSORS.matches(
-            head, source
-        )  # whose first bytes can be any mark
+        # Safetensors begins with a length, which can spell any other mark.
+        is_safetensors = catalog.SAFETENSORS.matches(head, source)
         if (catalog.LEGACY.matches(head, source) or _PICKLE.match(head)) and not is_safetensors:
             self._pickles(source, name)
             return
@@ -211,10 +233,11 @@ class HazardSearch:
             expected = "anything"
         if head.startswith(layout.LOCAL_MARK):
             self._zip(source, name)
-        elif head.startswith(checks.NPY_MARK):
+        elif catalog.NPY.matches(head, source):
             self.has_arrays = True
-            if (start := checks.pickle_in_npy(source)) is not None:
-                self._pickles(SliceSource(source, start, source.size - start), name)
+            header, raw = npy.read_header(partial(source.peek, 0))
+            if header.data_bytes is None:  # an array of objects, whose data is a pickle
+                self._pickles(SliceSource(source, len(raw), source.size - len(raw)), name)
         elif not (is_tar or is_safetensors):
             self._other_file(source, head, name, expected)
 
@@ -229,9 +252,9 @@ class HazardSearch:
             archive = kind.read(source, ReadOptions()).contents
             self._archive(archive, name, len(archive.members))
         elif places.base_name(name) == "data" and head.lstrip().startswith(b"{"):
-            for data in checks.pickles_in_json(source):
+            for data in _pickles_in_json(source):
                 self._file(MemorySource(data), name, "loaded")
-        elif _CLOSED.match(head):
+        elif _UNREADABLE_ARCHIVE.match(head):
             raise wrong_files.by_signature(head) or FormatError("it is an unknown kind of archive")
         elif expected == "loaded" and not shards.matches(head, source):
             self._unmarked(source, head, name)
@@ -287,3 +310,78 @@ def _view(source: Source, name: str) -> Source:
     view = SliceSource(source, 0, source.size)
     view.name, view.stored_size = name, source.stored_size
     return view
+
+
+def _programs_in(records: list[Record]) -> Iterator[str]:
+    paths = [record.path.decode("utf-8", "replace").lower() for record in records]
+    found = [what for mark, what in _PROGRAMS.items() if any(re.fullmatch(mark, p) for p in paths)]
+    below_root = {path.partition("/")[2] for path in paths}
+    if "version" in below_root and any(path.startswith("code/") for path in below_root):
+        found.append("TorchScript code")
+    return (f"it holds {what}, which runs when it is loaded" for what in dict.fromkeys(found))
+
+
+def _opens_as_tar(head: bytes) -> bool:
+    """As `torch.load` would find, which tries that first and needs no magic number."""
+    try:
+        tarfile.TarInfo.frombuf(head[: tarfile.BLOCKSIZE], "utf-8", "surrogateescape")
+    except tarfile.HeaderError:
+        return False
+    return True
+
+
+def _pickles_in_json(source: Source) -> list[bytes]:
+    """Stable-Baselines3 keeps cloudpickles as text, in a member of its zip that is named "data"."""
+    fields = read_json(source, 0, source.size, "data").values()
+    texts = [each[_SERIALIZED] for each in fields if type(each) is dict and _SERIALIZED in each]
+    try:
+        return [base64.b64decode(text.encode()) for text in texts]
+    except (AttributeError, ValueError):
+        raise CorruptError("a pickle in it is not in base64") from None
+
+
+def without_checkpoint(name: str) -> VerifyReport:
+    """The report for what `verify` alone cannot read."""
+    return VerifyReport(name, None, "readable", True, False, 0, [], [])
+
+
+def with_hazards(report: VerifyReport, hazards: Sequence[Hazard]) -> VerifyReport:
+    if not isinstance(report, FolderVerifyReport):
+        return _judged(report, hazards)
+    files = {each.file: each for each in report.files}
+    by_file: dict[str, list[Hazard]] = {name: [] for name in files}
+    for hazard in hazards:
+        owner = max((n for n in files if _lies_in(hazard.file, n)), key=len, default=hazard.file)
+        files.setdefault(owner, without_checkpoint(owner))
+        by_file.setdefault(owner, []).append(hazard)
+    judged = [_judged(files[name], found) for name, found in by_file.items()]
+    problems: list[Problem] = [
+        FileProblem(**vars(problem), file=each.file) for each in judged for problem in each.problems
+    ]
+    notes = list(report.notes)
+    if report.not_looked_at:
+        notes.append("the other files were searched for code, though not for damage")
+    return replace(_judged(report, hazards), files=judged, problems=problems, notes=notes)
+
+
+def _judged(report: _R, hazards: Sequence[Hazard]) -> _R:
+    if not hazards:
+        return replace(report, safe=True)
+    problems = [
+        Problem("unsafe", hazard.file.removeprefix(report.file).lstrip("/\\ "), hazard.cause)
+        for hazard in hazards
+    ]
+    names = dict.fromkeys(hazard.name for hazard in hazards if hazard.name)
+    advice = allow_advice(names, "If you trust {}, name each with --allow")
+    return replace(
+        report,
+        status="unsafe",
+        ok=False,
+        safe=False,
+        problems=[*problems, *report.problems],
+        notes=[*report.notes, advice] if advice else report.notes,
+    )
+
+
+def _lies_in(name: str, outer: str) -> bool:
+    return name.startswith(outer) and name[len(outer) :][:1] in ("", "/", "\\", " ")
