@@ -109,3 +109,18 @@ def test_a_saved_tree_keeps_what_tensors_attributes_share():
     with tk.open(io.BytesIO(stock_dumps(layer))) as checkpoint:
         again = torch.load(io.BytesIO(tk.dumps(checkpoint.tree)), weights_only=False)
     assert (again.weight.owner, again.weight.rate) == (again, 0.1)
+
+
+@pytest.mark.filterwarnings("ignore:indexing with dtype")
+def test_a_lazy_tensor_answers_as_a_tensor_or_raises():
+    rows, mask = torch.tensor([10, 20, 0, 40]), torch.tensor([0, 0, 1, 1], dtype=torch.uint8)
+    with tk.open(io.BytesIO(tk.dumps({"rows": rows}))) as checkpoint:
+        lazy = checkpoint.tensors["rows"]
+        for index in (mask, mask.numpy(), mask.tolist()):
+            assert torch.equal(lazy[index].torch(), rows[index])
+        assert (bool(lazy[0]), bool(lazy[2])) == (True, False)
+        for question in (lambda: lazy[mask[2]], lambda: lazy[0] == 10, lambda: 10 in lazy):
+            with pytest.raises(TypeError):
+                question()
+        with pytest.raises(tk.UsageError, match="neither true nor false"):
+            bool(lazy)

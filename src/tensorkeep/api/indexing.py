@@ -49,7 +49,8 @@ def _is_list(step: object) -> bool:
 
 
 def _position(step: Any, count: int) -> int:
-    if "bool" in str(getattr(step, "dtype", type(step))) or not hasattr(step, "__index__"):
+    kind = str(getattr(step, "dtype", type(step)))
+    if "bool" in kind or kind == "torch.uint8" or not hasattr(step, "__index__"):
         raise TypeError(f"a lazy tensor takes {_KINDS} as indices")
     if not -count <= (position := operator.index(step)) < count:
         raise IndexError(f"index {position} is out of range for a dimension of size {count}")
@@ -63,7 +64,7 @@ def _taken(view: Tensor, axis: int, step: Any) -> Tensor:
 
     count, size = view.shape[axis], view.dtype.itemsize
     positions = np.asarray(step.cpu() if hasattr(step, "cpu") else step)
-    if positions.dtype == bool:
+    if positions.dtype in (bool, np.uint8):  # torch takes bytes as a mask too
         if positions.shape != (count,):
             raise IndexError(f"a mask of shape {list(positions.shape)} does not fit {count} rows")
         positions = np.flatnonzero(positions)

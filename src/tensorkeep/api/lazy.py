@@ -6,6 +6,8 @@ import operator
 from copy import deepcopy
 from dataclasses import replace
 from functools import reduce
+from math import prod
+from numbers import Number
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.api.indexing import indexed
@@ -89,7 +91,17 @@ class LazyTensor(StandIn):
         return self.shape[0]
 
     def __bool__(self) -> bool:
-        return True
+        """As a tensor's: that of its one value, which is read."""
+        if self.layout == "nested" or prod(self.shape) != 1:
+            raise UsageError(f"{self!r} is not a single value, so it is neither true nor false")
+        return bool(self.numpy())
+
+    def __eq__(self, other: object) -> bool:
+        if other is self or not (isinstance(other, Number) or hasattr(other, "__dlpack__")):
+            return other is self
+        raise TypeError(f"{self!r} has not been read: compare its numpy() or torch()")
+
+    __hash__ = object.__hash__
 
     def __getitem__(self, index: Any) -> LazyTensor:
         tensor = self._tensor

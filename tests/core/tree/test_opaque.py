@@ -1,4 +1,7 @@
+import contextlib
 import copy
+import enum
+from collections import OrderedDict, UserDict, defaultdict
 
 import pytest
 import torch
@@ -81,3 +84,77 @@ def test_an_allowed_module_may_hold_inert_ones():
 def test_stocks_pickler_is_not_given_a_record(options):
     with pytest.raises(tk.UsageError, match="needs the zip format"):
         tk.dumps([inert(classes.Config())], **options)
+
+
+class Precision(enum.IntEnum):
+    FULL = 0
+    HALF = 1
+
+
+class Label(str):
+    __slots__ = ()
+
+
+class Shape(tuple):
+    __slots__ = ()
+
+
+class Table(UserDict):
+    pass
+
+
+QUESTIONS = [
+    *(bool, len, list, str, "{}".format, "{:>9}".format, lambda x: x == 0, lambda x: x != "abc"),
+    *(lambda x: x in (1, "abc"), lambda x: "b" in x, lambda x: x.get("b"), lambda x: x[0]),
+    lambda x: {0: "zero", "abc": "text", (3, 4): "pair"}.get(x),
+]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *(Precision.FULL, Precision.HALF, Label("abc"), Label(""), Shape((3, 4)), Table(b=1)),
+        *(classes.Mapping(), classes.Mapping(b=1), classes.Sequence(), classes.Sequence(["b"])),
+        *(classes.Pair(3, 4), torch.nn.ModuleList(), torch.nn.ModuleDict(), torch.nn.ReLU()),
+    ],
+    ids=repr,
+)
+def test_it_answers_as_the_object_would_or_raises(value):
+    opaque = inert(value)
+    for question in QUESTIONS:
+        try:
+            answer = question(opaque)
+        except (TypeError, LookupError):
+            continue
+        if answer != repr(opaque):  # an object that is no single value prints as its record
+            with contextlib.suppress(TypeError, AttributeError):  # only the record can be asked
+                assert answer == question(value)
+
+
+def test_a_member_of_an_enum_has_neither_text_nor_name():
+    member = inert(Precision.HALF)
+    with pytest.raises(TypeError, match=r"only its class could tell its text.*allow="):
+        _ = f"run-{member}"
+    assert (hasattr(member, "name"), member.args) == (False, (1,))
+
+
+def test_containers_of_modules_hold_what_they_held():
+    named = torch.nn.Sequential(OrderedDict(first=torch.nn.ReLU(), second=torch.nn.Tanh()))
+    named, by_key = inert([named, torch.nn.ModuleDict({"0": torch.nn.ReLU()})])
+    assert (len(named), named[1] is named.second, list(by_key)) == (2, True, ["0"])
+
+
+def test_records_can_be_the_keys_of_a_file():
+    keys = [Precision.HALF, (Label("a"), 1), frozenset([Label("b")])]
+    obj = [dict.fromkeys(keys, 1), defaultdict(int, {Label("c"): 2}), {Label("d")}]
+    loaded = copy.deepcopy(inert(obj))
+    assert [loaded[0][key] for key in loaded[0]] == [1, 1, 1]
+    assert stock_loads(tk.dumps(loaded), weights_only=False) == obj
+
+
+def test_a_state_dict_is_detached():
+    layer = inert(torch.nn.Linear(2, 2))
+    weight = layer.state_dict()["weight"]
+    assert (type(weight), weight.requires_grad) == (torch.Tensor, False)
+    assert weight.data_ptr() == layer.weight.data_ptr()
+    assert layer.state_dict(keep_vars=True)["weight"] is layer.weight

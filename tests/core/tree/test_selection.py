@@ -1,3 +1,8 @@
+import cProfile
+import fnmatch
+import random
+import re
+
 import pytest
 import torch
 
@@ -55,3 +60,45 @@ def test_only_leaves_objects_working():
 def test_a_pattern_that_matches_nothing_is_an_error():
     with pytest.raises(tk.UsageError, match=r"'optimiser' matches nothing.*'optimizer'"):
         saved({"optimizer": 1, "epoch": 2}, drop=["epoch", "optimiser"])
+
+
+def test_patterns_mean_what_the_shell_means():
+    rng = random.Random(0)
+    paths = {".".join(rng.choices(["a", "b", "ab", "[a]"], k=rng.randint(1, 4))) for _ in range(80)}
+    data = tk.dumps(dict.fromkeys(paths, 1))
+
+    def covered(pattern):
+        by_name = {path for path in paths if f"{path}.".startswith(f"{pattern}.")}
+        return by_name | {*fnmatch.filter(paths, pattern), *fnmatch.filter(paths, f"{pattern}.*")}
+
+    pieces = ["a", "b", ".", ".", "*", "?", "[a]", "[!a]", "["]
+    patterns = ["".join(rng.choices(pieces, k=rng.randint(1, 7))) for _ in range(2000)]
+    patterns = [pattern for pattern in patterns if 0 < len(covered(pattern)) < 12]
+    for count in (1, 1, 1, 3, 3, 10, len(patterns)):
+        some = rng.sample(patterns, count)
+        assert set(tk.loads(data, only=some)) == set().union(*map(covered, some))
+
+
+@pytest.mark.parametrize("form", ["layers.{}.weight", "layers.{}.*", "*.{}.w?ight"])
+def test_ten_times_the_names_take_ten_times_the_calls(form):
+    def calls(count):
+        data = tk.dumps({f"layers.{index}.weight": index for index in range(count)})
+        re.purge()
+        with cProfile.Profile() as profile:
+            assert len(tk.loads(data, only=map(form.format, range(count)))) == count
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(1)
+    assert calls(500) < 13 * calls(50)
+
+
+def test_no_bytes_of_a_dropped_item_stay():
+    def secret():
+        return torch.full((64,), 0xEE, dtype=torch.uint8)
+
+    cycle = {"tensor": secret()}
+    cycle["self"] = cycle
+    item = [secret(), secret().untyped_storage(), {secret(): 1}, cycle]
+    data = tk.dumps({"cycle": cycle, "list": [item, 1]}, drop=["cycle", "list.0"])
+    assert b"\xee" * 8 not in data
+    assert stock_loads(data)["list"][1] == 1

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from tensorkeep.core import limits
 from tensorkeep.core.tensors.views import Tensor
-from tensorkeep.core.tree.nodes import ATOMS, SEQUENCES, Call, Global, Node, is_tensor
+from tensorkeep.core.tree.nodes import ATOMS, SEQUENCES, Call, Global, Inert, Node, is_tensor
 
 # A "key" is a dict key, or another part of its holder that edits leave alone.
 Role = Literal["root", "entry", "key", "item", "attribute", "parameter", "buffer", "module"]
@@ -157,7 +157,8 @@ def _call_children(call: Call) -> list[Child]:
         attribute_dicts, found = [slot.value, *attribute_dicts], _other_arguments(call, slot)
     else:
         # The arguments of a named tuple are its items.
-        found = _numbered(call.args, "args." if call.items or call.entries or call.state else "")
+        has_more = call.items or call.entries or isinstance(call.state, Inert) or call.state
+        found = _numbered(call.args, "args." if has_more else "")
     found += _named(call.kwargs or {}, "attribute")
     found += [Child(str(at), v, "item", call, ("items", at)) for at, v in enumerate(call.items)]
     for at, (key, value) in enumerate(call.entries):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Collection, Generator, Mapping
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from tensorkeep.core.tree.nodes import ATOMS, CONTAINERS, Call, Node, PlainData
 # A step yields each node that it needs a copy of, is sent that copy, and returns its own.
 Steps = Generator[Node, Any, Any]
 DESCEND: Any = object()
+COPYING = ContextVar("copying", default=False)  # whether a tree is being copied right now
 
 
 class Copier:
@@ -22,7 +24,9 @@ class Copier:
     def __init__(self) -> None:
         self.copies: dict[int, Any] = {}
         self._originals: list[Node] = []  # alive, so that their ids stay theirs
-        self.shared: PlainData | None = None  # what it includes is its own copy
+        self.shared: PlainData | None = (
+            None  # the containers that it includes are shared, and not copied
+        )
 
     def leaf(self, node: Node) -> Any:
         """The copy of `node` if it needs no other copies, or else `DESCEND`."""
@@ -36,6 +40,13 @@ class Copier:
         return self.call(node) if type(node) is Call else self.tensor(node)
 
     def copy(self, root: Node) -> Any:
+        token = COPYING.set(True)
+        try:
+            return self._run(root)
+        finally:
+            COPYING.reset(token)
+
+    def _run(self, root: Node) -> Any:
         copies, keep, leaf = self.copies, self._originals.append, self.leaf
         deepest = limits.current().nesting
         stack = [self.each((root,))]

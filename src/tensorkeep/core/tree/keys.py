@@ -9,7 +9,7 @@ from typing import Any
 from tensorkeep.core.tree.children import contents, flatten_module
 from tensorkeep.core.tree.nodes import Call, Node
 from tensorkeep.core.tree.paths import children, is_module, tensors_by_path, walk
-from tensorkeep.core.tree.selection import suggestion
+from tensorkeep.core.tree.selection import Branches, suggestion
 from tensorkeep.errors import UsageError, listing
 
 OWN_KEY = "tensorkeep"  # in saved state: what is ours, beside what is the user's
@@ -77,18 +77,19 @@ class Renamer:
                 raise UsageError(f"rename maps old names to new ones, not {old!r} to {new!r}")
         self._new = {old.removesuffix("."): new.removesuffix(".") for old, new in renames.items()}
         self._unused = dict.fromkeys(self._new)
+        self._branches = Branches(filter(None, self._new))
 
     def __call__(self, name: str) -> str:
         return name if (new := self.find(name)) is None else new
 
     def find(self, name: str) -> str | None:
-        """The new name, or None if no rename speaks of it."""
-        matching = [old for old in self._new if not old or f"{name}.".startswith(f"{old}.")]
+        """The new name, or None if no rename covers it."""
+        matching = [""] * ("" in self._new) + self._branches.holding(name)
         for old in matching:
             self._unused.pop(old, None)
         if not matching:
             return None
-        old = max(matching, key=len)
+        old = matching[-1]
         new, rest = self._new[old], name[len(old) :] if old else f".{name}"
         return new + rest if new else rest.removeprefix(".")
 

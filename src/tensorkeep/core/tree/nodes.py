@@ -89,6 +89,13 @@ class Call:
         return f"Call({self.name})"
 
 
+class Inert:
+    """The base of `Opaque`, by which code can recognise one without importing it."""
+
+    __slots__ = ("pickled",)
+    pickled: Call
+
+
 @dataclass(eq=False, slots=True)
 class Unsavable:
     """Stands for a live object that cannot be pickled, so that it can be named, or dropped."""

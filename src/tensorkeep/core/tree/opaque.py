@@ -8,11 +8,15 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 from tensorkeep.core.tree.children import Slot, boxed_slot, contents_slot, flatten_module
-from tensorkeep.core.tree.nodes import Call
+from tensorkeep.core.tree.copier import COPYING
+from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Inert
 from tensorkeep.core.tree.paths import MODULE_REGISTRIES, is_module, module_fields
 from tensorkeep.errors import UnsafeError, UsageError, listing, printable
 
 _OWN_FIELDS = ("name", "args", "kwargs", "state")
+_MODULE_LISTS = [
+    f"torch.nn.modules.container.{name}" for name in ("Sequential", "ModuleList", "ParameterList")
+]
 # The parts of the standard library whose classes only hold data. Any other may start a process,
 # open a file or compile code, and `__main__` is the user's own.
 _DATA = (
@@ -30,17 +34,19 @@ _LOADERS = (
 )
 
 
-class Opaque:
+class Opaque(Inert):
     """An inert record of an object: nothing was imported or called to make it.
 
     Its saved attributes read as attributes, and its items through `[]`. `name`, `args`, `kwargs`
     and `state` describe the record, unless the object itself had those names; `pickled`
     has all four in any case, and the `items` of a list or the `entries` of a mapping.
     Saving it with `tensorkeep.save` writes the original object back.
+
+    What only its class could answer raises `TypeError`: whether it equals something, its hash, and
+    its truth, length and members unless it was saved as a container.
     """
 
-    __slots__ = ("__weakref__", "pickled")
-    pickled: Call
+    __slots__ = ("__is_key__", "__weakref__")
 
     def __init__(self, pickled: Call) -> None:
         object.__setattr__(self, "pickled", pickled)
@@ -50,14 +56,13 @@ class Opaque:
             raise AttributeError(name)  # a file must not answer for Python's protocols
         if (holder := self._holder_of(name)) is not None:
             return holder[name]
-        try:
-            return self[name]
-        except KeyError:
-            if name in _OWN_FIELDS:
-                return getattr(self.pickled, name)
-            raise AttributeError(
-                f"{self!r} has no saved attribute {name!r}. {self._how_to_allow()}"
-            ) from None
+        for key, value in self.items():
+            if type(key) is str and key == name:
+                return value
+        # The name of an enum's member is in no file, and that of its class would pass for it.
+        if name in _OWN_FIELDS and not (name == "name" and _may_be_enum(self.pickled)):
+            return getattr(self.pickled, name)
+        raise AttributeError(f"{self!r} has no saved attribute {name!r}. {self._how_to_allow()}")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if contents_slot(self.pickled) and not name.startswith("_"):
@@ -73,11 +78,13 @@ class Opaque:
         return [*object.__dir__(self), *_OWN_FIELDS, *saved]
 
     def __getitem__(self, key: Any) -> Any:
-        sequence = self._sequence()
-        if sequence is not None and isinstance(key, int | slice):
-            return sequence[key]
+        if isinstance(key, int | slice):
+            if (sequence := self._sequence()) is not None:
+                return sequence[key]
+            if isinstance(self.pickled.state, list):  # as a Lua object's table can be
+                return self.pickled.state[key]
         for saved_key, value in self.items():
-            if saved_key is key or (type(saved_key) is type(key) and saved_key == key):
+            if _is_same_key(saved_key, key):
                 return value
         raise KeyError(key)
 
@@ -89,22 +96,52 @@ class Opaque:
         entries = self.pickled.entries
         if not entries:
             raise TypeError(f"{self!r} was not saved as a mapping, so it takes no entries")
-        keys = [saved_key for saved_key, _ in entries]
-        at = keys.index(key) if key in keys else len(keys)
+        found = (at for at, (saved, _) in enumerate(entries) if _is_same_key(saved, key))
+        at = next(found, len(entries))
         entries[at : at + 1] = [(key, value)]
 
     def __iter__(self) -> Iterator[Any]:
-        sequence = self._sequence()
-        return iter(self.keys() if sequence is None else sequence)
-
-    def __contains__(self, key: Any) -> bool:
-        return any(key is saved or key == saved for saved in [*self, *self.keys()])
+        return iter(self._members("what it iterates over"))
 
     def __len__(self) -> int:
-        return sum(1 for _ in self)
+        return len(self._members("its length"))
+
+    def __contains__(self, key: Any) -> bool:
+        if (sequence := self._sequence()) is not None:
+            return key in sequence
+        if any(_is_same_key(saved, key) for saved in self.keys()):
+            return True
+        members = self._members(f"whether it holds {key!r:.80}")
+        return key in [member for member in members if type(member) is Opaque]  # which raises
 
     def __bool__(self) -> bool:
-        return True
+        if is_module(self.pickled) and self._sequence() is None and not self._is_mapping():
+            return True
+        return bool(self._members("whether it is true"))
+
+    def __eq__(self, other: object) -> bool:
+        if other is self:
+            return True
+        if other is None or type(other) is Global or is_module(self.pickled):
+            return False
+        mine, theirs = self.pickled, other.pickled if type(other) is Opaque else None
+        if theirs and mine.how == theirs.how == "reference" and mine.callee == theirs.callee:
+            return True
+        raise self._unknown("what it equals")
+
+    def __hash__(self) -> int:
+        """By identity, which is right for a module, and lets the file's own dicts be built."""
+        if COPYING.get():
+            object.__setattr__(self, "__is_key__", True)
+        elif not (hasattr(self, "__is_key__") or is_module(self.pickled)):
+            raise self._unknown("its hash")
+        return object.__hash__(self)
+
+    def __str__(self) -> str:
+        call = self.pickled
+        if call.args and call.how in ("call", "new") and not is_module(call):
+            raise self._unknown("its text")  # a value, such as a path or a member of an enum
+        return repr(self)
 
     def items(self) -> list[tuple[Any, Any]]:
         """The entries of a mapping, or else the attributes."""
@@ -112,6 +149,8 @@ class Opaque:
             return list(self.pickled.entries)
         if slot := contents_slot(self.pickled):
             return [(key, entry.value) for key, entry in _entry_slots(slot.value).items()]
+        if self._is_mapping():  # a ModuleDict or a ParameterDict
+            return list(_registered(self.pickled).items())
         return [entry for holder in self._holders() for entry in holder.items()]
 
     def keys(self) -> list[Any]:
@@ -124,6 +163,8 @@ class Opaque:
         try:
             return self[key]
         except LookupError:
+            if self._sequence() is None:
+                _ = key in self  # raises if the object may have held it in a way of its own
             return default
 
     def state_dict(
@@ -133,6 +174,9 @@ class Opaque:
         if not is_module(self.pickled):
             raise UsageError(f"{self!r} is not a torch.nn.Module", f"{self._how_to_allow()}")
         state = flatten_module(self.pickled, prefix)
+        for name, value in () if keep_vars else state.items():
+            if hasattr(type(value), "detach"):
+                state[name] = value.detach()
         if destination is None:
             return state
         destination.update(state)  # for an allowed module that holds this one
@@ -142,7 +186,8 @@ class Opaque:
         raise UnsafeError(f"{self!r} is a record and cannot be called", f"{self._how_to_allow()}")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return object.__new__, (Opaque,), self.pickled  # state comes last, so cycles copy
+        new = _new_key if hasattr(self, "__is_key__") else object.__new__
+        return new, (Opaque,), self.pickled  # state comes last, so cycles copy
 
     def __setstate__(self, pickled: Call) -> None:
         object.__setattr__(self, "pickled", pickled)
@@ -162,19 +207,71 @@ class Opaque:
         return next((holder for holder in self._holders() if name in holder), None)
 
     def _sequence(self) -> Any:
-        """The items of a list, of a numbered module such as Sequential, or of a named tuple."""
+        """The items of a list, of a module such as Sequential, or of a named tuple."""
         call = self.pickled
         if slot := contents_slot(call):
             return self.values() if type(slot.value) is list else None
-        if call.items or isinstance(call.state, list):
-            return call.items or call.state
-        if "0" in (layers := module_fields(call).get("_modules", {})):
-            return list(layers.values())
-        return call.args if call.args and not call.entries and not self._holders() else None
+        if call.items:
+            return call.items
+        if fields := module_fields(call):
+            inside = _registered(call)
+            is_numbered = "0" in fields["_modules"] and not self._is_mapping()
+            return list(inside.values()) if is_numbered or call.name in _MODULE_LISTS else None
+        # One argument is as likely the value of a subclass of int, str or tuple.
+        is_named_tuple = call.how == "new" and len(call.args) > 1
+        return call.args if is_named_tuple and not call.entries and call.state is None else None
+
+    def _is_mapping(self) -> bool:
+        call = self.pickled
+        if is_module(call):
+            return call.name.endswith(("ModuleDict", "ParameterDict"))
+        return bool(call.entries or contents_slot(call))
+
+    def _members(self, question: str) -> Any:
+        """Its items or its keys, if it is known to be a container."""
+        if (sequence := self._sequence()) is not None:
+            return sequence
+        if self._is_mapping():
+            return self.keys()
+        raise self._unknown(question)
+
+    def _unknown(self, question: str) -> TypeError:
+        cause = f"{self!r} is a record, and only its class could tell {question}"
+        return TypeError(f"{cause}. {self._how_to_allow()}")
 
     def _how_to_allow(self) -> str:
         advice = "To get the real object, import {} and pass it to load() in allow=[...]"
         return allow_advice([self.pickled.name], advice, are_classes=self.pickled.how == "new")
+
+
+def _new_key(cls: type[Opaque]) -> Opaque:
+    """The copy of a key, which has to be hashed again."""
+    made = object.__new__(cls)
+    object.__setattr__(made, "__is_key__", True)
+    return made
+
+
+def _is_same_key(saved: Any, key: Any) -> bool:
+    if saved is key:
+        return True
+    are_plain = type(saved) in ATOMS and type(key) in ATOMS
+    is_comparable = are_plain or (type(saved) is type(key) and type(key) is not Opaque)
+    return is_comparable and (saved == key) is True
+
+
+def _may_be_enum(call: Call) -> bool:
+    """Whether it is a class of the user's or of a library, called with one plain value."""
+    is_class = call.name.rpartition(".")[2][:1].isupper() and not reaches_the_system(call.name)
+    has_value = len(call.args) == 1 and type(call.args[0]) in ATOMS
+    return call.how == "call" and is_class and has_value and call.state is None
+
+
+def _registered(module: Call) -> dict[Any, Any]:
+    """What a module that is a container holds: its parameters, or else its modules."""
+    registry = (
+        "_parameters" if module.name.endswith(("ParameterList", "ParameterDict")) else "_modules"
+    )
+    return module_fields(module)[registry]  # type: ignore[no-any-return]
 
 
 def _entry_slots(contents: Any) -> dict[Any, Slot]:

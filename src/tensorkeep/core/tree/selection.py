@@ -2,36 +2,84 @@
 
 from __future__ import annotations
 
-import difflib
 import fnmatch
 import re
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from tensorkeep.core.tensors.storage import MemoryStorage, Storage
 from tensorkeep.core.tensors.views import emptied
 from tensorkeep.core.tree.nodes import Call, Node, is_tensor
 from tensorkeep.core.tree.paths import GONE, Visit, edit, walk
 from tensorkeep.errors import UsageError, listing
 
 Patterns = str | Iterable[str]
+_WILD = re.compile(r"\[.*\]|[*?\[]", re.DOTALL)  # all that may not be literal text
+
+
+class Branches:
+    """Names, each of which stands for a path and for all that lie below it."""
+
+    def __init__(self, names: Iterable[str], separator: str = ".") -> None:
+        self._names, self._ends = set(names), ("", separator)
+        self._lengths = sorted(set(map(len, self._names)))
+
+    def holding(self, path: str) -> list[str]:
+        """Those that are `path` or lie above it, the shortest first."""
+        lengths = self._lengths[: bisect_right(self._lengths, len(path))]
+        above = (path[:length] for length in lengths if path[length : length + 1] in self._ends)
+        return [name for name in above if name in self._names]
 
 
 class Matcher:
-    """Matches paths, and remembers which patterns never did."""
+    """Matches paths, and remembers which patterns never did.
 
-    def __init__(self, patterns: Patterns) -> None:
-        listed = [patterns] if isinstance(patterns, str) else list(patterns)
-        self._tests = {pattern: _compile(pattern) for pattern in listed}
-        self.unused = dict.fromkeys(listed)
+    A pattern covers all below the branch that it names, in flat keys too. Each is filed under a
+    piece of its text that a path must contain, so that a path is tried against only a few.
+    """
+
+    def __init__(self, patterns: Patterns, separator: str = ".") -> None:
+        self.unused = dict.fromkeys([patterns] if isinstance(patterns, str) else patterns)
+        self._numbers = {pattern: number for number, pattern in enumerate(self.unused)}
+        self._separator = separator
+        self._branches = Branches(self._numbers, separator)
+        self._tests: dict[str, Callable[[str], object]] = {}
+        globs = {each: _WILD.split(each) for each in self._numbers if _WILD.search(each)}
+        uses = Counter(piece for pieces in globs.values() for piece in pieces)
+        self._globs: dict[str, list[str]] = {}
+        for glob, pieces in globs.items():
+            rarest = min(pieces, key=lambda piece: (not piece, uses[piece], -len(piece)))
+            self._globs.setdefault(rarest, []).append(glob)
+        self._lengths = set(map(len, self._globs))
 
     def __bool__(self) -> bool:
-        return bool(self._tests)
+        return bool(self._numbers)
 
     def __call__(self, path: str) -> bool:
-        matching = [pattern for pattern, test in self._tests.items() if test(path)]
-        for pattern in matching:
+        return bool(self._numbers and self.matching(path))
+
+    def matching(self, path: str) -> list[str]:
+        """The patterns that cover `path`, in the order in which they were given."""
+        found = set(self._branches.holding(path))
+        for piece in self._pieces_in(path):
+            found.update(glob for glob in self._globs[piece] if self._test(glob)(path))
+        for pattern in found:
             self.unused.pop(pattern, None)
-        return bool(matching)
+        return sorted(found, key=self._numbers.__getitem__)
+
+    def _pieces_in(self, path: str) -> Iterable[str]:
+        if len(self._globs) <= len(path) * len(self._lengths):
+            return [piece for piece in self._globs if piece in path]
+        cuts = {path[at : at + length] for length in self._lengths for at in range(len(path) + 1)}
+        return cuts & self._globs.keys()
+
+    def _test(self, glob: str) -> Callable[[str], object]:
+        if glob not in self._tests:
+            forms = (glob, f"{glob}{self._separator}*")
+            self._tests[glob] = re.compile("|".join(map(fnmatch.translate, forms))).match
+        return self._tests[glob]
 
     def require_all_used(self, option: str, paths: Iterable[str]) -> None:
         for pattern in self.unused:
@@ -41,6 +89,8 @@ class Matcher:
 
 def suggestion(wanted: str, paths: Iterable[str]) -> str:
     """Advice for a key or pattern that is not among `paths`."""
+    import difflib
+
     known = [path for path in paths if 0 < len(path) < 200][:5000]
     near = difflib.get_close_matches(wanted, known, 3) or known
     return f"Paths here include {listing(near)}" if near else "There are no paths here"
@@ -81,6 +131,11 @@ def select(
             changes[mark.visit.child.slot] = (mark, value)
         elif not mark.dropped and mark.wanted:
             staying[mark.visit.child.slot] = mark
+    # An object in a cycle is entered under one path only. If that path goes, so must the object.
+    listed = {id(mark.visit.value) for mark in marks if mark.visit.entered and not mark.gone}
+    for mark in marks:
+        if mark.named and not (mark.gone or id(mark.visit.value) in listed):
+            changes[mark.visit.child.slot] = (mark, None)
     for slot in changes.keys() & staying.keys():
         mark, _ = changes.pop(slot)
         if mark.named:
@@ -112,13 +167,19 @@ class _Mark:
             return value
         # Inside an attribute or item that lost its tensors, the structure stays.
         outermost = parent is not None and parent.wanted and not parent.dropped
-        if role == "entry" and outermost:
+        if role == "entry" and (outermost or is_tensor(self._key())):
             return GONE
         if is_tensor(value):
             return emptied(value)
+        if isinstance(value, Storage) and self.named and not outermost:
+            return MemoryStorage(memoryview(b""), value.location, value.dtype)
         if self.named and outermost and not self.holds_tensors:
             return value if role == "module" and type(value) is Call else None
         return value
+
+    def _key(self) -> Node:
+        holder, key = self.visit.child.holder, self.visit.child.key
+        return holder.entries[key[1]][0] if type(holder) is Call else key
 
 
 def _mark(
@@ -143,9 +204,3 @@ def _mark(
             mark.parent.wanted |= mark.wanted
             mark.parent.holds_tensors |= mark.holds_tensors
     return marks
-
-
-def _compile(pattern: str) -> Callable[[str], bool]:
-    """A pattern covers all below the branch that it names, in flat keys too."""
-    regex = re.compile(f"{fnmatch.translate(pattern)}|{fnmatch.translate(pattern + '.*')}")
-    return lambda path: path == pattern or regex.match(path) is not None
