@@ -11,7 +11,6 @@ import tensorkeep as tk
 from tensorkeep.cli import output
 from tensorkeep.cli.app import COMMANDS
 from tensorkeep.cli.main import main
-from tensorkeep.cli.options import storage_options
 
 
 @pytest.fixture
@@ -120,10 +119,13 @@ def test_a_url_stays_whole_and_its_fix_writes_locally(file, capsys):
     assert "tensorkeep shrink memory://explained/a.pt a.small.pt\n" in capsys.readouterr().out
 
 
-def test_storage_options_are_typed_but_for_credentials():
+def test_storage_options_are_typed_but_for_credentials(file, monkeypatch):
+    given, report = {}, tk.inspect(file)
+    monkeypatch.setattr(tk, "inspect", lambda *_, **options: given.update(options) or report)
     pairs = ["anon=true", "secret=123", "port=22", "url=a?b=c", 'client_kwargs={"a": 1}']
+    assert main(["inspect", file, *(f"--storage-option={pair}" for pair in pairs)]) == 0
     expected = {"anon": True, "secret": "123", "port": 22, "url": "a?b=c"}
-    assert storage_options(pairs) == expected | {"client_kwargs": {"a": 1}}
+    assert given["storage_options"] == expected | {"client_kwargs": {"a": 1}}
 
 
 def test_colour_is_for_terminals_that_want_it(file, terminal, monkeypatch):

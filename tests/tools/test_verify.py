@@ -181,3 +181,10 @@ def test_the_command_goes_on_and_exits_with_the_worst(tmp_path, capsys):
 
 def test_padding_after_a_zip_is_no_damage():
     assert verify(stock_dumps(STATE) + bytes(4096)).ok
+
+
+def test_bytes_that_nothing_vouches_for_are_not_verified():
+    data = stock_dumps(torch.ones(2000))
+    assert tk.verify(io.BytesIO(data + bytes(500))).status == "verified"
+    for rest in (b"some notes", bytes(4096) + data[4096:]):
+        assert tk.verify(io.BytesIO(data + rest)).status != "verified"

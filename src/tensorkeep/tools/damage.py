@@ -1,4 +1,4 @@
-"""Tells which storages and tensors of a document are damaged, for `verify` and `recover`."""
+"""Tells which storages and tensors of a document are damaged."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from tensorkeep.core.progress import Meter, Progress
 from tensorkeep.core.tensors.storage import LostStorage, MetaStorage, Storage
 from tensorkeep.core.tensors.views import AnyTensor, Composite
 from tensorkeep.errors import CorruptError
+from tensorkeep.files.stored import StoredRange
+from tensorkeep.formats.document import Document
 from tensorkeep.values import sparse
 from tensorkeep.values.stream import Workload
 
@@ -44,6 +46,13 @@ class Damage:
             self._workload.spend([view for view in tensor.views() if not view.is_meta])
             self._causes[tensor] = _cause(partial(sparse.check_indices, tensor))
         return self._causes[tensor]
+
+
+def is_padding(document: Document, size: int) -> bool:
+    """Whether the last `size` bytes of its file are zeros, which its format allows there."""
+    source = document.sources[0]
+    chunks = StoredRange(source, source.size - size, size).chunks()
+    return document.format.may_be_padded and not any(bytes(each).strip(b"\0") for each in chunks)
 
 
 def _check(storage: Storage, read: bool, meter: Meter) -> None:

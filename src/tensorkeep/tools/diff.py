@@ -17,7 +17,7 @@ from tensorkeep.core.tree.paths import is_module, tensors_by_path
 from tensorkeep.core.tree.selection import Matcher, Patterns
 from tensorkeep.errors import FormatError, UsageError, about, listing
 from tensorkeep.files.places import StorageOptions
-from tensorkeep.files.sources import SliceSource, Source
+from tensorkeep.files.sources import SliceSource
 from tensorkeep.files.stored import StoredRange
 from tensorkeep.formats.document import Document, ReadOptions, Unused
 from tensorkeep.formats.held import open_held
@@ -31,6 +31,7 @@ from tensorkeep.tools.compare.trees import (
     ranked,
     state_dict_order_notes,
 )
+from tensorkeep.tools.damage import is_padding
 from tensorkeep.tools.doubts import RECOVERY_MARK
 from tensorkeep.tools.live import LIVE, open_or_capture
 from tensorkeep.tools.transforms.state_dicts import without_modules
@@ -176,16 +177,12 @@ def _beside_the_tree(document: Document, with_own_parts: bool, stack: ExitStack)
         try:
             rest = stack.enter_context(open_document(SliceSource(source, start, left)))
         except FormatError:
-            if not (document.format.may_be_padded and _are_zeros(source, start, left)):
+            if not is_padding(document, left):
                 found["<rest>"] = StoredRange(source, start, left)
             break
         number += 1
         found[f"<checkpoint {number}>"], left = rest.tree, rest.trailing_bytes
     return found
-
-
-def _are_zeros(source: Source, start: int, size: int) -> bool:
-    return not any(bytes(chunk).strip(b"\0") for chunk in StoredRange(source, start, size).chunks())
 
 
 def _records(document: Document) -> dict[str, Storage]:

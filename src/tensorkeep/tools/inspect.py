@@ -275,11 +275,7 @@ class _Listing:
         tensor: AnyTensor = visit.value
         tied_to = sharer = None
         if tensor.nbytes:
-            views = tuple(
-                (v.storage, v.dtype, v.offset, v.shape, v.strides, v.conj, v.neg)
-                for v in tensor.views()
-            )
-            tied_to = self._earlier(views, visit.path)
+            tied_to = self._earlier(tensor.identity, visit.path)
             if tied_to is None and type(tensor) is Tensor:
                 sharer = self._earlier(tensor.storage, visit.path)
         facts = (tensor.dtype.name, tensor.shape, tensor.layout, tensor.device, tensor.nbytes)

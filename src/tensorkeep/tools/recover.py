@@ -27,7 +27,7 @@ from tensorkeep.files import partial, places
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.catalog import NPZ, SAFETENSORS, ZIP, Annex
 from tensorkeep.formats.document import Document
-from tensorkeep.tools.damage import Damage
+from tensorkeep.tools.damage import Damage, is_padding
 from tensorkeep.tools.doubts import (
     RECOVERY_MARK,
     TrailingZeros,
@@ -126,6 +126,7 @@ def recover(
         zeros = TrailingZeros(document)
         recovered, doubtful, lost = losses.by_path(document.tree, zeros)
         notes = [*document.notes, *zeros.notes(), *_notes(document, damage)]
+        left_out = list(_left_out(document))
         if unfinished:
             notes.append(f"An unfinished `create` left {listing(unfinished)}, which is not in this")
         if destination.format is SAFETENSORS:
@@ -159,7 +160,7 @@ def recover(
             lost_records=[name for name in document.extras if name not in extras],
             notes=notes,
             doubtful=doubtful,
-            left_out=list(_left_out(document)),
+            left_out=left_out,
         )
 
 
@@ -254,7 +255,7 @@ def _doubts(
 
 def _left_out(document: Document) -> Iterator[str]:
     yield from (each.path for each in document.unused if each.kind in ("optimizer", "other"))
-    if document.trailing_bytes:
+    if document.trailing_bytes and not is_padding(document, document.trailing_bytes):
         yield f"<{document.trailing_bytes:,} bytes after the checkpoint>"
 
 

@@ -100,9 +100,7 @@ class _Plan:
                 storage.verify()
 
     def _strided(self, view: Tensor) -> list[_Span]:
-        layout = (view.dtype, view.offset, view.shape, view.strides)
-        key = (view.storage, *layout, view.conj, view.neg, view.quantizer)
-        if key not in self._by_view:
+        if (key := view.identity) not in self._by_view:
             distinct, repeats = unrepeated(view)
             self._workload.spend(distinct)
             self._by_view[key] = []

@@ -20,7 +20,14 @@ from tensorkeep.files.stored import StoredRange
 from tensorkeep.files.threads import run_all
 from tensorkeep.values import sparse
 from tensorkeep.values.statistics import finite_norm
-from tensorkeep.values.stream import Array, Workload, in_reading_order, pieces, unrepeated
+from tensorkeep.values.stream import (
+    Array,
+    Workload,
+    in_reading_order,
+    pieces,
+    same_bits,
+    unrepeated,
+)
 
 Pair = tuple[AnyTensor, AnyTensor]
 WORTH_A_THREAD = 1 << 20  # bytes; for fewer, the time goes to Python, which runs on one core
@@ -120,8 +127,7 @@ class Comparer:
         return gap
 
     def _add(self, gap: TensorDistance, a: Array, b: Array, weight: int) -> None:
-        may_skip = self._skips_equal_pieces and a.dtype == b.dtype
-        if may_skip and np.array_equal(a.view(np.uint8), b.view(np.uint8)):
+        if self._skips_equal_pieces and same_bits(a, b):
             self._has_skipped = True
             return
         with np.errstate(all="ignore"):
@@ -195,8 +201,7 @@ def exact_copies(pairs: Iterable[Pair]) -> set[Pair]:
 def _is_same_view(a: Tensor, b: Tensor) -> bool:
     if a.quantizer or b.quantizer:
         return False
-    same_place = (a.offset, a.shape, a.strides) == (b.offset, b.shape, b.strides)
-    return same_place and (a.dtype, a.conj, a.neg) == (b.dtype, b.conj, b.neg)
+    return a.identity[1:] == b.identity[1:]  # all but the storage
 
 
 def _confirm_crc(storage: StoredRange) -> None:

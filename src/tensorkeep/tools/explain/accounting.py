@@ -186,7 +186,7 @@ def _storage_entries(
     """Bytes go to the first use that reaches them, and are shared out among its tensors."""
     distinct: dict[Hashable, tuple[Tensor | None, list[Used]]] = {}
     for user, view in sorted(users, key=lambda pair: USES.index(pair[0].use)):
-        key = view and (view.dtype, view.offset, view.shape, view.strides)
+        key = view and view.identity[1:]  # their storages have one base
         distinct.setdefault(key, (view, []))[1].append(user)
     by_use: dict[Use, list[tuple[Tensor | None, list[Used]]]] = {}
     for view, aliases in distinct.values():

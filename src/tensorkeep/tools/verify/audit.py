@@ -29,7 +29,7 @@ from tensorkeep.formats.opening import open_content
 from tensorkeep.interop.archives.folder import ArchiveFolder, MemberSource
 from tensorkeep.interop.search import Failure, Found
 from tensorkeep.tools.compare.items import list_contents
-from tensorkeep.tools.damage import Damage
+from tensorkeep.tools.damage import Damage, is_padding
 from tensorkeep.tools.doubts import doubt_notes, recovery_marks
 from tensorkeep.tools.folders import (
     OtherFile,
@@ -197,8 +197,8 @@ class Audit:
         source, left, number = first.sources[0], first.trailing_bytes, 1
         while left:
             number += 1
-            if first.format.may_be_padded and not any(source.peek(source.size - left, 64)):
-                self._notes.append(f"the last {size_text(left)} begin with zeros, like padding")
+            if is_padding(first, left):
+                self._notes.append(f"the last {size_text(left)} are zeros, like padding")
                 return
             rest = partial(SliceSource, source, source.size - left, left)
             try:
@@ -208,6 +208,7 @@ class Audit:
                     raise FormatError
             except FormatError:
                 self._notes.append(f"the last {size_text(left)} are not a checkpoint")
+                self._checksummed = False
                 return
             if not document:
                 return
