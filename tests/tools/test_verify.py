@@ -186,5 +186,5 @@ def test_padding_after_a_zip_is_no_damage():
 def test_bytes_that_nothing_vouches_for_are_not_verified():
     data = stock_dumps(torch.ones(2000))
     assert tk.verify(io.BytesIO(data + bytes(500))).status == "verified"
-    for rest in (b"some notes", bytes(4096) + data[4096:]):
+    for rest in (b"some notes", bytes(4096) + b"a torn second save"):
         assert tk.verify(io.BytesIO(data + rest)).status != "verified"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from typing import Annotated, Any
@@ -10,14 +9,18 @@ from typing import Annotated, Any
 import typer
 
 from tensorkeep import __version__
-from tensorkeep.cli import reading
+from tensorkeep.cli import reading, writing
 from tensorkeep.cli.output import DONE, FAILURES, WRONG_USAGE
 from tensorkeep.errors import UsageError
 
-COMMANDS = (
-    *("inspect", "explain", "shrink", "convert", "edit", "average", "diff", "history", "verify"),
-    *("recover", "archive", "extract"),
-)
+COMMANDS = {
+    command.__name__: command
+    for command in (
+        *(reading.inspect, reading.explain, writing.shrink, writing.convert, writing.edit),
+        *(writing.average, reading.diff, reading.history, reading.verify, writing.recover),
+        *(writing.archive, writing.extract),
+    )
+}
 _EXAMPLES = (
     "tensorkeep inspect model.pt",
     "tensorkeep explain model.pt --html why.html",
@@ -57,12 +60,8 @@ def build_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
     )
     app.callback(invoke_without_command=True)(_top)
     for name in names:
-        if command := getattr(reading, name, None):
-            examples = command.examples
-        else:
-            module = importlib.import_module(f"tensorkeep.cli.{name}")
-            command, examples = module.command, module.EXAMPLES
-        app.command(name, epilog=_epilog(examples))(_returning_failures(command))
+        command = COMMANDS[name]
+        app.command(name, epilog=_epilog(vars(command)["examples"]))(_returning_failures(command))
     return app
 
 

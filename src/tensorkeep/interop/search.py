@@ -281,7 +281,7 @@ def only_checkpoint(archive: Folder, options: ReadOptions) -> Document:
     with ExitStack() as others:
         candidates, paths = _candidates(archive, options, others)
         if not candidates:
-            raise archive.contents.damage or _no_checkpoint(archive.contents)
+            raise archive.contents.damage or no_checkpoint(archive.contents)
         if len(candidates) > 1:
             raise _several_checkpoints(archive.name, paths)
         ((chosen, document),) = candidates.items()
@@ -372,7 +372,7 @@ def _several_checkpoints(archive: str, paths: list[str]) -> FormatError:
     )
 
 
-def _no_checkpoint(archive: Archive) -> FormatError:
+def no_checkpoint(archive: Archive) -> FormatError:
     what = f"an archive of {listing(archive.members, 4) or 'nothing'}"
     return wrong_files.not_a_checkpoint(what, "None of the files in it is one")
 

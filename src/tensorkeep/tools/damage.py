@@ -48,11 +48,18 @@ class Damage:
         return self._causes[tensor]
 
 
+def has_one_stream(document: Document) -> bool:
+    """Whether its trailing bytes end its first source. In a set, any file may have some."""
+    return len({source.name for source in document.sources}) == 1
+
+
 def is_padding(document: Document, size: int) -> bool:
     """Whether the last `size` bytes of its file are zeros, which its format allows there."""
+    if not (document.format.may_be_padded and has_one_stream(document)):
+        return False
     source = document.sources[0]
     chunks = StoredRange(source, source.size - size, size).chunks()
-    return document.format.may_be_padded and not any(bytes(each).strip(b"\0") for each in chunks)
+    return not any(bytes(chunk).strip(b"\0") for chunk in chunks)
 
 
 def _check(storage: Storage, read: bool, meter: Meter) -> None:

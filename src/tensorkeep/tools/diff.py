@@ -31,7 +31,7 @@ from tensorkeep.tools.compare.trees import (
     ranked,
     state_dict_order_notes,
 )
-from tensorkeep.tools.damage import is_padding
+from tensorkeep.tools.damage import has_one_stream, is_padding
 from tensorkeep.tools.doubts import RECOVERY_MARK
 from tensorkeep.tools.live import LIVE, open_or_capture
 from tensorkeep.tools.transforms.state_dicts import without_modules
@@ -172,7 +172,7 @@ def _beside_the_tree(document: Document, with_own_parts: bool, stack: ExitStack)
         found |= {f"<record {name}>": record for name, record in _records(document).items()}
         found |= {f"<{each.path}>": each.value for each in _unjoined(document)}
     source, left, number = document.sources[0], document.trailing_bytes, 1
-    while left:
+    while left and has_one_stream(document):
         start = source.size - left
         try:
             rest = stack.enter_context(open_document(SliceSource(source, start, left)))
@@ -253,7 +253,7 @@ def _file_notes(a: Document, b: Document, is_whole: bool) -> Iterator[str]:
         own_parts = [*_records(document), *(each.path for each in _unjoined(document))]
         if own_parts and not (is_whole and a.format is b.format):
             yield f"not compared: {listing(own_parts, 3)}, beside the checkpoint in {side}"
-        if document.trailing_bytes and not is_whole:
+        if document.trailing_bytes and not (is_whole and has_one_stream(document)):
             size = size_text(document.trailing_bytes)
             yield f"not compared: {size} after the first checkpoint in {side}"
 

@@ -20,7 +20,7 @@ from tensorkeep.files.folders import Folder
 from tensorkeep.formats import shards, wrong_files
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.interop.archives.folder import ArchiveFolder
-from tensorkeep.interop.search import Failure, Found, Search
+from tensorkeep.interop.search import Failure, Found, Search, no_checkpoint
 from tensorkeep.tools.transforms.optimizers import OptimizerState
 
 _STEP_WORD = r"(?<![a-z])(?:steps?|iter(?:ation)?s?|updates?|ba)"
@@ -79,7 +79,7 @@ class Survey(Generic[_Result]):
 
     def nothing_found(self) -> FormatError:
         if isinstance(self.folder, ArchiveFolder) and self.folder.name == self.folder.archive:
-            return wrong_files.no_checkpoint(self.folder.contents)
+            return no_checkpoint(self.folder.contents)
         return wrong_files.other_folder(self.folder.name, self.folder.names())
 
 

@@ -143,7 +143,7 @@ class LiveFixes:
 
     def shrink(self, *flags: str, drop: Sequence[str] = ()) -> Fix:
         saving = ["obj", "path", *([f"drop={list(drop)!r}"] if drop else [])]
-        shrinking = []
+        shrinking: list[str] = []
         for flag, following in pairwise([*flags, ""]):
             if flag.startswith("--"):
                 value = following if flag == "--dtype" else True

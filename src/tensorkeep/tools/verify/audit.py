@@ -29,7 +29,7 @@ from tensorkeep.formats.opening import open_content
 from tensorkeep.interop.archives.folder import ArchiveFolder, MemberSource
 from tensorkeep.interop.search import Failure, Found
 from tensorkeep.tools.compare.items import list_contents
-from tensorkeep.tools.damage import Damage, is_padding
+from tensorkeep.tools.damage import Damage, has_one_stream, is_padding
 from tensorkeep.tools.doubts import doubt_notes, recovery_marks
 from tensorkeep.tools.folders import (
     OtherFile,
@@ -127,14 +127,14 @@ class Audit:
         self._checksummed = True
         self._is_recovered = False
 
-    def open(self, source: Source, again: Reopen) -> Document | ArchiveFolder | None:
+    def open(self, source: Source, again: Reopen) -> Document | Folder | None:
         """As `load` would, since salvaging overlooks some damage. Then salvage, to name tensors."""
         try:
             return open_content(source, self._options)
         except CorruptError as error:
             return self.salvage(error, again)
 
-    def salvage(self, refusal: CorruptError, again: Reopen) -> Document | ArchiveFolder | None:
+    def salvage(self, refusal: CorruptError, again: Reopen) -> Document | Folder | None:
         self._refusals.append(refusal)
         try:
             return open_content(again(), replace(self._options, salvage=True))
@@ -195,6 +195,10 @@ class Audit:
     def check_rest_of_stream(self, first: Document) -> None:
         """Saving to one file object several times leaves several checkpoints in the file."""
         source, left, number = first.sources[0], first.trailing_bytes, 1
+        if left and not has_one_stream(first):
+            self._notes.append(f"its files end in {size_text(left)} that are no part of it")
+            self._checksummed = False
+            return
         while left:
             number += 1
             if is_padding(first, left):

@@ -1,0 +1,372 @@
+"""The commands that write checkpoints and archives."""
+
+from __future__ import annotations
+
+import ast
+from typing import Annotated, Any
+
+import typer
+
+import tensorkeep
+from tensorkeep.cli.options import (
+    Drop,
+    Dtypes,
+    Force,
+    Json,
+    Rename,
+    RenameRegex,
+    Src,
+    StorageOption,
+    examples,
+    pairs,
+    renames,
+    storage_options,
+)
+from tensorkeep.cli.output import DIFFERENT_OR_DAMAGED, DONE, finish, progress_bar
+from tensorkeep.core.report import Report
+from tensorkeep.errors import UsageError
+
+_JSON_WORDS = {"true": True, "false": False, "null": None}
+
+
+@examples(
+    "tensorkeep shrink model.pt model.pt",
+    "tensorkeep shrink last.ckpt --drop-optimizer --dtype bfloat16 --dry-run",
+    "tensorkeep shrink last.ckpt small.ckpt --drop 'ema.*' --dedupe",
+    "tensorkeep shrink model.pt half.pt --dtype float16 --dtype '*norm*=float32'",
+    "tensorkeep shrink net.t7 clean.t7 --drop-scratch",
+    "tensorkeep shrink --in-place runs/ --drop-optimizer --keep-newest --dry-run",
+)
+def shrink(
+    src: Annotated[str, typer.Argument(metavar="SRC", help="The checkpoint: a path or URL.")],
+    dst: Annotated[
+        str | None,
+        typer.Argument(metavar="DST", help="The file to write. May be SRC if nothing is lost."),
+    ] = None,
+    more: Annotated[
+        list[str] | None, typer.Argument(metavar="[MORE...]", help="Further paths for --in-place.")
+    ] = None,
+    in_place: Annotated[
+        bool,
+        typer.Option("--in-place", help="Replace each file named, and each below a folder named."),
+    ] = False,
+    keep_newest: Annotated[
+        bool,
+        typer.Option("--keep-newest", help="With --in-place, spare each run's newest checkpoint."),
+    ] = False,
+    drop: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Leave out the paths that match. May be repeated."),
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Keep just the paths that match. May be repeated."),
+    ] = None,
+    drop_scratch: Annotated[
+        bool, typer.Option("--drop-scratch", help="Empty the work buffers that modules keep.")
+    ] = False,
+    drop_optimizer: Annotated[
+        bool, typer.Option("--drop-optimizer", help="Leave out what resuming training needs.")
+    ] = False,
+    dedupe: Annotated[
+        bool, typer.Option("--dedupe", help="Tie large weights that are equal.")
+    ] = False,
+    dtype: Dtypes = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Say what would go, and write nothing.")
+    ] = False,
+    force: Force = False,
+    as_json: Json = False,
+    storage_option: StorageOption = None,
+) -> None:
+    """Write a smaller copy. Nothing is lost unless an option asks for it."""
+    if (more or keep_newest) and not in_place:
+        extra = "more than two paths need" if more else "--keep-newest needs"
+        raise UsageError(f"{extra} --in-place", "See `tensorkeep shrink --help`")
+    with progress_bar("Shrinking") as progress:
+        options: dict[str, Any] = {
+            "drop": drop or (),
+            "only": only or (),
+            "drop_scratch": drop_scratch,
+            "drop_optimizer": drop_optimizer,
+            "dedupe": dedupe,
+            "dtype": dtype,
+            "dry_run": dry_run,
+            "force": force,
+            "progress": progress,
+            "storage_options": storage_options(storage_option),
+        }
+        report: Report
+        if in_place:
+            paths = [path for path in (src, dst, *(more or ())) if path is not None]
+            report = many = tensorkeep.shrink_in_place(paths, keep_newest=keep_newest, **options)
+            status = DONE if many.ok else DIFFERENT_OR_DAMAGED
+        else:
+            report, status = tensorkeep.shrink(src, dst, **options), DONE
+    finish(report, as_json, status)
+
+
+@examples(
+    "tensorkeep convert pytorch_model.bin model.safetensors",
+    "tensorkeep convert last.ckpt weights.pt --key state_dict --strip-prefix model.",
+    "tensorkeep convert step-5000/ hub/ --key model --dtype bfloat16 --max-shard-size 5GB",
+)
+def convert(
+    src: Src,
+    dst: Annotated[
+        str,
+        typer.Argument(
+            metavar="DST", help="A .pt or .safetensors file, or a folder for model.safetensors."
+        ),
+    ],
+    key: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Convert just this branch.")
+    ] = None,
+    strip_prefix: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PREFIX", help="Take this off the names. May be repeated."),
+    ] = None,
+    drop: Drop = None,
+    rename: Rename = None,
+    rename_regex: RenameRegex = None,
+    dtype: Dtypes = None,
+    max_shard_size: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Beyond this, such as 5GB, write shards and an index."),
+    ] = None,
+    to: Annotated[
+        str | None,
+        typer.Option(metavar="FORMAT", help="pt or safetensors, where DST does not tell."),
+    ] = None,
+    force: Force = False,
+    as_json: Json = False,
+    storage_option: StorageOption = None,
+) -> None:
+    """Write any checkpoint as .pt or .safetensors. Modules become state dicts."""
+    with progress_bar("Converting") as progress:
+        report = tensorkeep.convert(
+            src,
+            dst,
+            key=key,
+            strip_prefix=strip_prefix or (),
+            drop=drop or (),
+            rename=renames(rename, rename_regex),
+            dtype=dtype,
+            max_shard_size=max_shard_size,
+            to=to,  # type: ignore[arg-type]
+            force=force,
+            progress=progress,
+            storage_options=storage_options(storage_option),
+        )
+    finish(report, as_json)
+
+
+@examples(
+    "tensorkeep edit last.ckpt new.ckpt --rename model.encoder=model.backbone",
+    r"tensorkeep edit model.pt new.pt --rename-regex 'layer(\d+)\.=layers.\1.'",
+    "tensorkeep edit last.ckpt new.ckpt --set epoch=0 --set 'optimizer.param_groups.*.lr=1e-4'",
+    "tensorkeep edit model.pt new.pt --drop head --add 'head=other.ckpt#model.head'",
+)
+def edit(
+    src: Src,
+    dst: Annotated[str | None, typer.Argument(metavar="DST", help="The file to write.")] = None,
+    rename: Rename = None,
+    rename_regex: RenameRegex = None,
+    values: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="PATH=VALUE",
+            help="Replace a plain value. VALUE is a Python literal, or else text. May be repeated.",
+        ),
+    ] = None,
+    drop: Drop = None,
+    add: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATH=FILE[#KEY]",
+            help="Put another checkpoint, or one branch of it, at PATH. May be repeated.",
+        ),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Say what would change, and write nothing.")
+    ] = False,
+    force: Force = False,
+    as_json: Json = False,
+    storage_option: StorageOption = None,
+) -> None:
+    """Rename, set, drop or add parts of a checkpoint, without loading it."""
+    with progress_bar("Editing") as progress:
+        report = tensorkeep.edit(
+            src,
+            dst,
+            rename=renames(rename, rename_regex),
+            set={path: _literal(text) for path, text in pairs("--set", values).items()},
+            drop=drop or (),
+            add=pairs("--add", add),
+            dry_run=dry_run,
+            force=force,
+            progress=progress,
+            storage_options=storage_options(storage_option),
+        )
+    finish(report, as_json)
+
+
+def _literal(text: str) -> object:
+    try:
+        return float(text) if text in ("inf", "-inf", "nan") else ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError):
+        return _JSON_WORDS.get(text, text)
+
+
+@examples(
+    "tensorkeep average run/step-*.pt --key model --output soup.pt",
+    "tensorkeep average base.safetensors tuned.bin --weights 0.3,0.7 -o merged.safetensors",
+)
+def average(
+    sources: Annotated[
+        list[str],
+        typer.Argument(metavar="SRC...", help="Checkpoints of one model, in any formats."),
+    ],
+    output: Annotated[
+        str,
+        typer.Option(
+            "--output", "-o", metavar="DST", help="A .pt or .safetensors file, or a folder."
+        ),
+    ],
+    weights: Annotated[
+        str | None,
+        typer.Option(metavar="W,W,...", help="One for each SRC. They are divided by their sum."),
+    ] = None,
+    key: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Average this branch of whichever has it.")
+    ] = None,
+    force: Force = False,
+    as_json: Json = False,
+    storage_option: StorageOption = None,
+) -> None:
+    """Write the mean of the weights of several checkpoints."""
+    try:
+        numbers = None if weights is None else [float(word) for word in weights.split(",")]
+    except ValueError:
+        raise UsageError(f"--weights takes numbers such as 0.3,0.7, not {weights!r}") from None
+    with progress_bar("Averaging") as progress:
+        report = tensorkeep.average(
+            sources,
+            output,
+            weights=numbers,
+            key=key,
+            force=force,
+            progress=progress,
+            storage_options=storage_options(storage_option),
+        )
+    finish(report, as_json)
+
+
+@examples(
+    "tensorkeep recover truncated.pt rescued.pt",
+    "tensorkeep recover partial.safetensors rescued.pt --json",
+)
+def recover(
+    src: Annotated[str, typer.Argument(metavar="SRC", help="The damaged checkpoint.")],
+    dst: Annotated[str, typer.Argument(metavar="DST", help="The file to write. Never SRC.")],
+    force: Force = False,
+    as_json: Json = False,
+    storage_option: StorageOption = None,
+) -> None:
+    """Save the intact tensors of a truncated or damaged file.
+
+    Each lost tensor is listed, and becomes a meta tensor. Exit status 1 if any is lost or in doubt.
+    """
+    with progress_bar("Recovering") as progress:
+        report = tensorkeep.recover(
+            src,
+            dst,
+            force=force,
+            progress=progress,
+            storage_options=storage_options(storage_option),
+        )
+    finish(report, as_json, DONE if report.complete else DIFFERENT_OR_DAMAGED)
+
+
+@examples(
+    "tensorkeep archive runs/sft run.tka",
+    "tensorkeep archive runs/sft run.tka --add --remove",
+    "tensorkeep inspect run.tka/checkpoint-500/optimizer.pt",
+)
+def archive(
+    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="The run to store.")],
+    dst: Annotated[str, typer.Argument(metavar="DST", help="The archive, such as run.tka.")],
+    add: Annotated[
+        bool, typer.Option("--add", help="Add to DST. What it holds is not coded again.")
+    ] = False,
+    remove: Annotated[
+        bool,
+        typer.Option("--remove", help="Delete each original once it is decoded and compared."),
+    ] = False,
+    force: Annotated[
+        bool,
+        typer.Option(
+            "--force",
+            "-f",
+            help="Replace DST if it exists. With --add, replace only the files that have changed, "
+            "and keep no earlier version of them.",
+        ),
+    ] = False,
+    as_json: Json = False,
+    storage_option: StorageOption = None,
+) -> None:
+    """Store a folder in one smaller file, with nothing lost.
+
+    Equal tensors are stored once, and the others against the neighbouring checkpoint. A path goes
+    on inside the archive. Exit status 1 if a file changed meanwhile, and so was left alone.
+    """
+    with progress_bar("Archiving") as progress:
+        report = tensorkeep.archive(
+            folder,
+            dst,
+            add=add,
+            remove=remove,
+            force=force,
+            progress=progress,
+            storage_options=storage_options(storage_option),
+        )
+    finish(report, as_json, DONE if report.complete else DIFFERENT_OR_DAMAGED)
+
+
+@examples(
+    "tensorkeep extract run.tka runs/sft",
+    "tensorkeep extract run.tka . --only checkpoint-500 --only '*.json'",
+)
+def extract(
+    archive: Annotated[
+        str, typer.Argument(metavar="ARCHIVE", help="A file that `tensorkeep archive` wrote.")
+    ],
+    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="Where its files go.")],
+    only: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--only",
+            metavar="PATTERN",
+            help="Extract only this file or folder. May be a shell pattern, and may be repeated.",
+            show_default=False,
+        ),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", "-f", help="Replace files that exist.")] = False,
+    as_json: Json = False,
+    storage_option: StorageOption = None,
+) -> None:
+    """Give back the files of an archive, with their modes and times.
+
+    From a damaged archive, all intact files are saved and the others listed, with exit status 1.
+    """
+    with progress_bar("Extracting") as progress:
+        report = tensorkeep.extract(
+            archive,
+            folder,
+            only=only or (),
+            force=force,
+            progress=progress,
+            storage_options=storage_options(storage_option),
+        )
+    finish(report, as_json, DONE if report.complete else DIFFERENT_OR_DAMAGED)
