@@ -1,0 +1,62 @@
+"""The shape of the package: what a load and a save import, and that no files form a circle."""
+
+import graphlib
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import grimp
+import pytest
+
+import tensorkeep as tk
+from tensorkeep.formats import catalog
+
+PACKAGE = Path(tk.__file__).parent
+SAVE_AND_LOAD = """
+import sys, torch, tensorkeep as tk
+tk.save({"model": torch.nn.Linear(2, 2).state_dict(), "step": 1}, sys.argv[1])
+assert tk.load(sys.argv[1])["model"]["weight"].shape == (2, 2)
+for name, module in list(sys.modules.items()):
+    if name.partition(".")[0] == "tensorkeep":
+        print(module.__file__)
+"""
+
+
+def test_a_save_and_a_load_import_few_lines(tmp_path):
+    command = [sys.executable, "-c", SAVE_AND_LOAD, tmp_path / "small.pt"]
+    files = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    lines = {
+        Path(file).relative_to(PACKAGE).as_posix(): Path(file).read_bytes().count(b"\n")
+        for file in sorted(files)
+    }
+    assert "formats/zip/reader.py" in lines
+    assert sum(lines.values()) <= 11_000, "\n".join(f"{n:5} {file}" for file, n in lines.items())
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """Imports inside functions count. Those for annotations alone do not."""
+    graph = grimp.build_graph("tensorkeep", exclude_type_checking_imports=True, cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    try:
+        graphlib.TopologicalSorter(imports).prepare()
+    except graphlib.CycleError as error:
+        pytest.fail(" imports ".join(reversed(error.args[1])))
+
+
+def test_every_format_is_in_the_table():
+    formats = [each for each in vars(catalog).values() if isinstance(each, catalog.Format)]
+    assert set(formats) == set(catalog.TABLE)
+
+
+@pytest.mark.parametrize("row", catalog.TABLE, ids=lambda row: row.name)
+def test_the_modules_of_a_row_have_what_its_mark_promises(row):
+    needs = {
+        catalog.Bytes: ["read_index" if row is catalog.INDEX else "read"],
+        catalog.Members: ["read_listing"],
+        catalog.Files: ["find_sets", "read_folder"],
+    }[type(row.mark)]
+    if not getattr(row.mark, "is_sure", True):
+        needs.append("matches")
+    assert [name for name in needs if not hasattr(row.reader, name)] == []
+    assert not row.writer or hasattr(import_module(f"tensorkeep.{row.writer}"), "lay_out")
