@@ -15,7 +15,7 @@ WINDOWS_TESTS ?= tests/platforms/test_windows.py tests/api/test_load.py tests/ap
 FUZZ_SECONDS ?= 300
 FUZZERS := $(addprefix fuzz-,zip pickle runs legacy tar safetensors t7 numpy exported pieces archive tka)
 
-.PHONY: test-mounts test-windows test-versions
+.PHONY: test-core test-mounts test-windows test-versions
 .PHONY: test-device test-gpu bench-gpu
 .PHONY: demo test lint test-stacks test-slow test-package test-oldest bench bench-archive fuzz seeds $(FUZZERS)
 
@@ -25,6 +25,10 @@ demo: export DEMO_FILE := $(value FILE)
 
 test: $(VENV)/.dev
 	$(PYTEST) -n 2 --dist loadgroup
+
+# The core's tests, on a copy of the package without its other folders.
+test-core: $(VENV)/.dev
+	$(BIN)/python -m tests.core_alone
 
 lint: $(VENV)/.stacks
 	$(BIN)/ruff check .

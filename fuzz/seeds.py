@@ -13,11 +13,10 @@ import numpy as np
 
 import tensorkeep
 from fuzz.tka import archives
-from tests.api.samples import SAFE
-from tests.api.test_round_trip import TRUSTED
+from tests.api.samples import SAFE, TRUSTED
+from tests.formats.arrays import OTHERS, TENSORS, written
 from tests.formats.fixtures import FIXTURES, PIECES, legacy, tarred, weights, zipped
-from tests.formats.test_numpy import OTHERS, TENSORS, written
-from tests.frameworks.test_safe_types import VALUES
+from tests.frameworks.samples import VALUES
 from tests.support import stock_dumps
 
 _SHARED_FUZZERS = {"torchscript": "zip", "npz": "numpy", "pt2": "exported", "package": "exported"}

@@ -5,9 +5,8 @@ import re
 import pytest
 
 import tensorkeep as tk
-from tests.support import ROOT
+from tests.support import PAGES, ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 # The recipes need inputs, which test_recipes.py makes.
 RUNNABLE = [page for page in PAGES if EXAMPLE.search(page.read_text()) and page.stem != "recipes"]

@@ -8,8 +8,7 @@ import typer.main
 
 import tensorkeep as tk
 from tensorkeep.cli.app import COMMANDS, build_app
-from tests.support import ROOT
-from tests.test_docs import PAGES
+from tests.support import PAGES, ROOT
 
 SOURCE = ROOT / "src" / "tensorkeep"
 FLAG = re.compile(r"(?<![\w-])--?[a-z][a-z-]*")

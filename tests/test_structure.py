@@ -1,6 +1,7 @@
 """The shape of the package: what a load and a save import, and that no files form a circle."""
 
 import graphlib
+import gzip
 import subprocess
 import sys
 from importlib import import_module
@@ -11,6 +12,7 @@ import pytest
 
 import tensorkeep as tk
 from tensorkeep.formats import catalog
+from tests.core_alone import outer_folders
 
 PACKAGE = Path(tk.__file__).parent
 SAVE_AND_LOAD = """
@@ -60,3 +62,37 @@ def test_the_modules_of_a_row_have_what_its_mark_promises(row):
         needs.append("matches")
     assert [name for name in needs if not hasattr(row.reader, name)] == []
     assert not row.writer or hasattr(import_module(f"tensorkeep.{row.writer}"), "lay_out")
+
+
+@pytest.fixture
+def core_alone(monkeypatch):
+    """As if the other folders were deleted. `make test-core` deletes them."""
+    for name in [*sys.modules, *(f"tensorkeep.{folder.name}" for folder in PACKAGE.iterdir())]:
+        package, _, inside = name.partition(".")
+        if package == "tensorkeep" and inside.partition(".")[0] in outer_folders(PACKAGE):
+            monkeypatch.setitem(sys.modules, name, None)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"\x93NUMPY\1\0", r"a \.npy file, which needs tensorkeep/interop"),
+        (gzip.compress(b"abc"), "gzip, which needs tensorkeep/interop"),
+        (b"\x89TKA\r\n\x1a\n", "archive, which needs tensorkeep/archiving"),
+        (b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
+    ],
+    ids=["npy", "gzip", "tka", "wrong"],
+)
+def test_a_format_whose_folder_is_missing_says_so(content, message, core_alone):
+    with pytest.raises(tk.FormatError, match=message):
+        tk.loads(content)
+
+
+def test_places_that_need_a_missing_folder_say_so(core_alone, tmp_path):
+    (tmp_path / ".metadata").touch()
+    with pytest.raises(tk.FormatError, match="needs tensorkeep/sharded"):
+        tk.load(tmp_path)
+    with pytest.raises(tk.FormatError, match="needs tensorkeep/interop"):
+        tk.load(tmp_path / ".metadata" / "member.pt")
+    with pytest.raises(FileNotFoundError):
+        tk.load(tmp_path / "absent.pt")

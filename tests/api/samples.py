@@ -1,7 +1,8 @@
-"""Objects that stock saves, and loads with `weights_only=True`."""
+"""Objects that stock saves, and loads with `weights_only=True` (SAFE) or without (TRUSTED)."""
 
 import collections
 
+import numpy as np
 import torch
 from torch.nn import Parameter
 
@@ -63,4 +64,39 @@ SAFE = {
     "storage": lambda: torch.arange(5.0).storage(),
     "meta": lambda: Parameter(torch.empty(3, 4, device="meta")),
     "state dict": lambda: classes.Net().state_dict(),
+}
+
+
+def stateful():
+    return with_attributes(torch.rand(2).as_subclass(classes.Stateful), note=3)
+
+
+def with_setter():
+    return with_attributes(classes.WithSetter(), note=torch.ones(1))
+
+
+def tuple_cycle():
+    made = ([], 1)
+    made[0].append(made)
+    return made
+
+
+TRUSTED = {
+    "module": classes.Net,
+    "optimizer": lambda: torch.optim.Adam([Parameter(torch.ones(2))]),
+    "subclass": lambda: with_attributes(torch.rand(9)[:3].as_subclass(classes.Tagged), tag=1),
+    "subclass state": stateful,
+    "objects": lambda: [classes.Config(), classes.Config.Inner(), classes.Slotted(torch.ones(1))],
+    "keywords": lambda: classes.Keywords(size=3),
+    "setter": with_setter,
+    "subclassed containers": lambda: [
+        classes.Mapping(a=1),
+        classes.Sequence([1]),
+        classes.Pair(1, 2),
+    ],
+    "names": lambda: [classes.Net, classes.Config.Inner, torch.relu, len, type(None)],
+    "enum": lambda: [classes.Colour.RED.value, classes.Colour],
+    "numpy": lambda: [np.arange(6.0).reshape(2, 3).T, np.float32(2), np.array([None, {}])],
+    "tuple cycle": tuple_cycle,
+    "huge integer": lambda: [-(2**5000), frozenset({1}), b""],
 }

@@ -207,3 +207,14 @@ def test_shrink_never_replaces_an_archive_by_its_member(name, tmp_path):
 def test_a_data_pkl_beside_a_checkpoint_does_not_make_a_zip_torchs_own(tmp_path):
     path = pack(tmp_path, "stored.zip", {"run/data.pkl": b"\x80\x02]q\0.", "run/model.pt": STOCK})
     assert_same(tk.load(path), weights())
+
+
+@pytest.mark.parametrize("dumps", [safetensors.torch.save, legacy])
+def test_the_zips_checksum_covers_a_stored_member_that_has_none(dumps, tmp_path):
+    data = zipped({"model": dumps({"w": torch.ones(500)})}, root="")
+    one, two = (torch.full((8,), value).numpy().tobytes() for value in (1.0, 2.0))
+    (path := tmp_path / "a.zip").write_bytes(data.replace(one, two, 1))
+    for use in (tk.load, lambda source: tk.convert(source, tmp_path / "out.pt")):
+        with pytest.raises(tk.CorruptError, match="checksum"):
+            use(path / "model")
+    assert tk.load(path, verify=False)["w"].max() == 2

@@ -2,6 +2,7 @@
 
 import pickle
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -19,7 +20,7 @@ def saved(tmp_path, obj, outer=pickle.dumps):
 
 
 @pytest.mark.parametrize("outer", [pickle.dumps, stock_dumps])
-@pytest.mark.parametrize("inner", [stock_dumps, legacy, safetensors.torch.save])
+@pytest.mark.parametrize("inner", [stock_dumps, legacy, safetensors.torch.save, pickle.dumps])
 def test_it_is_listed_and_converted_and_otherwise_stays_bytes(inner, outer, tmp_path):
     path = saved(tmp_path, obj := {"lr": 0.1, "held": inner(weights())}, outer)
     with tk.open(path) as checkpoint:
@@ -39,6 +40,22 @@ def test_it_is_listed_and_converted_and_otherwise_stays_bytes(inner, outer, tmp_
     assert tk.load(path) == torch.load(small, weights_only=False) == obj
 
 
+@pytest.mark.parametrize(
+    ("held", "path"),
+    [
+        *((pickle.dumps({"w": torch.ones(40)}, protocol), "held.w") for protocol in range(6)),
+        (pickle.dumps({"w": np.ones(40)}), "held.w"),
+        (("name", stock_dumps({"w": torch.ones(40)})), "held.1.w"),
+        (pickle.dumps({"again": stock_dumps({"w": torch.ones(40)})}), "held.again.w"),
+    ],
+    ids=lambda value: value if type(value) is str else "",
+)
+def test_the_ways_of_holding_one(held, path, tmp_path):
+    with tk.open(saved(tmp_path, {"held": held})) as checkpoint:
+        assert list(checkpoint.tensors) == [path]
+        assert checkpoint.tensors[path].numpy().tolist() == [1] * 40
+
+
 def test_damage_in_it_is_found(tmp_path):
     data = stock_dumps(weights())
     flipped = data.replace(weights()["linear.bias"].numpy().tobytes(), bytes(8))
@@ -50,6 +67,8 @@ def test_other_bytes_and_a_modules_extra_state_are_left_alone(tmp_path):
     obj = {
         "w": torch.ones(1),
         "code": zipped({"train.py": b"pass"}),
+        "random": pickle.dumps(np.random.RandomState(0).get_state()),
+        "noise": b"\x80\x04" + bytes(range(256)),
         "settings": stock_dumps({"lr": 1}),
         "layer._extra_state": stock_dumps(weights()),
     }

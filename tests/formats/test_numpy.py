@@ -12,32 +12,12 @@ import torch
 from torch import nn
 
 import tensorkeep as tk
+from tests.formats.arrays import CUBE, OTHERS, TENSORS, written
 from tests.formats.fixtures import tarred, zipped
 from tests.support import CORPUS, CountingFile, assert_same, run_python, stock_dumps
 
 STACKS = CORPUS.parent / "stacks"
-CUBE = np.arange(24, dtype=np.int32).reshape(2, 3, 4)
-TENSORS = {
-    "plain": CUBE,
-    "fortran": np.asfortranarray(CUBE),
-    "big_endian": np.asfortranarray(CUBE.astype(">c8") * (1 + 2j)).astype(">c8"),
-    "a/b": np.array(2.5, np.float16),
-    "empty": np.zeros((0, 3), np.uint64),
-    "größe": np.array([True, False]),
-}
-OTHERS = {
-    "text": np.array([["a", "bc"]]),
-    "days": np.array(["2020-01-02"], "M8[D]"),
-    "records": np.ones(2, np.dtype([("名", "u1"), ("b", [("c", ">f8")], (2,))], align=True)),
-    "objects": np.array([{"a": 1}, None], object),
-}
 both_kinds = pytest.mark.parametrize("savez", [np.savez, np.savez_compressed])
-
-
-def written(save, *args, **arrays):
-    buffer = io.BytesIO()
-    save(buffer, *args, **arrays)
-    return buffer.getvalue()
 
 
 @pytest.mark.parametrize("name", [*TENSORS, *OTHERS])

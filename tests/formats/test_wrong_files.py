@@ -3,6 +3,7 @@
 import gzip
 import io
 import os
+import pickle
 import shlex
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import zipfile
 
 import numpy as np
 import pytest
+import torch
 
 import tensorkeep as tk
 from tests.formats.fixtures import FIXTURES, legacy, records_of, tarred, weights, zipped
@@ -36,6 +38,12 @@ WRONG = {
     "GGUF": [b"GGUF\3\0\0\0" + bytes(16)],
     "ONNX.*onnx.load": [b"\x08\x08\x12\x07pytorch\x1a\x052.1.0", b"\x08\x0a\x3a\x7b\n"],
     "HDF5.*h5py": [b"\x89HDF\r\n\x1a\n" + bytes(64)],
+    "TensorFlow.*load_checkpoint": [
+        bytes([0, 0, 6, 8, 1]) + bytes(600) + bytes.fromhex("57fb808b247547db"),
+        b'model_checkpoint_path: "model.ckpt-100"\n',
+    ],
+    "Flax": [b"\x81\xa6params\x82\xa7Dense_0"],
+    "MXNet": [b"\x12\x01" + bytes(14) + b"\2" + bytes(7)],
     "zstd -d": [b"\x28\xb5\x2f\xfd\4\x58"],
     "flatbuffer.*torch.jit.load": [b",\0\0\0PTMF" + bytes(16)],
     "joblib.load": [b"\x80\x02cjoblib.numpy_pickle\nNumpyArrayWrapper\nq\0)\x81}b\0\0\x80?"],
@@ -76,6 +84,24 @@ def test_a_truncated_file_is_damaged_and_not_wrong(data, size):
         tk.loads(data[:size])
 
 
+@pytest.mark.parametrize("name", ["model.ckpt-5.data-00000-of-00002", "saved_model.pb"])
+def test_tensorflow_is_named_by_a_file_or_its_folder(name, tmp_path):
+    (tmp_path / name).write_bytes(b"\x08\x01\x12\x3f" * 20)
+    (tmp_path / "model.ckpt-5.index").touch()
+    for path in (tmp_path / name, tmp_path):
+        with pytest.raises(tk.FormatError, match="TensorFlow"):
+            tk.load(path)
+
+
+def test_what_a_failed_save_leaves_is_named():
+    with pytest.raises((AttributeError, pickle.PicklingError)):
+        torch.save({"w": torch.ones(2), "hook": lambda: None}, failed := io.BytesIO())
+    for data in (failed.getvalue(), zipped({"version": b"3\n"})):
+        with pytest.raises(tk.CorruptError, match=r"torch\.save leaves when it fails") as caught:
+            tk.loads(data)
+        assert "Fetch" not in str(caught.value)
+
+
 def test_a_file_of_zeros_is_damaged():
     with pytest.raises(tk.CorruptError, match="zeros"):
         tk.loads(bytes(4096))
@@ -106,7 +132,10 @@ def test_the_command_for_an_unpacked_checkpoint_mends_it(tmp_path):
         tk.load(tmp_path / "it's here" / "archive")
     _, *arguments = shlex.split(str(caught.value).split("`")[1])
     subprocess.run([sys.executable, *arguments], cwd=tmp_path, check=True)
-    assert_same(tk.load(tmp_path / "model.pt"), weights())
+    assert_same(torch.load(arguments[-2]), weights())
+    with pytest.raises(tk.FormatError) as caught:
+        tk.load(tmp_path / "it's here" / "archive")
+    assert not os.path.exists(shlex.split(str(caught.value).split("`")[1])[-2])
 
 
 def test_the_index_of_a_distributed_checkpoint_stands_for_its_folder(tmp_path, monkeypatch):

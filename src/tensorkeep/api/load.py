@@ -71,6 +71,8 @@ def load(
         with document, collector_paused():
             if not trust.for_stock_caller:
                 warn_of_piece(document)
+            if verify and not only:
+                document.verify_files()
             tree = select(document.tree, only=only).tree
             return realize(
                 narrow(tree, verify=verify) if only and not mmap else tree,

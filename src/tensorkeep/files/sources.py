@@ -88,6 +88,10 @@ class Source:
     def found_checksums(self, offset: int, data: bytes) -> None:
         """Hear that `data`, read at `offset`, would change with any other part of the file."""
 
+    def verify(self) -> bool:
+        """Raise if a checksum of the whole is wrong. Return whether there is one."""
+        return False
+
     def close(self) -> None:
         self.closed = True
 

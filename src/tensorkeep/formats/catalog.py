@@ -6,6 +6,7 @@ package may leave out the folders of the others.
 
 from __future__ import annotations
 
+import errno
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -31,7 +32,7 @@ class Bytes(NamedTuple):
 
     start: bytes
     is_sure: bool = True  # or else the module's `matches(head, source)` decides
-    suffix: str = ""  # of a file that is worth that closer look however it begins
+    near_end: bytes = b""  # earns that closer look too, for a format that survives a lost start
 
 
 class Members(NamedTuple):
@@ -109,8 +110,10 @@ class Format:
         begins = re.match(mark.start, head, re.DOTALL) is not None
         if isinstance(mark, Members) or mark.is_sure:
             return begins
-        is_named = bool(mark.suffix) and source.name.endswith(mark.suffix)
-        return (begins or is_named) and bool(self.reader.matches(head, source))
+        is_worth_a_read = source.name.endswith(self.suffixes) or not source.slow
+        if mark.near_end and is_worth_a_read and not begins:
+            begins = mark.near_end in source.peek(max(source.size - HEAD, 0), HEAD)
+        return begins and bool(self.reader.matches(head, source))
 
     def list_members(self, source: Source, options: ReadOptions) -> Any:
         """The listing of the zip or tar around this format, with its `telling_names`."""
@@ -229,7 +232,8 @@ TAR_ARCHIVE = Format(
     suffixes=(".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".nemo"),
 )
 TKA = Format(
-    "tka", "a tensorkeep archive", Bytes(rb"\x89TKA|.{8}\x89TKF", is_sure=False, suffix=".tka"),
+    "tka", "a tensorkeep archive",
+    Bytes(rb"\x89TKA|.{8}\x89TKF", is_sure=False, near_end=b"\x89TKF"),
     "archiving.tka.archive", suffixes=(".tka",),
 )
 
@@ -274,6 +278,16 @@ TABLE = (
     *SETS, ZERO_RUN, MODEL_FOLDER,
 )
 # fmt: on
+
+
+def head_of(source: Source) -> bytes:
+    """The bytes by which a file is recognised. Our archives can do without their first sector."""
+    try:
+        return source.peek(0, HEAD)
+    except OSError as error:
+        if error.errno == errno.EIO and TKA.matches(lost := bytes(HEAD), source):
+            return lost
+        raise
 
 
 def format_of(head: bytes, source: Source, among: Iterable[Format] = TABLE) -> Format | None:

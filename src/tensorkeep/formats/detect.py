@@ -14,7 +14,7 @@ from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import base_name
 from tensorkeep.files.sources import Source, StreamSource
 from tensorkeep.formats import catalog
-from tensorkeep.formats.catalog import HEAD, Members
+from tensorkeep.formats.catalog import Members
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.single_piece import piece_note
 
@@ -53,7 +53,7 @@ def read_file(source: Source, options: ReadOptions) -> Document | Folder:
 
 
 def _read_by_mark(source: Source, options: ReadOptions) -> Document | Folder:
-    head = _head_of(source)
+    head = _require_head(source)
     listings: dict[str, Any] = {}  # formats that share a container share its listing
     content: Document | Folder | None
     for format in catalog.TABLE:
@@ -63,15 +63,13 @@ def _read_by_mark(source: Source, options: ReadOptions) -> Document | Folder:
             if mark.lister not in listings:
                 listings[mark.lister] = format.list_members(source, options)
             listed = listings[mark.lister]
-            content = (
-                format.reader.read_listing(listed, options)
-                if mark.fits(listed.telling_names)
-                else None
-            )
+            if not mark.fits(listed.telling_names):
+                continue
+            content = format.reader.read_listing(listed, options)
         elif format is catalog.INDEX:
-            is_named_by_caller = not (options.is_part or options.codecs)
-            read_shard = partial(_read_part, options=options)
-            content = format.reader.read_index(source, read_shard) if is_named_by_caller else None
+            if options.is_part or options.codecs:
+                continue
+            content = format.reader.read_index(source, partial(_read_part, options=options))
         else:
             content = format.read(source, options)
         if content is not None:
@@ -81,8 +79,8 @@ def _read_by_mark(source: Source, options: ReadOptions) -> Document | Folder:
     raise other_file(head, source)
 
 
-def _head_of(source: Source) -> bytes:
-    if head := source.peek(0, HEAD):
+def _require_head(source: Source) -> bytes:
+    if head := catalog.head_of(source):
         return head
     if isinstance(source, StreamSource):
         raise EmptyFileError(

@@ -12,7 +12,14 @@ from tensorkeep.core.limits import Budget
 from tensorkeep.core.tensors.storage import LostStorage, Storage
 from tensorkeep.core.tree.nodes import Node, Table, is_tensor
 from tensorkeep.core.tree.paths import paths_by_storage, walk
-from tensorkeep.errors import FETCH_OR_RECOVER, CorruptError, FormatError, TensorkeepError, listing
+from tensorkeep.errors import (
+    FETCH_OR_RECOVER,
+    CorruptError,
+    FormatError,
+    TensorkeepError,
+    about,
+    listing,
+)
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import StorageOptions
 from tensorkeep.files.sources import Source
@@ -134,6 +141,13 @@ class Document:
         for storage in self.table.by_storage():
             if type(storage) is LostStorage:
                 raise CorruptError(storage.cause, FETCH_OR_RECOVER, paths=self._paths_on(storage))
+
+    def verify_files(self) -> None:
+        """Before all is read: a format without checksums may lie in a zip, which has one."""
+        for source in () if self.checksummed else self.sources:
+            if not source.checksummed:
+                with about(source.name):
+                    source.verify()
 
     def absorb(self, part: Document, name: str) -> None:
         """Take over all of the file `name` but its tree, which the caller puts into this one's."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib import import_module
+from itertools import count, filterfalse
 
 from zlib_ng import zlib_ng
 
@@ -153,10 +155,13 @@ def likely_checkpoints(names: Iterable[str]) -> list[str]:
 
 
 def other_folder(path: str, names: list[str]) -> FormatError:
-    if "data.pkl" in names:
+    if "data.pkl" in names and os.path.isdir(path):
+        folder = os.path.abspath(path)
+        new = (f"{folder}-{number}.pt" for number in count(1))  # the command would overwrite
+        arguments = shlex.join([next(filterfalse(os.path.lexists, new)), folder])
         return FormatError(
             "it is a folder that holds an unpacked checkpoint",
-            f"Pack it again with `python -m zipfile -c model.pt {shlex.quote(path)}`",
+            f"Pack it again with `python -m zipfile -c {arguments}`",
         )
     likely = likely_checkpoints(n for n in names if not n.endswith((".index", ".meta")))
     if not likely and any(map(_TENSORFLOW_NAME.fullmatch, names)):

@@ -323,7 +323,7 @@ def _rank(document: Document | None) -> int:
 
 def _is_compressed_data(source: Source, is_marked: bool) -> bool:
     """Whether a large compressed file begins as no checkpoint, or as a tar of many other files."""
-    if source.size <= _SAMPLE or not (codec := codec_of(source.peek(0, HEAD))):
+    if source.size <= _SAMPLE or not (codec := codec_of(catalog.head_of(source))):
         return False
     if not is_marked:
         return True
@@ -379,7 +379,7 @@ def no_checkpoint(archive: Archive) -> FormatError:
 
 def _is_marked(source: Source) -> bool:
     """Whether the file says what format it is, so that a failure to read it means damage."""
-    head = source.peek(0, HEAD)
+    head = catalog.head_of(source)
     if codec := codec_of(head):
         head = peek_content(source, codec, HEAD)
     return bool(_PICKLE_MARK.match(head) or catalog.format_of(head, source, _MARKED))

@@ -50,6 +50,7 @@ class Rewrite(ExitStack):
     def read(self, src: Place) -> Document:
         """Open a source, until the new checkpoint is written."""
         document = self.enter_context(open_document(src, self._options))
+        document.verify_files()
         self._documents.append(document)
         self.notes += document.passed_over_notes
         return document

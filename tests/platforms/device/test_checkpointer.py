@@ -5,22 +5,25 @@ import os
 
 import pytest
 import torch
-from torch import nn
 
 import tensorkeep as tk
 from tests.platforms.device.support import (
     KINDS,
     MIB,
+    Average,
     copy_later,
     costs,
     counters,
+    holding,
+    job,
     needs_simulation,
     needs_two_gpus,
     numbers,
     other_stream,
     run_with_device,
+    train,
+    views,
 )
-from tests.platforms.device.test_transfers import holding, views
 from tests.support import ROOT, assert_same, needs_cuda
 
 pytestmark = needs_cuda
@@ -32,18 +35,6 @@ def saved(folder, **objects):
     with tk.Checkpointer(folder) as checkpointer:
         checkpointer.save(1, **objects)
     return tk.Checkpointer(folder)
-
-
-def train(model, optimizer, steps):
-    for step in steps:
-        for parameter in model.parameters():  # autograd does not run on the simulated device
-            parameter.grad = parameter.detach() * step
-        optimizer.step()
-
-
-def job(device, width=4, **options):
-    model = nn.Sequential(*(nn.Linear(width, width) for _ in range(4))).to(device)
-    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), **options)}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -167,17 +158,6 @@ def test_a_run_moves_to_a_machine_without_its_device(tmp_path, monkeypatch, kind
     values = checkpointer.restore(**job(here), average=average).values
     assert_same([average.value, *values["best"]], [numbers(3).to(here), numbers(2).to(here)])
     assert torch.equal(module.get_rng_state(0), wanted)
-
-
-class Average:
-    def __init__(self, value):
-        self.value = value
-
-    def state_dict(self):
-        return {"value": self.value}
-
-    def load_state_dict(self, state):
-        self.value = state["value"]
 
 
 @needs_simulation

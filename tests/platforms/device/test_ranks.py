@@ -19,13 +19,15 @@ import tensorkeep as tk
 from tensorkeep.distributed import objects as sending
 from tests.platforms.device.support import (
     MIB,
+    Average,
     costs,
     counters,
+    job,
     needs_two_gpus,
     numbers,
     run_with_device,
+    train,
 )
-from tests.platforms.device.test_checkpointer import Average, job, train
 from tests.support import assert_same, needs_cuda
 
 pytestmark = [needs_cuda, needs_two_gpus]

@@ -7,7 +7,6 @@ import zipfile
 
 import pytest
 import torch
-from torch import nn
 
 import tensorkeep as tk
 from tensorkeep.distributed import Reader, Writer
@@ -20,11 +19,13 @@ from tests.platforms.device.support import (
     copy_later,
     costs,
     counters,
+    holding,
     needs_simulation,
     needs_two_gpus,
     numbers,
     other_stream,
     synchronize,
+    views,
 )
 from tests.support import assert_same, bits, needs_cuda, stock_dumps, stock_loads, storage_id
 
@@ -35,29 +36,6 @@ pytestmark = needs_cuda
 def small_batches(monkeypatch):
     """So that small tensors go round the ring many times."""
     monkeypatch.setattr(transfers, "BATCH", 4096)
-
-
-def views(device):
-    base, small = numbers(300 * 200).view(300, 200).to(device), numbers(24).view(4, 6).to(device)
-    return {
-        "rows": base[10:20],
-        "column": base[:, 7],
-        "strided": numbers(90_000, 1).view(300, 300).to(device)[::3, ::5],
-        "small": small,
-        "transposed": small.t(),
-        "expanded": small[0].expand(9, 6),
-        "empty": torch.empty(0, 3, device=device),
-        "scalar": torch.tensor(3.0).to(device),
-        "odd": (numbers(7) > 0).to(device),
-        "half": numbers(5001).bfloat16().to(device),
-        "conjugate": numbers(8).view(torch.cfloat).to(device).conj(),
-        "parameter": nn.Parameter(numbers(3).to(device)),
-        "on the host": numbers(3000),
-    }
-
-
-def holding(tensors):
-    return nn.ParameterList(nn.Parameter(tensor, requires_grad=False) for tensor in tensors)
 
 
 @pytest.mark.usefixtures("small_batches")

@@ -215,10 +215,13 @@ class MemberSource(Source):
         self.archive: str | None = folder.archive
         self.folder, self.stored_size = folder, inner.stored_size
         self.checksummed = folder.contents.members[member].checksummed
-        self.verify = partial(folder.contents.verify, member)
+        self._verify = partial(folder.contents.verify, member)
         self.workers, self.request_bytes = inner.workers, inner.request_bytes
         self.slow, self.gap_bytes = inner.slow, inner.gap_bytes
         self._inner, self._release = inner, hold()
+
+    def verify(self) -> bool:
+        return self._verify()
 
     def close(self) -> None:
         super().close()

@@ -14,7 +14,7 @@ from tensorkeep.files import places, urls
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.files.sources import Source
-from tensorkeep.formats.catalog import ARCHIVES, HEAD, format_of
+from tensorkeep.formats.catalog import ARCHIVES, HEAD, format_of, head_of
 from tensorkeep.formats.document import ReadOptions
 from tensorkeep.formats.folders import RecordingFolder
 from tensorkeep.interop.archives.folder import ArchiveFolder
@@ -134,7 +134,7 @@ def _splits_of_url(url: str) -> list[tuple[str, list[str]]]:
 def open_archive(source: Source) -> ArchiveFolder | None:
     """The folder that a file is, compressed or not. `source` is closed with it, or at once."""
     try:
-        checksummed, damage, head = False, None, source.peek(0, HEAD)
+        checksummed, damage, head = False, None, head_of(source)
         if (codec := codec_of(head)) and format_of(
             head := peek_content(source, codec, HEAD), source, ARCHIVES
         ):

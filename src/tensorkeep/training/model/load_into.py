@@ -59,6 +59,7 @@ def load_into(
     if isinstance(f, Mapping | Module) or hasattr(f, "pickled"):
         return loading.run(f, key)
     with open_document(f, ReadOptions(storage_options=storage_options)) as document:
+        document.verify_files()
         try:
             return loading.run(document.tree, key, document)
         except (MismatchError, UnsafeError) as error:
