@@ -53,7 +53,7 @@ def load_into(
     """
     if not isinstance(model, Module):
         raise UsageError(f"load_into takes the model first, not a {type(model).__name__}")
-    loading = Loading(
+    loading = ModelLoading(
         model, strict=strict, rename=rename, ignore=ignore, device=device, allow=allow
     )
     if isinstance(f, Mapping | Module) or hasattr(f, "pickled"):
@@ -68,7 +68,7 @@ def load_into(
             raise
 
 
-class Loading:
+class ModelLoading:
     """One load in two steps, so that a caller can check several objects before it changes any."""
 
     def __init__(

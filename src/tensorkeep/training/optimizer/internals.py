@@ -73,7 +73,7 @@ def tensors_in(state: Any) -> Iterator[tuple[str, torch.Tensor]]:
             yield ".".join(names), value
 
 
-class Snapshot:
+class OptimizerBackup:
     """What an optimizer's attributes and containers hold now. No tensor is copied."""
 
     def __init__(self, optimizer: Optimizer) -> None:

@@ -39,7 +39,7 @@ _NEEDED_STATE = {
     "RMSprop": ("step", "square_avg"),
     "Rprop": ("step", "prev", "step_size"),
 }
-Group = dict[str, Any]
+ParamGroup = dict[str, Any]
 _Shapes = dict[str, list[int]]  # by their paths in one parameter's state
 # These choose how a step is computed, and not what it computes.
 _IMPLEMENTATION_SETTINGS = frozenset({"fused", "foreach", "capturable", "differentiable"})
@@ -275,7 +275,7 @@ def _shapes(state: Any) -> _Shapes:
 
 def merge_groups(
     optimizer: Optimizer, saved: Mapping[str, Any], pairs: Mapping[LiveMember, SavedMember]
-) -> tuple[list[Group], list[str]]:
+) -> tuple[list[ParamGroup], list[str]]:
     """The settings for each live group, and the names of those that stay though they differ.
 
     A group takes the settings of the saved group that its parameters came from. Where groups were
@@ -314,7 +314,7 @@ def merge_groups(
     return merged, kept
 
 
-def check_settings(optimizer: Optimizer, groups: list[Group]) -> None:
+def check_settings(optimizer: Optimizer, groups: list[ParamGroup]) -> None:
     """Refuse the settings of another class of optimizer."""
     for live, group in zip(optimizer.param_groups, groups, strict=True):
         needed = [key for key in live if key in _defaults(optimizer) and key not in _LATER_SETTINGS]
@@ -327,7 +327,7 @@ def _defaults(optimizer: Optimizer) -> Mapping[str, Any]:
     return getattr(optimizer, "defaults", None) or {}
 
 
-def _agree(key: str, groups: list[Group]) -> bool:
+def _agree(key: str, groups: list[ParamGroup]) -> bool:
     values = [group.get(key, _ABSENT) for group in groups]
     values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
     return all(value is values[0] or value == values[0] for value in values)

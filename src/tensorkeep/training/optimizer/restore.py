@@ -18,7 +18,7 @@ from tensorkeep.training.live.tensors import Placeholders, allowed_for
 from tensorkeep.training.optimizer.internals import (
     POST_HOOKS,
     PRE_HOOKS,
-    Snapshot,
+    OptimizerBackup,
     has_own_load,
     innermost,
     is_from_torch,
@@ -145,8 +145,8 @@ class OptimizerLoading:
         ready = {**copy.deepcopy(rest), "state": self._merged_state(), "param_groups": groups}
         if self.can_refuse_late:
             self._converter.fill()  # new tensors, whose values its code may read
-        with _undone_on_failure(self._optimizer) as snapshot:
-            lacking = _load_prepared(self._optimizer, ready, snapshot.optimizers)
+        with _undone_on_failure(self._optimizer) as backup:
+            lacking = _load_prepared(self._optimizer, ready, backup.optimizers)
             self._converter.fill()  # its present tensors, once nothing can refuse
         return OptimizerReport(
             matched_by=matching.matched_by,
@@ -287,12 +287,12 @@ def _load_prepared(
 
 
 @contextmanager
-def _undone_on_failure(optimizer: Optimizer) -> Iterator[Snapshot]:
-    snapshot = Snapshot(optimizer)
+def _undone_on_failure(optimizer: Optimizer) -> Iterator[OptimizerBackup]:
+    backup = OptimizerBackup(optimizer)
     try:
-        yield snapshot
+        yield backup
     except BaseException as error:
-        snapshot.restore()
+        backup.restore()
         kind = type(optimizer).__name__
         if isinstance(error, KeyError):
             cause = f"this is not the state of {kind}: it lacks {error!s:.200}"

@@ -20,8 +20,8 @@ from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import MismatchError, TensorkeepError, listing
 from tensorkeep.formats.document import Document
 from tensorkeep.training.live.tensors import read
-from tensorkeep.training.model.load_into import Loading
-from tensorkeep.training.optimizer.internals import Snapshot, live_parameters
+from tensorkeep.training.model.load_into import ModelLoading
+from tensorkeep.training.optimizer.internals import OptimizerBackup, live_parameters
 from tensorkeep.training.optimizer.restore import OptimizerLoading
 from tensorkeep.training.reports import LoadReport, OptimizerReport
 from tensorkeep.training.stores.data_loader import is_stateful_loader, restore_loader, unwrap_loader
@@ -52,7 +52,7 @@ class Restoring:
         self._allow = allow
         self._relocation = relocation
         self._strict = strict
-        self._loadings: dict[str, Loading | OptimizerLoading] = {}
+        self._loadings: dict[str, ModelLoading | OptimizerLoading] = {}
         self.absent = [name for name in objects if name not in saved]
         self.left_out = [name for name in saved if name not in objects]
         self.reports: dict[str, LoadReport | OptimizerReport] = {}
@@ -93,7 +93,9 @@ class Restoring:
                         "other values"
                     )
                 optional = [*self.base[name], *others]
-                loading = Loading(model, strict=self._strict, allow=self._allow, optional=optional)
+                loading = ModelLoading(
+                    model, strict=self._strict, allow=self._allow, optional=optional
+                )
                 undo.callback(loading.undo)
                 loading.check(state, "", self._document)
             self._loadings[name] = loading
@@ -160,7 +162,7 @@ class _Backup:
         self._obj = obj
         self._attributes = dict(_attributes(obj))
         held = (obj, *self._attributes.values())
-        self._optimizers = [Snapshot(each) for each in held if isinstance(each, Optimizer)]
+        self._optimizers = [OptimizerBackup(each) for each in held if isinstance(each, Optimizer)]
         self._state: Any = None
         if isinstance(obj, torch.Generator):
             self._state = obj.get_state()
