@@ -83,17 +83,17 @@ def test_torchao_optimizers(name, dtype, tmp_path):
         assert_resumes_as_stock(build, tmp_path)
 
 
-def test_low_bit_state_is_overwritten_in_place():
+def test_low_bit_state_is_copied():
     kind = pytest.importorskip("torchao.optim").AdamW8bit
     source, model = network(), network()
     old, new = kind(source.parameters()), kind(model.parameters())
     with torch.compiler.set_stance("force_eager"):
         train(source, old, 0)
         train(model, new, 1)
-    moment = new.state[model[0].weight]["exp_avg"]
     tk.restore_optimizer(new, old.state_dict())
-    assert new.state[model[0].weight]["exp_avg"] is moment
-    assert torch.equal(moment.dequantize(), old.state[source[0].weight]["exp_avg"].dequantize())
+    moment, saved = new.state[model[0].weight]["exp_avg"], old.state[source[0].weight]["exp_avg"]
+    assert torch.equal(moment.dequantize(), saved.dequantize())
+    assert moment.codes.data_ptr() != saved.codes.data_ptr()
 
 
 @pytest.mark.parametrize("name", ["AdamW8bit", "AdamW32bit", "Lion8bit"])

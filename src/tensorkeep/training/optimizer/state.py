@@ -21,7 +21,6 @@ from tensorkeep.training.live.tensors import (
     can_have_placeholder,
     duplicate,
     inner_tensors,
-    is_custom,
     read,
 )
 from tensorkeep.training.optimizer.internals import (
@@ -135,10 +134,6 @@ class StateConverter:
                 free = torch.empty_like(template, dtype=dtype, device=device)
             self._copies.append((free, source))
             return free
-        is_wrapper = is_custom(tensor) and not is_strided(tensor)
-        if is_wrapper and free is not None and layout(free) == layout(tensor):
-            self._copies += zip(inner_tensors(free), inner_tensors(tensor), strict=True)
-            return free
         made = duplicate(tensor, device)
         return made if made.dtype == dtype else made.to(dtype)
 
@@ -208,8 +203,8 @@ def _template_for(key: str, state: torch.Tensor, parameter: torch.Tensor) -> tor
 
 def _can_hold(free: torch.Tensor, template: torch.Tensor, dtype: torch.dtype) -> bool:
     if is_dtensor(template):
-        return layout(free) == layout(template, dtype)
-    return layout(free) == layout(torch.empty_like(template, dtype=dtype, device="meta"))
+        return _layout(free) == _layout(template, dtype)
+    return _layout(free) == _layout(torch.empty_like(template, dtype=dtype, device="meta"))
 
 
 class FreeTensors:
@@ -240,20 +235,16 @@ class FreeTensors:
         if any(self._uses[start] > 1 or start[0] in self._model for start in starts):
             return False
         # A state dict in memory may hold the optimizer's own tensors, perhaps in another order.
-        is_its_own_source = starts == _starts(source) and layout(tensor) == layout(source)
+        is_its_own_source = starts == _starts(source) and _layout(tensor) == _layout(source)
         return is_its_own_source or self._sources.isdisjoint(storage for storage, _ in starts)
 
 
-def layout(tensor: Any, dtype: torch.dtype | None = None) -> object:
+def _layout(tensor: Any, dtype: torch.dtype | None = None) -> object:
     """Equal for two tensors if copying the one's memory into the other's is all that it takes."""
     facts = [type(tensor), tensor.shape, dtype or tensor.dtype]
     if is_dtensor(tensor):
         return [*facts, tensor.device_mesh, tensor.placements]
-    if is_strided(tensor):
-        return [*facts, tensor.stride()]
-    if not hasattr(tensor, "__tensor_flatten__"):
-        return object()
-    return [*facts, tensor.__tensor_flatten__(), [layout(each) for each in inner_tensors(tensor)]]
+    return [*facts, tensor.stride()] if is_strided(tensor) else object()
 
 
 def _starts(tensor: torch.Tensor) -> list[tuple[int, int]]:
