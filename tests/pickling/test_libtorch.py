@@ -75,7 +75,7 @@ def test_a_state_dict_loads_there_with_its_sharing(peer, tmp_path):
     net = classes.Net()
     state = net.state_dict()
     torch.save(state, tmp_path / "stock")
-    with pytest.warns(tk.TensorkeepWarning, match="'_metadata' of the object"):
+    with pytest.warns(tk.TensorkeepWarning, match="`_metadata`"):
         tk.save(state, tmp_path / "ours", target="libtorch")
     stock, ours = peer("echo", tmp_path / "stock", tmp_path / "ours")
     assert stock.startswith("error")
@@ -139,11 +139,12 @@ def test_cycles_are_refused_and_sharing_is_not():
         tk.dumps([left, right], target="libtorch")
 
 
-def test_a_loss_of_attributes_is_stated(peer, tmp_path):
+def test_attributes_are_not_lost(peer, tmp_path):
     weight = torch.nn.Parameter(torch.ones(2))
     weight.note = {"any thing"}
-    with pytest.warns(tk.TensorkeepWarning, match="'note' of 'w'"):
+    with pytest.raises(tk.UnsavableError, match="'w' would lose its attributes 'note'"):
         tk.save({"w": weight}, tmp_path / "f", target="libtorch")
+    del weight.note
+    tk.save({"w": weight}, tmp_path / "f", target="libtorch")
     assert peer("echo", tmp_path / "f") == ["ok w=w"]
     assert tk.load(tmp_path / "f.echo")["w"].requires_grad
-    assert weight.note

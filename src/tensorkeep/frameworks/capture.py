@@ -15,8 +15,7 @@ from tensorkeep.core.limits import Budget
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import Composite, Tensor, without_array_form
 from tensorkeep.core.tree.copier import DESCEND, Copier, Steps
-from tensorkeep.core.tree.nodes import Call, Global, Node, PlainData, Unsavable
-from tensorkeep.core.tree.opaque import Opaque
+from tensorkeep.core.tree.nodes import Call, Global, Inert, Node, PlainData, Unsavable
 from tensorkeep.errors import TensorkeepError
 from tensorkeep.frameworks.stand_ins import StandIn
 from tensorkeep.pickling.containers import Containers
@@ -83,7 +82,7 @@ class _Capture(Copier):
         kind = type(node)
         if kind in _NODES:
             return (yield from super().branch(node))
-        if kind is Opaque and node.pickled.how != "reference":
+        if issubclass(kind, Inert) and node.pickled.how != "reference":
             from tensorkeep.pickling.numpy_arrays import as_array
 
             call = yield from self.refill(node, node.pickled)
@@ -112,7 +111,7 @@ class _Capture(Copier):
     def _describe(self, obj: Any) -> Node:
         """A node for `obj`, whose parts are still live objects."""
         kind = type(obj)
-        if kind is Opaque:
+        if issubclass(kind, Inert):
             return obj.pickled.callee
         if issubclass(kind, StandIn):
             return obj._saved_as_()
@@ -146,25 +145,24 @@ class _Capture(Copier):
             return self.copies[id(obj)]
         made: Node = _first_unsavable(callee, args)
         if made is None and live.how == "call":
-            made = self._node_for(obj, callee, args)
+            try:
+                made = self._interpreter.call(callee, "call", args)
+            except TensorkeepError:
+                raise
+            except (LookupError, TypeError, ValueError) as error:  # a reader would refuse it too
+                made = Unsavable(error)
+        if (
+            type(made) in (Tensor, Composite)
+            and self._torch
+            and (fault := self._torch.fault(obj, made))
+        ):
+            made = Unsavable(ValueError(fault))
         has_more = live.items or live.entries or live.state is not None
         if made is None or (has_more and type(made) not in (Call, Unsavable)):
             made = Call(callee, live.how, args)
         self.copies[id(obj)] = made
         if type(made) is Call and (has_more or made.how != "subclass"):
             yield from self.fill(made, live)
-        return made
-
-    def _node_for(self, obj: Any, callee: Node, args: tuple[Node, ...]) -> Node:
-        """What a reader makes of the call. If it would refuse it, the object is unsavable."""
-        try:
-            made = self._interpreter.call(callee, "call", args)
-        except TensorkeepError:
-            raise
-        except (LookupError, TypeError, ValueError) as error:
-            return Unsavable(error)
-        if self._torch and (fault := self._torch.fault(obj, made)):
-            return Unsavable(ValueError(fault))
         return made
 
 

@@ -21,8 +21,7 @@ from dataclasses import is_dataclass
 from functools import cache, cached_property, reduce
 from typing import IO, Any, NamedTuple, NoReturn
 
-from tensorkeep.core.tree.nodes import CLASS_HELPERS, Call, Global, Table
-from tensorkeep.core.tree.opaque import Opaque, allow_advice
+from tensorkeep.core.tree.nodes import CLASS_HELPERS, Call, Global, Inert, Table
 from tensorkeep.errors import (
     CorruptError,
     OpaqueWarning,
@@ -98,6 +97,8 @@ class Trust:
         if self._refuses:
             _refuse(names)
         elif names:
+            from tensorkeep.core.tree.opaque import allow_advice
+
             how = "To get the real objects, pass {} in allow=[...]"
             advice = allow_advice(names, how) if python else ""
             warnings.warn(
@@ -133,6 +134,8 @@ def _is_set(variable: str) -> bool:
 
 def _refuse(names: Collection[str]) -> None:
     if names:
+        from tensorkeep.core.tree.opaque import allow_advice
+
         how = "If you trust {}, use allow=[...] or torch.serialization.add_safe_globals"
         raise UnsafeError(
             f"with weights_only=True, it cannot use {listing(names, 1000)}",
@@ -319,7 +322,7 @@ class Gate:
         if found is REFUSED:
             if self.is_foreign(name):
                 self.opaque_names[str(name)] = None
-            return Opaque(Call(name, "reference"))
+            return _inert(Call(name, "reference"))
         return found
 
     def create(self, name: Global | None, call: Call) -> tuple[Any, Constructor | None]:
@@ -340,7 +343,7 @@ class Gate:
             if made is not REFUSED:
                 return made
             made = self._create_foreign(name, call)
-        if not (type(made) is Opaque and made.pickled is call):
+        if not (issubclass(type(made), Inert) and made.pickled is call):
             self._complete_allowed(made, call)
         return made
 
@@ -378,10 +381,12 @@ class Gate:
         return REFUSED if call.kwargs else constructor.create(*args)
 
     def _complete_ordinary(self, constructor: Constructor, call: Call, made: Any) -> Any:
-        if call.setter or ((call.items or call.entries) and not constructor.container):
+        has_contents = call.items or call.entries
+        if call.setter or (has_contents and not constructor.container):
             return REFUSED
-        self._containers.check_keys(made, [key for key, _ in call.entries])
-        _add_contents(made, call)
+        if has_contents:
+            self._containers.check_keys(made, [key for key, _ in call.entries])
+            _add_contents(made, call)
         if call.state is None:
             return made
         self._containers.pay_for_copies(call.state if type(call.state) is tuple else (call.state,))
@@ -391,7 +396,7 @@ class Gate:
         made = self._create_allowed(name, call)
         if made is REFUSED:
             self.opaque_names[call.name] = None
-            return Opaque(call)
+            return _inert(call)
         return made
 
     def _create_allowed(self, name: Global | None, call: Call) -> Any:
@@ -399,7 +404,7 @@ class Gate:
             target = call.callee if self._permissions.everything else REFUSED
         else:
             target = self._permissions.resolve(name)
-        if target is REFUSED or type(target) is Opaque:
+        if target is REFUSED or issubclass(type(target), Inert):
             return REFUSED
         if call.how in ("subclass", "rebuilt"):
             return _create_tensor(target, call)
@@ -430,6 +435,12 @@ class Gate:
             call.setter(made, call.state)
         elif call.state is not None:
             _set_state(made, call.state)
+
+
+def _inert(call: Call) -> Inert:
+    from tensorkeep.core.tree.opaque import Opaque
+
+    return Opaque(call)
 
 
 def _unless_declined(step: Callable[..., Any], *args: Any) -> Any:

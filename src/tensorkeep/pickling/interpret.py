@@ -92,7 +92,8 @@ class Interpreter:
         call = Call(callee, how, args, kwargs or None)
         self._strings.restore_arguments(call)
         self._record(call)
-        return self._array_or(call) if _is_numpys(call, "_frombuffer") else call
+        may_be_array = type(callee) is Global and callee.name == "_frombuffer"
+        return self._array_or(call) if may_be_array else call
 
     def set_state(self, call: Call, state: Node) -> Node:
         """What the call stands for with that state: itself, or a numpy array."""
@@ -100,10 +101,11 @@ class Interpreter:
             state = self._containers.make(dict, [*call.state.items(), *state.items()])
         call.state = state
         self._strings.restore_state(call)
-        return self._array_or(call) if _is_numpys(call, "_reconstruct") else call
+        may_be_array = type(call.callee) is Global and call.callee.name == "_reconstruct"
+        return self._array_or(call) if may_be_array else call
 
     def _array_or(self, call: Call) -> Node:
-        from tensorkeep.pickling.numpy_arrays import as_array
+        from tensorkeep.pickling.numpy_arrays import as_array  # only for files that have arrays
 
         if array := as_array(call, as_text=self._spells_bytes_as_text):
             self._budget.spend_bytes(array.nbytes)  # many arrays may be made of the same bytes
@@ -165,12 +167,6 @@ class Interpreter:
         return args[0].encode("latin-1")
 
 
-def _is_numpys(call: Call, function: str) -> bool:
-    """Told by the name alone, so that a file without arrays imports no code for them."""
-    callee = call.callee
-    return type(callee) is Global and callee.name == function and callee.module.startswith("numpy.")
-
-
 def _dills_type(*args: Node) -> Node:
     is_known = len(args) == 1 and type(args[0]) is str and args[0] in _DILLS_TYPES
     return Global("builtins", args[0]) if is_known else NotImplemented
@@ -224,8 +220,11 @@ class Python2Strings:
                 call.args = self._as_bytes(call.args, 1 if call.callee in SCALAR else 0)
 
     def restore_state(self, call: Call) -> None:
-        if self._raw and _is_numpys(call, "_reconstruct") and type(call.state) is tuple:
-            call.state = self._as_bytes(call.state, len(call.state) - 1)
+        if self._raw and type(call.state) is tuple:
+            from tensorkeep.pickling.numpy_arrays import RECONSTRUCT, calls
+
+            if calls(call, RECONSTRUCT):
+                call.state = self._as_bytes(call.state, len(call.state) - 1)
 
     def _as_bytes(self, values: tuple[Node, ...], at: int) -> tuple[Node, ...]:
         if len(values) > 8 or not 0 <= at < len(values) or id(values[at]) not in self._raw:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import OrderedDict
+from collections.abc import Collection
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -15,7 +16,7 @@ from tensorkeep.core.tensors.views import Composite, Tensor
 from tensorkeep.core.tree.copier import DESCEND, Copier, Steps
 from tensorkeep.core.tree.nodes import Call, Global, Node, Unsavable
 from tensorkeep.core.tree.paths import walk
-from tensorkeep.errors import TensorkeepWarning, UnsavableError, listing, printable
+from tensorkeep.errors import TensorkeepWarning, UnsavableError, listing
 
 _COMPLEX = Global("builtins", "complex")
 _DEVICE = Global("torch", "device")
@@ -24,7 +25,7 @@ _MOST_NAMED = 8
 
 
 def for_libtorch(tree: Node) -> Node:
-    """The tree with plain dicts and without attributes. A warning states what that loses."""
+    """The tree with plain dicts. Only the versions of a state dict's modules are left out."""
     fitter = _Fitter()
     fitted = fitter.copy(tree)
     if fitter.refused:
@@ -34,16 +35,14 @@ def for_libtorch(tree: Node) -> Node:
             f"libtorch could not read this: {'; '.join(causes[:_MOST_NAMED])}{more}",
             "Convert each to dense tensors, numbers, text, lists, tuples and dicts, or use drop=",
         )
-    if fitter.lost:
-        losses = [f"{names} of {path}" for path, names in _by_path(tree, fitter.lost)]
-        more = f" and {len(losses) - _MOST_NAMED} more" if len(losses) > _MOST_NAMED else ""
-        message = f"libtorch has no place for {', '.join(losses[:_MOST_NAMED])}{more}: left out"
-        if any("_metadata" in names for names in fitter.lost.values()):
-            message += (
-                ". `_metadata` holds the versions of a state dict's modules, and without it a few "
-                "of them restore differently in Python. Pass dict(state) to accept that"
-            )
-        warnings.warn(printable(message), TensorkeepWarning, stacklevel=3)
+    if fitter.lacks_metadata:
+        warnings.warn(
+            "libtorch has no place for a state dict's `_metadata`, so it was left out. It holds "
+            "the versions of modules, and without it a few of them restore differently in Python. "
+            "Pass dict(state) to accept that",
+            TensorkeepWarning,
+            stacklevel=4,
+        )
     return fitted
 
 
@@ -51,7 +50,7 @@ class _Fitter(Copier):
     def __init__(self) -> None:
         super().__init__()
         self.refused: dict[int, str] = {}  # why, by the id of the node
-        self.lost: dict[int, str] = {}  # the names of its attributes
+        self.lacks_metadata = False
         self._open: set[int] = set()
         self._storages: dict[Storage, tuple[Storage, DType]] = {}
 
@@ -85,7 +84,8 @@ class _Fitter(Copier):
                 if type(key) not in _KEYS:
                     self.refused[id(node)] = f"has a key of type {type(key).__name__}"
         if type(node) is OrderedDict:
-            self._note_loss(node, vars(node))
+            self.lacks_metadata |= "_metadata" in vars(node)
+            self._refuse_attributes(node, sorted(vars(node).keys() - {"_metadata"}), "dict(x)")
             copy = self.copies[id(node)] = {}
             for key, value in node.items():
                 copied_key = yield key
@@ -98,7 +98,7 @@ class _Fitter(Copier):
     def contents(self, node: Node) -> Node:
         if type(node) is not Tensor:
             return node
-        self._note_loss(node, node.attributes)
+        self._refuse_attributes(node, node.attributes or (), "x.detach()")
         if node.storage not in self._storages:
             self._storages[node.storage] = (_whole_elements(node.storage, node.dtype), node.dtype)
         storage, dtype = self._storages[node.storage]
@@ -117,9 +117,11 @@ class _Fitter(Copier):
         elif type(value) is int and not -(1 << 63) <= value < 1 << 63:
             self.refused[id(value)] = "is an integer beyond 64 bits"
 
-    def _note_loss(self, node: Node, attributes: dict[str, Any] | None) -> None:
-        if attributes:
-            self.lost[id(node)] = listing(map(str, attributes))
+    def _refuse_attributes(self, node: Node, names: Collection[str], remedy: str) -> None:
+        if names:
+            self.refused[id(node)] = (
+                f"would lose its attributes {listing(map(str, names))} ({remedy} has none)"
+            )
 
 
 def _whole_elements(storage: Storage, dtype: DType) -> Storage:

@@ -21,7 +21,6 @@ from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.core.tensors.storage import MetaStorage, Storage
 from tensorkeep.core.tensors.views import MOST_DIMS, AnyTensor, Composite, Tensor
 from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Node, Table, Unsavable, parts
-from tensorkeep.core.tree.paths import walk
 from tensorkeep.errors import LimitError, UnsavableError
 from tensorkeep.pickling.containers import Containers, are_cheap_keys, hidden_method
 from tensorkeep.pickling.interpret import ENCODE, GETATTR, NEW_WITH_KEYWORDS
@@ -116,6 +115,8 @@ def write_pickle(root: Node, table: Table | None = None, *, protocol: int = 2) -
         _check_limits(pickled, writer.keyed)
         return pickled
     except _Refused as refused:
+        from tensorkeep.core.tree.paths import walk
+
         node, cause = refused.args
         path = next((visit.path for visit in walk(root) if visit.value is node), "")
         way_out = f"Remove it, or leave it out with drop={path!r}" if path else "Remove it"

@@ -6,8 +6,8 @@ import torch
 from torch.nn import Parameter
 
 from tensorkeep.core.tensors.storage import MemoryStorage, MetaStorage, Storage
-from tensorkeep.core.tensors.views import Composite, Tensor
-from tensorkeep.core.tree.nodes import Call, Node, Unsavable, is_tensor
+from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor
+from tensorkeep.core.tree.nodes import Call, Node, Unsavable
 from tensorkeep.files.memory import memory_at
 from tensorkeep.frameworks.torch import FROM_TORCH
 from tensorkeep.frameworks.torch.stock import has_custom_packages
@@ -68,9 +68,9 @@ class TorchCapture:
         return view
 
     @staticmethod
-    def fault(live: object, node: Node) -> str | None:
+    def fault(live: object, node: AnyTensor) -> str | None:
         """Why a load would refuse `node`, which was made of `live`, if there is a reason."""
-        if not (is_tensor(node) and isinstance(live, torch.Tensor)):
+        if not isinstance(live, torch.Tensor):
             return None
         for name, value in vars(live).items():
             if name in (node.attributes or ()) and hides_tensor_method(type(live), name, value):

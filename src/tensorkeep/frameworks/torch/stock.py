@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import serialization
 
-from tensorkeep.core.tree.opaque import Opaque
+from tensorkeep.core.tree.nodes import Inert
 from tensorkeep.errors import UsageError
 from tensorkeep.files.sinks import Sink
 from tensorkeep.frameworks.stand_ins import StandIn
@@ -61,7 +61,7 @@ def _with_guarded_pickler(pickle_module: Any) -> Any:
 
     class Pickler(pickle_module.Pickler):  # type: ignore[misc]
         def reducer_override(self, obj: object) -> Any:
-            if issubclass(type(obj), Opaque | StandIn):
+            if issubclass(type(obj), Inert | StandIn):
                 raise UsageError(
                     f"{obj!r} needs the zip format, the standard pickle module and protocol 2 or "
                     "later",
