@@ -19,7 +19,7 @@ SOURCE = f"{Path(tensorkeep.__file__).parent}/"
 STAGES = {
     "importing on first use": ["<frozen importlib"],
     "checking the output": ["tools/compare"],
-    "the temporary file and its rename": ["files/atomic", "files/temporary"],
+    "the temporary file and its rename": ["files/commit", "files/temporary"],
     "writing the bytes": ["files/output"],
     "capturing the objects": ["frameworks/capture"],
     "writing the pickle": ["pickling/writer"],

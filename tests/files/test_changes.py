@@ -1,6 +1,7 @@
 """A checkpoint stays readable when its file is touched, and refuses when it is rewritten."""
 
 import os
+import time
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from safetensors.torch import save as safetensors_bytes
 
 import tensorkeep as tk
 from tensorkeep.files import system
-from tests.support import stock_dumps
+from tests.support import needs_posix, stock_dumps
 
 WRITERS = {
     "zip": stock_dumps,
@@ -40,16 +41,36 @@ def test_the_whole_content_is_known_to_be_the_same_or_not(kind, size, tmp_path):
             checkpoint.tensors["a"][:1].numpy()
 
 
-def test_a_large_file_without_checksums_is_judged_by_its_end(tmp_path):
-    (path := tmp_path / "model").write_bytes(safetensors_bytes(state(9000)))
+@pytest.mark.parametrize("kind", ["safetensors", "legacy"])
+@pytest.mark.parametrize("keeps_time", [False, pytest.param(True, marks=needs_posix)])
+def test_a_large_file_without_checksums_never_gives_two_versions(kind, keeps_time, tmp_path):
+    (path := tmp_path / "model").write_bytes(WRITERS[kind](state(9000)))
+    os.utime(path, (2, 2) if keeps_time else (1, 1))
+    time.sleep(0.02)  # until the file system's clock has ticked
     with tk.open(path) as checkpoint:
-        os.utime(path, (1, 1))
-        with pytest.warns(tk.TensorkeepWarning, match="time has changed") as caught:
-            assert [tensor.numpy().sum() for tensor in checkpoint.tree.values()] == [9000, 9000]
-        assert len(caught) == 1
-        rewrite(path, safetensors_bytes(state(9000, last=2.0)))
+        assert checkpoint.tensors["b"].numpy().sum() == 9000
+        with open(path, "r+b") as file:
+            file.seek(path.stat().st_size // 4)
+            file.write(bytes(8))
+        os.utime(path, (2, 2))
         with pytest.raises(tk.CorruptError, match="has changed since"):
             checkpoint.tensors["a"].numpy()
+
+
+@needs_posix
+def test_a_file_stays_readable_through_all_that_is_no_write(tmp_path):
+    (path := tmp_path / "model").write_bytes(safetensors_bytes(state(9000)))
+    with tk.open(path) as checkpoint:
+        for change in (
+            lambda: path.chmod(0o600),
+            lambda: os.link(path, tmp_path / "backup"),
+            lambda: path.rename(tmp_path / "moved"),
+            lambda: tk.save({}, tmp_path / "moved"),
+            (tmp_path / "backup").unlink,
+        ):
+            time.sleep(0.01)
+            change()
+            assert checkpoint.tensors["a"].numpy().sum() == 9000
 
 
 def test_shards_that_hold_no_descriptor(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import json
 import re
 import threading
 from contextlib import nullcontext
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import tensorkeep as tk
-from tensorkeep.files import places, threads
+from tensorkeep.files import places
 from tensorkeep.remote.s3 import Upload, part_size, parts_in_flight
 from tests.servers import Reply
 from tests.support import assert_same, needs_linux, run_python, stock_loads
@@ -88,10 +89,11 @@ def test_parts_of_an_unknown_total_are_equal_up_to_the_last_that_s3_takes(monkey
         return {"UploadId": "id", "ETag": "tag"}
 
     monkeypatch.setattr("tensorkeep.remote.s3._PART", 1)
-    monkeypatch.setattr(threads, "start", lambda work: None)  # as at the interpreter's exit
+    monkeypatch.setattr("_thread.start_new_thread", Mock(side_effect=RuntimeError))  # as at exit
     sizes, sink = [], Upload("a.pt", request, nullcontext, 3)
     sink.write(memoryview(bytes(29_999)))
-    sink.commit()
+    sink.send_parts()
+    sink.commit({})
     assert sizes == [0, *[3] * 9_999, 2, 0]
     with pytest.raises(OSError, match="Raise default_block_size"):
         Upload("a.pt", request, nullcontext, 3).write(memoryview(bytes(30_001)))
@@ -106,7 +108,8 @@ def test_four_parts_of_200_gib_are_in_flight_at_once():
     meeting, sink = threading.Barrier(4, timeout=60), Upload("a.pt", request, nullcontext, 0)
     sink.expect(200 * GIB)
     sink.skip(4 * part_size(200 * GIB))
-    assert sink.commit() == "tag"
+    sink.send_parts()
+    assert sink.commit({}) == "tag"
 
 
 @pytest.mark.parametrize("step", range(5))  # begin, three parts, complete
@@ -128,7 +131,22 @@ def test_ctrl_c_leaves_the_old_object_and_no_parts(s3, state):
     with pytest.raises(KeyboardInterrupt):
         save(state, s3, progress=interrupt)
     assert (s3.get("a.pt"), s3.unfinished_uploads()) == (b"old", [])
-    assert [request.method for request in changes(s3)] == ["POST", "PUT", "PUT", "DELETE"]
+    assert [each.method for each in changes(s3) if each.method != "PUT"] == ["POST", "DELETE"]
+
+
+@pytest.mark.parametrize("old", [None, b"old"])
+def test_a_command_does_not_replace_what_arrives_during_its_last_request(s3, old, tmp_path):
+    def overtake(request):
+        if request.method == "PUT":
+            s3.put("a.pt", b"newer")
+
+    if old:
+        s3.put("a.pt", old)
+    tk.save({"w": torch.ones(3)}, tmp_path / "a.pt")
+    s3.meddle = overtake
+    with pytest.raises(tk.UsageError, match="another process"):
+        tk.convert(tmp_path / "a.pt", s3.url("a.pt"), force=True, storage_options=s3.options)
+    assert s3.get("a.pt") == b"newer"
 
 
 def test_parts_that_cannot_be_removed_are_reported(s3, state):

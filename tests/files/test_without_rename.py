@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import tensorkeep as tk
-from tensorkeep.files import atomic, system, without_rename
+from tensorkeep.files import commit, system, without_rename
 from tests.reliability.faults import Saboteur, refusal
 from tests.support import run_python
 
@@ -46,10 +46,10 @@ def rename_only_to_free_names(patch):
 
 
 def take_no_new_files(patch):
-    class InReadOnlyFolder(atomic.Temporary):
+    class InReadOnlyFolder(commit.Temporary):
         __init__ = refusal(errno.EROFS)
 
-    patch.setattr(atomic, "Temporary", InReadOnlyFolder)
+    patch.setattr(commit, "Temporary", InReadOnlyFolder)
 
 
 def whole_copies(folder):

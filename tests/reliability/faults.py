@@ -12,7 +12,7 @@ OPERATIONS = [
     *("open", "close", "read_at", "write", "preallocate", "sync", "sync_folder"),
     *("replace", "link", "unlink", "try_lock"),
     *("truncate", "change_owner", "change_mode", "make_folders", "remove_empty_folder"),
-    *("change_time", "make_symlink"),
+    *("change_time", "make_symlink", "change_acl"),
 ]
 FAULTS = {
     "no space": lambda: OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)),

@@ -1,5 +1,6 @@
 """Whatever fails, and whenever, the destination is all old or all new and nothing leaks."""
 
+import _thread
 import contextlib
 import gc
 import io
@@ -9,7 +10,6 @@ import random
 import shutil
 import signal
 import sys
-import threading
 import time
 import warnings
 
@@ -142,7 +142,7 @@ def small_buffers_and_no_waiting(monkeypatch):
 
 
 def in_use():
-    return len(os.listdir("/proc/self/fd")), threading.active_count()
+    return len(os.listdir("/proc/self/fd")), _thread._count()
 
 
 def litter(folder):

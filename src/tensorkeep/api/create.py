@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -47,6 +48,7 @@ class CheckpointWriter:
         self, f: Place, durable: bool | None, progress: Progress, storage_options: StorageOptions
     ) -> None:
         self._name, self._progress = name_of(f), progress
+        self._owner = os.getpid()
         self._entries: dict[Any, Node | Rows] = {}
         self._failure: BaseException | None = None  # that left an entry half written
         with ExitStack() as on_failure:
@@ -91,7 +93,9 @@ class CheckpointWriter:
         return key in self._entries
 
     def close(self) -> None:
-        """Finish the file, and put it in its place."""
+        """Finish the file, and put it in its place. A forked child leaves that to its parent."""
+        if self._owner != os.getpid():
+            return
         if self._failure:
             cause = "nothing was saved, as an earlier write failed"
             raise UsageError(cause, file=self._name) from self._failure
@@ -123,6 +127,8 @@ class CheckpointWriter:
     def _check(self, key: object) -> None:
         if self._resources is None:
             raise UsageError("it is closed, or an earlier write failed") from self._failure
+        if self._owner != os.getpid():
+            raise UsageError("a forked process cannot write to it", "Send the rows to its parent")
         if type(key) not in (str, int):
             raise UsageError(f"a key is text or an integer, not {key!r:.80}")
 

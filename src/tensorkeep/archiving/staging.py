@@ -15,20 +15,20 @@ from tensorkeep.core.tensors.storage import CHUNK
 from tensorkeep.errors import UnsavableError, UsageError
 from tensorkeep.files import places, system
 from tensorkeep.files.places import Place, StorageOptions
-from tensorkeep.files.sinks import DescriptorSink, FileSink, Sink
+from tensorkeep.files.sinks import DescriptorSink, FileSink
 from tensorkeep.files.sources import FileSource, Source
-from tensorkeep.tools.write.version import SeenVersion
+from tensorkeep.files.versions import ABSENT
 
 
 class Staging:
     def __init__(self, place: Place, storage_options: StorageOptions) -> None:
         self.path, self.name = places.path_of(place), places.name_of(place)
         self._place, self._options = place, storage_options
-        self._seen = SeenVersion(self.path, storage_options)
+        self._seen = places.version_of(self.path, storage_options) if self.path else None
 
     @property
     def exists(self) -> bool:
-        return self._seen.exists
+        return self._seen not in (None, ABSENT)
 
     @property
     def is_stream(self) -> bool:
@@ -43,7 +43,7 @@ class Staging:
         with closing(places.open_source(self._place, self._options)) as source:
             if isinstance(source, FileSource) and system.try_lock(source.fd) is False:
                 raise self._contended()
-            if self._seen.has_changed():
+            if self.path and places.version_of(self.path, self._options) != self._seen:
                 raise self._contended()
             contents = open_contents(source)
             if damage := contents.damage:
@@ -55,10 +55,11 @@ class Staging:
     def writing(self, *, confirm: bool) -> Iterator[GrowingFile]:
         """What is written is committed durably. With `confirm`, an upload is fetched to compare."""
         with ExitStack() as scratch:
-            with places.open_sink(self._place, durable=True, storage_options=self._options) as sink:
+            with places.open_sink(
+                self._place, durable=True, storage_options=self._options, expected=self._seen
+            ) as sink:
                 if isinstance(sink, FileSink) and _is_readable(sink):
                     yield GrowingFile(sink, self.name)
-                    self._require_unchanged(sink)
                     return
                 # An upload or a stream cannot be read back, so it gets a copy of a file that was.
                 spool = scratch.enter_context(tempfile.TemporaryFile(prefix="tensorkeep-"))
@@ -67,7 +68,6 @@ class Staging:
                     sink.expect(draft.size)
                 for offset in range(0, draft.size, CHUNK):
                     sink.write(memoryview(draft.peek(offset, CHUNK)))
-                self._require_unchanged(sink)
             if confirm:
                 self._confirm(draft)
 
@@ -79,11 +79,6 @@ class Staging:
                     "Archive the folder again, with --force",
                     file=self.name,
                 )
-
-    def _require_unchanged(self, sink: Sink) -> None:
-        """What another process has put there meanwhile may be the only copy of its files."""
-        if self._seen.has_changed(sink):
-            raise self._contended()
 
     def _contended(self) -> UsageError:
         cause = "another process is writing this archive, so nothing was changed"

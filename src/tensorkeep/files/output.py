@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import mmap
 import sys
-import threading
+from collections import deque
 from contextlib import suppress
-from queue import SimpleQueue
+from functools import partial
 
 from zlib_ng.zlib_ng import crc32_combine
 
@@ -20,6 +20,7 @@ from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.files import io_choice, threads
 from tensorkeep.files.chunk_sums import RunningSum
 from tensorkeep.files.sinks import Sink
+from tensorkeep.files.threads import Task, Workers
 
 _BUFFER = io_choice.CACHED_BLOCK
 _BUFFERS = 3
@@ -37,17 +38,14 @@ class Output:
         self._sink = sink
         self._meter = Meter(progress, size, "writing")
         self._usual_capacity = max(min(size, _BUFFER), 1)
-        self._block = sink.block  # that the buffers in use are for
+        self._block = sink.block  # that the buffer in use is for
         self._buffer = self._new_buffer()
         self._capacity = len(self._buffer)
         self._used = self._sent = 0
-        self._wants_thread = sink.threadsafe and size > _BUFFERS * _BUFFER and threads.cores() > 1
-        self._spares = 0
-        self._set_aside: dict[int | None, list[memoryview]] = {}  # the buffers for other blocks
-        self._thread: threading.Thread | None = None
-        self._full: SimpleQueue[tuple[memoryview, int] | None] = SimpleQueue()
-        self._free: SimpleQueue[memoryview] = SimpleQueue()
-        self._failure: BaseException | None = None
+        wants_thread = sink.threadsafe and size > _BUFFERS * _BUFFER and threads.cores() > 1
+        self._writer = Workers(1) if wants_thread else None
+        self._writes: deque[tuple[Task[None], memoryview]] = deque()
+        self._spares: list[memoryview] = []
 
     def write(self, data: bytes | memoryview) -> None:
         start = self._used
@@ -75,30 +73,58 @@ class Output:
         return crc
 
     def flush(self) -> None:
-        """Return once the sink has all that was written so far."""
-        self._send()
-        self._add_spares(self._take_spares())
-        if self._failure:
-            raise self._failure
+        """Return once the sink has all that was written so far, and no thread is left."""
+        if self._writer:
+            self._writer.finish()
+            self._spares += [buffer for _, buffer in self._writes]
+            self._writes.clear()
+        self._sink.write(self._buffer[: self._used])
+        self._advance()
 
     def __enter__(self) -> Output:
-        if self._wants_thread:
-            self._add_spares(self._new_spares())
-            self._thread = threads.start(self._drain)
         return self
 
     def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
-        try:
-            if failure is None:
-                self._send()
-            else:
-                self._failure = failure  # tells the thread to skip what is queued
-        finally:
-            if self._thread:
-                self._full.put(None)
-                threads.join(self._thread)
-        if failure is None and self._failure:
-            raise self._failure
+        if failure is None:
+            self.flush()
+        elif self._writer:
+            self._writer.abandon(failure)
+
+    def _take(self, wanted: int) -> memoryview:
+        """The next bytes of the output, to be filled: as many of `wanted` as the buffer has."""
+        if self._used == self._capacity:
+            self._send()
+        room = self._buffer[self._used : min(self._used + wanted, self._capacity)]
+        self._used += len(room)
+        return room
+
+    def _send(self) -> None:
+        write = partial(self._sink.write, self._buffer[: self._used])
+        if self._writer:
+            self._writes.append((self._writer.submit(write), self._buffer))
+            while len(self._writes) >= (_BLOCK_BUFFERS if self._block else _BUFFERS):
+                task, buffer = self._writes.popleft()
+                task.result()
+                self._spares.append(buffer)
+        else:
+            write()
+            self._spares.append(self._buffer)
+        self._block = self._sink.block  # which may change as it learns what is fastest
+        self._buffer = self._spare_buffer() or self._new_buffer()
+        self._advance()
+
+    def _advance(self) -> None:
+        self._meter.advance(self._used)
+        self._sent += self._used
+        self._used = 0
+        # After a flush, one short write aligns the rest again, which the page cache takes faster.
+        self._capacity = len(self._buffer) - (0 if self._block else self._sent % len(self._buffer))
+
+    def _spare_buffer(self) -> memoryview | None:
+        for at, buffer in enumerate(self._spares):
+            if len(buffer) == (self._block or self._usual_capacity):
+                return self._spares.pop(at)
+        return None
 
     def _new_buffer(self) -> memoryview:
         if not self._block:
@@ -107,58 +133,3 @@ class Output:
         with suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)  # so that one write is a few requests to the disk
         return memoryview(pages)
-
-    def _new_spares(self) -> list[memoryview]:
-        count = _BLOCK_BUFFERS if self._block else _BUFFERS
-        return [self._new_buffer() for _ in range(count - 1)] if self._wants_thread else []
-
-    def _add_spares(self, spares: list[memoryview]) -> None:
-        self._spares = len(spares)
-        for buffer in spares:
-            self._free.put(buffer)
-
-    def _take_spares(self) -> list[memoryview]:
-        """Waits until the thread has written them all."""
-        return [self._free.get() for _ in range(self._spares)]
-
-    def _change_buffers(self) -> None:
-        """The sink now wants writes of another size."""
-        self._set_aside[self._block] = [self._buffer, *self._take_spares()]
-        self._block = self._sink.block
-        buffers = self._set_aside.get(self._block) or [self._new_buffer(), *self._new_spares()]
-        self._buffer, self._capacity = buffers[0], len(buffers[0])
-        self._add_spares(buffers[1:])
-
-    def _take(self, wanted: int) -> memoryview:
-        """The next bytes of the output, to be filled: as many of `wanted` as the buffer has."""
-        if self._used == self._capacity:
-            self._send()
-            if self._sink.block != self._block:
-                self._change_buffers()
-        room = self._buffer[self._used : min(self._used + wanted, self._capacity)]
-        self._used += len(room)
-        return room
-
-    def _send(self) -> None:
-        if self._failure:
-            raise self._failure
-        if self._thread:
-            self._full.put((self._buffer, self._used))
-            self._buffer = self._free.get()
-        else:
-            self._sink.write(self._buffer[: self._used])
-        self._meter.advance(self._used)
-        self._sent += self._used
-        self._used = 0
-        # After a flush, one short write aligns the rest again, which the page cache takes faster.
-        self._capacity = len(self._buffer) - (0 if self._block else self._sent % len(self._buffer))
-
-    def _drain(self) -> None:
-        while filled := self._full.get():
-            buffer, used = filled
-            try:
-                if not self._failure:
-                    self._sink.write(buffer[:used])
-            except BaseException as error:
-                self._failure = error
-            self._free.put(buffer)

@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing
 
 from tensorkeep.core.progress import Progress
 from tensorkeep.errors import TensorkeepWarning, printable
-from tensorkeep.files import atomic, places
+from tensorkeep.files import commit, places
 from tensorkeep.files.output import Output
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.files.sinks import FileSink, Sink
@@ -43,7 +43,7 @@ class PartialFile(ExitStack):
                 errno.EISDIR, "It is a folder, not a file", places.name_of(path)
             )
         stem = _stem(path or "tensorkeep")
-        beside = atomic.temporary_for(path, stem) if path and not places.is_remote(path) else None
+        beside = commit.temporary_for(path, stem) if path and not places.is_remote(path) else None
         self._renames_to = path if beside else None
         self._temporary = self.enter_context(
             beside or Temporary(tempfile.gettempdir(), 0o600, stem)
@@ -56,7 +56,7 @@ class PartialFile(ExitStack):
     def commit(self, progress: Progress) -> None:
         """Make it the destination."""
         if self._renames_to:
-            atomic.commit(self._temporary, self.sink, self._renames_to, self._durable)
+            commit.commit(self._temporary, self.sink, self._renames_to, commit.Terms(self._durable))
             return
         source = self.read_back()
 

@@ -5,18 +5,21 @@ Everything here treats paths and URLs alike. fsspec is imported only when a URL 
 
 from __future__ import annotations
 
+import errno
 import os
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from tensorkeep.errors import UsageError
-from tensorkeep.files import system, urls
-from tensorkeep.files.atomic import write_path
+from tensorkeep.files import commit, system, urls
+from tensorkeep.files.access import ANYONE
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.sinks import Sink, StreamSink
 from tensorkeep.files.sources import Source, open_local, open_stream
+from tensorkeep.files.versions import ABSENT, Version, local_version
 
 if TYPE_CHECKING:
     from tensorkeep.remote.store import Store
@@ -95,21 +98,44 @@ def make_folder(place: Path, storage_options: StorageOptions = None) -> None:
     if urls.is_url(path := _text(place)):
         _store(path, storage_options).make_folder()
     else:
-        system.make_folders(path)
+        system.make_durable_folders(path)
 
 
-def remove(place: Path, storage_options: StorageOptions = None, *, folder: bool = False) -> None:
-    """Delete a file, or with `folder` a folder and all in it. Being gone already is no error."""
-    path = _text(place)
+def version_of(place: Path, storage_options: StorageOptions = None) -> Version | None:
+    """What is there now, to expect of a later write or removal. Take it before you read.
+
+    None for a store that will not say, since the job may only write.
+    """
+    if urls.is_url(path := _text(place)):
+        with suppress(PermissionError):
+            return _store(path, storage_options).version()
+        return None
+    version = local_version(path)
+    time.sleep(version.seconds_to_settle)
+    return version
+
+
+def remove(
+    place: Path,
+    storage_options: StorageOptions = None,
+    *,
+    folder: bool = False,
+    expected: Version | None = None,
+) -> bool:
+    """Delete a file, or with `folder` a folder and all in it, and say whether it is gone.
+
+    With `expected`, it stays if it has changed since, or if a process has it open for writing.
+    """
+    if not urls.is_url(path := _text(place)):
+        if not folder and os.path.isdir(path) and not os.path.islink(path):
+            raise IsADirectoryError(errno.EISDIR, "It is a folder, not a file", path)
+        return commit.remove(path, expected)
+    store = _store(path, storage_options)
+    if expected is not None and store.version() not in (expected, ABSENT):
+        return False
     with suppress(FileNotFoundError):
-        if urls.is_url(path):
-            _store(path, storage_options).remove(folder=folder)
-        elif folder and os.path.isdir(path) and not os.path.islink(path):
-            for name in os.listdir(path):
-                remove(os.path.join(path, name), folder=True)
-            system.remove_empty_folder(path)
-        else:
-            system.unlink(path)
+        store.remove(folder=folder)
+    return True
 
 
 def open_folder(place: Place | Source, storage_options: StorageOptions = None) -> Folder | None:
@@ -137,13 +163,19 @@ def open_source(place: Place | Source, storage_options: StorageOptions = None) -
 
 
 def open_sink(
-    place: Place, *, durable: bool | None = None, storage_options: StorageOptions = None
+    place: Place,
+    *,
+    durable: bool | None = None,
+    storage_options: StorageOptions = None,
+    expected: Version | None = None,
+    widest_mode: int = ANYONE,
+    replaces: Sequence[str] = (),
 ) -> AbstractContextManager[Sink]:
     """A sink whose content takes effect when the `with` block ends without an error."""
     if (path := path_of(place)) is not None:
         if urls.is_url(path):
-            return _store(path, storage_options).write()
-        return write_path(path, durable=durable)
+            return _store(path, storage_options).write(expected)
+        return commit.write_path(path, commit.Terms(durable, expected, widest_mode, replaces))
     if not hasattr(place, "write"):
         raise AttributeError(f"expected a path or a file object with `write`, not {type(place)}")
     return StreamSink(place, durable=bool(durable))  # type: ignore[arg-type]

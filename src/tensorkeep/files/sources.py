@@ -22,8 +22,8 @@ from tensorkeep.errors import (
     UsageError,
 )
 from tensorkeep.files import system
-from tensorkeep.files.changes import Fingerprint, changed
 from tensorkeep.files.threads import cores
+from tensorkeep.files.versions import OpenVersion, changed
 
 if TYPE_CHECKING:
     from tensorkeep.files.folders import Folder
@@ -119,9 +119,9 @@ class FileSource(Source):
     path: str
 
     def __init__(
-        self, path: str, fd: int | None = None, fingerprint: Fingerprint | None = None
+        self, path: str, fd: int | None = None, opened_as: OpenVersion | None = None
     ) -> None:
-        """It takes over `fd`, if given. `fingerprint` is from an earlier opening."""
+        """It takes over `fd`, if given. `opened_as` is from an earlier opening."""
         self.path = os.path.abspath(path)
         self.fd = system.open(path, os.O_RDONLY) if fd is None else fd
         self._release = weakref.finalize(self, system.close, self.fd)
@@ -129,7 +129,7 @@ class FileSource(Source):
         super().__init__(path, self._opened.st_size)
         self.workers, self.version = min(cores(), 8), self._opened.st_mtime_ns
         try:
-            self.fingerprint = fingerprint or Fingerprint(self.fd, self._opened, path)
+            self.opened_as = opened_as or OpenVersion(self.fd, self._opened, self.path)
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
@@ -144,7 +144,7 @@ class FileSource(Source):
         return system.is_same_file(self._opened, os.stat(self.path))
 
     def found_checksums(self, offset: int, data: bytes) -> None:
-        self.fingerprint.rely_on(offset, data)
+        self.opened_as.rely_on(offset, data)
 
     def close(self) -> None:
         super().close()
@@ -153,7 +153,7 @@ class FileSource(Source):
     def _read_some(self, offset: int, out: memoryview) -> int:
         try:
             count = system.read_at(self.fd, out, offset)
-            self.fingerprint.require_unchanged(self.fd)
+            self.opened_as.require_unchanged(self.fd)
         except OSError as error:
             self.check_usable()
             error.filename = self.name
@@ -268,13 +268,13 @@ class ReopenedSource(Source):
     def __init__(self, file: FileSource) -> None:
         super().__init__(file.name, file.size)
         self.path, self.workers = file.path, file.workers
-        self._inode, self._fingerprint = file.inode, file.fingerprint
+        self._inode, self._opened_as = file.inode, file.opened_as
 
     def found_checksums(self, offset: int, data: bytes) -> None:
-        self._fingerprint.rely_on(offset, data)
+        self._opened_as.rely_on(offset, data)
 
     def _read_some(self, offset: int, out: memoryview) -> int:
-        with closing(FileSource(self.path, fingerprint=self._fingerprint)) as file:
+        with closing(FileSource(self.path, opened_as=self._opened_as)) as file:
             if (file.inode, file.size) != (self._inode, self.size):
                 raise changed()
             file.read_into(offset, out)

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import errno
 import os
+import signal
+import stat
 import sys
 import threading
 from contextlib import suppress
@@ -20,6 +22,13 @@ else:
     import resource
 
 UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+# What a file system answers when it will not do something, as opposed to having failed at it.
+REFUSALS = UNSUPPORTED | {
+    *(errno.EACCES, errno.EPERM, errno.EROFS),
+    *(errno.EBUSY, errno.EEXIST, errno.ETXTBSY, errno.EXDEV),
+}
+_NO_ACL = UNSUPPORTED | {errno.ENODATA}
+_ACL, _DEFAULT_ACL = "system.posix_acl_access", "system.posix_acl_default"
 _LARGEST_READ = 1 << 30  # macOS refuses 2 GiB at once
 _seeking = threading.Lock()
 
@@ -157,6 +166,31 @@ def change_mode(file: str | int, mode: int) -> None:
     os.chmod(file, mode)
 
 
+def read_acl(path: str, *, default: bool = False) -> bytes | None:
+    """A file's POSIX ACL, or the `default` one that a folder gives to new files."""
+    if sys.platform != "linux":
+        return None
+    try:
+        return os.getxattr(path, _DEFAULT_ACL if default else _ACL)
+    except OSError as error:
+        if error.errno not in _NO_ACL | REFUSALS:
+            raise
+        return None
+
+
+def change_acl(fd: int, acl: bytes | None) -> None:
+    if sys.platform != "linux":
+        return
+    try:
+        if acl:
+            os.setxattr(fd, _ACL, acl)
+        else:
+            os.removexattr(fd, _ACL)
+    except OSError as error:
+        if acl or error.errno not in _NO_ACL | REFUSALS:
+            raise
+
+
 def change_time(path: str, modified_ns: int) -> None:
     """Of a symlink itself, where that can be done, and never of what it leads to."""
     times = (modified_ns, modified_ns)
@@ -172,6 +206,14 @@ def make_symlink(target: str, path: str) -> None:
 
 def make_folders(path: str) -> None:
     os.makedirs(path, exist_ok=True)
+
+
+def make_durable_folders(path: str) -> None:
+    """A synced file is only as durable as the folders that lead to it."""
+    if not os.path.isdir(path := os.path.abspath(path)):
+        make_durable_folders(os.path.dirname(path))
+        make_folders(path)
+        sync_folder(os.path.dirname(path))
 
 
 def remove_empty_folder(path: str) -> None:
@@ -204,6 +246,38 @@ def is_open_here(file: os.stat_result) -> bool:
     for fd in map(int, os.listdir("/dev/fd")) if is_listed else range(1024):
         with suppress(OSError):  # such as that of the listing itself
             if is_same_file(os.fstat(fd), file):
+                return True
+    return False
+
+
+def is_open_for_writing(path: str) -> bool:
+    """Whether a process of this machine may yet write to the file. macOS does not tell."""
+    if sys.platform == "win32":
+        return windows.is_open_for_writing(path)
+    if sys.platform != "linux":
+        return False
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        file = os.fstat(fd)
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # the usual notice would kill us
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)  # granted only without writers
+        return False
+    except OSError as refusal:
+        # A network file system refuses for its own reasons, and any refuses for another's file.
+        if refusal.errno == errno.EAGAIN and os.major(file.st_dev):
+            return True
+    finally:
+        os.close(fd)
+    import glob
+
+    for link in glob.iglob("/proc/[0-9]*/fd/*"):
+        with suppress(OSError):
+            is_writer = os.lstat(link).st_mode & stat.S_IWUSR
+            if (
+                is_writer
+                and os.readlink(link).startswith("/")
+                and is_same_file(os.stat(link), file)
+            ):
                 return True
     return False
 

@@ -1,4 +1,4 @@
-"""Temporary files that the next writer in their folder clears away if their owner has died.
+"""Temporary files and locks, which the next writer clears away if their owner has died.
 
 Names are numbered from 0, so finding the dead takes no listing of a folder that may be huge.
 An owner holds a lock, which the system releases when it dies. On Windows it just holds the file
@@ -16,8 +16,10 @@ import os
 import re
 import socket
 import sys
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 from zlib_ng.zlib_ng import crc32
 
@@ -25,11 +27,13 @@ from tensorkeep.files import system
 from tensorkeep.files.sinks import DescriptorSink
 
 HIDDEN = ".tensorkeep"
-_NAME = re.compile(r"(\.tensorkeep|.*\.partial)-[0-9a-f]{8}-\d+\.tmp(\.\w+)?")
+_NAME = re.compile(r"(\.tensorkeep|.*\.partial)-[0-9a-f]{8}(-\d+\.tmp(\.\w+)?|\.lock)")
 _NOTE = ".whole"
 _FREE_IN_A_ROW = 8  # where the search for the dead ends
 _LOCK_PAUSES = (0.001, 0.004, 0.016, 0.064)  # seconds; a writer that clears needs far less
 _NEW = os.O_RDWR | os.O_CREAT | os.O_EXCL
+
+_holders: set[tuple[int, int, str]] = set()  # the process, the thread and the lock
 
 
 class Temporary:
@@ -41,6 +45,7 @@ class Temporary:
         self._stem = os.path.join(folder, f"{stem}-{host:08x}")
         self._saw_kept = _clear_dead(self._stem)
         self._is_kept = self.is_locked = False
+        self._owner = os.getpid()
         for number in itertools.count():
             self.path = f"{self._stem}-{number}.tmp"
             try:
@@ -105,7 +110,8 @@ class Temporary:
         self.discard()
 
     def discard(self) -> None:
-        is_unwanted = self._open and not self._is_kept
+        """In a forked child, this leaves the file to its parent."""
+        is_unwanted = self._open and not self._is_kept and self._owner == os.getpid()
         try:
             with suppress(OSError):
                 if is_unwanted and system.is_at(self.fd, self.path):
@@ -137,6 +143,70 @@ class Temporary:
             system.close(self.fd)
 
 
+@contextmanager
+def locked(path: str) -> Iterator[None]:
+    """Wait until no other writer of ours holds `path`, and hold it. A thread may do so twice.
+
+    The lock is on a file of its own, since users lock their checkpoints and folders themselves.
+    Where the folder takes no new file or has no locks, nobody is excluded.
+    """
+    folder, name = os.path.split(os.path.abspath(path))
+    lock = os.path.join(os.path.realpath(folder), f"{HIDDEN}-{crc32(os.fsencode(name)):08x}.lock")
+    holder = (os.getpid(), threading.get_ident(), lock)
+    if holder in _holders:
+        yield
+        return
+    fd = None
+    try:
+        _holders.add(holder)
+        fd = _acquire(lock)
+        yield
+    finally:
+        _holders.discard(holder)
+        if fd is not None:
+            try:
+                with suppress(OSError):  # the next writer will; on Windows, closing does
+                    system.unlink(lock)
+            finally:
+                with suppress(OSError):
+                    system.close(fd)
+
+
+def _acquire(lock: str) -> int | None:
+    grants_locks = False
+    for attempt in itertools.count():
+        try:
+            fd = _open_to_lock(lock, os.O_CREAT)
+        except OSError as error:
+            if error.errno not in system.REFUSALS:
+                raise
+            # Windows refuses while another holds the file, and while it is being removed.
+            if sys.platform != "win32" or (attempt > 3 and not os.path.lexists(lock)):
+                return None
+        else:
+            with ExitStack() as unless_held:
+                unless_held.callback(system.close, fd)
+                is_busy = system.try_lock(fd) is False
+                if is_busy and not grants_locks:
+                    with Temporary(os.path.dirname(lock), 0o600) as probe:
+                        is_busy = grants_locks = probe.is_locked
+                if not is_busy and (sys.platform == "win32" or system.is_at(fd, lock)):
+                    unless_held.pop_all()
+                    return fd
+        time.sleep(_LOCK_PAUSES[min(attempt, len(_LOCK_PAUSES) - 1)])
+    return None
+
+
+def _open_to_lock(path: str, flags: int = 0) -> int:
+    if sys.platform == "win32":
+        return system.windows.open_alone(path, flags)
+    flags |= os.O_NOFOLLOW | os.O_NONBLOCK
+    try:
+        return system.open(path, os.O_WRONLY | flags)  # NFS locks only what is open for writing
+    except PermissionError:
+        return system.open(path, os.O_RDONLY | flags)
+
+
 def _clear_dead(stem: str, saved: str | None = None) -> bool:
     """Say whether any file was spared as the whole copy of a target other than `saved`."""
     free, spared = 0, False
@@ -161,15 +231,10 @@ def _kept_for(path: str) -> str | None:
 
 
 def _remove_if_dead(path: str) -> bool:
-    if sys.platform == "win32":
-        system.windows.remove_unless_open(path)
-        return True
-    flags = os.O_NOFOLLOW | os.O_NONBLOCK
+    fd = _open_to_lock(path)
     try:
-        fd = system.open(path, os.O_WRONLY | flags)  # NFS locks only what is open for writing
-    except PermissionError:
-        fd = system.open(path, os.O_RDONLY | flags)
-    try:
+        if sys.platform == "win32":
+            return True
         is_dead = bool(system.try_lock(fd)) and system.is_at(fd, path)
         if is_dead:
             system.unlink(path)

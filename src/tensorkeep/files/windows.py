@@ -12,7 +12,7 @@ from ctypes import wintypes
 assert sys.platform == "win32"  # type checkers elsewhere skip the rest
 
 _READ, _WRITE, _DELETE = 0x8000_0000, 0x4000_0000, 0x1_0000
-_SHARE_ALL, _SHARE_NOTHING = 7, 0
+_SHARE_ALL, _SHARE_WRITE, _SHARE_NOTHING = 7, 2, 0
 _NORMAL, _DELETE_ON_CLOSE = 0x80, 0x400_0000
 _ACCESS = {os.O_RDONLY: _READ, os.O_WRONLY: _WRITE, os.O_RDWR: _READ | _WRITE}
 _DISPOSITION = {
@@ -53,9 +53,17 @@ def replace(source: str, target: str) -> None:
             raise
 
 
-def remove_unless_open(path: str) -> None:
-    """Raises `PermissionError` if any process has the file open."""
-    os.close(_open(path, _READ | _DELETE, _SHARE_NOTHING, _DISPOSITION[0], _DELETE_ON_CLOSE))
+def open_alone(path: str, flags: int = 0) -> int:
+    """Raises `PermissionError` if any process has the file open. Closing it removes it."""
+    return _open(path, _READ | _DELETE, _SHARE_NOTHING, _DISPOSITION[flags], _DELETE_ON_CLOSE)
+
+
+def is_open_for_writing(path: str) -> bool:
+    try:
+        os.close(_open(path, _READ, _SHARE_ALL & ~_SHARE_WRITE, _DISPOSITION[0], _NORMAL))
+    except PermissionError:
+        return True
+    return False
 
 
 def _rename_as_on_posix(source: str, target: str) -> bool:

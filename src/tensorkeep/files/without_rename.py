@@ -14,7 +14,7 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import cache
 
@@ -24,11 +24,6 @@ from tensorkeep.files import system
 from tensorkeep.files.sinks import FileSink, Sink
 from tensorkeep.files.temporary import Temporary
 
-# What a file system answers when it will not do something, as opposed to having failed at it.
-REFUSALS = system.UNSUPPORTED | {
-    *(errno.EACCES, errno.EPERM, errno.EROFS),
-    *(errno.EBUSY, errno.EEXIST, errno.ETXTBSY, errno.EXDEV),
-}
 # On Windows a virus scanner or a reader often holds a file for a moment. In seconds:
 _PAUSES = (0, 0.01, 0.03, 0.1, 0.3) if sys.platform == "win32" else (0,)
 
@@ -40,7 +35,7 @@ def try_rename(temporary: Temporary, target: str) -> bool:
     try:
         temporary.rename(target)
     except OSError as error:
-        if error.errno not in REFUSALS:
+        if error.errno not in system.REFUSALS:
             raise
         return False
     return True
@@ -63,7 +58,8 @@ def commit(temporary: Temporary, finished: FileSink, target: str, *, durable: bo
         _overwrite(temporary, finished, target, durable=durable)
     else:
         _doubtful_devices.add(os.stat(temporary.path).st_dev)
-        with creating(target, durable=durable) as sink:
+        mode = os.fstat(temporary.fd).st_mode & 0o777
+        with creating(target, mode, False, durable=durable) as sink:
             _copy(finished, sink)
     temporary.discard()
     if os.path.exists(temporary.path):
@@ -71,9 +67,11 @@ def commit(temporary: Temporary, finished: FileSink, target: str, *, durable: bo
 
 
 @contextmanager
-def creating(target: str, *, durable: bool) -> Iterator[Sink]:
+def creating(target: str, mode: int, must_be_new: bool, *, durable: bool) -> Iterator[Sink]:
     """Write a new file under its own name, and remove it after a failure."""
-    fd = system.open(target, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    fd = system.open(
+        target, os.O_WRONLY | os.O_CREAT | (os.O_EXCL if must_be_new else os.O_TRUNC), mode
+    )
     try:
         with _finishing(fd, target, durable=durable) as sink:
             # Without the path, so that Python shows it once for a run with many folders.
@@ -94,7 +92,7 @@ def creating(target: str, *, durable: bool) -> Iterator[Sink]:
 
 
 def staging_elsewhere(
-    target: str, old: os.stat_result, *, durable: bool
+    target: str, old: os.stat_result, last_look: Callable[[], None], *, durable: bool
 ) -> AbstractContextManager[Sink]:
     """Replace a file in a folder that takes no new files."""
     import shutil
@@ -102,7 +100,7 @@ def staging_elsewhere(
 
     with suppress(OSError):
         if shutil.disk_usage(folder := tempfile.gettempdir()).free > old.st_size:
-            return _staged(Temporary(folder, 0o600), target, durable=durable)
+            return _staged(Temporary(folder, 0o600), target, last_look, durable=durable)
     if system.is_open_here(old):  # what is being saved may be read from it
         raise OSError(
             errno.ENOSPC,
@@ -113,7 +111,9 @@ def staging_elsewhere(
 
 
 @contextmanager
-def _staged(temporary: Temporary, target: str, *, durable: bool) -> Iterator[Sink]:
+def _staged(
+    temporary: Temporary, target: str, last_look: Callable[[], None], *, durable: bool
+) -> Iterator[Sink]:
     with temporary:
         sink = FileSink(temporary.fd, temporary.path, durable=durable)
         try:
@@ -126,6 +126,7 @@ def _staged(temporary: Temporary, target: str, *, durable: bool) -> Iterator[Sin
             where = os.path.dirname(temporary.path)
             cause = f"{error.strerror} in {where}, so the file is unchanged. Set TMPDIR elsewhere"
             raise OSError(error.errno, cause) from error
+        last_look()
         _overwrite(temporary, sink, target, durable=durable)
     temporary.clear_kept_for(target)
 

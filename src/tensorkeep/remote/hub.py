@@ -14,8 +14,9 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from tensorkeep.files.sinks import Sink
 from tensorkeep.files.sources import Source
+from tensorkeep.files.versions import Version
 from tensorkeep.remote.connection import Connection
-from tensorkeep.remote.store import Info, RemoteFolder, Store, StoreSink
+from tensorkeep.remote.store import Info, RemoteFolder, Store, StoreSink, version_in
 from tensorkeep.remote.web import WebStore
 
 
@@ -53,11 +54,12 @@ class HubStore(Store):
         return source
 
     @contextmanager
-    def _write(self, old: Info | None) -> Iterator[Sink]:
+    def _write(self, old: Info | None, expected: Version | None) -> Iterator[Sink]:
         """Closing a file makes one commit of it. A draft would stay in the repository's history."""
         sink = StoreSink(self, self.path)
         try:
             yield sink
+            self.require_version(expected)
         except BaseException:
             sink.file.closed = True  # or collecting it would close it, which publishes it
             with suppress(OSError), self.accessing():
@@ -68,7 +70,10 @@ class HubStore(Store):
             if (now := self.info()) is None:
                 raise self._not_stored()
             # The version stays the same only if the same bytes were saved again.
-            if self.is_version(now, old) and sink.read_tail(self, now["size"]) != sink.tail:
+            if (
+                version_in(now) == version_in(old)
+                and sink.read_tail(self, now["size"]) != sink.tail
+            ):
                 raise self._not_stored()
 
     def _web_connection(self, address: str) -> Connection:

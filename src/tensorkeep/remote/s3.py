@@ -6,8 +6,7 @@ import errno
 import io
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -15,17 +14,19 @@ from typing import Any
 from fsspec.asyn import sync
 
 from tensorkeep.errors import TensorkeepWarning, printable
-from tensorkeep.files import threads
 from tensorkeep.files.sinks import Sink
+from tensorkeep.files.threads import Task, Workers
+from tensorkeep.files.versions import Version, superseded
 from tensorkeep.remote.connection import TransientError, retry_after, retrying
 from tensorkeep.remote.source import changed
-from tensorkeep.remote.store import Info, Store
+from tensorkeep.remote.store import Info, Store, version_in
 
 _MIB = 1 << 20
 _PART = 8 * _MIB  # S3 wants at least 5 MiB in all but the last
 _LARGEST_PART = 5 << 30
 _MOST_PARTS = 10_000
 _BYTES_IN_FLIGHT = 160 * _MIB
+_MOST_IN_FLIGHT = 4
 
 
 class S3Store(Store):
@@ -33,15 +34,20 @@ class S3Store(Store):
         """A folder is only the start of its keys. s3fs would go on to create the bucket."""
 
     @contextmanager
-    def _write(self, old: Info | None) -> Iterator[Sink]:
+    def _write(self, old: Info | None, expected: Version | None) -> Iterator[Sink]:
         if not self.fs.split_path(self.path)[1]:
             raise self._not_a_file()
         upload = Upload(self.name, self._request, self.accessing, self.fs.default_block_size)
         try:
             yield upload
-            tag = upload.commit()
-        except BaseException:
-            upload.abort()
+            upload.send_parts()
+            self.require_version(expected)  # since not every store heeds a condition
+            if expected is None:
+                tag = upload.commit({})
+            else:
+                tag = upload.commit({"IfMatch": old["ETag"]} if old else {"IfNoneMatch": "*"})
+        except BaseException as failure:
+            upload.abort(failure)
             raise
         finally:
             self.fs.invalidate_cache(self.path)  # for the caller, who may share this s3fs
@@ -97,7 +103,7 @@ def _has_arrived(now: Info | None, old: Info | None, tag: str | None, size: int)
         return False
     if tag and tag.strip('"') == now.get("ETag", "").strip('"'):
         return bool(now["size"] == size)
-    return not Store.is_version(now, old)
+    return version_in(now) != version_in(old)
 
 
 def _obeying_retry_after(request: Callable[[], Info]) -> Info:
@@ -128,8 +134,8 @@ def part_size(total: int) -> int:
 
 
 def parts_in_flight(size: int) -> int:
-    """Four, or as few as two where they would take too much memory."""
-    return min(max(_BYTES_IN_FLIGHT // size, 2), 4)
+    """As few as two where they would take too much memory."""
+    return min(max(_BYTES_IN_FLIGHT // size, 2), _MOST_IN_FLIGHT)
 
 
 class Upload(Sink):
@@ -145,8 +151,9 @@ class Upload(Sink):
         self._name, self._call, self._accessing = name, request, accessing
         self._part_size = min(max(stream_part_size, _PART), _LARGEST_PART)
         self._buffer = io.BytesIO()
-        self._begun: Future[Any] | None = None
-        self._sending: deque[Future[Any]] = deque()
+        self._workers = Workers(_MOST_IN_FLIGHT)  # where Ctrl-C cannot leave a request under way
+        self._begun: Task[Any] | None = None
+        self._sending: deque[Task[Any]] = deque()
         self._sent: list[dict[str, Any]] = []
         self.size = 0
 
@@ -170,36 +177,55 @@ class Upload(Sink):
             else:
                 self._send()
 
-    def commit(self) -> str | None:
-        """Publish the object, and return its ETag."""
-        if not self._begun:
+    def send_parts(self) -> None:
+        """Send all but the last request."""
+        if self._begun:
+            self._send()
             with self._accessing():
-                return self._finish("put_object", Body=self._buffer.getvalue())
-        self._send()
-        with self._accessing():
-            while self._sending:
-                self._collect()
-            parts = {"Parts": self._sent}
-            return self._finish(
-                "complete_multipart_upload", UploadId=self._id, MultipartUpload=parts
-            )
+                while self._sending:
+                    self._collect()
 
-    def abort(self) -> None:
-        if not self._begun or self._begun.exception():
-            return
-        try:
-            wait(self._sending)  # a part that arrived after the abort would be kept, and billed
-        finally:
+    def commit(self, condition: Mapping[str, str]) -> str | None:
+        """Publish the object if `condition` holds, and return its ETag."""
+        if self._begun:
+            method = "complete_multipart_upload"
+            content = {"UploadId": self._id, "MultipartUpload": {"Parts": self._sent}}
+        else:
+            method, content = "put_object", {"Body": self._buffer.getvalue()}
+
+        def publish() -> Any:
             try:
-                with suppress(FileNotFoundError), self._accessing():
-                    self._request("abort_multipart_upload", UploadId=self._id).result()
+                return self._call(method, **content, **condition)
             except OSError as error:
-                warnings.warn(
-                    f"{printable(self._name)}: the parts of the failed upload could not be removed "
-                    f"({error.strerror}). Abort the upload {self._id!r} to free their space",
-                    TensorkeepWarning,
-                    stacklevel=2,
-                )
+                status = _reply(error).get("HTTPStatusCode") if condition else None
+                if status in (409, 412):
+                    raise superseded(self._name) from error
+                if status != 501:  # the store knows no conditions
+                    raise
+            return self._call(method, **content)
+
+        with self._accessing(), self._workers:
+            return self._workers.submit(publish).result().get("ETag")  # type: ignore[no-any-return]
+
+    def abort(self, failure: BaseException) -> None:
+        try:
+            self._workers.abandon(failure)  # a part that arrived later would be kept, and billed
+        finally:
+            if self._begun and self._begun.has_succeeded:
+                self._remove_parts()
+
+    def _remove_parts(self) -> None:
+        abort = partial(self._call, "abort_multipart_upload", UploadId=self._id)
+        try:
+            with suppress(FileNotFoundError), self._accessing(), Workers(1) as workers:
+                workers.submit(abort)
+        except OSError as error:
+            warnings.warn(
+                f"{printable(self._name)}: the parts of the failed upload could not be removed "
+                f"({error.strerror}). Abort the upload {self._id!r} to free their space",
+                TensorkeepWarning,
+                stacklevel=2,
+            )
 
     @property
     def _number(self) -> int:
@@ -230,24 +256,5 @@ class Upload(Sink):
         receipt = {field: reply[field] for field in ("ETag", checksum) if field in reply}
         self._sent.append({"PartNumber": len(self._sent) + 1, **receipt})
 
-    def _finish(self, method: str, **arguments: Any) -> str | None:
-        """After Ctrl-C, this request must not go on in the background and replace a later save."""
-        last = self._request(method, **arguments)
-        try:
-            return last.result().get("ETag")  # type: ignore[no-any-return]
-        finally:
-            wait([last])
-
-    def _request(self, method: str, **arguments: Any) -> Future[Any]:
-        """Start a request on a thread of its own, which Ctrl-C does not interrupt."""
-        reply: Future[Any] = Future()
-
-        def call() -> None:
-            try:
-                reply.set_result(self._call(method, **arguments))
-            except BaseException as error:
-                reply.set_exception(error)
-
-        if not threads.start(call):
-            call()
-        return reply
+    def _request(self, method: str, **arguments: Any) -> Task[Any]:
+        return self._workers.submit(partial(self._call, method, **arguments))

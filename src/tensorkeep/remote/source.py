@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from tensorkeep.errors import CorruptError
 from tensorkeep.files import system
-from tensorkeep.files.atomic import write_path
+from tensorkeep.files.commit import Terms, write_path
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.sources import Source
 from tensorkeep.files.threads import run_all
@@ -211,7 +211,7 @@ class _Blocks:
     def _keep(self, name: str, block: memoryview) -> None:
         with suppress(OSError):  # a full or read-only cache costs only time
             system.make_folders(self._folders[-1])
-            with write_path(os.path.join(self._folders[-1], name), durable=True) as sink:
+            with write_path(os.path.join(self._folders[-1], name), Terms(durable=True)) as sink:
                 sink.write(block)
 
 

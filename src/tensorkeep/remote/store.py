@@ -18,6 +18,7 @@ from tensorkeep.files.folders import Entry, Folder
 from tensorkeep.files.sinks import Sink
 from tensorkeep.files.sources import Source
 from tensorkeep.files.threads import run_all
+from tensorkeep.files.versions import ABSENT, Version, superseded
 from tensorkeep.remote.connection import Connection
 from tensorkeep.remote.source import Fetch, RemoteSource, changed
 
@@ -69,12 +70,16 @@ class Store:
             return self._info()
         return None
 
-    @staticmethod
-    def is_version(info: Info | None, other: Info | None) -> bool:
-        """Whether two answers of `info` describe the same file, as far as the store can tell."""
-        if info is None or other is None:
-            return info is other
-        return all(info.get(name) == other.get(name) for name in ("size", *_VERSION_FIELDS))
+    def version(self) -> Version:
+        if (info := self.info()) is None or info["type"] != "directory":
+            return version_in(info)
+        with self.accessing():
+            found = self.fs.find(self.path, detail=True)
+        return Version(inside=tuple((path, version_in(found[path])) for path in sorted(found)))
+
+    def require_version(self, expected: Version | None) -> None:
+        if expected is not None and self.version() != expected:
+            raise superseded(self.name)
 
     def exists(self) -> bool:
         return self._type() is not None
@@ -125,7 +130,7 @@ class Store:
         return self._source(info["size"], version, partial(self._fetch, info))
 
     @contextmanager
-    def write(self) -> Iterator[Sink]:
+    def write(self, expected: Version | None) -> Iterator[Sink]:
         old = None
         with suppress(PermissionError):  # a job may be allowed only to write
             old = self.info()
@@ -133,13 +138,13 @@ class Store:
         if self.url.endswith("/") or (old and old["type"] == "directory"):
             raise self._not_a_file()
         try:
-            with self._write(old) as sink:
+            with self._write(old, expected) as sink:
                 yield sink
         finally:
             self._forget_copies()
 
     @contextmanager
-    def _write(self, old: Info | None) -> Iterator[Sink]:
+    def _write(self, old: Info | None, expected: Version | None) -> Iterator[Sink]:
         """Write under a temporary name, move, and confirm. `old` describes the file there now."""
         draft = self.parent().child(f".tensorkeep-{secrets.token_hex(8)}.tmp")
         try:
@@ -153,6 +158,7 @@ class Store:
             sink.close()
             if (found := draft.info()) is None or found["size"] not in (sink.size, None):
                 raise self._not_stored()
+            self.require_version(expected)
         except BaseException:
             _discard(draft)
             raise
@@ -188,7 +194,7 @@ class Store:
         """A range does not say which version it is from, so ask afterwards."""
         with suppress(FileNotFoundError), self.accessing():
             data: bytes = self.fs.cat_file(self.path, start=start, end=end)
-            if self.is_version(self._info(), opened):
+            if version_in(self._info()) == version_in(opened):
                 if len(data) != end - start:
                     raise OSError(errno.EIO, f"Asked for {end - start:,} bytes, got {len(data):,}")
                 return data
@@ -351,19 +357,26 @@ class _Commit:
         tail = self.written.read_tail(self.target, size)
         if (size, tail) == (self.written.size, self.written.tail):
             return True
-        if not any(tail) or Store.is_version(now, self.old):
+        if not any(tail) or version_in(now) == version_in(self.old):
             return False
         may_be_partial_copy = size < self.written.size and self.draft.exists()
         return not (may_be_partial_copy and tail == self.written.read_tail(self.draft, size))
 
     def _target_is_unchanged(self) -> bool:
         with suppress(OSError):
-            return Store.is_version(self.target.info(), self.old)
+            return version_in(self.target.info()) == version_in(self.old)
         return False
 
     def _with_location(self, error: OSError, which: str, file: Store) -> OSError:
         message = f"{error.strerror}. The {which} file is whole at {file.name!r}"
         return OSError(error.errno, message, self.target.name)
+
+
+def version_in(info: Info | None) -> Version:
+    """As far as the store can tell two files of one name apart."""
+    if info is None:
+        return ABSENT
+    return Version(info["size"], identity=tuple(str(info.get(name)) for name in _VERSION_FIELDS))
 
 
 def _implements(fs: Any, method: str) -> bool:

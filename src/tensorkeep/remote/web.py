@@ -25,6 +25,7 @@ from tensorkeep.errors import UsageError
 from tensorkeep.files import urls
 from tensorkeep.files.folders import Entry, Folder
 from tensorkeep.files.sources import MemorySource, Source, spooled
+from tensorkeep.files.versions import Version
 from tensorkeep.remote.connection import Connection, TransientError, retry_after, retrying
 from tensorkeep.remote.source import EDGE, changed
 from tensorkeep.remote.store import RemoteFolder, Store
@@ -99,7 +100,7 @@ class WebStore(Store):
     def remove(self, *, folder: bool) -> None:
         raise self._read_only()
 
-    def write(self) -> NoReturn:
+    def write(self, expected: Version | None) -> NoReturn:
         raise self._read_only()
 
     def open(self) -> Source:

@@ -21,7 +21,11 @@ from tensorkeep.tools.write.draft import Draft
 
 class Writable(Protocol):
     def write(
-        self, drafts: Sequence[Draft], meter: Meter, last_use: Callable[[], None]
+        self,
+        drafts: Sequence[Draft],
+        meter: Meter,
+        last_use: Callable[[], None],
+        sources: Sequence[str],
     ) -> Written: ...
 
 
@@ -98,7 +102,8 @@ class Rewrite(ExitStack):
         self.note_doubts(drafts)
         written_and_read = 2 * sum(draft.file.size for draft in drafts)
         meter = Meter(self._progress, written_and_read, "writing and checking")
-        return destination.write(drafts, meter, self._close_sources)
+        files = [s.path or each.archive for each in self._documents for s in each.sources]
+        return destination.write(drafts, meter, self._close_sources, list(filter(None, files)))
 
     def _close_sources(self) -> None:
         """Some systems cannot replace a file that is open."""

@@ -11,14 +11,15 @@ from tensorkeep.core.progress import Meter
 from tensorkeep.core.tensors.storage import CHUNK
 from tensorkeep.errors import UsageError
 from tensorkeep.files import places
+from tensorkeep.files.access import ANYONE, mode_for_copy
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.files.sinks import FileSink, Sink, StreamSink
+from tensorkeep.files.versions import ABSENT
 from tensorkeep.formats.catalog import SAFETENSORS, ZIP, Format
 from tensorkeep.formats.document import Codec, Document
 from tensorkeep.interop.archives.paths import archive_above
 from tensorkeep.interop.compression import codec_named_in
 from tensorkeep.tools.write.draft import Draft
-from tensorkeep.tools.write.version import SeenVersion
 
 
 class Written(NamedTuple):
@@ -27,14 +28,14 @@ class Written(NamedTuple):
 
 
 class Destination:
+    """Make it before the source is opened: what is there then is all that it will replace."""
+
     def __init__(self, place: Place, storage_options: StorageOptions = None) -> None:
         self.place, self.storage_options = place, storage_options
         self.name = places.name_of(place)
         self.codec = codec_named_in(self.name)
-        self.replaces_source = False
-        # Make it before the source is opened. A remote source notices a change as it is read.
         path = places.path_of(place)
-        self._seen = SeenVersion(None if path is None or places.is_remote(path) else path, None)
+        self._seen = None if path is None else places.version_of(path, storage_options)
 
     @property
     def format(self) -> Format | None:
@@ -56,21 +57,30 @@ class Destination:
         if places.open_folder(path, self.storage_options):
             raise UsageError("it is a folder", "Name the file to write", file=self.name)
         if not force and places.exists(path, self.storage_options):
-            raise UsageError(
-                "it exists", "Choose another name, or replace it with --force", file=self.name
-            )
+            advice = "Choose another name. With --force, what it holds now is lost"
+            raise UsageError("a file of this name exists already", advice, file=self.name)
 
     def write(
         self,
         drafts: Sequence[Draft],
         meter: Meter,
         last_use: Callable[[], None] | None,
-        *,
-        durable: bool | None = None,
+        sources: Sequence[str],
+        replaces: Sequence[str] = (),
     ) -> Written:
-        """`last_use` is called once the source is no longer needed."""
-        (draft,), options = drafts, self.storage_options
-        with places.open_sink(self.place, durable=durable, storage_options=options) as sink:
+        """The file is synced, since its local `sources` may be deleted next.
+
+        `last_use` is called once they are no longer needed.
+        """
+        (draft,) = drafts
+        with places.open_sink(
+            self.place,
+            durable=True,
+            storage_options=self.storage_options,
+            expected=self._seen,
+            widest_mode=ANYONE if replaces else self._widest_mode(sources),
+            replaces=replaces,
+        ) as sink:
             if isinstance(sink, FileSink) and not self.codec:
                 size, sink.will_be_read = draft.file.size, True
                 with meter.part(size) as progress:
@@ -79,12 +89,16 @@ class Destination:
                     draft.check(sink.read_back(), progress)
             else:
                 size = _write_through_a_file(draft, sink, meter, self.codec)
-            if self.replaces_source and self._seen.has_changed(sink):
-                cause = "another process has written or removed it meanwhile, so it was left alone"
-                raise UsageError(cause, "Try again when that has finished", file=self.name)
             if last_use:
                 last_use()
         return Written([self.name], size)
+
+    def _widest_mode(self, sources: Sequence[str]) -> int:
+        """As with `cp`, a new file is as private as its sources, and an old one keeps its mode."""
+        path = places.path_of(self.place)
+        if path is None or places.is_remote(path) or self._seen != ABSENT:
+            return ANYONE
+        return mode_for_copy(filter(os.path.exists, sources), os.path.dirname(path) or ".")
 
 
 def _write_through_a_file(draft: Draft, sink: Sink, meter: Meter, codec: Codec | None) -> int:

@@ -67,7 +67,7 @@ def prepare_destination(
         )
     destination.require_free(force or in_place)
     if in_place:
-        destination.codec, destination.replaces_source = document.codec, True
+        destination.codec = document.codec
     elif destination.format is SAFETENSORS and document.format.holds_trees:
         raise UsageError(
             "safetensors holds only tensors by name",

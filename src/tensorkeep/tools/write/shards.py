@@ -13,19 +13,22 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from typing import NamedTuple
 
 from tensorkeep.errors import UsageError
 from tensorkeep.files import places, system
 from tensorkeep.files.places import StorageOptions
+from tensorkeep.files.temporary import locked
+from tensorkeep.files.versions import ABSENT, Version, superseded
+from tensorkeep.tools.write.destination import Destination
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 class Shard(NamedTuple):
     sizes: dict[str, int]  # of its tensors
-    write: Callable[[str], object]  # writes it atomically to a path or URL
+    write: Callable[[Destination, Sequence[str]], object]  # in the stead of these local files
 
 
 def parse_size(size: int | str) -> int:
@@ -51,7 +54,10 @@ def group(sizes: dict[str, int], most: int) -> list[list[str]]:
 
 
 class ShardSet:
-    """The files that stand for `model.safetensors`: itself, or an index and numbered shards."""
+    """The files that stand for `model.safetensors`: itself, or an index and numbered shards.
+
+    Make it before the source is opened: what is there then is all that it will replace.
+    """
 
     def __init__(self, folder: str, name: str, storage_options: StorageOptions) -> None:
         self._folder, self._single, self._options = folder, name, storage_options
@@ -60,6 +66,8 @@ class ShardSet:
         self._shard_name = re.compile(
             rf"{re.escape(self._stem)}-\d{{5,}}-of-\d{{5,}}(\.\d+)?{re.escape(self._suffix)}"
         )
+        self._alone = Destination(self._at(name), storage_options)
+        self._seen = self._versions()
 
     def existing(self) -> list[str]:
         """Its files that are there now, in the order in which a loader looks for them."""
@@ -70,17 +78,28 @@ class ShardSet:
 
     def replace(self, shards: Sequence[Shard]) -> list[str]:
         """Write `shards` in place of whatever is there, and return the names of the new files."""
-        old = self.existing()
-        if len(shards) == 1:
-            self._replace_by_one(shards[0], old)
+        is_local = not places.is_remote(self._folder)
+        with locked(self._at(self._index)) if is_local else nullcontext():
+            self._require_unchanged()
+            old = self.existing()
+            replaced = [self._at(name) for name in old if is_local]
+            if len(shards) > 1:
+                return self._replace_by_several(shards, old, replaced)
+            self._replace_by_one(shards[0], old, replaced)
             return [self._single]
+
+    def _replace_by_several(
+        self, shards: Sequence[Shard], old: list[str], replaced: list[str]
+    ) -> list[str]:
         plain = self._names(len(shards), "")
         tags = itertools.chain([""], (f".{number}" for number in itertools.count(1)))
         choices = (self._names(len(shards), tag) for tag in tags)
         names = next(choice for choice in choices if set(old).isdisjoint(choice))
 
         def write(number: int) -> None:
-            shards[number].write(self._at(names[number]))
+            shards[number].write(Destination(self._at(names[number]), self._options), replaced)
+            if number == len(shards) - 1:
+                self._require_unchanged()
 
         def link(number: int) -> None:
             system.link(self._at(names[number]), self._at(plain[number]))
@@ -93,11 +112,12 @@ class ShardSet:
             names = plain if self._stored_index() == _index(shards, plain) else names
         return [*names, self._index]
 
-    def _replace_by_one(self, shard: Shard, old: list[str]) -> None:
+    def _replace_by_one(self, shard: Shard, old: list[str], replaced: list[str]) -> None:
         try:
-            shard.write(self._at(self._single))
-        except BaseException:
-            if self._single not in old:
+            shard.write(self._alone, replaced)
+        except BaseException as error:
+            # Unless it is another writer's, the new file would hide the old shards.
+            if self._single not in old and not isinstance(error, UsageError):
                 self._discard([self._single])
             raise
         self._discard(name for name in old if name != self._single)
@@ -115,7 +135,10 @@ class ShardSet:
             for number in range(len(shards)):
                 create(number)
             at = self._at(self._index)
-            with places.open_sink(at, durable=True, storage_options=self._options) as sink:
+            like = [] if places.is_remote(at) else [self._at(names[0])]
+            with places.open_sink(
+                at, durable=True, storage_options=self._options, replaces=like
+            ) as sink:
                 sink.write(memoryview(index))
                 may_have_switched = True
             if self._single in stale:  # loaders prefer it to an index, so its removal is the switch
@@ -130,6 +153,16 @@ class ShardSet:
                     self._discard(names)
             raise
         self._discard(stale)
+
+    def _versions(self) -> dict[str, Version | None]:
+        return {name: places.version_of(self._at(name), self._options) for name in self.existing()}
+
+    def _require_unchanged(self) -> None:
+        """Another library's save takes no lock."""
+        for name in {self._single, self._index, *self._seen}:
+            now = places.version_of(self._at(name), self._options)
+            if now not in (None, self._seen.get(name, ABSENT)):
+                raise superseded(places.name_of(self._at(name)))
 
     def _stored_index(self) -> bytes | None:
         try:

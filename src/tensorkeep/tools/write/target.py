@@ -41,6 +41,8 @@ class Target:
         elif sharded:
             cause = "shards need a path or URL, and cannot be compressed"
             raise UsageError(cause, file=self._file.name)
+        if self._folder is not None:
+            self._shards = ShardSet(self._folder, self._name, options)
 
     def _chosen_format(self, to: str | None, is_folder: bool) -> Format:
         if to is not None and to not in _FORMATS:
@@ -65,8 +67,7 @@ class Target:
             if places.path_of(place) is None and places.same_file(src, place):
                 raise UsageError("a file object cannot be both the source and the destination")
             self._file.require_free(force)
-            self._file.replaces_source = force and places.same_file(src, place, self._options)
-        elif not force and (old := ShardSet(self._folder, self._name, self._options).existing()):
+        elif not force and (old := self._shards.existing()):
             raise UsageError(
                 f"it already holds {listing(old, 3)}",
                 "Choose another place, or use --force",
@@ -89,19 +90,24 @@ class Target:
             if found := rival.existing():
                 yield f"The folder also holds {found[0]!r}, which loaders will read instead"
 
-    def write(self, drafts: Sequence[Draft], meter: Meter, last_use: Callable[[], None]) -> Written:
+    def write(
+        self,
+        drafts: Sequence[Draft],
+        meter: Meter,
+        last_use: Callable[[], None],
+        sources: Sequence[str],
+    ) -> Written:
         """Several drafts hold flat tensors."""
         if self._folder is None:
-            return self._file.write(drafts, meter, last_use)
+            return self._file.write(drafts, meter, last_use, sources)
 
-        def write(draft: Draft, path: str) -> None:
-            # An index must not reach the disk before its shards, nor an old shard go before them.
+        def write(draft: Draft, destination: Destination, replaces: Sequence[str]) -> None:
             done = last_use if draft is drafts[-1] else None
-            Destination(path, self._options).write([draft], meter, done, durable=True)
+            destination.write([draft], meter, done, sources, replaces)
 
         shards = [Shard(_sizes(draft, len(drafts)), partial(write, draft)) for draft in drafts]
         with _made(self._folder, self._options):
-            names = ShardSet(self._folder, self._name, self._options).replace(shards)
+            names = self._shards.replace(shards)
             for name, content in self._companions.items():
                 companions.write_companion(self._folder, name, content, self._options)
         files = [places.name_of(places.child(self._folder, name)) for name in names]

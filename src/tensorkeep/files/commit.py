@@ -1,0 +1,228 @@
+"""The one commit of a local file, and the one way to delete.
+
+A file is replaced by rename, so that its path always shows all of the old or all of the new. Where
+the system refuses that, `without_rename.py` has the next best ways. The last look at the old file
+and the rename happen under a lock that every writer of ours takes.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import NamedTuple
+
+from tensorkeep.files import access, system, without_rename
+from tensorkeep.files.sinks import DescriptorSink, FileSink, Sink
+from tensorkeep.files.temporary import HIDDEN, Temporary, locked
+from tensorkeep.files.versions import ABSENT, Version, local_version, superseded
+
+
+class Terms(NamedTuple):
+    """How a new file takes its place."""
+
+    durable: bool | None = None  # None syncs only a replacement, which must not be a worse copy
+    expected: Version | None = None  # what has to be there still; None replaces anything
+    widest_mode: int = access.ANYONE
+    replaces: Sequence[str] = ()  # files of other names that it stands in for, such as old shards
+
+
+@contextmanager
+def write_path(path: str, terms: Terms) -> Iterator[Sink]:
+    with _blaming(path), _writer(path, terms) as sink:
+        yield sink
+
+
+def temporary_for(path: str, stem: str) -> Temporary | None:
+    """A file that `commit` can put in the place of `path`, if that can be replaced at all."""
+    with _blaming(path):
+        old, target = _stat(path), os.path.realpath(path)
+        if old and (_is_awaited(old) or not _is_replaceable(path, target, old)):
+            return None
+        _require_writable(path, target, old)
+        return _temporary_beside(target, access.first_mode([target] if old else []), stem)
+
+
+def commit(temporary: Temporary, sink: FileSink, path: str, terms: Terms) -> None:
+    with _blaming(path):
+        _commit(temporary, sink, os.path.realpath(path), terms, path)
+
+
+def remove(path: str, expected: Version | None = None) -> bool:
+    """Delete a file, a symlink, or a folder with all in it, and say whether it is gone.
+
+    With `expected`, it stays if it has changed since, or if a process has it open for writing.
+    """
+    with suppress(FileNotFoundError):
+        if expected is None:
+            _remove_all(path)
+            return True
+        with locked(path):
+            files = [each for each in _files_below(path) if not os.path.islink(each)]
+            if any(map(system.is_open_for_writing, filter(os.path.isfile, files))):
+                return False
+            # A symlink may have been seen as itself, or as what it leads to.
+            if all(local_version(path, follow_symlinks=each) != expected for each in (True, False)):
+                return not os.path.lexists(path)
+            _remove_all(path)
+    return not os.path.lexists(path)
+
+
+def _files_below(path: str) -> list[str]:
+    tree = () if os.path.islink(path) else os.walk(path)
+    return [os.path.join(top, name) for top, _, names in tree for name in names] or [path]
+
+
+def _remove_all(path: str) -> None:
+    if os.path.islink(path) or not os.path.isdir(path):
+        system.unlink(path)
+        return
+    for name in os.listdir(path):
+        with suppress(FileNotFoundError):
+            _remove_all(os.path.join(path, name))
+    system.remove_empty_folder(path)
+
+
+def _writer(path: str, terms: Terms) -> AbstractContextManager[Sink]:
+    old, target = _stat(path), os.path.realpath(path)
+    if old and not _is_replaceable(path, target, old):
+        return _streaming(path)
+    _require_expected(target, terms, path)
+    if old and _is_awaited(old):
+        return _filling(path, durable=bool(terms.durable))
+    _require_writable(path, target, old)
+    durable = old is not None if terms.durable is None else terms.durable
+    mode = access.first_mode([target] if old else terms.replaces, terms.widest_mode)
+    may_rename = old or not without_rename.is_known_of(os.path.dirname(target))
+    if may_rename and (temporary := _temporary_beside(target, mode)):
+        return _replacing(temporary, target, terms, path, durable=durable)
+    if old:
+        return without_rename.staging_elsewhere(
+            target, old, lambda: _require_expected(target, terms, path), durable=durable
+        )
+    return without_rename.creating(target, mode, terms.expected == ABSENT, durable=durable)
+
+
+def _require_expected(target: str, terms: Terms, name: str) -> None:
+    if terms.expected is not None and local_version(target) != terms.expected:
+        raise superseded(name)
+
+
+def _require_writable(path: str, target: str, old: os.stat_result | None) -> None:
+    if not os.path.basename(path):
+        raise IsADirectoryError(errno.EISDIR, "The path names a folder, not a file")
+    if old and _is_write_protected(target):
+        raise PermissionError(errno.EACCES, "The file is write-protected")
+
+
+def _temporary_beside(target: str, mode: int, stem: str = HIDDEN) -> Temporary | None:
+    try:
+        return Temporary(os.path.dirname(target), mode, stem)
+    except OSError as error:
+        if error.errno not in system.REFUSALS:
+            raise
+        return None
+
+
+@contextmanager
+def _replacing(
+    temporary: Temporary, target: str, terms: Terms, name: str, *, durable: bool
+) -> Iterator[Sink]:
+    with temporary:
+        sink = FileSink(temporary.fd, temporary.path, durable=durable)
+        yield sink
+        _commit(temporary, sink, target, terms, name)
+
+
+def _commit(temporary: Temporary, sink: FileSink, target: str, terms: Terms, name: str) -> None:
+    exists = _stat(target) is not None
+    durable = exists if terms.durable is None else terms.durable
+    if replaced := [target] * exists + [*terms.replaces]:
+        with suppress(FileNotFoundError):  # it is gone, and the first mode is narrow enough
+            access.inherit(temporary.fd, temporary.path, replaced, terms.widest_mode)
+    if durable:
+        system.sync(temporary.fd)
+    if exists or not _try_new_name(temporary, target, terms):
+        with locked(target):
+            system.flush(temporary.fd)  # which may take long, so before the last look
+            _require_expected(target, terms, name)
+            if not without_rename.try_rename(temporary, target):
+                without_rename.commit(temporary, sink, target, durable=durable)
+    if durable:
+        system.sync_folder(os.path.dirname(target))
+    temporary.clear_kept_for(target)
+
+
+def _try_new_name(temporary: Temporary, target: str, terms: Terms) -> bool:
+    """A name that is free needs no lock, since a writer that expects it free never renames."""
+    if terms.expected is None:
+        return without_rename.try_rename(temporary, target)
+    if terms.expected == ABSENT:
+        system.flush(temporary.fd)
+        with suppress(OSError):  # it is taken, or there are no hard links: the lock decides
+            system.link(temporary.path, target)
+            temporary.discard()
+            return True
+    return False
+
+
+@contextmanager
+def _streaming(path: str) -> Iterator[DescriptorSink]:
+    fd = system.open(path, os.O_WRONLY | os.O_TRUNC)
+    try:
+        yield DescriptorSink(fd)
+    finally:
+        system.close(fd)
+
+
+@contextmanager
+def _filling(path: str, *, durable: bool) -> Iterator[Sink]:
+    """Write into an empty file, which is empty again after a failure."""
+    with _streaming(path) as sink:
+        try:
+            yield sink
+            if durable:
+                system.sync(sink.fd)
+        except BaseException:
+            system.truncate(sink.fd)
+            raise
+
+
+def _stat(path: str) -> os.stat_result | None:
+    try:
+        return os.stat(path)
+    except FileNotFoundError:
+        return None
+
+
+def _is_replaceable(path: str, target: str, old: os.stat_result) -> bool:
+    """Devices and pipes are not, nor is a name for a descriptor that someone holds open."""
+    names_descriptor = os.path.abspath(path).startswith(("/dev/fd/", "/dev/stdout", "/proc/"))
+    if not stat.S_ISREG(old.st_mode) or names_descriptor:
+        return False
+    # A link to a descriptor can lead to a file that has no name any more.
+    return os.path.exists(target) or not os.path.islink(path)
+
+
+def _is_write_protected(target: str) -> bool:
+    effective = os.access in os.supports_effective_ids
+    # Another writer may have moved it aside just now.
+    return not os.access(target, os.W_OK, effective_ids=effective) and os.path.exists(target)
+
+
+def _is_awaited(old: os.stat_result) -> bool:
+    """Empty and open in this process, as a NamedTemporaryFile is, which a rename would bypass."""
+    return stat.S_ISREG(old.st_mode) and not old.st_size and system.is_open_here(old)
+
+
+@contextmanager
+def _blaming(path: str) -> Iterator[None]:
+    """Name the caller's path in errors, and not a temporary one or none."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and (error.filename is None or Temporary.is_named_like(error.filename)):
+            raise OSError(error.errno, error.strerror, path) from error
+        raise
