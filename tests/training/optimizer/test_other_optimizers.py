@@ -162,6 +162,16 @@ def test_a_wrapper_that_refuses_halfway_is_put_back():
     assert_refused(Lookahead(net(a=(3, 3)).parameters()), state, match="size of optimizer's group")
 
 
+def test_a_wrapper_that_overwrites_its_tensors_and_then_refuses_is_put_back():
+    class InPlace(Lookahead):
+        def load_state_dict(self, state):
+            self.slow[0].copy_(state["slow"][0])
+            self.base.load_state_dict(state["base"])
+
+    wrapper = step(InPlace(net().parameters()))
+    assert_refused(wrapper, {"slow": [torch.full((2,), 7.0)]}, match="lacks 'base'")
+
+
 def test_a_wrappers_recorded_parameters_are_checked():
     old_model, model, wider = net(), net(), net(a=(3, 3), b=(3, 4))
     state = tk.optimizer_state(step(Lookahead(old_model.parameters())), old_model)

@@ -6,8 +6,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from tensorkeep.distributed.in_place import is_strided
+from tensorkeep.training.live.tensors import inner_tensors
 from tensorkeep.training.live.walk import Items, items_of, walk_state
 
 PRE_HOOKS = "_optimizer_load_state_dict_pre_hooks"
@@ -74,9 +77,12 @@ def tensors_in(state: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 class OptimizerBackup:
-    """What an optimizer's attributes and containers hold now. No tensor is copied."""
+    """What an optimizer's attributes and containers hold now.
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    With `values`, its state tensors are also copied to the CPU, for code that may write into them.
+    """
+
+    def __init__(self, optimizer: Optimizer, *, values: bool = False) -> None:
         def items(value: Any) -> Items | None:
             if value is optimizer or isinstance(value, Optimizer):
                 return [("__dict__", vars(value))]
@@ -90,8 +96,18 @@ class OptimizerBackup:
             for each in held
             if isinstance(each, dict | list)
         ]
+        parameters = set(map(id, live_parameters(optimizer)))
+        tensors = (e for e in held if isinstance(e, torch.Tensor) and id(e) not in parameters)
+        parts = (part for each in tensors for part in inner_tensors(each)) if values else ()
+        self._values = [
+            (part.detach(), part.detach().to("cpu", copy=True))
+            for part in parts
+            if _is_writable(part)
+        ]
 
     def restore(self) -> None:
+        for part, old in self._values:
+            part.copy_(old)
         for holder, contents in self._contents:
             if _identities(holder) == _identities(contents):  # it may even be immutable
                 continue
@@ -100,6 +116,12 @@ class OptimizerBackup:
                 holder.update(contents)
             else:
                 holder.extend(contents)
+
+
+def _is_writable(tensor: torch.Tensor) -> bool:
+    if is_lazy(tensor) or tensor.is_meta or tensor.is_inference() or not is_strided(tensor):
+        return False
+    return 0 not in tensor.stride()  # or it is expanded
 
 
 def _identities(holder: dict[Any, Any] | list[Any]) -> list[int]:

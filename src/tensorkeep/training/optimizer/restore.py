@@ -288,7 +288,7 @@ def _load_prepared(
 
 @contextmanager
 def _undone_on_failure(optimizer: Optimizer) -> Iterator[OptimizerBackup]:
-    backup = OptimizerBackup(optimizer)
+    backup = OptimizerBackup(optimizer, values=has_own_load(optimizer))
     try:
         yield backup
     except BaseException as error:
