@@ -21,7 +21,7 @@ from tests.formats.tka.runs import contents, snapshot, write_run
 SECTOR, GROUP = 4096, 10 << 20
 
 
-@pytest.fixture(params=["flipped", "zeroed", "garbage"])
+@pytest.fixture(params=["flipped", "zeroed", "garbage", "unreadable"])
 def spoil(request, monkeypatch):
     """Puts sound bytes at a path, with damage at an offset. Says whether they are now damaged."""
     bad, read_at = {}, system.read_at
