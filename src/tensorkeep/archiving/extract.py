@@ -10,7 +10,6 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from tensorkeep.archiving.decoding import Copy, Decoded, Decoder
@@ -20,6 +19,7 @@ from tensorkeep.archiving.tka.chunks import FileMap
 from tensorkeep.archiving.tka.contents import Contents, Item, open_contents
 from tensorkeep.core.progress import Meter, Progress
 from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
+from tensorkeep.core.tree.selection import Matcher
 from tensorkeep.errors import CorruptError, UnsafeError, UsageError, about, listing
 from tensorkeep.files import places, system
 from tensorkeep.files.places import Path, Place, StorageOptions
@@ -94,16 +94,13 @@ def _chosen(contents: Contents, patterns: list[str]) -> list[Item]:
     """With the folders above them."""
     if not patterns:
         return list(contents.items.values())
-    names: set[str] = set()
-    for pattern in (each.removeprefix("./").rstrip("/") for each in patterns):
-        paths = (_with_parents(name) for name in contents.items)
-        found = [way for way in paths if any(p == pattern or fnmatchcase(p, pattern) for p in way)]
-        if not found:
-            top = sorted({name.partition("/")[0] for name in contents.items})
-            raise contents.damage or UsageError(
-                f"nothing in it matches {pattern!r:.200}", f"It holds {listing(top) or 'nothing'}"
-            )
-        names.update(*found)
+    matcher = Matcher([each.removeprefix("./").rstrip("/") for each in patterns], "/")
+    names = {path for name in filter(matcher, contents.items) for path in _with_parents(name)}
+    for pattern in matcher.unused:
+        top = sorted({name.partition("/")[0] for name in contents.items})
+        raise contents.damage or UsageError(
+            f"nothing in it matches {pattern!r:.200}", f"It holds {listing(top) or 'nothing'}"
+        )
     return [item for name, item in contents.items.items() if name in names]
 
 
