@@ -3,6 +3,7 @@
 import itertools
 import sys
 from collections import Counter, OrderedDict
+from decimal import Decimal
 
 import pytest
 import torch
@@ -79,6 +80,11 @@ def test_what_would_not_load_is_not_saved(cause, tmp_path):
         ({"nesting": 30}, lambda n: [nested(n, list)] * 20, range(24, 33)),
         ({"nesting": 30}, lambda n: having(torch.ones(1), a=nested(n, list)), range(22, 33)),
         ({"nesting": 30}, lambda n: Counter(a=nested(n, list)), range(20, 33)),
+        (
+            {"expansion_floor": 1, "expansion": 9},
+            lambda n: [Decimal("1" * 9999) for _ in range(n)],
+            range(1, 12),
+        ),
         ({"objects": 500}, lambda n: [{KEY: 1} for _ in range(n)], range(0, 40, 3)),
     ],
 )

@@ -13,7 +13,6 @@ from tensorkeep.api.realize import realize
 from tensorkeep.core.compaction import narrow
 from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.progress import Progress
-from tensorkeep.core.tree.selection import Patterns, select
 from tensorkeep.errors import ProgramError, UsageError
 from tensorkeep.files.places import Place, StorageOptions, is_remote, path_of
 from tensorkeep.formats.document import Document, ReadOptions
@@ -22,6 +21,7 @@ from tensorkeep.formats.single_piece import warn_of_piece
 from tensorkeep.frameworks.gate import Trust
 
 if TYPE_CHECKING:
+    from tensorkeep.core.tree.selection import Patterns
     from tensorkeep.frameworks.torch.materialize import MapLocation
 
 
@@ -73,7 +73,11 @@ def load(
                 warn_of_piece(document)
             if verify and not only:
                 document.verify_files()
-            tree = select(document.tree, only=only).tree
+            tree = document.tree
+            if only:
+                from tensorkeep.core.tree.selection import select
+
+                tree = select(tree, only=only).tree
             return realize(
                 narrow(tree, verify=verify) if only and not mmap else tree,
                 trust,

@@ -10,6 +10,7 @@ import io
 import marshal
 import pickle
 import struct
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
@@ -30,7 +31,6 @@ _SMALL_INTEGERS = [b"K%c" % value for value in range(256)]
 _pack_short, _pack_int = struct.Struct("<cH").pack, struct.Struct("<ci").pack
 _Steps = Iterator[Node]  # yields each node to be written at that point
 _OTHER_RECORDS = 8  # of a zip, at most, besides those of its storages
-_RAISE_LIMIT = "Raise the limit with tensorkeep.limits, both to save it and to load it"
 _ONLY_TEXT = frozenset({str})
 _BATCH = 1000
 _ROWS = 250  # values at a time, so that one odd row slows only its neighbours
@@ -109,10 +109,11 @@ class Pickled(NamedTuple):
 
 def write_pickle(root: Node, table: Table | None = None, *, protocol: int = 2) -> Pickled:
     """What the reader would refuse is not written. `table`, if it is root's, saves a pass."""
-    writer = _Writer(TensorSpelling(table or Table.of(root)), protocol)
+    table = table or Table.of(root)
+    writer = _Writer(TensorSpelling(table), protocol)
     try:
         pickled = writer.write(root)
-        _check_limits(pickled, writer.keyed)
+        _check_limits(pickled, table, writer.keyed)
         return pickled
     except _Refused as refused:
         from tensorkeep.core.tree.paths import walk
@@ -124,18 +125,30 @@ def write_pickle(root: Node, table: Table | None = None, *, protocol: int = 2) -
         raise UnsavableError(f"{what} cannot be saved: {cause}", way_out) from cause
 
 
-def _check_limits(pickled: Pickled, keyed: list[tuple[Node, Collection[Node]]]) -> None:
-    """Spend on the keys of each container what a load will, from a file of this size."""
-    if len(pickled.storages) + _OTHER_RECORDS > limits.current().records:
-        count = f"it has {len(pickled.storages):,} storages"
-        raise UnsavableError(
-            f"the file would not load: {limits.exceeded('records', count).cause}", _RAISE_LIMIT
-        )
-    if not keyed:
-        return
+def _check_limits(
+    pickled: Pickled, table: Table, keyed: list[tuple[Node, Collection[Node]]]
+) -> None:
+    """Spend what a load will on all that can cost more than its size in the file."""
     # Half of the pickle's share is left for its opcodes.
-    size = len(pickled.data) // 2 + sum(storage.nbytes for storage in pickled.storages)
+    size = len(pickled.data) // 2
+    if keyed or table.others:
+        size += sum([storage.nbytes for storage in pickled.storages])
     containers = Containers(limits.Budget(size))
+    # Text is written once, but a constructor such as Path's copies it each time.
+    copied = [
+        len(argument)
+        for call in table.others
+        if type(call) is Call and type(call.callee) is Global
+        if call.callee.module.partition(".")[0] in sys.stdlib_module_names
+        for argument in call.args
+        if type(argument) is str
+    ]
+    try:
+        limits.check("records", len(pickled.storages) + _OTHER_RECORDS, "records")
+        containers.budget.spend_bytes(sum(copied))
+    except LimitError as error:
+        advice = "Raise the limit with tensorkeep.limits, both to save it and to load it"
+        raise UnsavableError(f"the file would not load: {error.cause}", advice) from None
     for node, keys in keyed:
         try:
             before = containers.budget.left
