@@ -15,6 +15,7 @@ from tests.support import stock_dumps
 def written(folder, files):
     folder.mkdir(parents=True, exist_ok=True)
     for name, data in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(data)
     return folder
 

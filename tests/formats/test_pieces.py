@@ -119,7 +119,7 @@ def test_verify_reads_the_optimizer_state_too(tmp_path):
 @every_kind
 def test_every_piece_says_that_it_is_one(kind, tmp_path):
     for file in written(tmp_path / "set", KINDS[kind](STATE)).iterdir():
-        converted = tk.convert(file, tmp_path / "out.safetensors", force=True)
+        converted = tk.convert(file, tmp_path / "out.piece.safetensors", force=True)
         for report in (converted, tk.inspect(file), tk.explain(file), tk.verify(file)):
             assert any("one piece" in note for note in report.notes), (file, type(report))
         with pytest.warns(tk.TensorkeepWarning, match="one piece"):
@@ -184,7 +184,6 @@ def test_a_run_stands_for_its_latest_step_unless_it_has_a_whole_model(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "extra", "fields"),
     [
-        ("tensor", "mp_rank_01_model_states.pt", {}),
         ("tensor", None, {"mp_world_size": 2}),
         ("pipeline", "layer_01-model_00-model_states.pt", {}),
         ("expert", "layer_0_expert_1_mp_rank_00_model_states.pt", {}),
@@ -193,6 +192,8 @@ def test_a_run_stands_for_its_latest_step_unless_it_has_a_whole_model(tmp_path):
 )
 def test_other_parallelism_is_refused_by_name(kind, extra, fields, tmp_path):
     files = zero_files(STATE, 2, **fields) | ({extra: stock_dumps(STATE)} if extra else {})
+    if kind == "tensor":
+        files |= {name.replace("rank_00", "rank_01"): data for name, data in files.items()}
     with pytest.raises(tk.FormatError, match=f"{kind} parallelism"):
         tk.load(written(tmp_path, files))
     assert [each.ok for each in tk.verify(tmp_path).files] == [True] * len(files)
@@ -204,6 +205,8 @@ def test_partial_sums_are_refused_by_name(tmp_path):
     written(tmp_path, rank_files(lambda shard, _: {"w": shard(torch.ones(4), Partial())}))
     with pytest.raises(tk.FormatError, match="Partial"):
         tk.load(tmp_path)
+    (tmp_path / "rank1.pt").unlink()
+    assert "rank 1 is missing" in str(tk.verify(tmp_path))
 
 
 def test_a_pattern_names_one_of_several_sets(tmp_path):
@@ -244,7 +247,7 @@ def test_recover_does_without_a_missing_replica(tmp_path):
     assert torch.equal(torch.load(tmp_path / "whole.pt")["w"], STATE["0.bias"])
 
 
-def test_even_safetensors_shards_cannot_show_that_the_last_is_missing(tmp_path):
+def test_without_a_config_even_shards_cannot_show_that_the_last_is_missing(tmp_path):
     files = safetensors_files(STATE | {"1.weight": torch.ones(3, 1), "1.bias": torch.ones(3)}, 3)
     assert not tk.verify(written(tmp_path, files)).notes
     (tmp_path / max(files)).unlink()

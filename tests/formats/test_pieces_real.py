@@ -55,10 +55,22 @@ class TestFourRanks:
         with pytest.raises(tk.CorruptError, match=r"ranks? 0.* missing"):
             tk.load(folder)
 
-    def test_a_missing_pipeline_stage_is_told(self, root, tmp_path):
+    def test_a_missing_pipeline_stage_is_refused(self, root, tmp_path):
         for rank in range(2):
             shutil.copy(root / "pipeline" / f"rank{rank}.pt", tmp_path)
-        assert "ranks 2, 3" in str(tk.convert(tmp_path, tmp_path / "out.safetensors"))
+        with pytest.raises(tk.CorruptError, match="ranks 2, 3 are missing"):
+            tk.load(tmp_path)
+        assert not tk.verify(tmp_path).ok
+        assert not tk.recover(tmp_path, tmp_path / "half.pt").complete
+        assert "ranks 2, 3 are missing" in str(tk.verify(tmp_path / "half.pt"))
+
+    @pytest.mark.parametrize("name", ["shard-00004-model-00002", "shard-00002", "*-00001-of"])
+    def test_a_missing_file_of_safetensors_is_refused(self, root, name, tmp_path):
+        folder = shutil.copytree(root / "hf-fsdp", tmp_path / "set")
+        for file in folder.glob(f"{name}*"):
+            file.unlink()
+        with pytest.raises(tk.CorruptError, match="missing"):
+            tk.load(folder)
 
     def test_a_converted_set_no_longer_describes_shards(self, root, tmp_path):
         tk.convert(root / "hf-fsdp", f"{tmp_path}/")
@@ -92,3 +104,14 @@ def test_a_file_of_another_rank_in_its_place_is_named(tmp_path):
     shutil.copy(second, first)
     with pytest.raises(tk.CorruptError, match=r"rank_0_.*another rank's file"):
         tk.load(folder)
+
+
+@needs_stacks
+@pytest.mark.parametrize("stack", ["zero2", "zero3", "fsdp2"])
+def test_no_file_of_a_set_can_be_done_without(stack, tmp_path):
+    folder = shutil.copytree(STACKS / stack, tmp_path / "set")
+    assert tk.verify(folder).ok
+    for file in sorted(folder.rglob("*.pt")):
+        file.rename(tmp_path / "aside")
+        assert not tk.verify(folder).ok, file
+        (tmp_path / "aside").rename(file)

@@ -152,3 +152,20 @@ def test_the_command_needs_no_torch(capsys):
     assert torch.load("out.pt")["w"].tolist() == [0.75, 0.75]
     assert main(["average", *sources, "--output", "out.pt"]) == 2
     assert "--force" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("dtype", "large"), [(torch.float16, 2e5), (torch.float32, 1e39)])
+def test_a_mean_that_overflows_the_last_dtype_is_refused(dtype, large, tmp_path):
+    wide, narrow = (
+        {"w": torch.tensor([1.0, large], dtype=torch.float64)},
+        {"w": torch.ones(2).to(dtype)},
+    )
+    with pytest.raises(tk.UsageError, match="mean of 'w' would overflow"):
+        averaged(wide, narrow)
+    assert not (tmp_path / "out.pt").exists()
+    assert averaged(narrow, wide)["w"][1] == (large + 1) / 2
+
+
+def test_an_infinity_in_a_source_is_no_overflow():
+    mask = {"mask": torch.tensor([0, -torch.inf])}
+    assert averaged(mask, {"mask": mask["mask"].half()})["mask"].tolist() == [0, -torch.inf]

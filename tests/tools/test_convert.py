@@ -44,9 +44,14 @@ def test_every_format_converts(kind, suffix, tmp_path):
 
 @pytest.mark.parametrize("entry", corpus(lambda entry: entry["tensors"]))
 def test_a_real_file_loses_no_tensor_without_saying_so(entry, tmp_path):
-    report = tk.convert(entry["file"], tmp_path / "out.safetensors")
-    with tk.open(tmp_path / "out.safetensors") as new, tk.open(entry["file"]) as old:
-        listed = [old.tensors[each.path] for each in report.left_out if each.is_tensor]
+    out, refused = tmp_path / "out.safetensors", ()
+    try:
+        report = tk.convert(entry["file"], out)
+    except tk.UsageError as error:
+        report = tk.convert(entry["file"], out, drop=(refused := error.paths))
+    with tk.open(out) as new, tk.open(entry["file"]) as old:
+        left_out = [each.path for each in report.left_out if each.is_tensor]
+        listed = [old.tensors[path] for path in (*refused, *left_out)]
         tensors = [t for t in (*new.tensors.values(), *listed) if t.layout == "strided"]
         found = {digest(t.dtype, t.numpy()) for t in tensors if t.device != "meta"}
     assert found >= set(entry["tensors"])
@@ -131,13 +136,17 @@ def test_safetensors_gets_every_name_and_the_rest_is_listed(convert, tmp_path):
         "meta": torch.empty(2, device="meta"),
         "quantized": torch.quantize_per_tensor(base, 0.1, 0, torch.qint8),
     }
-    got, report = convert({**carried, "array": np.ones(3), **others}, dtype=None)
+    source = {**carried, "array": np.ones(3), **others}
+    with pytest.raises(tk.UsageError, match=r"cannot hold 'meta', 'quantized'.*--drop"):
+        convert(source)
+    assert os.listdir(tmp_path) == ["in"]
+    got, report = convert(source, drop=["meta", "quantized"])
     assert {key: bits(value) for key, value in got.items()} == {
         "array": np.ones(3).tobytes(),
         **{key: bits(value) for key, value in carried.items()},
     }
-    assert [each.path for each in report.left_out] == ["meta", "quantized", "config"]
-    assert "'tied'" in report.notes[0]
+    assert [each.path for each in report.left_out] == ["config"]
+    assert "'tied'" in report.notes[-1]
     with safetensors.safe_open(tmp_path / "out.safetensors", "pt") as file:
         assert file.metadata() == {"format": "pt"}
 
@@ -275,11 +284,20 @@ def test_a_prefix_does_not_end_within_a_word(convert):
     assert list(convert({"module_w": torch.ones(1)}, strip_prefix="module_")[0]) == ["w"]
 
 
-def test_weights_that_loaders_would_prefer_are_pointed_out(tmp_path):
-    source = io.BytesIO(stock_dumps(weights()))
-    tk.convert(source, tmp_path)
-    source.seek(0)
-    assert "also holds 'model.safetensors'" in str(tk.convert(source, tmp_path, to="pt"))
+def test_new_weights_are_not_hidden_behind_those_that_loaders_prefer(tmp_path):
+    torch.save(weights(), source := tmp_path / "in.pt")
+    tk.convert(source, folder := f"{tmp_path}/model/")
+    with pytest.raises(tk.UsageError, match=r"holds 'model\.safetensors'"):
+        tk.convert(source, folder, to="pt")
+    assert "also holds 'model.safetensors'" in str(tk.convert(folder, folder, to="pt"))
+
+
+@BOTH
+def test_a_recovered_file_stays_marked(suffix, tmp_path):
+    safetensors.torch.save_file(weights(), tmp_path / "in.safetensors")
+    tk.recover(tmp_path / "in.safetensors", tmp_path / "recovered.pt")
+    tk.convert(tmp_path / "recovered.pt", out := tmp_path / f"out{suffix}")
+    assert "written by `tensorkeep recover`" in str(tk.verify(out))
 
 
 def test_attributes_of_tensors_are_listed_for_safetensors(convert):

@@ -128,11 +128,11 @@ def test_a_tensor_with_a_number_beside_it_does_not_take_the_name(saved):
     assert listed(saved({"w": scaled()})) == {"w.1": (2, 3)}
 
 
-def test_bytes_of_unknown_meaning_are_named_and_not_written(saved):
-    tensors, report = converted(saved({"w": Unknown(), "b": VALUES}))
-    assert list(tensors) == ["b"]
-    assert report.left_out[0].is_tensor
-    assert "from_bytes knows what its 16 B" in report.left_out[0].reason
+def test_bytes_of_unknown_meaning_are_left_out_only_on_request(saved):
+    path = saved({"w": Unknown(), "b": VALUES})
+    with pytest.raises(tk.UsageError, match="from_bytes knows what its 16 B"):
+        converted(path)
+    assert list(converted(path, drop="w")[0]) == ["b"]
 
 
 def test_a_module_behind_a_function(saved, tmp_path):

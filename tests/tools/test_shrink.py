@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 import zipfile
+from functools import partial
 
 import pytest
 import safetensors
@@ -63,8 +64,9 @@ def test_it_removes_what_no_tensor_reaches(src, dst):
 @pytest.mark.parametrize("kind", sorted(FIXTURES.keys() - REFUSED))
 def test_each_format_comes_out_as_promised(kind, tmp_path, dst):
     (tmp_path / "in").mkdir()
-    report = tk.shrink(FIXTURES[kind](tmp_path / "in"), dst, drop_optimizer=kind.startswith("zero"))
     family = kind.partition("-")[0]
+    dst = dst.with_suffix(f".{family}") if family in ("t7", "safetensors") else dst
+    report = tk.shrink(FIXTURES[kind](tmp_path / "in"), dst, drop_optimizer=kind.startswith("zero"))
     assert report.format == (family if family in ("t7", "safetensors") else "zip")
     if report.format == "t7":
         got = torchfile_load(dst, use_list_heuristic=False, utf8_decode_strings=True)
@@ -85,9 +87,26 @@ def test_a_file_with_code_is_sent_to_convert(kind, tmp_path, dst):
 
 
 @pytest.mark.parametrize("entry", corpus(lambda e: e["format"] not in ("dcp", "torchscript")))
-def test_every_digest_of_a_real_file_is_kept(entry, dst):
-    tk.shrink(entry["file"], dst)
-    assert digests(dst) >= set(entry["tensors"] or ())
+def test_all_of_a_real_file_is_kept(entry, dst):
+    """Some have no tensors, so their plain values are compared too."""
+    tk.shrink(entry["file"], dst := dst.with_suffix(""))
+    assert digests(dst) == digests(entry["file"]) | set(entry["tensors"])
+    assert tk.diff(entry["file"], dst).same
+
+
+@pytest.mark.parametrize("command", [tk.shrink, partial(tk.edit, drop="b")])
+def test_safetensors_under_a_pt_name_is_what_torch_loads(command, tmp_path, dst):
+    state = {"a": torch.ones(2), "b": torch.zeros(1)}
+    safetensors.torch.save_file(state, src := tmp_path / "in.safetensors", {"licence": "MIT"})
+    command(src, dst)
+    assert_same(torch.load(dst)["a"], state["a"])
+    assert zipfile.ZipFile(dst).read("archive/metadata.json") == b'{"licence": "MIT"}'
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".t7", ".npy", ".npz"])
+def test_a_pt_file_does_not_get_the_name_of_another_format(suffix, src, dst):
+    with pytest.raises(tk.UsageError, match="its name asks for"):
+        tk.shrink(src, dst.with_suffix(suffix))
 
 
 def test_unknown_classes_are_carried_over(src, dst):
@@ -235,7 +254,9 @@ def test_a_torch7_net_loses_its_scratch_and_keeps_its_weights(tmp_path, dst):
     fields = {"weight": tensor(6), "output": tensor(5000), "gradInput": tensor(5000)}
     with open(tmp_path / "net.t7", "wb") as file:
         T7File(Call(Global("nn", "Linear"), "new", state=fields)).write(StreamSink(file))
-    report = tk.shrink(tmp_path / "net.t7", dst, drop_scratch=True)
+    with pytest.raises(tk.UsageError, match=r"End the name in \.t7"):
+        tk.shrink(tmp_path / "net.t7", dst)
+    report = tk.shrink(tmp_path / "net.t7", dst := dst.with_suffix(".t7"), drop_scratch=True)
     got = torchfile_load(dst, use_list_heuristic=False)
     assert (got.weight.size, got.output.size, got.gradInput.size) == (6, 0, 0)
     assert [each.path for each in report.dropped] == ["output", "gradInput"]

@@ -47,6 +47,10 @@ class Folder:
         """A folder below this one. If there is none, that shows when it is used."""
         return self._child(_name_inside(folder))
 
+    def whole(self) -> Folder:
+        """What it is a view of, for a look at a file that is no part of the checkpoint."""
+        return self
+
     def enclosing(self) -> set[Hashable]:
         """The identities of this folder and those above it, to which a symlink may lead back."""
         if type(self) is not Folder:

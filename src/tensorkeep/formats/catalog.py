@@ -261,12 +261,17 @@ RANKS = Format(
     "ranks", "a set of files of ranks", Files(r".*\d.*"), "sharded.ranks",
     successor=ZIP, same_loader=False,
 )
+INCOMPLETE = Format(
+    "incomplete", "a set that lacks a rank", Files(r".*(rank|consolidated|model_part|_states).*"),
+    "sharded.incomplete",
+)
 MODEL_FOLDER = Format(
     "model folder", "a model's folder", Files(r".*\.(safetensors|bin|json)"), "formats.shards"
 )
 
 ARCHIVES = (ZIP_ARCHIVE, TAR_ARCHIVE, TKA)
-SETS = (DCP, ZERO, SAFETENSORS_PIECES, RANKS)  # a checkpoint of theirs is several files of a folder
+# A checkpoint of theirs is several files of a folder.
+SETS = (DCP, ZERO, SAFETENSORS_PIECES, RANKS, INCOMPLETE)
 # In the order in which they are tried.
 TABLE = (
     SAFETENSORS,  # first, because it begins with a length, which could spell any other mark

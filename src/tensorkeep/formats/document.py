@@ -92,6 +92,7 @@ class Document:
     passed_over: list[str] = field(default_factory=list)  # other checkpoints in that folder
     unused: list[Unused] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what its reader has to tell of the tree
+    lacks: list[str] = field(default_factory=list)  # why a set that was salvaged is incomplete
     piece_note: str | None = None  # among the notes, if it is one rank's file of a larger whole
     python: bool = field(init=False)  # whether its classes are Python's, and so may be allowed
 

@@ -72,6 +72,9 @@ class RecordingFolder(Folder):
         view._owns_folder = True
         return view
 
+    def whole(self) -> Folder:
+        return self._folder.whole()
+
     def names(self) -> list[str]:
         return self._folder.names() if self._names is None else self._names
 

@@ -6,14 +6,15 @@ import errno
 import posixpath
 import re
 from collections import OrderedDict
-from contextlib import ExitStack
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from tensorkeep.core import limits
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import CorruptError, FormatError, about, listing
 from tensorkeep.files.folders import Folder
-from tensorkeep.files.places import folder_of
+from tensorkeep.files.places import base_name, folder_of
 from tensorkeep.files.sources import Source
 from tensorkeep.formats.document import Document, ReadFile, ReadOptions, keep_both
 from tensorkeep.formats.json_header import read_json
@@ -24,7 +25,7 @@ _WEIGHT_MAP = re.compile(rb'"weight_map"\s*:')
 _SEARCHED = 1 << 20  # for the weight map, which follows metadata of any length
 
 _INDEX = re.compile(r".+\.(safetensors|bin)\.index(\.\w+)?\.json")
-_SHARD = re.compile(r".+-\d+-of-\d+(\.\w+)?\.(safetensors|bin)")
+_SHARD = re.compile(r".+-(\d{1,9})-of-(\d{1,9})(\.\w+)?\.(safetensors|bin)")
 _USUAL = r"(model|pytorch_model|diffusion_pytorch_model|adapter_model)"
 # Folders often hold the same weights twice. As in `from_pretrained`, safetensors comes first.
 _RANKS = (
@@ -32,6 +33,13 @@ _RANKS = (
     re.compile(rf"{_USUAL}\.bin(\.index\.json)?"),
     re.compile(rf"[^.].*\.safetensors|(?!\.){_INDEX.pattern}"),
 )
+
+_CONFIG = "config.json"
+# What a config counts: its keys for that, and where the names of tensors have the number.
+_COUNTED = {
+    "layer": (("num_hidden_layers", "n_layer"), r"(?:^|\.)(?:layers?|h|blocks?)\.(\d{1,9})\."),
+    "expert": (("num_local_experts", "n_routed_experts", "num_experts"), r"\.experts\.(\d{1,9})\."),
+}
 
 
 def matches(head: bytes, source: Source) -> bool:
@@ -69,6 +77,12 @@ def read_folder(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Do
     return document
 
 
+def passes_for_model(source: str, new: str) -> bool:
+    """Whether one of several numbered shards would get the name of a whole model."""
+    shard, name = _SHARD.fullmatch(base_name(source)), base_name(new)
+    return bool(shard and int(shard[2]) > 1 and re.fullmatch(rf"{_USUAL}\.\w+", name))
+
+
 def _is_index(source: Source) -> bool:
     return matches(source.peek(0, 512), source)
 
@@ -94,6 +108,32 @@ def lack_of_index(names: list[str]) -> CorruptError | None:
         f"it holds the shards {listing(found, 3)}, but not their index",
         "Fetch the .index.json file too, or pass one shard",
     )
+
+
+def read_config(folder: Folder) -> dict[str, Any]:
+    """That of the language model in a Hugging Face folder. Empty if there is none to be read."""
+    with (
+        suppress(FileNotFoundError, IsADirectoryError, PermissionError, CorruptError),
+        closing(folder.whole().open(_CONFIG)) as source,
+    ):
+        config = read_json(source, 0, source.size, _CONFIG)
+        return text if isinstance(text := config.get("text_config"), dict) else config
+    return {}
+
+
+def lack_by_config(config: dict[str, Any], keys: Iterable[object]) -> CorruptError | None:
+    """The error for shards with these keys, if the config has a layer or an expert more."""
+    names = [key for key in keys if type(key) is str and "lora_" not in key]
+    for kind, (settings, pattern) in _COUNTED.items():
+        count = next((config[key] for key in settings if type(config.get(key)) is int), 0)
+        found = {int(number) for name in names for number in re.findall(pattern, name)}
+        absent = next(number for number in range(len(found) + 1) if number not in found)
+        if found and absent < count:
+            return CorruptError(
+                f"{kind} {absent} is missing, of the {count:,} that its {_CONFIG} counts",
+                f"Fetch the files of all ranks and stages, or correct the {_CONFIG}",
+            )
+    return None
 
 
 def _choose(folder: Folder) -> str:
@@ -133,7 +173,7 @@ def _read_shards(index: Source, folder: Folder, read_file: ReadFile) -> Document
     homes = _weight_map(index)
     shards: dict[str, Document] = {}
     with ExitStack() as on_failure:
-        for name in sorted(set(homes.values())):
+        for name in _with_numbered_siblings(dict.fromkeys(sorted(homes.values()))):
             source = _open_shard(folder, name, homes)
             on_failure.callback(source.close)
             with about(source.name):
@@ -143,9 +183,24 @@ def _read_shards(index: Source, folder: Folder, read_file: ReadFile) -> Document
                 if not isinstance(shards[name].tree, dict):
                     raise CorruptError("it is named as a shard, but holds no mapping of tensors")
         document = _joined(index, _joined_tree(homes, shards), shards)
+        if error := lack_by_config(read_config(folder), document.tree):
+            raise error
         index.consumed(index.size)
         on_failure.pop_all()
     return document
+
+
+def _with_numbered_siblings(names: Collection[str]) -> Iterator[str]:
+    """An index that lists "model-00001-of-00002" stands for the other file too."""
+    yield from names
+    series: dict[tuple[str, int, str, int], set[int]] = {}
+    for found in filter(None, map(_SHARD.fullmatch, names)):
+        before, after = found.string[: found.start(1)], found.string[found.end(1) :]
+        series.setdefault((before, len(found[1]), after, int(found[2])), set()).add(int(found[1]))
+    for (before, width, after, count), numbers in series.items():
+        for number in range(count) if 0 in numbers else range(1, count + 1):
+            if (name := f"{before}{number:0{width}}{after}") not in names:
+                yield name
 
 
 def _open_shard(folder: Folder, name: str, homes: dict[str, str]) -> Source:
@@ -156,7 +211,7 @@ def _open_shard(folder: Folder, name: str, homes: dict[str, str]) -> Source:
     except OSError as error:
         if error.errno != errno.ENAMETOOLONG:
             raise
-    keys = listing((key for key in homes if homes[key] == name), 3)
+    keys = listing((key for key in homes if homes[key] == name), 3) or "what the index leaves out"
     raise CorruptError(
         f"the shard {name!r:.200}, which holds {keys}, is missing", f"Fetch it into {folder.name!r}"
     )

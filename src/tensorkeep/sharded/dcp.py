@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -40,7 +41,9 @@ from tensorkeep.sharded.dcp_index import (
     nested,
     read_index,
 )
+from tensorkeep.sharded.piece_set import missing_ranks
 
+_DATA_FILE = re.compile(r"__(\d+)_\d+\.distcp")
 _UNSHARDED_PARTS = ("common.pt", "meta.pt")  # where Megatron and Lightning keep the rest
 
 
@@ -65,6 +68,8 @@ def read_folder(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Do
 
 def read_flat(folder: Folder, names: list[str], options: ReadOptions) -> tuple[Document, Index]:
     """A document, unchecked, whose tree has each entry under its name in the index."""
+    if METADATA not in names and not options.salvage:
+        _require_each_index(names)
     index, index_bytes, contents = _open(folder, index_names(names))
     reading = Reading(contents.budget, options.encoding)
     try:
@@ -87,6 +92,14 @@ def read_flat(folder: Folder, names: list[str], options: ReadOptions) -> tuple[D
     document = Document(catalog.DCP, tree, [contents], reading, checksummed=contents.checksummed)
     document.folder, document.structure_bytes = folder.name, index_bytes
     return document, index
+
+
+def _require_each_index(names: list[str]) -> None:
+    """Where each rank wrote an index of its own, only that lists what the rank alone held."""
+    indexed = {int(found[1]) for found in map(RANK_METADATA.fullmatch, names) if found}
+    stored = {int(found[1]) for found in map(_DATA_FILE.fullmatch, names) if found}
+    if indexed and (absent := (stored | set(range(len(indexed)))) - indexed):
+        raise missing_ranks(absent, f"there is no '__{min(absent)}{METADATA}'")
 
 
 def _open(folder: Folder, names: list[str]) -> tuple[Index, int, DataFiles]:

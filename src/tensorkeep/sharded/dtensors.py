@@ -51,8 +51,11 @@ class LocalParts:
         self._meshes: dict[Call, _Mesh] = {}
         self._parts: dict[Call, LocalPart] = {}
 
-    def within(self, table: Table) -> Iterator[LocalPart]:
-        return (self.of(node) for node in table.others if type(node) is Call and is_sharded(node))
+    def ranks_within(self, table: Table) -> Iterator[tuple[int | None, set[int]]]:
+        """For each sharded tensor, the rank that saved it, if known, and those of the job."""
+        for node in (each for each in table.others if type(each) is Call and is_sharded(each)):
+            saver = self._mesh_of(node) if node.name.endswith(".DTensor") else self.of(node)
+            yield saver.rank, saver.job
 
     def of(self, node: Call) -> LocalPart:
         if node not in self._parts:

@@ -20,6 +20,7 @@ from tensorkeep.formats.document import Document, ReadFile, ReadOptions, Unused,
 from tensorkeep.pickling.reader import Reading
 from tensorkeep.sharded.assembly import AssembledStorage, Chunk, Shard, coverage_fault, whole_chunk
 
+GATHER = "Gather the files of all ranks into this folder; each node may have kept its own"
 _MOST_NAMED = 8
 
 
@@ -43,6 +44,7 @@ class PieceSet:
         self.notes: list[str] = []
         self._folder, self._read_file = folder, read_file
         self._assembled: dict[Hashable, Tensor] = {}
+        self._lacks: list[str] = []
         self._used: set[Storage] = set()
         self._aside: list[tuple[UnusedKind, str, Node]] = []
 
@@ -61,6 +63,13 @@ class PieceSet:
         except (CorruptError, FormatError) as error:
             raise _unreadable(name, error.cause) from None
         return piece
+
+    def refuse(self, lack: CorruptError | None) -> None:
+        """Raise what shows that the set is incomplete. A salvaged set remembers it instead."""
+        if lack and not self.salvage:
+            raise lack
+        if lack:
+            self._lacks.append(lack.cause)
 
     @cached_property
     def budget(self) -> Budget:
@@ -101,6 +110,7 @@ class PieceSet:
         dense = sum(size for size in sizes if not self.salvage)
         check_expansion(joined.file_bytes, dense, "its pieces")
         joined.notes, joined.unused = self.notes, list(self._unused(joined))
+        joined.lacks = self._lacks
         for each in joined.unused:
             joined.bookkeeping |= {f"{each.path}/{at}": s for at, s in enumerate(each.storages)}
         self._on_failure.pop_all()
@@ -135,13 +145,10 @@ def mismatch(name: str, other: str, difference: str) -> CorruptError:
 
 def missing_ranks(ranks: Collection[int], detail: str) -> CorruptError:
     verb = "is" if len(ranks) == 1 else "are"
-    return CorruptError(
-        f"{ranks_text(ranks)} {verb} missing: {detail}",
-        "Gather the files of all ranks into this folder; each node may have kept its own",
-    )
+    return CorruptError(f"{_ranks_text(ranks)} {verb} missing: {detail}", GATHER)
 
 
-def ranks_text(ranks: Collection[int]) -> str:
+def _ranks_text(ranks: Collection[int]) -> str:
     shown = ", ".join(map(str, sorted(ranks)[:_MOST_NAMED]))
     more = f" and {len(ranks) - _MOST_NAMED:,} more" if len(ranks) > _MOST_NAMED else ""
     return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}{more}"

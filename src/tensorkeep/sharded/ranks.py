@@ -15,9 +15,10 @@ from tensorkeep.core.tensors.storage import LostStorage, Storage
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.copier import Copier
 from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Node, is_tensor
-from tensorkeep.core.tree.paths import children
+from tensorkeep.core.tree.paths import children, tensors_by_path
 from tensorkeep.errors import CorruptError, TensorkeepError, listing
 from tensorkeep.files.folders import Folder
+from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import StoredRange
 from tensorkeep.formats import catalog
 from tensorkeep.formats.document import (
@@ -26,6 +27,7 @@ from tensorkeep.formats.document import (
     ReadFile,
     ReadOptions,
 )
+from tensorkeep.formats.shards import lack_by_config, read_config
 from tensorkeep.formats.single_piece import is_sharded
 from tensorkeep.sharded.assembly import Chunk
 from tensorkeep.sharded.dtensors import LocalPart, LocalParts
@@ -35,7 +37,6 @@ from tensorkeep.sharded.piece_set import (
     interpreting,
     mismatch,
     missing_ranks,
-    ranks_text,
 )
 from tensorkeep.values.stream import same_values
 
@@ -67,31 +68,47 @@ def read_folder(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Do
             pieces.read(name)
         parts = LocalParts(pieces.budget)
         tree = _Merger(pieces, _by_rank(pieces, series, parts), parts).merge()
+        if config := read_config(folder):
+            pieces.refuse(lack_by_config(config, tensors_by_path(tree)))
         return pieces.document(catalog.RANKS, tree)
 
 
 def _by_rank(pieces: PieceSet, series: Series, parts: LocalParts) -> dict[int, str]:
     """The content of a file tells its rank, and its name only where the content does not."""
     names: dict[int, str] = {}
-    peers, job = set(range(series.world_size or 0)), set()
+    job = set(range(world_size_in(series.pattern) or 0))
     for number, name in series.names.items():
         rank = number
         with interpreting(name):
-            for local in parts.within(pieces.files[name].table):
-                rank = rank if local.rank is None else local.rank
-                peers |= local.peers
-                job |= local.job
+            for own, peers in parts.ranks_within(pieces.files[name].table):
+                rank = rank if own is None else own
+                job |= peers
         if names.setdefault(rank, name) != name:
             raise mismatch(name, names[rank], f"both were saved by rank {rank}")
-    if (absent := peers - names.keys()) and not pieces.salvage:
+    # Whether an absent rank held replicas or a pipeline stage, the other ranks do not record.
+    pieces.budget.spend(count := max(job | names.keys()) + 1)
+    if absent := set(range(count)) - names.keys():
         example = next(iter(names.values()))
-        raise missing_ranks(absent, f"{example!r} and its like were saved by {len(peers):,} ranks")
-    if absent := (peers | job) - names.keys():
-        pieces.notes.append(
-            f"The job also had {ranks_text(absent)}. Whatever only they held, such as a pipeline "
-            "stage, is missing"
-        )
+        pieces.refuse(missing_ranks(absent, f"{example!r} was saved by a job of {count:,} ranks"))
     return dict(sorted(names.items()))
+
+
+def world_size_in(name: str) -> int | None:
+    return int(found[1]) if (found := _WORLD.search(name)) else None
+
+
+def job_size(piece: Document) -> int:
+    """The ranks that its sharded tensors tell of."""
+    with interpreting(piece.name):
+        found = LocalParts(piece.reading.budget).ranks_within(piece.table)
+        return max((len(job) for _, job in islice(found, 1)), default=0)
+
+
+def read_saved(source: Source) -> Document | None:
+    """None unless `torch.save` wrote it."""
+    head = source.peek(0, 512)
+    reader = next((each for each in _SAVED_BY_TORCH if each.matches(head, source)), None)
+    return reader.read(source, ReadOptions()) if reader else None
 
 
 def _is_set(folder: Folder, series: Series) -> bool:
@@ -105,12 +122,11 @@ def _is_set(folder: Folder, series: Series) -> bool:
 def _ranks_in(folder: Folder, name: str) -> list[int | str]:
     """The rank that saved the file, or else its name. Nothing unless it has sharded tensors."""
     with suppress(TensorkeepError, OSError), closing(folder.open(name)) as source:
-        head = source.peek(0, 512)
-        for reader in (each for each in _SAVED_BY_TORCH if each.matches(head, source)):
-            with reader.read(source, ReadOptions()) as piece, interpreting(name):
+        if piece := read_saved(source):
+            with piece, interpreting(name):
                 try:
-                    parts = islice(LocalParts(piece.reading.budget).within(piece.table), 1)
-                    return [name if local.rank is None else local.rank for local in parts]
+                    found = islice(LocalParts(piece.reading.budget).ranks_within(piece.table), 1)
+                    return [name if rank is None else rank for rank, _ in found]
                 except NotAssembledError:
                     return [name]
     return []
@@ -127,10 +143,6 @@ class Series:
         """Numbers that are not called ranks must start at 0, and not be called steps."""
         counts_from_0 = 0 in self.names and len(self.names) > 1
         return self.says_rank or (counts_from_0 and not _STEP.search(self.pattern))
-
-    @property
-    def world_size(self) -> int | None:
-        return int(found[1]) if (found := _WORLD.search(self.pattern)) else None
 
     @property
     def preference(self) -> tuple[bool, bool]:
@@ -225,6 +237,12 @@ class _Merger(Copier):
                 self._set_aside(path, rank, value)
 
     def _set_aside(self, path: str, rank: int, value: Node) -> None:
+        if _is_parameter(path, value) and not self._pieces.salvage:
+            raise NotAssembledError(
+                f"the ranks have different values for the parameter {path!r:.200}, and nothing "
+                "says how those fit together",
+                "Use the converter of the code that trained it. Each file opens alone",
+            )
         self._differing[path] = None
         self._pieces.set_aside("other", f"{path}#rank{rank}", value)
 
@@ -270,6 +288,12 @@ class _Merger(Copier):
                 continue
             raise mismatch(self._names[rank], self._names[first_rank], difference)
         return held
+
+
+def _is_parameter(path: str, value: Node) -> bool:
+    """Buffers and random state may differ between replicas. Weights that differ are shards."""
+    is_named = path.rpartition(".")[2] in ("weight", "bias")
+    return is_tensor(value) and (value.parameter or is_named)
 
 
 def _is_counter(path: str) -> bool:

@@ -1,13 +1,16 @@
 """Reads what each rank wrote through torch's `HuggingFaceStorageWriter`, as whole tensors.
 
-A file records where its shards start. None records a whole shape, or the number of ranks.
+A file records where its shards start. None records a whole shape, or the number of ranks, so only
+the names of the files and a config beside them can show that the last ranks are missing.
 """
 
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from operator import add
+from typing import Any
 
 from tensorkeep.core.tensors.storage import LostStorage
 from tensorkeep.core.tensors.views import Shape, Tensor
@@ -15,14 +18,30 @@ from tensorkeep.errors import CorruptError, listing
 from tensorkeep.files.folders import Folder
 from tensorkeep.formats import catalog
 from tensorkeep.formats.document import Document, ReadFile, ReadOptions
-from tensorkeep.formats.single_piece import SAFETENSORS_PIECE, SHARDING
+from tensorkeep.formats.shards import lack_by_config, read_config
+from tensorkeep.formats.single_piece import SHARDING
 from tensorkeep.pickling.torch_reading import expect, ints
 from tensorkeep.sharded.assembly import Chunk
-from tensorkeep.sharded.piece_set import Block, PieceSet, interpreting, mismatch, missing_ranks
+from tensorkeep.sharded.piece_set import (
+    GATHER,
+    Block,
+    PieceSet,
+    interpreting,
+    mismatch,
+    missing_ranks,
+)
+
+_NAME = re.compile(r"shard-(\d{5})-model-(\d{5})-of-(\d{5})\.safetensors")
+# The tensors that have as many rows as a setting of the config says.
+_ROWS = {
+    "vocab_size": r"(embed_tokens|wte|word_embeddings|tok_embeddings|lm_head)\.weight$",
+    "hidden_size": r"(input_layernorm|ln_f|(^|model\.)norm|o_proj|down_proj)\.weight$",
+    "intermediate_size": r"mlp\.(gate|up)_proj\.weight$",
+}
 
 
 def find_sets(folder: Folder, names: list[str]) -> list[list[str]]:
-    found = list(filter(SAFETENSORS_PIECE.fullmatch, names))
+    found = list(filter(_NAME.fullmatch, names))
     return [found] if found else []
 
 
@@ -39,7 +58,14 @@ def read_folder(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Do
                     tensors.setdefault(key, {}).setdefault(chunk, Block(name, values))
             piece.metadata = {k: v for k, v in piece.metadata.items() if not k.startswith("DCP_")}
         tree = {key: _whole(pieces, files, key, parts) for key, parts in tensors.items()}
-        pieces.notes += _doubts(files, tensors)
+        config = read_config(folder)
+        pieces.refuse(_absent_file(files, tensors))
+        pieces.refuse(_too_few_rows(config, tree) or lack_by_config(config, tree))
+        if not (any(map(_shows_its_end, tensors.values())) or any(_rows_by_config(config, tree))):
+            pieces.notes.append(
+                "Neither these files nor a config.json record whole shapes. If more ranks than "
+                f"{files.ranks} saved them, shards are missing and the tensors are cut short"
+            )
         return pieces.document(catalog.SAFETENSORS, tree)
 
 
@@ -59,7 +85,7 @@ class _Files:
     """Rank r writes the tensors of the model's file i into shard r + 1 of that file."""
 
     def __init__(self, names: list[str]) -> None:
-        found = list(filter(None, map(SAFETENSORS_PIECE.fullmatch, sorted(names))))
+        found = list(filter(None, map(_NAME.fullmatch, sorted(names))))
         self.names = [match[0] for match in found]
         self.places = {match[0]: (int(match[1]) - 1, int(match[2])) for match in found}
         self.ranks, self.count = max(int(match[1]) for match in found), int(found[0][3])
@@ -98,20 +124,47 @@ def _whole(pieces: PieceSet, files: _Files, key: str, parts: dict[Chunk, Block])
     return whole
 
 
-def _doubts(files: _Files, tensors: dict[str, dict[Chunk, Block]]) -> Iterator[str]:
-    """A rank writes no file for which it has nothing, so the lack of one proves nothing."""
-    lacking = (
-        files.name(rank, index)
-        for index in sorted({index for _, index in files.places.values()} | {files.count, 1})
-        for rank in files.ranks_without(index)[:4]
-    )
-    if names := list(lacking):
-        yield f"Tensors are missing or cut short if a rank wrote {listing(names, 3)}"
-    if not any(map(_shows_its_end, tensors.values())):
-        yield (
-            f"These files do not record whole shapes. If more ranks than {files.ranks} saved them, "
-            "shards are missing and the tensors are cut short"
-        )
+def _absent_file(files: _Files, tensors: dict[str, dict[Chunk, Block]]) -> CorruptError | None:
+    """A rank writes no file for which it has nothing, as with another pipeline stage's tensors."""
+    ranks_of: dict[int, set[int]] = {}  # by the index of the model's file
+    for rank, index in files.places.values():
+        ranks_of.setdefault(index, set()).add(rank)
+    if absent := set(range(files.ranks)).difference(*ranks_of.values()):
+        return missing_ranks(absent, f"there is no 'shard-{min(absent) + 1:05}-*.safetensors'")
+    for index in range(1, files.count + 1):
+        if index not in ranks_of:
+            name = f"shard-*-model-{index:05}-of-{files.count:05}.safetensors"
+            return CorruptError(f"a file of the model is missing: there is no {name!r}", GATHER)
+    groups = {
+        key: [files.places[b.file] for b in blocks.values()] for key, blocks in tensors.items()
+    }
+    peers = {frozenset(rank for rank, _ in places) for places in groups.values()}
+    for key, places in groups.items():
+        (rank, index), first = places[0], next(iter(tensors[key].values()))
+        if len(places) == 1 and len(first.values.shape) < 2:
+            continue  # such as a replicated buffer, which one rank writes for all
+        if absent := {each for group in peers if rank in group for each in group} - ranks_of[index]:
+            return missing_ranks(absent, f"there is no {files.name(min(absent), index)!r}")
+    return None
+
+
+def _rows_by_config(config: dict[str, Any], tree: dict[str, Tensor]) -> Iterator[tuple[str, str]]:
+    """Each setting that some tensors answer to, with the name of the longest of those."""
+    for setting, pattern in _ROWS.items():
+        names = [name for name in tree if re.search(pattern, name) and tree[name].shape]
+        if names and type(config.get(setting)) is int:
+            yield setting, max(names, key=lambda name: tree[name].shape[0])
+
+
+def _too_few_rows(config: dict[str, Any], tree: dict[str, Tensor]) -> CorruptError | None:
+    for setting, name in _rows_by_config(config, tree):
+        if (rows := tree[name].shape[0]) < config[setting]:
+            return CorruptError(
+                f"the last ranks are missing: {name!r:.200} has {rows:,} rows, and its config.json "
+                f"has a {setting} of {config[setting]:,}",
+                GATHER,
+            )
+    return None
 
 
 def _shows_its_end(parts: dict[Chunk, Block]) -> bool:

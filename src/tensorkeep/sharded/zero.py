@@ -17,9 +17,10 @@ from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import CorruptError, listing
 from tensorkeep.files.folders import Folder
 from tensorkeep.formats import catalog
-from tensorkeep.formats.document import Document, ReadFile, ReadOptions
+from tensorkeep.formats.document import Document, NotAssembledError, ReadFile, ReadOptions
 from tensorkeep.sharded import zero_files
 from tensorkeep.sharded.assembly import Chunk, stores_its_values
+from tensorkeep.sharded.incomplete import require_each_rank
 from tensorkeep.sharded.piece_set import Block, PieceSet, interpreting, mismatch, missing_ranks
 from tensorkeep.sharded.zero_files import ModelFile, OptimizerFile, flat_tensor
 
@@ -34,6 +35,14 @@ def find_sets(folder: Folder, names: list[str]) -> list[list[str]]:
 
 
 def read_folder(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Document:
+    try:
+        return _read_step(folder, options, read_file)
+    except NotAssembledError:
+        require_each_rank(folder)
+        raise
+
+
+def _read_step(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Document:
     names = folder.names()
     zero_files.require_data_parallel(names)
     with PieceSet(folder, options, read_file) as pieces:
@@ -79,7 +88,8 @@ def _state_dict(
     """In the model's own order. What only `module` has is kept, where DeepSpeed would lose it."""
     for name in model.buffers & model.module.keys():
         weights.setdefault(name, _as_float32(model.module[name]))
-    weights |= {alias: weights[first] for alias, first in model.ties.items() if first in weights}
+    ties = _ties_in_module(model, weights) | model.ties
+    weights |= {alias: weights[first] for alias, first in ties.items() if first in weights}
     tree = OrderedDict({**model.module, **weights})
     if (versions := getattr(model.module, "_metadata", None)) is not None:
         vars(tree)["_metadata"] = versions
@@ -92,6 +102,13 @@ def _state_dict(
         for key in empty:
             del tree[key]
     return tree
+
+
+def _ties_in_module(model: ModelFile, weights: dict[Any, Node]) -> dict[Any, Any]:
+    """DeepSpeed lists tied weights only since 0.9.2, but their 16-bit copies share memory."""
+    views = {k: v.identity for k, v in model.module.items() if type(v) is Tensor and v.nbytes}
+    firsts = {view: name for name, view in views.items() if name in weights}
+    return {name: firsts[v] for name, v in views.items() if name not in weights and v in firsts}
 
 
 def _is_stub(node: Node) -> bool:

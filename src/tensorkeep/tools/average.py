@@ -77,6 +77,7 @@ def average(
         for place in places:
             target.require_free(place, force)
         documents = [*map(job.read, places[:-1]), job.source]
+        job.require_whole(target.name)
         *earlier, last = keys.branch_of_each([document.tree for document in documents], key or "")
         conversion = Conversion(job.source, target.format)
         trees = [

@@ -102,6 +102,7 @@ def convert(
     target = Target(dst, to, most is not None, storage_options)
     with Rewrite(src, progress, storage_options) as job:
         target.require_free(src, force)
+        job.require_whole(target.name)
         document, conversion = job.source, Conversion(job.source, target.format)
         held = open_held(document)
         if held.paths:

@@ -15,13 +15,14 @@ from tensorkeep.core.tree.selection import Patterns, select
 from tensorkeep.errors import UsageError, about, listing
 from tensorkeep.files import places
 from tensorkeep.files.places import Place, StorageOptions
-from tensorkeep.formats.catalog import Annex, Format
+from tensorkeep.formats.catalog import Format
 from tensorkeep.tools.rewrite import Rewrite
 from tensorkeep.tools.transforms.edits import Changed, Dropped, dropped_lines, graft, set_values
 from tensorkeep.tools.transforms.renaming import Renamed, Renames, renamed_lines
 from tensorkeep.tools.write.destination import Destination
 from tensorkeep.tools.write.draft import Draft
 from tensorkeep.tools.write.like_source import (
+    annex_for,
     format_for,
     lossless_format,
     prepare_destination,
@@ -103,7 +104,7 @@ def edit(
         raise UsageError("there is nothing to do", "Give --rename, --set, --drop or --add")
     destination = None if dst is None else Destination(dst, storage_options)
     with Rewrite(src, progress, storage_options) as job:
-        format = _new_format(lossless_format(job.source, "edit"), destination)
+        format = format_for(lossless_format(job.source, "edit"), job.source, destination)
         job.settle_unused()
         if destination:
             prepare_destination(destination, src, job.source, force=force or dry_run, lossy=True)
@@ -112,7 +113,10 @@ def edit(
         job.tree, changed = set_values(job.tree, set or {})
         job.rename(rename or {})
         added = [_add(job, format, *entry, storage_options) for entry in (add or {}).items()]
-        draft = Draft(format, job.tree, _annex(job, format))
+        annex = annex_for(format, job.source)
+        if destination:
+            job.require_whole(destination.name, job.tree, annex)
+        draft = Draft(format, job.tree, annex)
         size = job.write([draft], destination).nbytes if destination and not dry_run else None
         return EditReport(
             source=job.source.name,
@@ -126,22 +130,6 @@ def edit(
             added=added,
             notes=job.notes,
         )
-
-
-def _new_format(own: Format, destination: Destination | None) -> Format:
-    """That of the source, unless it holds only tensors and the name asks for another."""
-    named = destination.format if destination else None
-    return named if named and not own.holds_trees else format_for(own, destination)
-
-
-def _annex(job: Rewrite, format: Format) -> Annex:
-    if format is job.source.format or not job.source.metadata:
-        return job.source.annex
-    if lost := job.source.metadata.keys() - {"format"}:
-        job.notes.append(
-            f"{format.title.capitalize()} has no place for the metadata {listing(lost)}"
-        )
-    return Annex()
 
 
 def _add(

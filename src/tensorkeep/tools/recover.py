@@ -27,6 +27,7 @@ from tensorkeep.files import partial, places
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.catalog import NPZ, SAFETENSORS, ZIP, Annex
 from tensorkeep.formats.document import Document
+from tensorkeep.formats.single_piece import lack_of
 from tensorkeep.tools.damage import Damage, is_padding
 from tensorkeep.tools.doubts import (
     RECOVERY_MARK,
@@ -65,13 +66,15 @@ class RecoverReport(Report):
     notes: list[str]
     doubtful: list[str] = field(default_factory=list)
     """Tensors that were written as found, but reach into a long run of zeros that ends the file."""
-
+    missing: list[str] = field(default_factory=list)
+    """The ranks or files that a set of shards lacks, with whatever only they held."""
     left_out: list[str] = field(default_factory=list)
     """What the source holds beside its tree and the new file lacks, such as optimizer pieces."""
 
     @property
     def complete(self) -> bool:
-        return not (self.lost or self.lost_records or self.doubtful or self.left_out)
+        lacks = (self.lost, self.lost_records, self.doubtful, self.missing, self.left_out)
+        return not any(lacks)
 
     def _lines(self) -> Iterator[str | Line]:
         total = count_text(len(self.recovered) + len(self.lost) + len(self.doubtful), "tensor")
@@ -86,6 +89,7 @@ class RecoverReport(Report):
         if self.doubtful:
             yield Line("Written as found, but partly or wholly zeros:", "bad")
             yield from table([(path,) for path in self.doubtful], "<")
+        yield from (Line(f"The set is incomplete: {cause}", "bad") for cause in self.missing)
         if self.lost_records:
             yield Line(f"Lost extra records: {listing(self.lost_records)}", "bad")
         if self.left_out:
@@ -160,6 +164,7 @@ def recover(
             lost_records=[name for name in document.extras if name not in extras],
             notes=notes,
             doubtful=doubtful,
+            missing=document.lacks,
             left_out=left_out,
         )
 
@@ -246,6 +251,9 @@ def _doubts(
     """The reasons for marking the new file as recovered."""
     if lost:
         yield f"it lost {listing((each.path for each in lost), 3)}"
+    yield from document.lacks
+    if lack := lack_of(document):
+        yield f"its source is one piece of a sharded checkpoint: {lack}"
     if doubtful:
         yield f"its source ended in a long run of zeros, which reaches {listing(doubtful, 3)}"
     if _lacks_checksums(damage):

@@ -8,11 +8,14 @@ from contextlib import ExitStack
 from typing import Protocol
 
 from tensorkeep.core.progress import Meter, Progress
-from tensorkeep.core.tree.nodes import Node
-from tensorkeep.errors import listing
+from tensorkeep.core.tree.nodes import Node, Table
+from tensorkeep.errors import UsageError, listing
 from tensorkeep.files.places import Place, StorageOptions
+from tensorkeep.formats.catalog import Annex
 from tensorkeep.formats.document import Document, ReadOptions, keep_both
 from tensorkeep.formats.opening import open_document
+from tensorkeep.formats.shards import passes_for_model
+from tensorkeep.formats.single_piece import is_named_as_piece, lack_in, lack_of
 from tensorkeep.tools.doubts import doubt_notes, foreign_code_notes
 from tensorkeep.tools.transforms import dtypes, edits, renaming
 from tensorkeep.tools.write.destination import Written
@@ -59,10 +62,27 @@ class Rewrite(ExitStack):
         self.notes += document.passed_over_notes
         return document
 
+    def require_whole(self, dst: str, tree: Node = None, annex: Annex | None = None) -> None:
+        """Refuse to write a piece as a model, unless `dst` or `tree` shows that it is a piece."""
+        for document in self._documents:
+            lack = lack_of(document)
+            if not lack and passes_for_model(document.name, dst):
+                lack = "its name counts several files"
+            if not lack or is_named_as_piece(dst):
+                continue
+            if not (annex and lack_in(tree, Table.of(tree), annex.metadata)):
+                raise UsageError(
+                    f"it is one piece of a sharded checkpoint ({lack}), and {dst} would pass for "
+                    "the whole",
+                    "Name the folder with the files of all ranks. To write just this piece, end "
+                    "the new name in .piece.pt or .piece.safetensors",
+                    file=document.name,
+                )
+
     def remove(self, reason: str, selector: edits.Selector) -> None:
         self.tree, dropped, notes = edits.remove(self.tree, reason, selector)
         if dropped or all(each.reason != reason for each in self.dropped):
-            self.notes += notes  # which would deny what `settle_unused` has dropped
+            self.notes += notes  # "nothing to drop" is untrue after `settle_unused` did
         self.dropped += dropped
 
     def settle_unused(self) -> None:

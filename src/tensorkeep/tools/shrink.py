@@ -33,6 +33,7 @@ from tensorkeep.tools.transforms.optimizers import Kept, OptimizerState, kept_li
 from tensorkeep.tools.write.destination import Destination
 from tensorkeep.tools.write.draft import Draft
 from tensorkeep.tools.write.like_source import (
+    annex_for,
     format_for,
     is_several_files,
     lossless_format,
@@ -133,7 +134,7 @@ def shrink(
     with Rewrite(src, progress, storage_options) as job:
         document = job.source
         format = lossless_format(document, "shrink", drop_optimizer=drop_optimizer)
-        format = format_for(format, destination)
+        format = format_for(format, document, destination)
         job.settle_unused()
         if dedupe and not format.holds_ties:
             raise UsageError(
@@ -151,7 +152,10 @@ def shrink(
             job.remove("optimizer", lambda _: optimizers.removed())
         job.cast(rules)
         tree, tied = _deduplicated(job.tree, progress) if dedupe else (job.tree, [])
-        draft = Draft(format, tree, document.annex, untied=job.tree if tied else None)
+        annex = annex_for(format, document)
+        if destination:
+            job.require_whole(destination.name, tree, annex)
+        draft = Draft(format, tree, annex, untied=job.tree if tied else None)
         size = draft.file.size
         if destination and not dry_run:
             size = job.write([draft], destination).nbytes

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
+from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.core.tensors.storage import MappedStorage, Storage
 from tensorkeep.core.tensors.views import Tensor, row_major_strides
 from tensorkeep.core.tree.nodes import Node, is_tensor
@@ -17,6 +19,7 @@ from tensorkeep.errors import MismatchError, UsageError, listing
 from tensorkeep.tools.roles.classify import Counters, classify
 from tensorkeep.tools.roles.quantized import QuantizedLayers
 from tensorkeep.values.cast import rounded
+from tensorkeep.values.statistics import count_non_finite
 from tensorkeep.values.stream import Array, Values, same_values
 
 
@@ -123,7 +126,7 @@ def _of_storages(rows: dict[str, list[Tensor]], weights: list[float]) -> dict[st
         Tensor.contiguous(t.storage, t.dtype, (t.storage.nbytes // t.dtype.itemsize,))
         for t in next(iter(rows.values()))
     ]
-    storage = _mean_storage(flat, weights)
+    storage = _mean_storage(next(iter(rows)), flat, weights)
     moved = {row[-1]: replace(row[-1], storage=storage) for row in rows.values()}
     return {path: moved[row[-1]] for path, row in rows.items()}
 
@@ -134,7 +137,7 @@ def _of_tensors(rows: dict[str, list[Tensor]], weights: list[float]) -> dict[str
     for path, row in rows.items():
         twin = earlier.setdefault(row[-1].identity, path)
         is_tied = twin != path and all(map(same_values, row, rows[twin]))
-        storage = means[twin].storage if is_tied else _mean_storage(row, weights)
+        storage = means[twin].storage if is_tied else _mean_storage(path, row, weights)
         strides = row_major_strides(row[-1].shape)
         means[path] = replace(
             row[-1], storage=storage, strides=strides, offset=0, conj=False, neg=False
@@ -144,7 +147,7 @@ def _of_tensors(rows: dict[str, list[Tensor]], weights: list[float]) -> dict[str
     return means
 
 
-def _mean_storage(tensors: list[Tensor], weights: list[float]) -> Storage:
+def _mean_storage(path: str, tensors: list[Tensor], weights: list[float]) -> Storage:
     # A term of weight zero is left out, or an infinity in it would make the mean NaN.
     terms = [
         (Values(tensor), weight) for tensor, weight in zip(tensors, weights, strict=True) if weight
@@ -153,15 +156,27 @@ def _mean_storage(tensors: list[Tensor], weights: list[float]) -> Storage:
     wide = np.complex128 if dtype.kind == "complex" else np.float64
 
     def compute(*runs: Array) -> Array:
+        arrays = [values.decode(run.data, 0) for (values, _), run in zip(terms, runs, strict=True)]
         parts = (
-            values.decode(run.data, 0).astype(wide) * weight
-            for (values, weight), run in zip(terms, runs, strict=True)
+            each.astype(wide) * weight for each, (_, weight) in zip(arrays, terms, strict=True)
         )
-        mean: Array = sum(parts, next(parts)) / total
-        if dtype.name == "complex32":
-            return mean.view(np.float64).astype(np.float16)
-        is_wide = dtype.kind == "complex" or dtype.itemsize == 8
-        return mean.astype(dtype.numpy) if is_wide else rounded(mean, dtype)
+        mean = _narrowed(sum(parts, next(parts)) / total, dtype)
+        if any(count_non_finite(mean)):
+            is_finite = np.isfinite(mean).reshape(len(arrays[0]), -1).all(axis=1)
+            if (reduce(np.logical_and, map(np.isfinite, arrays)) & ~is_finite).any():
+                raise UsageError(
+                    f"the mean of {path!r} would overflow {dtype}, its dtype in the last source",
+                    "Put a source of a wider dtype last",
+                    paths=[path],
+                )
+        return mean
 
     inputs = [(values.stored, values.itemsize) for values, _ in terms]
     return MappedStorage(inputs, dtype.itemsize, compute, dtype)
+
+
+def _narrowed(mean: Array, dtype: DType) -> Array:
+    if dtype.name == "complex32":
+        return mean.view(np.float64).astype(np.float16)
+    is_wide = dtype.kind == "complex" or dtype.itemsize == 8
+    return mean.astype(dtype.numpy) if is_wide else rounded(mean, dtype)

@@ -94,7 +94,10 @@ def kept_lines(kept: list[Kept]) -> Iterator[str | Line]:
 
 
 def _options(kept: Kept) -> str:
-    shown = [shlex.join(["--drop", pattern]) for pattern in kept.drop[:_MOST_OPTIONS]]
+    shown = [
+        shlex.join([f"--drop={p}"] if p.startswith("-") else ["--drop", p])
+        for p in kept.drop[:_MOST_OPTIONS]
+    ]
     more = len(kept.drop) - len(shown)
     return f"{' '.join(shown)}{f' and {more:,} more' if more else ''} would remove it"
 

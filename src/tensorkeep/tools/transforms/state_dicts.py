@@ -83,9 +83,7 @@ def without_containers(root: Node) -> tuple[Node, list[str]]:
 
 def flat_tensors(root: Node, left_out: list[LeftOut]) -> dict[str, AnyTensor]:
     """Every tensor by its path, with numpy arrays and bare storages as tensors."""
-    unknown = list(_unknown_bytes(root))
-    left_out += unknown
-    passed_over = {each.path for each in unknown}
+    left_out += _wrappers_of_parts(root)
     items = list(list_contents(root).values())
     holders: set[Item | None] = {None}
     for item in reversed(items):
@@ -93,8 +91,6 @@ def flat_tensors(root: Node, left_out: list[LeftOut]) -> dict[str, AnyTensor]:
             holders.update((item, item.parent))
     tensors: dict[str, AnyTensor] = {}
     for item in items:
-        if item.content.type == "storage" and item.path in passed_over:
-            continue
         if item.content.kind == "tensor":
             name, number = item.path or "tensor", 1
             while name in tensors:
@@ -158,8 +154,9 @@ def _flat_entries(container: Call) -> dict[str, Node]:
     return flat
 
 
-def _unknown_bytes(root: Node) -> Iterator[LeftOut]:
-    """What only the code of a class can make sense of."""
+def unknown_bytes(root: Node) -> list[LeftOut]:
+    """The storages that only the code of a class can make sense of."""
+    found = []
     makers: list[Call | None] = []  # for each depth, the nearest object that is no module
     for visit in walk(root):
         del makers[visit.depth :]
@@ -167,12 +164,18 @@ def _unknown_bytes(root: Node) -> Iterator[LeftOut]:
         is_object = type(value) is Call and not _stands_for_a_dict(value)
         makers.append((None if is_module(value) else value) if is_object else maker)
         # As an argument it has only a position, where an attribute would have a name.
-        if maker and isinstance(value, Storage) and type(visit.child.holder) is tuple:
+        is_argument = isinstance(value, Storage) and type(visit.child.holder) is tuple
+        if maker and is_argument and value.nbytes:
             reason = (
                 f"only {maker.name:.200} knows what its {size_text(value.nbytes)} of bytes mean"
             )
-            yield LeftOut(visit.path, reason, True)
-        elif form := _form_of_several_parts(value):
+            found.append(LeftOut(visit.path, reason, True))
+    return found
+
+
+def _wrappers_of_parts(root: Node) -> Iterator[LeftOut]:
+    for visit in walk(root):
+        if form := _form_of_several_parts(value := visit.value):
             reason = f"only {value.name:.200} knows how its parts, which are kept, make a {form}"
             yield LeftOut(visit.path, reason, True)
 

@@ -41,7 +41,9 @@ def changed_by(companions: dict[str, bytes], folder: Folder | None, force: bool)
     names = [name for name, content in companions.items() if old.get(name) != content]
     if folder and not force and (clashes := [name for name in names if name in old]):
         cause = f"it already holds another {listing(clashes, 3)}"
-        raise UsageError(cause, "Choose another place, or use --force", file=folder.name)
+        raise UsageError(
+            cause, "Choose another place, or let --force replace that", file=folder.name
+        )
     return names
 
 

@@ -9,13 +9,16 @@ from itertools import groupby
 from tensorkeep.core import limits
 from tensorkeep.core.report import Line, table
 from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor, emptied
+from tensorkeep.core.tree.copier import substitute
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.core.tree.paths import is_module, tensors_by_path
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.formats.catalog import Annex, Format
 from tensorkeep.formats.document import Document
 from tensorkeep.formats.safetensors import why_not
+from tensorkeep.formats.single_piece import whole_of
 from tensorkeep.tools.compare.tensors import lost_ties
+from tensorkeep.tools.doubts import RECOVERY_MARK, recovery_marks, with_recovery_mark
 from tensorkeep.tools.transforms import state_dicts
 from tensorkeep.tools.transforms.state_dicts import LeftOut
 from tensorkeep.tools.write.draft import Draft
@@ -34,6 +37,10 @@ class Conversion:
         self.tensors = 0  # in the drafts
 
     def without_modules(self, source: Node) -> Node:
+        dtensors = {
+            id(node): whole for node in Table.of(source).others if (whole := whole_of(node))
+        }
+        source = substitute(source, dtensors) if dtensors else source
         tree, unregistered, packed = state_dicts.without_modules(source)
         if unregistered and self._document.format.holds_code and not tensors_by_path(tree):
             return source  # it was frozen, so its weights are constants of its code
@@ -60,6 +67,7 @@ class Conversion:
         # The names of Lua's or TorchScript's classes would mean something else to Python.
         foreign = not self._document.python and Table.of(tree).others
         if sharded or foreign or not self._format.holds_trees:
+            _refuse_losses(state_dicts.unknown_bytes(tree))
             return state_dicts.flat_tensors(tree, self.left_out)
         tree, arrays = state_dicts.with_torch_weights(tree)
         if arrays:
@@ -69,7 +77,7 @@ class Conversion:
 
     def _for_safetensors(self, tensors: dict[str, AnyTensor]) -> dict[str, Tensor]:
         carried: dict[str, Tensor] = {}
-        densifier, dense = Densifier(), []
+        densifier, dense, lost = Densifier(), [], []
         for name, tensor in tensors.items():
             if isinstance(tensor, Composite) and tensor.layout != "nested":
                 reason = why_not(name, tensor.parts["values"])
@@ -79,14 +87,11 @@ class Conversion:
             else:
                 reason = why_not(name, tensor)
             if reason:
-                self.left_out.append(LeftOut(name, f"{reason}; a .pt file can hold it", True))
+                # What --drop leaves in a list is empty, and so no loss.
+                (lost if tensor.nbytes else self.left_out).append(LeftOut(name, reason, True))
             elif isinstance(tensor, Tensor):
                 carried[name] = replace(tensor, attributes=None)  # which are listed by now
-        if tensors and not carried:
-            first = self.left_out[-1]
-            raise UsageError(
-                "none of its tensors can be carried", f"{first.path!r}: {first.reason}"
-            )
+        _refuse_losses(lost)
         if dense:
             self.notes.append(
                 f"safetensors has no sparse tensors, so these are dense: {listing(dense)}"
@@ -111,7 +116,19 @@ class Conversion:
     def _draft(self, tree: Node) -> Draft:
         # transformers refuses safetensors that do not name their framework.
         metadata = {} if self._format.holds_trees else {"format": "pt", **self._document.metadata}
-        return Draft(self._format, tree, Annex(metadata=metadata))
+        annex = Annex(metadata=metadata)
+        if marks := recovery_marks(self._document):
+            annex = with_recovery_mark(annex, self._format, marks)
+        return Draft(self._format, tree, annex)
+
+
+def _refuse_losses(lost: list[LeftOut]) -> None:
+    if paths := [each.path for each in lost]:
+        raise UsageError(
+            f"the new file cannot hold {listing(paths, 4)}: {lost[0].reason}",
+            "Write one .pt file, or leave out what you can do without by --drop",
+            paths=paths,
+        )
 
 
 def left_out_lines(left_out: list[LeftOut]) -> Iterator[str | Line]:
@@ -139,10 +156,10 @@ def _beside_the_tree(document: Document, format: Format) -> Iterator[LeftOut]:
     if document.format.holds_code:
         yield LeftOut("<code>", "the new format cannot hold a model's code")
     for name in document.extras:
-        if not (document.format.holds_code and name.startswith("code/")):
+        if name != RECOVERY_MARK and not (document.format.holds_code and name.startswith("code/")):
             yield LeftOut(f"<record {name}>", "it is an extra record of the zip")
     for name in document.metadata if format.holds_trees else ():
-        if name != "format":
+        if name not in ("format", RECOVERY_MARK):
             yield LeftOut(f"<metadata {name}>", "a .pt file has no place for metadata")
     reasons = {
         "optimizer": "it is optimizer state, which only resuming needs",

@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import json
+import os
+from dataclasses import replace
+
+from tensorkeep.core.tensors.storage import MemoryStorage
 from tensorkeep.errors import UsageError
 from tensorkeep.files.places import Place, path_of
-from tensorkeep.formats.catalog import SAFETENSORS, Format
+from tensorkeep.formats.catalog import NPY, NPZ, SAFETENSORS, T7, ZIP, Annex, Format
 from tensorkeep.formats.document import Document
+from tensorkeep.interop.compression import codec_named_in
+from tensorkeep.tools.doubts import recovery_marks, with_recovery_mark
 from tensorkeep.tools.write.destination import Destination
+
+_WRITTEN = (ZIP, SAFETENSORS, T7, NPY, NPZ)
 
 
 def lossless_format(document: Document, command: str, *, drop_optimizer: bool = False) -> Format:
@@ -37,10 +46,37 @@ def lossless_format(document: Document, command: str, *, drop_optimizer: bool = 
     return format
 
 
-def format_for(own: Format, destination: Destination | None) -> Format:
+def format_for(own: Format, document: Document, destination: Destination | None) -> Format:
     """The source's own, unless the name of the destination asks for what can stand for that."""
-    named = destination.format if destination else None
-    return named if named and named is own.successor else own
+    if destination is None or _suffix(destination.name) == _suffix(document.name):
+        return own
+    named = next((each for each in _WRITTEN if _suffix(destination.name) in each.suffixes), own)
+    if named in (own, own.successor) or (named is ZIP and not own.holds_trees):
+        return named
+    raise UsageError(
+        f"its name asks for {named.title}, and the source is {document.format.title}",
+        f"End the name in {own.suffixes[0]}, or use `tensorkeep convert`",
+        file=destination.name,
+    )
+
+
+def annex_for(format: Format, document: Document) -> Annex:
+    """A .pt file has no place for the metadata of safetensors, but for a record of its own."""
+    metadata = {key: text for key, text in document.metadata.items() if key != "format"}
+    if not format.holds_trees:
+        return document.annex
+    annex = replace(document.annex, metadata={})
+    if metadata:
+        record = MemoryStorage(memoryview(json.dumps(metadata).encode()))
+        annex = replace(annex, extras={**annex.extras, "metadata.json": record})
+    marks = recovery_marks(document) if metadata else []
+    return with_recovery_mark(annex, format, marks) if marks else annex
+
+
+def _suffix(name: str) -> str:
+    """Inside any compression."""
+    codec = codec_named_in(name)
+    return os.path.splitext(name.lower().removesuffix(codec.suffix if codec else ""))[1]
 
 
 def prepare_destination(
@@ -67,13 +103,7 @@ def prepare_destination(
         )
     destination.require_free(force or in_place)
     if in_place:
-        destination.codec = document.codec
-    elif destination.format is SAFETENSORS and document.format.holds_trees:
-        raise UsageError(
-            "safetensors holds only tensors by name",
-            "Use `tensorkeep convert`",
-            file=destination.name,
-        )
+        destination.codec, destination.replaces_source = document.codec, True
 
 
 def is_several_files(document: Document) -> bool:

@@ -44,6 +44,13 @@ class Target:
         if self._folder is not None:
             self._shards = ShardSet(self._folder, self._name, options)
 
+    @property
+    def name(self) -> str:
+        """Of the one file, or of that which its shards stand for."""
+        if self._folder is None:
+            return self._file.name
+        return places.name_of(places.child(self._folder, self._name))
+
     def _chosen_format(self, to: str | None, is_folder: bool) -> Format:
         if to is not None and to not in _FORMATS:
             raise UsageError(f"the format to convert to is 'pt' or 'safetensors', not {to!r}")
@@ -70,9 +77,28 @@ class Target:
         elif not force and (old := self._shards.existing()):
             raise UsageError(
                 f"it already holds {listing(old, 3)}",
-                "Choose another place, or use --force",
+                "Choose another place, or let --force replace those weights",
                 file=places.name_of(self._folder),
             )
+        elif not force and (rival := self._rival()) and not self._is_in_folder(src):
+            raise UsageError(
+                f"it holds {rival!r}, which loaders would read in place of the new weights",
+                "Choose another place. If those are the same weights, insist with --force",
+                file=places.name_of(self._folder),
+            )
+
+    def _is_in_folder(self, src: Place) -> bool:
+        """Whether the source is the folder or its safetensors, so that both hold one model."""
+        assert self._folder is not None
+        own = (self._folder, places.child(self._folder, self._rival() or ""))
+        return any(places.same_file(src, each, self._options) for each in own)
+
+    def _rival(self) -> str | None:
+        """The safetensors in a folder that is to get a `.bin` file."""
+        if self._folder is None or self._name != _NAMES_IN_A_FOLDER[ZIP]:
+            return None
+        shards = ShardSet(self._folder, _NAMES_IN_A_FOLDER[SAFETENSORS], self._options)
+        return next(iter(shards.existing()), None)
 
     def carry_companions(self, src: Place, dtype: str | None, force: bool) -> list[str]:
         """If both are folders, have `write` copy what a model needs beside its weights."""
@@ -85,10 +111,8 @@ class Target:
         return names
 
     def notes(self) -> Iterator[str]:
-        if self._folder is not None and self._name == _NAMES_IN_A_FOLDER[ZIP]:
-            rival = ShardSet(self._folder, _NAMES_IN_A_FOLDER[SAFETENSORS], self._options)
-            if found := rival.existing():
-                yield f"The folder also holds {found[0]!r}, which loaders will read instead"
+        if rival := self._rival():
+            yield f"The folder also holds {rival!r}, which loaders will read instead"
 
     def write(
         self,
