@@ -8,14 +8,14 @@ import pytest
 import torch
 
 import tensorkeep as tk
-from tests.support import assert_same, stock_dumps, stock_loads
+from tests.support import assert_same, needs_cuda, stock_dumps, stock_loads
 
 SECRET, PUBLIC = 0xEE, 0x11
 DTYPES = (torch.uint8, torch.int16, torch.int32, torch.int64)
 
 
 def raw(tensor):
-    return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
 def reached(views):
@@ -55,6 +55,20 @@ def random_views(rng):
             view = flat.as_strided(sizes, strides, rng.randint(0, room))
         views.append(view)
     return views
+
+
+def on(device, views):
+    storage = raw(views[0]).to(device).untyped_storage()
+    return [
+        torch.empty(0, dtype=view.dtype, device=device).set_(
+            storage, view.storage_offset(), view.shape, view.stride()
+        )
+        for view in views
+    ]
+
+
+def through_split(obj, _):
+    return tk.join(*tk.split(obj))
 
 
 def through_save(obj, _):
@@ -109,7 +123,8 @@ def test_a_dropped_part_of_a_flat_buffer_is_gone(tmp_path):
     state = {"body": flat[:-5000], "head": flat[-5000:].fill_(SECRET)}
     torch.save(state, tmp_path / "old.pt")
     tk.shrink(tmp_path / "old.pt", tmp_path / "new.pt", drop="head")
-    for data in (tk.dumps(state, drop="head"), (tmp_path / "new.pt").read_bytes()):
+    saved = [tk.dumps(state, drop="head", compact=compact) for compact in (True, False)]
+    for data in (*saved, (tmp_path / "new.pt").read_bytes()):
         assert bytes([SECRET] * 8) not in data
         assert_same(stock_loads(data), {"body": state["body"]})
     assert (state["head"] == SECRET).all()
@@ -163,3 +178,15 @@ def test_views_that_would_take_too_long_to_trace_are_refused():
     with tk.limits(expansion=1, expansion_floor=0), pytest.raises(tk.LimitError, match="overlap"):
         tk.dumps(views)
     assert raw(stock_loads(tk.dumps(views))[0]).sum() == reached(views).sum()
+
+
+@needs_cuda
+@pytest.mark.parametrize("through", [through_save, through_checkpointer, through_split])
+def test_on_a_device_too(through, tmp_path):
+    rng = random.Random(0)
+    for _ in range(15):
+        views = random_views(rng)
+        loaded = through(on("cuda", views), tmp_path)
+        assert all(view.is_cuda for view in loaded)
+        assert_same(loaded := on("cpu", loaded), views)
+        assert torch.equal(raw(loaded[0]) != 0, reached(loaded))

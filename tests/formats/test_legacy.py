@@ -84,7 +84,7 @@ def test_a_whole_module_from_python_2_and_2017(name):
         "long": 2**70,
         "when": datetime.datetime(2017, 3, 4, 5, 6, 7),
     }
-    assert_same(state["weight"], torch.nn.Parameter(torch.arange(6.0).view(2, 3)))
+    assert_same(state["weight"], torch.arange(6.0).view(2, 3))
     assert state["tail"].tolist() == [4, 5]
     assert storage_id(state["tail"]) == storage_id(state["weight"])
 

@@ -7,18 +7,20 @@ import pickle
 import sys
 import warnings
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from tensorkeep.core.compaction import compact_with_table
+from tensorkeep.core.compaction import compact_with_table, zero_unreached
 from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.tree.nodes import Node, PlainData
-from tensorkeep.core.tree.selection import Patterns, select
 from tensorkeep.errors import TensorkeepWarning, UsageError, about, printable
 from tensorkeep.files.places import Place, StorageOptions, name_of, open_sink
 from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.frameworks.capture import capture, downloading
 from tensorkeep.pickling.writer import write_pickle
+
+if TYPE_CHECKING:
+    from tensorkeep.core.tree.selection import Patterns
 
 
 def save(
@@ -89,6 +91,8 @@ def save(
             plain = PlainData()
             tree = capture(obj, protocol=protocol, array_records=arrays == "records", shared=plain)
             tree = _edited(tree, drop, drop_scratch, target)
+            if (drop or drop_scratch) and not compact:  # or dropped bytes could stay in a storage
+                tree = zero_unreached(tree)
             tree, table = compact_with_table(tree, plain) if compact else (tree, None)
             pickled = write_pickle(tree, table, protocol=2 if target == "libtorch" else protocol)
             with downloading(pickled.storages) as storages:
@@ -111,7 +115,10 @@ def dumps(obj: object, **options: Any) -> bytes:
 
 
 def _edited(tree: Node, drop: Patterns, drop_scratch: bool, target: str) -> Node:
-    tree = select(tree, drop=drop).tree
+    if drop != ():
+        from tensorkeep.core.tree.selection import select
+
+        tree = select(tree, drop=drop).tree
     if drop_scratch:
         from tensorkeep.core.tree.scratch import without_scratch
 

@@ -17,6 +17,7 @@ from tensorkeep.core.tree.nodes import Node, PlainData, Table
 
 _LEAST_SAVING = 0.01  # below this, keeping the layout is worth more than the bytes
 _WORTH_SKIPPING = 16 << 10
+_Moves = Iterator[tuple[Sequence[Tensor], Sequence[Tensor]]]  # a storage's views, before and after
 
 
 def compact(root: Node, table: Table | None = None, *, zero_gaps: bool = True) -> Node:
@@ -25,12 +26,12 @@ def compact(root: Node, table: Table | None = None, *, zero_gaps: bool = True) -
     Nothing is read but the sizes in nested tensors. A tree that is only measured or loaded, and
     never written, can do without `zero_gaps`.
     """
-    versions = {
-        id(view): new
-        for views, moved in _moves(table or Table.of(root), zero_gaps)
-        for view, new in zip(views, moved, strict=True)
-    }
-    return substitute(root, versions)
+    return _moved(root, _moves(table or Table.of(root), zero_gaps=zero_gaps))
+
+
+def zero_unreached(root: Node) -> Node:
+    """The tree with its offsets and strides as they are, and zeros wherever no tensor reaches."""
+    return _moved(root, _moves(Table.of(root), zero_gaps=True, pack=False))
 
 
 def compact_with_table(root: Node, plain: PlainData | None = None) -> tuple[Node, Table]:
@@ -68,8 +69,12 @@ def narrow(root: Node, *, verify: bool = True) -> Node:
     return substitute(root, versions)
 
 
-def _moves(table: Table, zero_gaps: bool) -> Iterator[tuple[Sequence[Tensor], Sequence[Tensor]]]:
-    """The views of each storage that changes, before and after."""
+def _moved(root: Node, moves: _Moves) -> Node:
+    pairs = (pair for move in moves for pair in zip(*move, strict=True))
+    return substitute(root, {id(old): new for old, new in pairs})
+
+
+def _moves(table: Table, *, zero_gaps: bool, pack: bool = True) -> _Moves:
     bare = set(table.bare)
     nested: dict[int, list[Composite]] = {}
     for tensor in table.composites:
@@ -86,7 +91,7 @@ def _moves(table: Table, zero_gaps: bool) -> Iterator[tuple[Sequence[Tensor], Se
             continue
         # Their bytes are addressed by more than an offset and strides, so these cannot move.
         is_fixed = any(view.dtype.per_byte > 1 or id(view) in nested for view in views)
-        moved = views if is_fixed else _packed(storage, views)
+        moved = _packed(storage, views) if pack and not is_fixed else views
         if zero_gaps and type(storage) is not LostStorage:
             moved = _zeroed(moved, nested, is_packed=moved is not views)
         if moved is not views:

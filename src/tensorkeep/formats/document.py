@@ -136,6 +136,8 @@ class Document:
         """Raise unless every view lies within bytes that the file has."""
         for view in self.table.views:
             if fault := view.fault():
+                from tensorkeep.core.tree.paths import walk
+
                 tensors = (visit for visit in walk(self.tree) if is_tensor(visit.value))
                 path = next((visit.path for visit in tensors if view in visit.value.views()), "")
                 raise CorruptError(fault, paths=[path])
@@ -181,6 +183,8 @@ class Document:
 
     @cached_property
     def _paths_by_root(self) -> dict[Storage, list[str]]:
+        from tensorkeep.core.tree.paths import paths_by_storage
+
         found: dict[Storage, list[str]] = {}
         for storage, paths in paths_by_storage(self.tree).items():
             for root in storage.roots():

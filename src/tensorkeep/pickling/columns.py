@@ -12,10 +12,10 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, repeat
 from typing import Any
 
-from tensorkeep.core.tree.nodes import Node
+from tensorkeep.core.tree.nodes import ATOMS, Node
 
 _WIDEST, _DEEPEST = 64, 3
-_SIMPLE = {str, type(None), bool, int, float}
+_SIMPLE = ATOMS - {bytes}
 _TUPLES = {1: pickle.TUPLE1, 2: pickle.TUPLE2, 3: pickle.TUPLE3}
 _OPCODES: dict[type, tuple[bytes, bytes]] = {
     dict: (pickle.EMPTY_DICT, pickle.SETITEMS),

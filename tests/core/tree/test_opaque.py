@@ -158,3 +158,10 @@ def test_a_state_dict_is_detached():
     assert (type(weight), weight.requires_grad) == (torch.Tensor, False)
     assert weight.data_ptr() == layer.weight.data_ptr()
     assert layer.state_dict(keep_vars=True)["weight"] is layer.weight
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_state_dict_never_lacks_the_weights_of_a_quantized_layer():
+    model = torch.nn.Sequential(torch.ao.nn.quantized.Conv2d(2, 2, 1), torch.nn.Linear(2, 2))
+    with pytest.raises(tk.UsageError, match="only their classes can give the weights of"):
+        inert(model).state_dict()

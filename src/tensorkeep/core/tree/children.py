@@ -335,8 +335,13 @@ def _is_label(node: Node) -> bool:
     return node is None or type(node) in (Global, bool, str) or isinstance(node, dict)
 
 
-def flatten_module(module: Call, prefix: str = "") -> OrderedDict[str, Any]:
-    """Parameters and persistent buffers, in the order and under the names of `state_dict()`."""
+def flatten_module(
+    module: Call, prefix: str = "", unreadable: list[str] | None = None
+) -> OrderedDict[str, Any]:
+    """Parameters and persistent buffers, in the order and under the names of `state_dict()`.
+
+    `unreadable` gets the paths of the layers that were saved in a form of their own.
+    """
     state: OrderedDict[str, Any] = OrderedDict()
     budget, path_bytes = limits.Budget(0), 0
     stack: list[tuple[str, Any, frozenset[int]]] = [(prefix, module, frozenset())]
@@ -346,6 +351,8 @@ def flatten_module(module: Call, prefix: str = "") -> OrderedDict[str, Any]:
         if id(node) in ancestors:
             continue
         fields = module_fields(node) or _fields_of_live_module(node)
+        if not fields and unreadable is not None:
+            unreadable.append(prefix[:-1])
         skipped = fields.get("_non_persistent_buffers_set")
         skipped = skipped if isinstance(skipped, set) else ()
         buffers = [entry for entry in _entries(fields, "_buffers") if entry[0] not in skipped]

@@ -83,10 +83,9 @@ class Opaque(Inert):
                 return sequence[key]
             if isinstance(self.pickled.state, list):  # as a Lua object's table can be
                 return self.pickled.state[key]
-        for saved_key, value in self.items():
-            if _is_same_key(saved_key, key):
-                return value
-        raise KeyError(key)
+        if (at := _position(entries := self.items(), key)) is None:
+            raise KeyError(key)
+        return entries[at][1]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if slot := contents_slot(self.pickled):
@@ -96,9 +95,10 @@ class Opaque(Inert):
         entries = self.pickled.entries
         if not entries:
             raise TypeError(f"{self!r} was not saved as a mapping, so it takes no entries")
-        found = (at for at, (saved, _) in enumerate(entries) if _is_same_key(saved, key))
-        at = next(found, len(entries))
-        entries[at : at + 1] = [(key, value)]
+        if (at := _position(entries, key)) is None:
+            entries.append((key, value))
+        else:
+            entries[at] = (key, value)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._members("what it iterates over"))
@@ -109,10 +109,11 @@ class Opaque(Inert):
     def __contains__(self, key: Any) -> bool:
         if (sequence := self._sequence()) is not None:
             return key in sequence
-        if any(_is_same_key(saved, key) for saved in self.keys()):
+        if _position(self.items(), key) is not None:
             return True
         members = self._members(f"whether it holds {key!r:.80}")
-        return key in [member for member in members if type(member) is Opaque]  # which raises
+        # Comparing a record raises, unless the answer is known.
+        return key in [each for each in members if Opaque in (type(each), type(key))]
 
     def __bool__(self) -> bool:
         if is_module(self.pickled) and self._sequence() is None and not self._is_mapping():
@@ -173,7 +174,14 @@ class Opaque(Inert):
         """The parameters and persistent buffers of a module, named as the module would."""
         if not is_module(self.pickled):
             raise UsageError(f"{self!r} is not a torch.nn.Module", f"{self._how_to_allow()}")
-        state = flatten_module(self.pickled, prefix)
+        unreadable: list[str] = []
+        state = flatten_module(self.pickled, prefix, unreadable)
+        if unreadable:
+            raise UsageError(
+                f"only their classes can give the weights of {listing(unreadable)} in {self!r}",
+                "If you trust the file, load it with weights_only=False",
+                paths=unreadable,
+            )
         for name, value in () if keep_vars else state.items():
             if hasattr(type(value), "detach"):
                 state[name] = value.detach()
@@ -251,12 +259,16 @@ def _new_key(cls: type[Opaque]) -> Opaque:
     return made
 
 
-def _is_same_key(saved: Any, key: Any) -> bool:
-    if saved is key:
-        return True
-    are_plain = type(saved) in ATOMS and type(key) in ATOMS
-    is_comparable = are_plain or (type(saved) is type(key) and type(key) is not Opaque)
-    return is_comparable and (saved == key) is True
+def _position(entries: list[tuple[Any, Any]], key: Any) -> int | None:
+    """Of the entry for `key`. One of the same type wins, since to Lua 1 and true are two keys."""
+    equal = None
+    for at, (saved, _) in enumerate(entries):
+        are_records = type(saved) is Opaque or type(key) is Opaque
+        if saved is key or (not are_records and (saved == key) is True):
+            if type(saved) is type(key):
+                return at
+            equal = at
+    return equal
 
 
 def _may_be_enum(call: Call) -> bool:

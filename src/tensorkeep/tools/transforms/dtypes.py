@@ -45,12 +45,14 @@ class Rules:
 
     def __init__(self, dtype: object) -> None:
         self.default: DType | None = None
-        self.named: list[tuple[str, Matcher, DType]] = []
+        self.named: dict[str, DType] = {}
         for pattern, name in _pairs(dtype):
             if pattern:
-                self.named.append((pattern, Matcher(pattern), floating_dtype(name)))
+                self.named.pop(pattern, None)
+                self.named[pattern] = floating_dtype(name)
             else:
                 self.default = floating_dtype(name)
+        self.matcher = Matcher(self.named)
 
     def __bool__(self) -> bool:
         return bool(self.default or self.named)
@@ -61,7 +63,7 @@ class Rules:
         Nor does a branch above it cover the parts of a quantized `layer`.
         """
         name = path.rpartition(".")[2]
-        matching = [(pattern, dtype) for pattern, matches, dtype in self.named if matches(path)]
+        matching = [(pattern, self.named[pattern]) for pattern in self.matcher.matching(path)]
         if layer is not None:
             matching = [each for each in matching if _names_within(each[0], path, layer)]
         dtypes = [dtype for pattern, dtype in matching if not is_counter or pattern.endswith(name)]
@@ -164,8 +166,7 @@ class _Requests:
                 self.uncertain.setdefault(view, path)
             elif use in uses and not is_counter:
                 self.by_view.setdefault(view, []).append(_Request(path, rules.default, named=False))
-        for _, matcher, _ in rules.named:
-            matcher.require_all_used("dtype", self.paths.values())
+        rules.matcher.require_all_used("dtype", self.paths.values())
 
     def dtype_for(self, group: list[Tensor]) -> DType | None:
         """A quantized layer keeps what it shares with another tensor, unless that is named."""

@@ -19,7 +19,7 @@ from tensorkeep.core.tree import keys
 from tensorkeep.core.tree.copier import substitute
 from tensorkeep.core.tree.nodes import Call, Node, Table, is_tensor
 from tensorkeep.core.tree.paths import Visit, edit, is_module, tensors_by_path, walk
-from tensorkeep.core.tree.selection import Selection, suggestion
+from tensorkeep.core.tree.selection import Matcher, Selection, suggestion
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.frameworks.capture import capture
 from tensorkeep.pickling.numpy_arrays import with_arrays
@@ -89,9 +89,13 @@ def set_values(root: Node, values: Mapping[str, object]) -> tuple[Node, list[Cha
     """Each key is a path, or a pattern for several. Only what is there already can be set."""
     visits = [visit for visit in walk(root) if visit.child.name is not None] if values else []
     changes: dict[object, tuple[Visit, Node]] = {}
+    matcher, covered = Matcher(values), {pattern: list[Visit]() for pattern in values}
+    for visit in visits:
+        for pattern in matcher.matching(visit.path):
+            covered[pattern].append(visit)
     for pattern, value in values.items():
-        found = [visit for visit in visits if visit.path == pattern]
-        found = found or [visit for visit in visits if fnmatchcase(visit.path, pattern)]
+        found = [visit for visit in covered[pattern] if visit.path == pattern]
+        found = found or [visit for visit in covered[pattern] if fnmatchcase(visit.path, pattern)]
         if not found:
             advice = suggestion(pattern, (visit.path for visit in visits))
             raise UsageError(f"there is no value {pattern!r} to set", advice, paths=[pattern])

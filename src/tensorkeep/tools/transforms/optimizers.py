@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import re
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -64,10 +64,11 @@ class OptimizerState:
 
     def kept(self) -> list[Kept]:
         """What may be the only copy of some weights, largest first."""
-        found = []
+        found, matcher = [], Matcher(self._doubts)
+        covered = Counter(p for each in self.used for p in matcher.matching(each.visit.path))
         for pattern, (places, members) in self._doubts.items():
             paths = list(dict.fromkeys(places))
-            is_short = len(paths) > 1 and self._matches(pattern) == len(members)
+            is_short = len(paths) > 1 and covered[pattern] == len(members)
             drop = [pattern] if is_short else [glob.escape(path) for path in paths]
             distinct = {each.visit.value for each in members}
             size = sum(bytes_behind(each) if is_tensor(each) else each.nbytes for each in distinct)
@@ -79,10 +80,6 @@ class OptimizerState:
         state = {_identity(each.visit) for each in self.used if each.use == "optimizer"}
         going = set(map(_identity, _branches_of_state(self._root, state)))
         return select(self._root, also_drop=lambda visit: _identity(visit) in going)
-
-    def _matches(self, pattern: str) -> int:
-        matches = Matcher(pattern)
-        return sum(matches(each.visit.path) for each in self.used)
 
 
 def kept_lines(kept: list[Kept]) -> Iterator[str | Line]:

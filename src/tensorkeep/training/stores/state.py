@@ -178,7 +178,7 @@ class _PythonNumbers(Copier):
             scalar = Materializer().copy(node)
             if scalar.dtype.kind not in "mM":  # as a number, a time would lose its unit
                 value = scalar.item()
-                if type(value) in (bool, int, float, complex, str, bytes):
+                if type(value) in ATOMS or type(value) is complex:
                     return capture(value)
         elif type(node) is Call and _refused_name(node):
             return node  # stock refuses it either way, so the numbers in it keep their types
