@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from tensorkeep.core.limits import Budget
 from tensorkeep.core.tensors.storage import LostStorage, Storage
 from tensorkeep.core.tree.nodes import Node, Table, is_tensor
-from tensorkeep.core.tree.paths import paths_by_storage, walk
+from tensorkeep.core.tree.paths import paths_by_storage
 from tensorkeep.errors import (
     FETCH_OR_RECOVER,
     CorruptError,
@@ -183,7 +183,6 @@ class Document:
 
     @cached_property
     def _paths_by_root(self) -> dict[Storage, list[str]]:
-        from tensorkeep.core.tree.paths import paths_by_storage
 
         found: dict[Storage, list[str]] = {}
         for storage, paths in paths_by_storage(self.tree).items():
