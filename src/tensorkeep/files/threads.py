@@ -120,6 +120,11 @@ class Workers:
         if self._failures:
             raise self._failures[0]
 
+    def end_when_idle(self) -> None:
+        """For jobs that outlive their call, as a background save does. `finish` still waits."""
+        for _ in range(self._most):
+            self._tasks.put(None)
+
     def abandon(self, failure: BaseException) -> None:
         """Drop the jobs that have not begun, and wait for the others."""
         self._failures.append(failure)

@@ -5,10 +5,12 @@ None of these knows the Checkpointer, so that an integration can use them alone.
 
 from __future__ import annotations
 
+import io
 import os
 import signal
+import sys
 import threading
-import weakref
+import traceback
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -22,11 +24,13 @@ from tensorkeep.core.tensors.storage import MemoryStorage, MetaStorage, Storage
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.errors import UsageError
 from tensorkeep.files.memory import fresh_memory_at, memory_at
+from tensorkeep.files.threads import Workers
 from tensorkeep.frameworks.torch.accelerators import copy_out, device_of, live_source
 from tensorkeep.frameworks.torch.transfers import PinnedBuffer, downloading
 
 _ALIGNMENT = 64
 _WORTH_THREADS = 256 << 10  # below this, a call into torch costs more than it gains
+_UNSAVED = "tensorkeep could not save the last checkpoint"
 _Places = dict[Storage, tuple[torch.Tensor, int]]  # the buffer and the offset of each copy
 
 
@@ -124,54 +128,99 @@ def _on_copies(tree: Node, table: Table, places: _Places) -> Node:
 
 
 class Background:
+    """Runs one job at a time. Python waits for it at exit, and fails if nobody saw it fail."""
+
     def __init__(self) -> None:
-        self._running: tuple[threading.Thread, threading.Event] | None = None
-        self._owner = os.getpid()
-        self._failures: list[tuple[int, BaseException]] = []
-        weakref.finalize(self, _raise_unseen, self._failures)  # at the latest when Python exits
+        self._job: _Job | None = None
 
     def start(self, job: Callable[[], None]) -> None:
         """Run `job`, which must be the only one. It runs here if Python is already exiting."""
-        done = threading.Event()
-
-        def work() -> None:
-            try:
-                job()
-            except BaseException as error:
-                self._failures.append((os.getpid(), error))
-            finally:
-                done.set()
-
-        # Not a daemon, so that exit waits for it; but exit looks for such threads only once.
-        thread = threading.Thread(target=work, name="tensorkeep-checkpoint", daemon=False)
-        if threading.main_thread().is_alive():
-            with suppress(RuntimeError):
-                thread.start()
-                self._running, self._owner = (thread, done), os.getpid()
-                return
-        job()
+        if _exiting.is_set():
+            job()
+            return
+        started = _Job()
+        try:
+            _unsettled.add(started)
+            started.workers.submit(partial(started.run, job))
+            started.workers.end_when_idle()
+            self._job = started
+        except BaseException as interruption:
+            _unsettled.discard(started)
+            started.workers.abandon(interruption)
+            raise
 
     def finish(self) -> BaseException | None:
         """Wait for the job, and hand over its failure. A forked child has neither."""
         self.join()
-        return _take(self._failures)
+        job, self._job = self._job, None
+        if job is None or job not in _unsettled:
+            return None
+        _unsettled.remove(job)
+        return job.failure
 
     def join(self) -> None:
-        if self._running and self._owner == os.getpid():
-            thread, done = self._running
-            done.wait()  # after Ctrl-C in `join`, Python takes a running thread for finished
-            thread.join()
-        self._running = None
+        if self._job and self._job.process == os.getpid():
+            self._job.done.wait()  # Ctrl-C ends this wait, and the job goes on
+            self._job.workers.finish()
 
 
-def _take(failures: list[tuple[int, BaseException]]) -> BaseException | None:
-    process, failure = failures.pop() if failures else (None, None)
-    return failure if process == os.getpid() else None
+class _Job:
+    def __init__(self) -> None:
+        self.workers, self.done, self.process = Workers(1), threading.Event(), os.getpid()
+        self.failure: BaseException | None = None
+
+    def run(self, job: Callable[[], None]) -> None:
+        try:
+            job()
+            _unsettled.discard(self)
+        except BaseException as error:
+            self.failure = error
+        finally:
+            self.done.set()
 
 
-def _raise_unseen(failures: list[tuple[int, BaseException]]) -> None:
-    if failure := _take(failures):
-        raise RuntimeError("tensorkeep could not save the last checkpoint") from failure
+class _FailingAtExit:
+    """Stands for stderr. An exit handler cannot set the status, but a failed last flush does.
+
+    That makes it 120, or 1 under multiprocessing. `os._exit` would lose the program's open files.
+    """
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def flush(self) -> None:
+        self._stream.flush()
+        if sys.is_finalizing() or sys._getframe(1).f_code.co_name == "_flush_std_streams":
+            raise OSError(_UNSAVED)
+
+
+def _finish_at_exit() -> None:
+    _exiting.set()
+    for job in [*_unsettled]:
+        try:
+            job.done.wait()
+        except BaseException as interruption:
+            job.failure = interruption
+        if job.failure:
+            is_open = sys.stderr and not sys.stderr.closed
+            sys.stderr = _FailingAtExit(sys.stderr if is_open else io.StringIO())
+            with suppress(OSError):
+                traceback.print_exception(job.failure)
+                print(_UNSAVED, file=sys.stderr)
+
+
+_unsettled: set[_Job] = set()  # running, or failed and not yet seen
+_exiting = threading.Event()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unsettled.clear)
+try:
+    # Unlike `atexit`, this runs while thread pools still work, and in multiprocessing's children.
+    threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
+except RuntimeError:
+    _exiting.set()
 
 
 class Termination:

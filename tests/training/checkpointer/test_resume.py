@@ -1,5 +1,6 @@
 """Whole runs, resumed in other processes."""
 
+import os
 import runpy
 import signal
 import subprocess
@@ -72,10 +73,6 @@ def test_fork_sigterm_and_exit(tmp_path):
         parent.close()
 
         atexit.register(lambda: tk.Checkpointer("atexit").save(3, x=torch.ones(3)))
-        os.makedirs("failing/step-00000004.pt")
-        from tensorkeep.training.checkpointer.background import Background
-        background = Background()
-        background.start(lambda: open("failing/step-00000004.pt", "w"))
 
         terminated = tk.Checkpointer("terminated")
         try:
@@ -89,7 +86,39 @@ def test_fork_sigterm_and_exit(tmp_path):
     command = [sys.executable, "-c", f"if True:\n{code}", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, timeout=240)
     assert (done.returncode, done.stdout) == (143, f"{-signal.SIGTERM}\n"), done.stderr
-    assert "could not save the last checkpoint" in done.stderr
-    assert "IsADirectoryError" in done.stderr
     steps = {"parent": 1, "unawaited": 2, "atexit": 3, "terminated": 5}
     assert {name: tk.Checkpointer(tmp_path / name).restore().step for name in steps} == steps
+
+
+def test_a_failure_that_nobody_saw_fails_the_process(tmp_path):
+    code = """
+        import atexit, multiprocessing, os, resource, signal, sys, torch, tensorkeep as tk
+
+        os.chdir(sys.argv[1])
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+        def train(size, close=False):
+            checkpointer = tk.Checkpointer(f"run-{size}")
+            checkpointer.save(1, x=torch.ones(size))
+            try:
+                close and checkpointer.close()
+            except OSError:
+                pass
+
+        for arguments in [(1,), (50_000,), (50_000, True)]:
+            child = multiprocessing.get_context("fork").Process(target=train, args=arguments)
+            child.start(), child.join()
+            print(child.exitcode)
+        log = open("log", "w")
+        atexit.register(print, "not flushed", file=log)
+        train(50_000)
+        sys.exit(0)
+    """
+    command = [sys.executable, "-c", f"if True:\n{code}", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    assert (done.returncode, done.stdout.split()) == (120, ["0", "1", "0"]), done.stderr
+    assert "File too large" in done.stderr
+    assert "could not save the last checkpoint" in done.stderr
+    assert (tmp_path / "log").read_text() == "not flushed\n"
+    assert os.listdir(tmp_path / "run-1") == ["step-00000001.pt"]
