@@ -1,5 +1,3 @@
-import warnings
-
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -21,21 +19,26 @@ def trained(steps):
     return model, optimizer
 
 
-def warnings_of_loading(target, folder):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        dcp.load(target, storage_reader=Reader(folder), planner=LoadPlanner())
-    return [str(each.message) for each in caught if each.category is tk.TensorkeepWarning]
+def refusals_of_loading(target, folder, **options):
+    try:
+        dcp.load(target, storage_reader=Reader(folder), planner=LoadPlanner(**options))
+    except dcp.CheckpointException as wrapped:
+        [(error, _)] = wrapped.failures.values()
+        assert isinstance(error, tk.MismatchError)
+        return [str(error)]
+    return []
 
 
-def test_optimizer_state_with_nowhere_to_go_gets_a_warning(tmp_path):
+def test_optimizer_state_with_nowhere_to_go_is_refused(tmp_path):
     model, optimizer = trained(1)
     saved = {"model": model.state_dict(), "run": {"adam": optimizer.state_dict()}}
     dcp.save(saved, storage_writer=Writer(tmp_path))
-    [message] = warnings_of_loading({"run": {"adam": trained(0)[1].state_dict()}}, tmp_path)
+    [message] = refusals_of_loading({"run": {"adam": trained(0)[1].state_dict()}}, tmp_path)
     assert "'run.adam.state.0.step'" in message
-    assert not warnings_of_loading({"run": {"adam": trained(1)[1].state_dict()}}, tmp_path)
-    assert not warnings_of_loading({"model": model.state_dict()}, tmp_path)
+    fresh = {"run": {"adam": trained(0)[1].state_dict()}}
+    assert not refusals_of_loading(fresh, tmp_path, allow_partial_load=True)
+    assert not refusals_of_loading({"run": {"adam": trained(1)[1].state_dict()}}, tmp_path)
+    assert not refusals_of_loading({"model": model.state_dict()}, tmp_path)
 
 
 @pytest.mark.parametrize("flat", [False, True])
@@ -46,10 +49,10 @@ def test_only_the_parameters_of_this_rank_count(tmp_path, flat):
     dcp.save(saved, storage_writer=Writer(tmp_path))
     model.zero_grad()
     part = get_optimizer_state_dict(model, torch.optim.Adam([model.bias]), options=options)
-    assert not warnings_of_loading(dict(part), tmp_path)
+    assert not refusals_of_loading(dict(part), tmp_path)
     hollow = {name: value for name, value in part.items() if name.startswith("param_groups")}
     if not flat:
         hollow["param_groups"][0]["params"] = ["bias"]  # the load has replaced the list
-    [message] = warnings_of_loading(hollow, tmp_path)
+    [message] = refusals_of_loading(hollow, tmp_path)
     assert "state.bias.exp_avg" in message
     assert "weight" not in message

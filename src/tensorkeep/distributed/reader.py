@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import uuid
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import closing
@@ -31,7 +30,6 @@ from tensorkeep.distributed.in_place import block, copy_all
 from tensorkeep.errors import (
     CorruptError,
     MismatchError,
-    TensorkeepWarning,
     UnsafeError,
     about,
     listing,
@@ -54,7 +52,8 @@ _Later = list[tuple[torch.Tensor, Tensor]]  # targets, and the shards to copy in
 class LoadPlanner(DefaultLoadPlanner):
     """Stock's planner, except that values other than tensors are read by `tensorkeep.load`.
 
-    It warns of saved optimizer state that the target has no place for, which stock skips silently.
+    It refuses to skip saved optimizer state that the target has no place for, as stock does
+    silently, unless `allow_partial_load` is set.
 
     Args:
         weights_only: As for `tensorkeep.load`.
@@ -76,14 +75,14 @@ class LoadPlanner(DefaultLoadPlanner):
     def create_local_plan(self) -> LoadPlan:
         plan = super().create_local_plan()
         assert self.metadata
-        if lost := _optimizer_state_left_out(self.metadata.state_dict_metadata, self.state_dict):
-            warnings.warn(
-                f"the saved optimizer state {listing(lost, 3)} is not loaded, because the target "
-                "has no tensors to hold it, as in an optimizer that has not taken a step. Get the "
-                "target from torch.distributed.checkpoint.state_dict.get_state_dict, or use "
-                "tensorkeep.Checkpointer",
-                TensorkeepWarning,
-                stacklevel=2,
+        lost = _optimizer_state_left_out(self.metadata.state_dict_metadata, self.state_dict)
+        if lost and not self.allow_partial_load:
+            raise MismatchError(
+                f"the saved optimizer state {listing(lost, 3)} would be lost, because the target "
+                "has no tensors to hold it, as in an optimizer that has not taken a step",
+                "Get the target from torch.distributed.checkpoint.state_dict.get_state_dict, or "
+                "use tensorkeep.Checkpointer. To do without it, pass allow_partial_load=True",
+                paths=lost,
             )
         return plan
 
