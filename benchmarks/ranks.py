@@ -23,7 +23,7 @@ from tensorkeep.training.background import Snapshots
 from tensorkeep.training.stores.base import Header
 from tensorkeep.training.stores.ranks import Ranks
 from tensorkeep.training.stores.sharded import ShardedStore
-from tensorkeep.training.stores.sharded_entries import SnapshotPlanner
+from tensorkeep.training.stores.sharded_entries import Placement, SnapshotPlanner
 from tensorkeep.training.stores.state import LiveState
 
 HEADER = Header(1, {}, "0" * 16, ("model",), {}, 1, ())
@@ -52,7 +52,8 @@ def planner_of(rank, ranks, tensors):
     group = Ranks()
     group.rank, group.count = rank, ranks
     live = LiveState.of({"model": state})
-    entries, _ = ShardedStore(group, (), None)._entries(HEADER, live.states, {"model": 0}, live)
+    placed = {"model": Placement(0, {})}
+    entries, _ = ShardedStore(group, (), None)._entries(HEADER, live.states, placed, live)
     return SnapshotPlanner(entries, Snapshots())
 
 

@@ -17,6 +17,7 @@ from collections import defaultdict
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -32,11 +33,20 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.utils._pytree import tree_map_only
 
 import tensorkeep as tk
-from tensorkeep.distributed import LoadPlanner, Reader, Writer
+from tensorkeep.distributed import (
+    LoadPlanner,
+    Reader,
+    Writer,
+    broadcast_object,
+    receive_object,
+    send_object,
+)
 from tensorkeep.files import system
+from tensorkeep.frameworks.torch import digest
 from tests.support import assert_same
 
 W = torch.arange(35.0).reshape(5, 7)
+TIMEOUT = timedelta(seconds=60)
 LAUNCHES = defaultdict(list)  # by the number of ranks, in order
 
 
@@ -315,10 +325,85 @@ def ddp_is_written_once(root):
     checkpointer.wait()
     assert os.listdir(root / "ddp") == ["step-00000002"]
     assert sum(file.stat().st_size for file in (root / "ddp").glob("*/*")) < 1.3 * (1 << 20)
-    again, saved = job(seed=1, wrap=wrap), [whole(objects)]
-    dist.broadcast_object_list(saved)
-    checkpointer.restore(**again)
-    assert_close(whole(again), saved[0])
+    checkpointer.restore(**(again := job(seed=1, wrap=wrap)))
+    assert_close(whole(again), whole(objects))
+
+
+class Bank(nn.Linear):
+    """Each rank has the same parameters, and its own buffer and extra state."""
+
+    def __init__(self, own):
+        torch.manual_seed(0)
+        super().__init__(4, 4)
+        self.register_buffer("queue", torch.full((2 + own,), float(own)))
+        self.seen = own
+
+    def get_extra_state(self):
+        return self.seen
+
+    def set_extra_state(self, state):
+        self.seen = state
+
+
+@on(3)
+def buffers_and_settings_that_differ_come_back_to_their_ranks(root):
+    own = min(dist.get_rank(), 1)  # so that two ranks share a version
+    for name, wrap in {"plain": lambda m: m, "fsdp": lambda m: fully_shard(m, mesh=mesh())}.items():
+        models = wrap(Bank(own)), wrap(Bank(own))
+        models[1].queue.fill_(-1)
+        models[1].seen = None
+        first, second = (torch.optim.Adam(model.parameters(), lr=5) for model in models)
+        first.param_groups[0]["lr"] = own
+        models[0](torch.ones(4)).sum().backward()
+        with tk.Checkpointer(root / f"banks-{name}") as checkpointer:
+            first.zero_grad(set_to_none=False)
+            first.step()
+            checkpointer.save(1, model=models[0], optimizer=first)
+            checkpointer.restore(model=models[1], optimizer=second)
+        assert models[1].queue.tolist() == [own] * (2 + own)
+        assert (models[1].seen, second.param_groups[0]["lr"]) == (own, own)
+
+
+@on(1)
+def buffers_that_differed_are_named_on_another_number_of_ranks(root):
+    with pytest.warns(tk.TensorkeepWarning, match=r"'model\.queue' differed between the 3 ranks"):
+        tk.Checkpointer(root / "banks-plain").restore(model=Bank(0), optimizer=None)
+
+
+@on(2)
+def no_tensor_is_digested_twice_in_a_save(root):
+    model, sizes, row_sums = (
+        nn.Sequential(nn.Linear(100, 100), nn.Linear(100, 100)),
+        [],
+        digest._row_sums,
+    )
+    model[0].requires_grad_(False)
+    objects = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+    with (
+        tk.Checkpointer(root / "digests", trainable_only=True) as checkpointer,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr(digest, "_row_sums", lambda s, on: sizes.append(s.nbytes) or row_sums(s, on))
+        for step in (1, 2):
+            checkpointer.save(step, **objects)
+            assert sorted(sizes) == [400] * 2 * step + [40_000] * 2 * step
+
+
+@on(2)
+def our_groups_have_the_timeout_of_the_job(root):
+    with mock.patch.object(dist, "new_group", wraps=dist.new_group) as new_group:
+        tk.Checkpointer(root / "timeout").restore()
+    assert [call.kwargs.get("timeout") for call in new_group.mock_calls] == [TIMEOUT] * 2
+
+
+@on(2)
+def a_shard_is_not_sent_as_if_it_were_the_whole(_):
+    state, rank = {"step": 1, "model": job()["model"].state_dict()}, dist.get_rank()
+    with pytest.raises(tk.UnsavableError, match="rank 0 could" if rank else r"'model\.0\.weight'"):
+        broadcast_object(state)
+    with pytest.raises(tk.UnsavableError):
+        receive_object(0) if rank else send_object(Box(state["model"]["0.bias"]), 1)
+    assert broadcast_object({"DTensor": rank}) == {"DTensor": 0}
 
 
 @on(2)
@@ -361,10 +446,14 @@ def a_sharded_model_on_meta_is_filled(root):
 
 
 @on(3)
-def differing_state_on_another_number_of_ranks_is_a_warning(root):
+def differing_state_on_another_number_of_ranks_is_refused(root):
     model = network(seed=9)
-    with pytest.warns(tk.TensorkeepWarning, match="'model' differed between the 2 ranks"):
-        tk.Checkpointer(root / "stages").restore(model=model, generator=None)
+    checkpointer = tk.Checkpointer(root / "stages")
+    with pytest.raises(tk.MismatchError, match="'model' differed between the 2 ranks"):
+        checkpointer.restore(model=model, generator=None)
+    assert torch.equal(model[0].weight, network(seed=9)[0].weight)
+    with pytest.warns(tk.TensorkeepWarning, match="'model', 'position' differed"):
+        checkpointer.restore(model=model, generator=None, strict=False)
     assert torch.equal(model[0].weight, network(seed=dist.get_rank() % 2)[0].weight)
 
 
@@ -482,8 +571,7 @@ def _rank(root, rank, size):
     warnings.filterwarnings("ignore", module="torch")
     torch.set_num_threads(1)
     rendezvous = (root / f"rendezvous-{size}").as_uri()
-    patience = timedelta(seconds=60)
-    dist.init_process_group("gloo", rendezvous, patience, world_size=size, rank=rank)
+    dist.init_process_group("gloo", rendezvous, TIMEOUT, world_size=size, rank=rank)
     for check in LAUNCHES[size]:
         try:
             check(root)

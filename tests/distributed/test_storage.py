@@ -148,7 +148,7 @@ def test_shards_are_on_disk_before_the_commit_and_the_commit_before_any_removal(
     calls = []
 
     def call(name, operation, *args):
-        if args[0] != str(tmp_path.parent):
+        if args[0] != str(tmp_path.parent) and not str(args[0]).endswith(".lock"):
             calls.append(name)
         return operation(*args)
 

@@ -5,10 +5,14 @@ import pytest
 import torch
 
 import tensorkeep as tk
-from tensorkeep.frameworks.torch.digest import tensor_digests, value_digest
+from tensorkeep.frameworks.torch.digest import digests_of
 from tests.support import needs_cuda
 
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
+
+
+def value_digest(value):
+    return digests_of([[value]])[0]
 
 
 def by_the_definition(array):
@@ -35,7 +39,8 @@ def test_a_digest_is_of_the_values_in_any_layout_on_any_device(device):
     ]
     there = base.to(device)
     wanted = [by_the_definition(view(base).numpy()) for view in views]
-    assert tensor_digests(view(there) for view in views) == wanted
+    assert digests_of(view(there) for view in views) == wanted
+    assert digests_of([], (view(there) for view in views)) == wanted
 
 
 def test_changes_that_keep_every_sum_change_the_digest():
@@ -47,7 +52,7 @@ def test_changes_that_keep_every_sum_change_the_digest():
     others = [base.roll(4096), base.view(2, -1), base.view(torch.int32), base.to("meta")]
     zeros = [torch.zeros(1), -torch.zeros(1), torch.zeros(2), torch.zeros(())]
     tensors = [base, swapped, negated, moved, *others, *zeros]
-    assert len(set(tensor_digests(tensors))) == len(tensors)
+    assert len(set(digests_of(tensors))) == len(tensors)
 
 
 def unusual(value):
@@ -63,7 +68,7 @@ def unusual(value):
     ]
 
 
-@pytest.mark.parametrize("digests", [tensor_digests, lambda each: [*map(value_digest, each)]])
+@pytest.mark.parametrize("digests", [digests_of, lambda each: [*map(value_digest, each)]])
 def test_tensors_of_every_kind(digests):
     assert digests(unusual(1.0)) == digests(unusual(1.0))
     assert len({*digests(unusual(1.0)), *digests(unusual(2.0))}) == 2 * len(unusual(1.0))
@@ -82,5 +87,5 @@ def test_a_value_is_told_by_all_but_its_device(device):
 
 
 def test_an_unsavable_value_is_named():
-    with pytest.raises(tk.UnsavableError, match="'f'"):
+    with pytest.raises(tk.UnsavableError, match=r"\bf'"):
         value_digest({"f": lambda: None})

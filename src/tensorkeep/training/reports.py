@@ -9,6 +9,7 @@ from typing import Any
 
 from tensorkeep.core.report import Report, count_text
 from tensorkeep.errors import listing, printable
+from tensorkeep.files import urls
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,26 @@ class OptimizerReport(Report):
         head = f"restored {count_text(len(self.restored), 'parameter')} by {self.matched_by}"
         names = ("missing", "unexpected", "mismatched", "kept")
         return _summary(head, {name: getattr(self, name) for name in names}, self.casts)
+
+
+class _UrlWithCredentials(str):
+    """Opens as any URL does, but its repr, and so that of what holds it, has no credentials."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return repr(urls.shown(self))
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
+
+    def __deepcopy__(self, _: object) -> _UrlWithCredentials:
+        return self
+
+
+def reported(path: str) -> str:
+    """`path`, for a result that may be printed or logged."""
+    return _UrlWithCredentials(path) if urls.is_url(path) and urls.shown(path) != path else path
 
 
 @dataclass(frozen=True)

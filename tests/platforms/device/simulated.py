@@ -1,7 +1,8 @@
 """Builds simulated.cpp, and gives this process the devices cuda:0, cuda:1, sim:0 and sim:1.
 
 `sim` stands for an accelerator from another package. The two kinds share their streams. Autograd on
-`cuda`, CUDA's own kernels, NCCL and speed are not simulated, and the generators are the CPU's.
+`cuda`, CUDA's own kernels and speed are not simulated, and the generators are the CPU's. `like_mps`
+and `like_nccl` add the rules of those.
 """
 
 import contextlib
@@ -13,8 +14,10 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
+import torch.distributed as dist
 
 SOURCE = Path(__file__).with_suffix(".cpp")
 BUILT = SOURCE.parents[3] / "build" / "device"
@@ -55,6 +58,59 @@ def start():
     counters = Counters.in_dll(library, "counters")
     _add_backend()
     _add_cuda(library)
+
+
+@contextlib.contextmanager
+def like_mps():
+    """Copies from `sim` block, and need host addresses that are aligned to 4 bytes."""
+    counters.host_alignment = 4
+    try:
+        with (
+            mock.patch(
+                "tensorkeep.frameworks.torch.accelerators.queues_copies", return_value=False
+            ),
+            mock.patch("tensorkeep.frameworks.torch.transfers.queues_copies", return_value=False),
+        ):
+            yield
+    finally:
+        counters.host_alignment = 1
+
+
+@contextlib.contextmanager
+def like_nccl():
+    """Gloo moves only the GPU's memory, and receives only from a rank that is named."""
+    from torch.distributed import _functional_collectives as functional
+
+    isend, irecv = dist.isend, dist.irecv
+
+    def on_host(tensor):
+        if not tensor.is_cuda:
+            raise RuntimeError("No backend type associated with device type cpu")
+        return tensor.cpu()
+
+    def receive(tensor, src=None, group=None):
+        if src is None:
+            raise NotImplementedError("ProcessGroupNCCL does not support recvAnysource")
+        irecv(arrived := on_host(tensor), src, group).wait()
+        tensor.copy_(arrived)
+        return src
+
+    def gather(tensor, gather_dim, group):
+        parts = [on_host(tensor) for _ in range(dist.get_world_size())]
+        dist.all_gather(parts, on_host(tensor))
+        return torch.cat(parts, gather_dim).to(tensor.device)
+
+    with (
+        mock.patch.multiple(
+            dist,
+            get_backend_config=lambda group=None: "cuda:nccl",
+            isend=lambda tensor, **options: isend(on_host(tensor), **options),
+            irecv=lambda *a, **options: SimpleNamespace(wait=lambda: receive(*a, **options)),
+            recv=receive,
+        ),
+        mock.patch.object(functional, "all_gather_single", gather),
+    ):
+        yield
 
 
 def _built():

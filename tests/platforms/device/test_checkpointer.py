@@ -2,6 +2,9 @@
 
 import gc
 import os
+import re
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -66,6 +69,45 @@ def test_a_thousand_small_tensors_are_waited_for_together(tmp_path, kind, waits)
     with costs() as cost:
         saved(tmp_path, model=model)
     assert cost == {"waits": waits, "memory": 0}
+
+
+@needs_simulation
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_frozen_base_is_waited_for_once_at_each_save(tmp_path, kind):
+    models = {name: holding([numbers(8).to(kind) for _ in range(100)]) for name in "ab"}
+    with tk.Checkpointer(tmp_path, trainable_only=True) as checkpointer:
+        checkpointer.restore(**models)
+        with costs() as cost:
+            checkpointer.save(1, **models)
+    assert cost["waits"] == {"cuda": 1, "sim": 2}[kind]
+
+
+@needs_simulation
+@pytest.mark.parametrize("room", [0, 60_000, MIB])
+def test_a_full_device_still_has_its_base_recognised(tmp_path, monkeypatch, room):
+    values = [numbers(10), numbers(MIB).view(1024, -1).t()]
+    model = holding([each.cuda() for each in values])
+    monkeypatch.setattr(counters, "limit", counters.used + room)
+    with tk.Checkpointer(tmp_path, trainable_only=True) as checkpointer:
+        checkpointer.save(1, model=model)
+    assert not torch.load(checkpointer.list()[0].path)["model"]
+    checkpointer.restore(model=holding(values))
+
+
+@needs_simulation
+def test_pinned_memory_is_private_and_kept_from_a_fork(tmp_path):
+    with (
+        mock.patch.object(
+            runtime := torch.cuda.cudart(), "cudaHostRegister", wraps=runtime.cudaHostRegister
+        ) as register,
+        tk.Checkpointer(tmp_path) as checkpointer,
+    ):
+        checkpointer.save(1, tensor=numbers(MIB).cuda())
+        maps = Path("/proc/self/smaps").read_text()
+    start = register.call_args.args[0]
+    flags = re.search(rf"^{start:x}-.*?^VmFlags:(.*?)$", maps, re.M | re.S)[1].split()
+    assert "sh" not in flags
+    assert "wf" in flags  # wiped in a forked child
 
 
 @needs_simulation

@@ -1,4 +1,4 @@
-"""Two ranks with a GPU each. They talk over gloo, which one check holds to NCCL's rules."""
+"""Two ranks with a GPU each. They talk over gloo, which some checks hold to NCCL's rules."""
 
 import multiprocessing
 import traceback
@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 import tensorkeep as tk
 from tensorkeep.distributed import objects as sending
+from tests.platforms.device import simulated
 from tests.platforms.device.support import (
     MIB,
     Average,
@@ -129,11 +130,41 @@ def a_gpu_object_goes_over_gloo(_, device):
         assert_same(sending.broadcast_object(sample if dist.get_rank() == 0 else None), sample)
 
 
+def an_object_comes_from_any_rank_under_nccl(_, device):
+    with simulated.like_nccl():
+        for number, src in enumerate([None, 1, None]):
+            sample = [numbers(5, number).to(device), numbers(7), number]
+            if dist.get_rank() == 1:
+                sending.send_object(sample, 0)
+            else:
+                assert_same(sending.receive_object(src), sample)
+
+
+def shards_that_are_offloaded_to_the_cpu_are_gathered_on_the_gpu(folder, _):
+    """As FSDP2 with a `CPUOffloadPolicy` has them."""
+    mesh = DeviceMesh("cuda", [0, 1], _init_backend=False)
+
+    def offloaded(seed):
+        part = numbers(8, seed).chunk(2)[dist.get_rank()]
+        return DTensor.from_local(part, mesh, [Shard(0)]).cpu()
+
+    def model(seed):
+        return nn.ParameterList([nn.Parameter(offloaded(seed), requires_grad=False)])
+
+    with simulated.like_nccl(), tk.Checkpointer(folder, trainable_only=True) as checkpointer:
+        checkpointer.save(1, {"losses": offloaded(5)}, model=model(0))
+        assert checkpointer.restore(model=model(0)).metrics == {"losses": numbers(8, 5).tolist()}
+        with pytest.raises(tk.MismatchError, match="another base"):
+            checkpointer.restore(model=model(1))
+
+
 CHECKS = [
     replicas_are_stored_once_and_return_to_each_ranks_device,
     values_that_only_changed_places_are_no_replicas,
     a_cpu_object_is_staged_in_bounded_pieces,
     a_gpu_object_goes_over_gloo,
+    an_object_comes_from_any_rank_under_nccl,
+    shards_that_are_offloaded_to_the_cpu_are_gathered_on_the_gpu,
     a_sharded_run_with_a_plain_norm_resumes_in_place,
 ]
 

@@ -13,6 +13,7 @@ from tensorkeep.distributed import Reader, Writer
 from tensorkeep.frameworks.capture import capture, downloading
 from tensorkeep.frameworks.torch import transfers
 from tests import sharding
+from tests.platforms.device import simulated
 from tests.platforms.device.support import (
     KINDS,
     MIB,
@@ -244,6 +245,20 @@ def test_a_full_device_can_still_be_saved_and_filled(monkeypatch):
         tk.load_into(holding([target]), io.BytesIO(tk.dumps({"0": numbers(50)})))
     assert_same(stock_loads(data), saved)
     assert torch.equal(target.cpu(), numbers(50).half())
+
+
+@needs_simulation
+def test_a_device_that_demands_aligned_host_addresses_gets_them(tmp_path):
+    def pieces(values):
+        return [values[:101], values[1001:2000], values[2501:3900:3], values[4001:]]
+
+    values = numbers(5 * MIB).bfloat16()  # the last piece is too large for one copy
+    there = values.to("sim")
+    with simulated.like_mps(), tk.Checkpointer(tmp_path) as checkpointer:
+        data = tk.dumps(pieces(there))
+        checkpointer.save(1, pieces=pieces(there))
+    assert_same(stock_loads(data, map_location="cpu"), pieces(values))
+    assert_same(torch.load(checkpointer.list()[0].path, "cpu")["pieces"], pieces(values))
 
 
 def test_a_default_device_and_inference_mode_change_nothing():

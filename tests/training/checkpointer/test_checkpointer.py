@@ -1,4 +1,5 @@
 import argparse
+import dataclasses
 import errno
 import math
 import os
@@ -327,3 +328,19 @@ def test_a_plain_data_loader_is_pointed_out_when_it_is_saved(tmp_path):
             checkpointer.save(1, loader=loader)
         with pytest.raises(tk.UsageError, match=r"'loader' cannot be restored.*Stateful"):
             checkpointer.restore(loader=loader)
+
+
+def test_results_show_no_credentials_and_their_paths_still_open(tmp_path):
+    pytest.importorskip("fsspec")
+    with tk.Checkpointer(f"memory://user:dummy-secret@{tmp_path.name}/run") as checkpointer:
+        for step in (1, 2):
+            checkpointer.save(step, value=step)
+        listed = checkpointer.list()
+        tk.save("not a checkpoint", listed[1].path)
+        with pytest.warns(tk.TensorkeepWarning) as caught:
+            restored = checkpointer.restore()
+    shown = [checkpointer, checkpointer.directory, listed, restored, dataclasses.asdict(restored)]
+    assert "dummy-secret" not in repr([*shown, *(str(each.message) for each in caught)])
+    assert "step-00000002.pt" in repr(restored)
+    assert tk.load(restored.path)["value"] == 1
+    assert tk.load(restored.skipped[0]) == "not a checkpoint"

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 import tensorkeep as tk
-from tensorkeep.training.stores import frozen
 from tests.support import assert_same
 
 
@@ -103,12 +102,33 @@ def one_value_written(model):
     model[1].weight[2, 7] = 5
 
 
+def one_value_written_through_data(model):
+    model[1].weight.data[2, 7] = 5
+
+
+def one_value_written_through_numpy(model):
+    model[1].weight.numpy()[3, 298] = 5
+
+
+def stepped_by_a_fused_optimizer(model):
+    weight = model[1].weight
+    weight.grad = torch.zeros_like(weight)
+    weight.grad[2, 7] = 1
+    torch.optim.Adam([weight], fused=True).step()
+    weight.grad = None
+
+
 def replaced(model):
     model[1].weight = nn.Parameter(model[1].weight + 1, requires_grad=False)
 
 
 @pytest.mark.parametrize(
-    "change", [trained_for_a_while, averaged_through_data, one_value_written, replaced]
+    "change",
+    [
+        *(trained_for_a_while, averaged_through_data, one_value_written, replaced),
+        *(one_value_written_through_data, one_value_written_through_numpy),
+        stepped_by_a_fused_optimizer,
+    ],
 )
 @pytest.mark.parametrize("seen_by", ["save", "restore"])
 def test_a_change_between_two_calls_is_noticed(checkpointer, change, seen_by):
@@ -129,15 +149,6 @@ def test_an_optimizers_state_shows_what_was_trained_before_the_first_call(checkp
     checkpointer.save(1, model=model, optimizer=optimizer)
     assert stored(checkpointer) == [1, 3]
     assert_resumes(checkpointer, model, optimizer=None)
-
-
-def test_the_base_is_read_once(checkpointer, monkeypatch):
-    model, read, real = build(), [], frozen.tensor_digests
-    monkeypatch.setattr(frozen, "tensor_digests", lambda each: read.extend(each) or real(each))
-    for step in (1, 2, 3):
-        train(model)
-        checkpointer.save(step, model=model)
-    assert len(read) == 6
 
 
 def test_a_model_that_is_wrapped_later_or_frozen_whole(checkpointer):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -13,6 +14,7 @@ from tensorkeep.files.memory import memory_at
 
 # torch makes a dense temporary on the device for each strided or converting copy to or from it.
 LARGEST_TEMPORARY = 8 << 20
+_HOST_ALIGNMENT = 4  # MPS asserts this of an address that it copies to
 
 
 class DeviceStorage(Storage):
@@ -35,6 +37,13 @@ class DeviceStorage(Storage):
 def queues_copies(device: torch.device) -> bool:
     """Whether torch itself makes non-blocking copies between pinned memory and such a device."""
     return device.type in ("cuda", "xpu", "mtia", torch._C._get_privateuse1_backend_name())
+
+
+def full_tensor(dtensor: Any) -> torch.Tensor:
+    """The whole of a DTensor. FSDP2 may keep its shards on the CPU, where NCCL cannot reach."""
+    dtensor, kind = dtensor.detach(), dtensor.device_mesh.device_type
+    reachable = dtensor if dtensor.device.type == kind else dtensor.to(kind)
+    return reachable.full_tensor()  # type: ignore[no-any-return]
 
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
@@ -66,14 +75,18 @@ def copy_out(
     """Fill `out` with the bytes from `offset` on, of a storage that has a `live_source`."""
     live = live_source(storage)
     assert live is not None
-    whole, done = as_bytes(live), 0
+    whole, done, device = as_bytes(live), 0, device_of(storage)
+    needs_alignment = device is not None and out.is_cpu and not queues_copies(device)
     for start, box in _boxes(storage, offset, offset + out.numel()):
         if start > done:
             out[done:start].zero_()
         done = start + box.nbytes
         source, target = box_view(whole, box), out[start:done]
         try:
-            target.view(source.shape).copy_(source, non_blocking=non_blocking)
+            if needs_alignment and target.data_ptr() % _HOST_ALIGNMENT:
+                _copy_through_aligned_memory(whole, box, target)
+            else:
+                target.view(source.shape).copy_(source, non_blocking=non_blocking)
         except torch.OutOfMemoryError:
             if not (box.dims and out.is_cpu):
                 raise
@@ -82,6 +95,17 @@ def copy_out(
             gather_by_reading(DeviceStorage(live, storage.location).read_into, box, memory)
     if done < out.numel():
         out[done:].zero_()
+
+
+def _copy_through_aligned_memory(whole: torch.Tensor, box: Box, target: torch.Tensor) -> None:
+    aligned = torch.empty_like(target[:LARGEST_TEMPORARY])
+    done = 0
+    while done < box.nbytes:
+        for piece in box.between(done, min(done + len(aligned), box.nbytes)):
+            source, size = box_view(whole, piece), piece.nbytes
+            aligned[:size].view(source.shape).copy_(source)
+            target[done : done + size] = aligned[:size]
+            done += size
 
 
 def copy_in(

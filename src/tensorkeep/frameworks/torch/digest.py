@@ -12,8 +12,10 @@ from __future__ import annotations
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
@@ -25,6 +27,7 @@ from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.files.memory import memory_at
 from tensorkeep.frameworks.capture import capture
 from tensorkeep.frameworks.torch.accelerators import copy_out, device_of
+from tensorkeep.frameworks.torch.transfers import downloading
 from tensorkeep.pickling.writer import write_pickle
 
 _CPU = torch.device("cpu")
@@ -34,37 +37,66 @@ _PIECE_ON_CPU = 512 << 10  # its products stay in the cache
 _PIECE_ON_GPU = 8 << 20  # its products take four times as much
 
 
-def tensor_digests(tensors: Iterable[torch.Tensor]) -> list[str]:
-    """For each tensor, a digest of its dtype, shape and bits. For a DTensor, of this rank's part.
+class _Reduced(NamedTuple):
+    """A value with sums in place of its tensors' bytes. The sums may still be on a device."""
 
-    Checkpoints hold these, so they must never change. Each GPU is waited for only once.
+    head: bytes
+    views: list[tuple[str, torch.Tensor | None]]  # the description and the sums of each
+
+
+def digests_of(values: Iterable[object], one_at_a_time: Iterable[object] = ()) -> list[str]:
+    """A digest of each value. Each GPU is waited for once, and a shared tensor is read once.
+
+    That of a tensor covers its dtype, shape and bits, and for a DTensor this rank's part.
+    Checkpoints hold these, so they must never change. Any other holds only within one release.
+
+    Args:
+        one_at_a_time: More values, of which each is let go before the next is asked for.
     """
-    trees = capture([_values_of(tensor) for tensor in tensors])
-    tables = [Table.of(tree) for tree in trees]
-    views = [view for table in tables for view in table.views]
-    of_view = dict(zip(views, _view_digests(views), strict=True))
+    reduced = _reduce(list(values))
+    for value in one_at_a_time:
+        reduced += _reduce([value])
+        del value
+    on_host = _fetched(sums for each in reduced for _, sums in each.views if sums is not None)
     digests = []
-    for tree, table in zip(trees, tables, strict=True):
-        digest = hashlib.sha256()
-        if type(tree) is Composite:
-            digest.update(f"{tree.layout}{list(tree.shape)}".encode())
-        for view in table.views:
-            digest.update(of_view[view])
+    for head, views in reduced:
+        digest = hashlib.sha256(head)
+        for description, sums in views:
+            data = b"" if sums is None else on_host[sums].numpy().tobytes()
+            digest.update(hashlib.sha256(description.encode() + data).digest())
         digests.append(digest.hexdigest())
     return digests
 
 
-def value_digest(value: object) -> str:
-    """A digest of anything that can be saved. It holds only within one release."""
-    tree = capture(value)
+def _reduce(values: list[object]) -> list[_Reduced]:
+    trees = capture([_values_of(v) if isinstance(v, torch.Tensor) else v for v in values])
+    parts = [
+        _tensor_parts(tree) if isinstance(value, torch.Tensor) else _value_parts(tree)
+        for value, tree in zip(values, trees, strict=True)
+    ]
+    stored = [view for _, views in parts for view in views if view.nbytes and not view.is_meta]
+    places = dict.fromkeys((view.storage, view.box) for view in stored)
+    gathered = [GatheredStorage(storage, [box], [0]) for storage, box in places]
+    by_place = dict(zip(places, _sums_of(gathered), strict=True))
+    sums = {view: by_place[view.storage, view.box] for view in stored}
+    return [
+        _Reduced(head, [(_description(view), sums.get(view)) for view in views])
+        for head, views in parts
+    ]
+
+
+def _tensor_parts(tree: Node) -> tuple[bytes, list[Tensor]]:
+    head = f"{tree.layout}{list(tree.shape)}" if type(tree) is Composite else ""
+    return head.encode(), Table.of(tree).views
+
+
+def _value_parts(tree: Node) -> tuple[bytes, list[Tensor]]:
+    """Its pickle, with a blank in place of each tensor and storage, and those."""
     table = Table.of(tree)
-    digests = _view_digests([*table.views, *map(flat_view, table.bare)])
-    # The pickle gives the rest, with a blank in place of each tensor and storage.
     blank = Tensor.contiguous(MemoryStorage(memoryview(b"")), UINT8, (0,))
     blanks: dict[int, Node] = {id(v): replace(blank, attributes=v.attributes) for v in table.views}
     blanks.update((id(storage), blank.storage) for storage in table.bare)
-    pickled = write_pickle(substitute(tree, blanks))
-    return hashlib.sha256(b"".join([pickled.data, *digests])).hexdigest()
+    return write_pickle(substitute(tree, blanks)).data, [*table.views, *map(flat_view, table.bare)]
 
 
 def _values_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -73,23 +105,19 @@ def _values_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.resolve_conj().resolve_neg()
 
 
-def _view_digests(views: Sequence[Tensor]) -> list[bytes]:
-    stored = [view for view in views if view.nbytes and not view.is_meta]
-    by_device: dict[torch.device, dict[Tensor, torch.Tensor]] = defaultdict(dict)
-    for view in stored:
-        sums = _row_sums(GatheredStorage(view.storage, [view.box], [0]))
-        by_device[sums.device][view] = sums
-    fetched: dict[Tensor, torch.Tensor] = {}
-    for sums_of in by_device.values():
-        joined = torch.cat(list(sums_of.values())).cpu()
-        fetched.update(zip(sums_of, joined.split([*map(len, sums_of.values())]), strict=True))
-    digests = []
-    for view in views:
-        digest = hashlib.sha256(_description(view).encode())
-        if view in fetched:
-            digest.update(fetched[view].numpy().tobytes())
-        digests.append(digest.digest())
-    return digests
+def _fetched(sums: Iterable[torch.Tensor]) -> dict[torch.Tensor, torch.Tensor]:
+    """A copy of each on the host."""
+    by_device: dict[torch.device, list[torch.Tensor]] = defaultdict(list)
+    for each in dict.fromkeys(sums):
+        by_device[each.device].append(each)
+    copies: dict[torch.Tensor, torch.Tensor] = {}
+    for together in by_device.values():
+        try:
+            on_host = torch.cat(together).cpu().split([*map(len, together)])
+        except torch.OutOfMemoryError:
+            on_host = tuple(each.cpu() for each in together)
+        copies.update(zip(together, on_host, strict=True))
+    return copies
 
 
 def _description(view: Tensor) -> str:
@@ -103,17 +131,29 @@ def _description(view: Tensor) -> str:
     return repr(facts)
 
 
-def _row_sums(storage: Storage) -> torch.Tensor:
-    """Two sums for each row. Only CUDA is trusted with 64-bit arithmetic, besides the CPU."""
-    source = device_of(storage)
-    device = source if source and source.type == "cuda" else _CPU
-    step = _PIECE_ON_CPU if source is None else _PIECE_ON_GPU
+def _sums_of(storages: Sequence[Storage]) -> list[torch.Tensor]:
+    """Only CUDA is trusted with 64-bit arithmetic. The CPU does the rest, and what has no room."""
+    sums = {}
+    with suppress(torch.OutOfMemoryError):
+        for storage in storages:
+            if (device := device_of(storage)) and device.type == "cuda":
+                sums[storage] = _row_sums(storage, device)
+    rest = [storage for storage in storages if storage not in sums]
+    with downloading(rest) as sources:
+        sums.update(zip(rest, (_row_sums(source, _CPU) for source in sources), strict=True))
+    return [sums[storage] for storage in storages]
+
+
+def _row_sums(storage: Storage, device: torch.device) -> torch.Tensor:
+    """Two sums for each row, computed on `device`."""
+    # A device that is read without batches is waited for with each piece.
+    step = _PIECE_ON_CPU if device_of(storage) is None else _PIECE_ON_GPU
     padded = storage.nbytes + -storage.nbytes % _ROW
     buffer = torch.empty(min(step, padded), dtype=torch.uint8, device=device)
     keys, sums = _keys(device), []
     for offset in range(0, storage.nbytes, step):
         piece, size = buffer[: padded - offset], min(step, storage.nbytes - offset)
-        if source is None:
+        if device == _CPU:
             storage.read_into(offset, memory_at(piece.data_ptr(), size))
         else:
             copy_out(storage, offset, piece[:size])

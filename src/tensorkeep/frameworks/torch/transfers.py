@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import sys
 import threading
 import warnings
 import weakref
@@ -25,13 +26,14 @@ from tensorkeep.core.progress import Meter
 from tensorkeep.core.tensors.storage import DerivedStorage, MaskedStorage, Storage
 from tensorkeep.errors import TensorkeepWarning
 from tensorkeep.files.filling import fill
-from tensorkeep.files.memory import memory_at
+from tensorkeep.files.memory import fresh_memory_at, memory_at
 from tensorkeep.files.parts import InParts
 from tensorkeep.frameworks.torch.accelerators import copy_in, copy_out, device_of, queues_copies
 
 BATCH = 64 << 20  # a power of two, to which torch would round a pinned buffer up
 _BUFFERS = 2
 _ALIGNMENT = 64
+_WIPE_ON_FORK = 18  # advice that Linux takes since 4.14
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 
 
@@ -266,14 +268,15 @@ def upload(uploads: Sequence[Upload], *, verify: bool = True, meter: Meter | Non
 
 
 class PinnedBuffer:
-    """`size` bytes for copies from CUDA devices. They are usable even if pinning fails."""
+    """`size` bytes for copies from CUDA devices. They are usable even if pinning fails.
+
+    torch's own allocator would round the size up to a power of two, and keep the memory for good.
+    """
 
     def __init__(self, size: int, device: torch.device) -> None:
-        # Shared pages, like those that CUDA allocates itself. Private ones would be copied by each
-        # fork, as of a data loader's workers, or would part from those that the device writes to.
-        pages = mmap.mmap(-1, size)
         with torch.inference_mode(False):
-            self.tensor = torch.frombuffer(pages, dtype=torch.uint8)
+            self.tensor = torch.frombuffer(_pages_to_pin(size), dtype=torch.uint8)
+        fresh_memory_at(self.tensor.data_ptr(), size)
         self._unpin = None
         if _pin(self.tensor, device):
             self._unpin = weakref.finalize(self, _unpin, self.tensor, device, os.getpid())
@@ -287,6 +290,20 @@ class PinnedBuffer:
         """No copy may be running. The bytes stay readable for whoever still holds `tensor`."""
         if self._unpin:
             self._unpin()
+
+
+def _pages_to_pin(size: int) -> mmap.mmap:
+    """Private pages can be huge ones, which fill several times faster than shared ones.
+
+    But a fork, as of a data loader's workers, would copy them, or part them from the pages that the
+    device writes to. So they are private only where a child can be given zeros in their place.
+    """
+    if sys.platform == "linux":
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        with suppress(OSError):
+            pages.madvise(_WIPE_ON_FORK)
+            return pages
+    return mmap.mmap(-1, size)
 
 
 def _pin(tensor: torch.Tensor, device: torch.device) -> bool:

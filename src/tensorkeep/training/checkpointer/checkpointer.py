@@ -24,6 +24,7 @@ from tensorkeep.errors import (
     printable,
 )
 from tensorkeep.files.places import Path, StorageOptions, name_of
+from tensorkeep.frameworks.torch.accelerators import full_tensor
 from tensorkeep.training import OWN_KEY
 from tensorkeep.training.background import Background, Termination
 from tensorkeep.training.checkpointer.directory import History, Resumption, RunDirectory
@@ -34,7 +35,7 @@ from tensorkeep.training.checkpointer.retention import (
     Wanted,
     choose,
 )
-from tensorkeep.training.reports import ListedCheckpoint, Restored
+from tensorkeep.training.reports import ListedCheckpoint, Restored, reported
 from tensorkeep.training.stores.base import Header, NonFinite
 from tensorkeep.training.stores.data_loader import plain_loader_faults
 from tensorkeep.training.stores.file import Stores
@@ -91,7 +92,7 @@ class Checkpointer:
 
     @property
     def directory(self) -> str:
-        return self._directory.directory
+        return reported(self._directory.directory)
 
     def save(self, step: int, metrics: Metrics = None, **objects: Any) -> None:
         """Copy the objects' state, the other values and the random state, and start writing them.
@@ -154,7 +155,7 @@ class Checkpointer:
                 "Plain values come back in the `values` of the result",
             )
         wanted = step if step in (None, "best") else checked_step(step)
-        if (outcome := self._restore_patiently(wanted, given, strict)) is None:
+        if (outcome := self._restore_with_retries(wanted, given, strict)) is None:
             if self._base:
                 with self._ranks.all_or_none():
                     self._base.observe(given)
@@ -162,12 +163,12 @@ class Checkpointer:
         choice, values, done = outcome
         self._resumption, self._saved_step = choice.resumption, choice.header.step
         if self._base:
-            for name, digests in done.base.items():
-                self._base.adopt(name, given[name], digests)
+            self._base.of_models.update(done.base)
         skipped = [f"skipped {cause}" for cause in choice.skipped.values()]
         _warn([*skipped, *choice.doubts, *done.warnings, *_omissions(choice, done, objects)])
         step, metrics = choice.header.step, dict(choice.header.metrics)
-        return Restored(step, choice.path, metrics, values, tuple(choice.skipped), done.reports)
+        passed_over = tuple(map(reported, choice.skipped))
+        return Restored(step, reported(choice.path), metrics, values, passed_over, done.reports)
 
     def list(self) -> builtins.list[ListedCheckpoint]:
         """The checkpoints, oldest first. Their tensors are not read, and one rank may ask alone."""
@@ -176,7 +177,7 @@ class Checkpointer:
         _warn(f"not listed: {entry.damage}" for entry in history.entries if entry.damage)
         return [
             ListedCheckpoint(
-                e.step, e.path, dict(history.headers[e].metrics), history.is_abandoned(e)
+                e.step, reported(e.path), dict(history.headers[e].metrics), history.is_abandoned(e)
             )
             for e in history.oldest_first()
             if not e.damage
@@ -229,7 +230,7 @@ class Checkpointer:
             raise failure
         return self._warnings.take()
 
-    def _restore_patiently(
+    def _restore_with_retries(
         self, wanted: Wanted, objects: dict[str, Any], strict: bool
     ) -> tuple[Choice, dict[str, Any], Restoring] | None:
         """Another process may be training in the folder, and prune what was about to be read."""
@@ -308,7 +309,7 @@ def checked_step(step: Any) -> int:
 
 def _plain(metric: Any) -> Any:
     if hasattr(metric, "full_tensor"):  # a DTensor, of which this rank may have a partial sum
-        metric = metric.full_tensor()
+        metric = full_tensor(metric)
     if hasattr(metric, "tolist"):
         metric = metric.item() if all(count == 1 for count in metric.shape) else metric.tolist()
     if isinstance(metric, Mapping):

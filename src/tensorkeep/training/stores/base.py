@@ -8,8 +8,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.core.tree.paths import paths_by_storage
@@ -23,6 +21,8 @@ from tensorkeep.training.stores.devices import Relocation, set_random_state
 from tensorkeep.training.stores.ranks import Ranks
 from tensorkeep.training.stores.restoring import Restoring
 from tensorkeep.training.stores.state import LiveState, with_numpy_scalars
+from tensorkeep.values.statistics import count_non_finite
+from tensorkeep.values.stream import pieces
 
 _VERSION = 1
 OWN_FIELDS = ("version", "id", "objects", "rollbacks", "non_finite", "serial", "abandoned")
@@ -30,15 +30,6 @@ OWN_FIELDS = ("version", "id", "objects", "rollbacks", "non_finite", "serial", "
 # For a checkpoint's id, how often it was abandoned or resumed after that. Odd means abandoned.
 # Counts only grow, so records from several folders merge by their maximum, without any clock.
 Rollbacks = dict[str, int]
-# The bits of infinity. Without the sign, every finite number is below that and every NaN above.
-_INFINITY = {
-    "float8_e5m2": 0x7C,
-    "float16": 0x7C00,
-    "bfloat16": 0x7F80,
-    **dict.fromkeys(("float32", "complex64"), 0x7F80 << 16),
-    **dict.fromkeys(("float64", "complex128"), 0x7FF0 << 48),
-}
-_CHUNK = 1 << 20  # small enough to stay in the cache between the passes over it
 
 
 @dataclass(frozen=True)
@@ -134,7 +125,7 @@ class CheckpointStore(ABC):
         with ExitStack() as opened:
             with self._ranks.all_or_none():
                 document = opened.enter_context(self._open(path))
-                stored = self._stored(path, document, objects)
+                stored = self._stored(path, document, objects, strict)
                 notes = read(stored.notes, document) or {}
                 states = with_numpy_scalars(stored.states, notes.get("numpy_scalars", {}))
                 if strict and (absent := [name for name in objects if name not in states]):
@@ -151,7 +142,7 @@ class CheckpointStore(ABC):
                 values = read(plain, document, self._allow, device=relocation.map_location(plain))
             saved = {name: state for name, state in states.items() if name in taken}
             restoring = Restoring(objects, saved, document, self._allow, relocation, strict=strict)
-            restoring.run(self._ranks, notes.get("frozen", {}))
+            restoring.run(self._ranks, notes.get("frozen", {}), notes.get("references", {}))
         # Last, since restoring an object may draw random numbers. A rank that did not exist keeps
         # its generators, so that no two share their numbers.
         if random is not None:
@@ -191,7 +182,9 @@ class CheckpointStore(ABC):
     def _open(self, path: str) -> Document: ...
 
     @abstractmethod
-    def _stored(self, path: str, document: Document, objects: Mapping[str, Any]) -> StoredState: ...
+    def _stored(
+        self, path: str, document: Document, objects: Mapping[str, Any], strict: bool
+    ) -> StoredState: ...
 
 
 def equal_shares(sizes: Mapping[Any, int], count: int) -> list[list[Any]]:
@@ -220,11 +213,13 @@ class NonFinite:
         nan: set[str] = set()
         infinite: set[str] = set()
         for name, tree in trees:
-            excesses = {view: _excess(view) for view in Table.of(tree).views}
-            found = {view: excess for view, excess in excesses.items() if excess >= 0}
+            counts = {view: _non_finite_counts(view) for view in Table.of(tree).views}
+            found = {
+                view: nans for view, (nans, infinities) in counts.items() if nans or infinities
+            }
             paths = paths_by_storage({name: tree}) if found else {}
-            for view, excess in found.items():
-                (nan if excess else infinite).add(paths.get(view.storage, [name])[0])
+            for view, nans in found.items():
+                (nan if nans else infinite).add(paths.get(view.storage, [name])[0])
         return cls(frozenset(nan), frozenset(infinite))
 
     @classmethod
@@ -233,14 +228,9 @@ class NonFinite:
         return cls(nan, frozenset(path for part in parts for path in part.infinite))
 
 
-def _excess(tensor: Tensor) -> int:
-    """Negative if all values are finite, 0 if there is an infinity, and positive for a NaN."""
-    infinity, word = _INFINITY.get(tensor.dtype.name), tensor.dtype.word
-    if infinity is None or tensor.is_meta:
-        return -1
-    largest = 0
-    for chunk in tensor.row_major().chunks(_CHUNK):
-        bits = np.frombuffer(chunk, f"u{word}")
-        bits &= np.iinfo(bits.dtype).max >> 1
-        largest = max(largest, int(bits.max()))
-    return largest - infinity
+def _non_finite_counts(tensor: Tensor) -> tuple[int, int]:
+    """Its NaNs and its infinities."""
+    if tensor.is_meta or tensor.dtype.kind not in ("float", "complex"):
+        return 0, 0
+    counts = [count_non_finite(piece) for piece in pieces(tensor)]
+    return sum(nans for nans, _ in counts), sum(infinities for _, infinities in counts)

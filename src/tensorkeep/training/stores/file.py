@@ -73,7 +73,9 @@ class FileStore(CheckpointStore):
     def _open(self, path: str) -> Document:
         return open_document(path, ReadOptions(storage_options=self._options))
 
-    def _stored(self, path: str, document: Document, objects: Mapping[str, Any]) -> StoredState:
+    def _stored(
+        self, path: str, document: Document, objects: Mapping[str, Any], strict: bool
+    ) -> StoredState:
         if Header.of(document.tree) is None:
             raise FormatError("a Checkpointer did not write it", "Read it with tensorkeep.load")
         states = dict(document.tree)

@@ -8,93 +8,98 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from tensorkeep.distributed.in_place import is_dtensor, memory_order
+from tensorkeep.distributed.in_place import is_dtensor
 from tensorkeep.errors import MismatchError, listing
-from tensorkeep.frameworks.torch.digest import tensor_digests
+from tensorkeep.frameworks.torch.accelerators import full_tensor
+from tensorkeep.frameworks.torch.digest import digests_of
 from tensorkeep.training.live.names import LiveNames
 from tensorkeep.training.model.dry_run import call_leniently
 from tensorkeep.training.stores.ranks import Ranks
 from tensorkeep.training.stores.state import LiveState
 
 Digests = dict[str, str]  # by key in the state dict
-_SAMPLES = 256
+_Key = TypeVar("_Key")
 
 
-@dataclass
-class _Known:
-    digest: str  # of the whole parameter, however it is sharded
+class BaseParameter(NamedTuple):
+    digest: str  # of the whole, so that it is recognised on another number of ranks
     local_digest: str  # of this rank's part
-    stamp: object
+
+
+Base = dict[str, BaseParameter]  # of one model, by key in its state dict
 
 
 class FrozenBase:
     def __init__(self, ranks: Ranks) -> None:
+        self.of_models: dict[str, Base] = {}  # by their names
         self._ranks = ranks
-        self._models: dict[str, dict[str, _Known]] = {}
 
     def observe(self, objects: Mapping[str, Any]) -> None:
         """Note the base of each model that is seen for the first time."""
         optimizers = [obj for obj in objects.values() if isinstance(obj, Optimizer)]
         stepped = {id(key) for each in optimizers for key, state in each.state.items() if state}
+        frozen = {}
         for name, model in objects.items():
-            if not isinstance(model, Module) or name in self._models:
+            if not isinstance(model, Module) or name in self.of_models:
                 continue
             parameters = _parameters(model)
             if any(each.is_meta for each in parameters.values()):
                 continue  # its base has not been loaded yet
-            frozen = {
-                key: each
-                for key, each in parameters.items()
-                if not (each.requires_grad or each.grad is not None or id(each) in stepped)
-            }
-            self.adopt(name, model, _digests(frozen))
-
-    def adopt(self, name: str, model: Module, digests: Digests) -> None:
-        """Take the parameters that have just been found to have `digests` for the base."""
-        parameters = _parameters(model)
-        known = self._models[name] = {}
-        for key, digest in digests.items():
-            parameter = parameters[key]
-            local = tensor_digests([parameter])[0] if is_dtensor(parameter) else digest
-            known[key] = _Known(digest, local, _stamp(parameter))
+            self.of_models[name] = {}
+            for key, each in parameters.items():
+                if not (each.requires_grad or each.grad is not None or id(each) in stepped):
+                    frozen[name, key] = each
+        for (name, key), found in _digested(frozen).items():
+            self.of_models[name][key] = found
 
     def leave_out(self, live: LiveState) -> None:
         """Take the base out of the states, and put its digests into the notes."""
         with self._ranks.all_or_none():
+            changed = self._changed(live.objects)
             self.observe(live.objects)
-            names = [name for name in live.objects if name in self._models]
-            changed = {name: self._changed(name, live.objects[name]) for name in names}
         # Every rank has to store its part of a sharded parameter, or none.
-        every = self._ranks.gather(changed)
+        for name, key in {each for theirs in self._ranks.gather(changed) for each in theirs}:
+            self.of_models.get(name, {}).pop(key, None)
         live.notes["frozen"] = {}
-        for name in names:
-            known = self._models[name]
-            for key in {key for theirs in every for key in theirs.get(name, ())}:
-                known.pop(key, None)
+        for name in (name for name in live.objects if name in self.of_models):
             state = live.states[name] = copy.copy(live.states[name])
-            digests = {key: known[key].digest for key in known if key in state}
+            base = self.of_models[name]
+            digests = {key: base[key].digest for key in base if key in state}
             for key in digests:
                 del state[key]
             live.notes["frozen"][name] = digests
 
-    def _changed(self, name: str, model: Module) -> list[str]:
-        parameters, known = _parameters(model), self._models[name]
-        renames = (
-            LiveNames(parameters).align(known).renames(known)
-        )  # it may have been wrapped since
-        known = self._models[name] = {renames[key]: each for key, each in known.items()}
-        return [key for key in known if not _is_as_known(parameters.get(key), known[key])]
+    def _changed(self, objects: Mapping[str, Any]) -> list[tuple[str, str]]:
+        """The model and the key of each parameter that is no longer as in the base.
+
+        Only its bits can tell: torch counts no writes through `.data` or by fused optimizers.
+        """
+        changed, frozen = [], {}
+        for name in (name for name in objects if name in self.of_models):
+            parameters, base = _parameters(objects[name]), self.of_models[name]
+            renames = (
+                LiveNames(parameters).align(base).renames(base)
+            )  # it may have been wrapped since
+            self.of_models[name] = {renames[key]: each for key, each in base.items()}
+            for key in self.of_models[name]:
+                if (each := parameters.get(key)) is None or each.requires_grad or each.is_meta:
+                    changed.append((name, key))
+                else:
+                    frozen[name, key] = each
+        for (name, key), digest in zip(frozen, digests_of(frozen.values()), strict=True):
+            if digest != self.of_models[name][key].local_digest:
+                changed.append((name, key))
+        return changed
 
 
-def compare_base(model: Module, recorded: Digests, strict: bool) -> tuple[Digests, list[str]]:
+def compare_base(model: Module, recorded: Digests, strict: bool) -> tuple[Base, list[str]]:
     """The model's parameters that are as `recorded`, and unless `strict`, those that are not."""
     if not recorded:
         return {}, []
@@ -102,7 +107,7 @@ def compare_base(model: Module, recorded: Digests, strict: bool) -> tuple[Digest
     renames = LiveNames(parameters).align(recorded).renames(recorded)
     wanted = {renames[key]: digest for key, digest in recorded.items()}
     real = {key: each for key, each in parameters.items() if key in wanted and not each.is_meta}
-    same = {key: digest for key, digest in _digests(real).items() if digest == wanted[key]}
+    same = {key: found for key, found in _digested(real).items() if found.digest == wanted[key]}
     others = [key for key in wanted if key not in same]
     if others and strict:
         raise MismatchError(
@@ -129,39 +134,10 @@ def _parameters(model: Module) -> dict[str, torch.Tensor]:
     return found
 
 
-def _is_as_known(parameter: torch.Tensor | None, known: _Known) -> bool:
-    if parameter is None or parameter.requires_grad or parameter.is_meta:
-        return False
-    if (stamp := _stamp(parameter)) == known.stamp:
-        return True
-    known.stamp = stamp  # it may only have moved to another device
-    return tensor_digests([parameter]) == [known.local_digest]
-
-
-def _stamp(tensor: Any) -> object:
-    """Changes with the values, at a cost that does not grow with their number.
-
-    torch counts writes, but not those through `.data`, so some of the values are part of it.
-    """
-    version = None if tensor.is_inference() else tensor._version
-    if hasattr(tensor, "__tensor_flatten__"):  # a DTensor, or quantized weights
-        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-        return id(tensor), version, [_stamp(e) for e in inner if isinstance(e, torch.Tensor)]
-    if tensor.layout is not torch.strided or tensor.is_quantized or not tensor.numel():
-        return id(tensor), version
-    with torch._C.DisableTorchFunctionSubclass():
-        flat = tensor.detach().permute(memory_order(tensor.stride())).reshape(-1)
-        # An odd step, so that the samples do not all fall into one column.
-        sample = flat[:: len(flat) // _SAMPLES | 1].clone(memory_format=torch.contiguous_format)
-        values = sample.cpu().view(torch.uint8).numpy().tobytes()
-    return version, tensor.data_ptr(), tensor.shape, tensor.stride(), values
-
-
-def _digests(parameters: Mapping[str, Any]) -> Digests:
-    """Of their whole values, so that the base is recognised on another number of ranks."""
-    whole = {key: each for key, each in parameters.items() if not is_dtensor(each)}
-    digests = dict(zip(whole, tensor_digests(list(whole.values())), strict=True))
-    for key, each in parameters.items():
-        if key not in whole:  # one at a time, since together they may not fit
-            digests[key] = tensor_digests([each.detach().full_tensor()])[0]
-    return digests
+def _digested(parameters: Mapping[_Key, torch.Tensor]) -> dict[_Key, BaseParameter]:
+    sharded = [key for key, each in parameters.items() if is_dtensor(each)]
+    # Together, the whole tensors may not fit.
+    digests = digests_of(parameters.values(), (full_tensor(parameters[key]) for key in sharded))
+    local = dict(zip(parameters, digests, strict=False))
+    whole = local | dict(zip(sharded, digests[len(local) :], strict=True))
+    return {key: BaseParameter(whole[key], local[key]) for key in parameters}

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
+from tensorkeep.distributed.objects import timeout_of
+
 _T = TypeVar("_T")
 
 
@@ -41,7 +43,8 @@ class Ranks:
         self._world = world
         self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if world else (0, 1)
         self._training_group, self.storage_group = (
-            dist.new_group(backend="gloo") if self.count > 1 else None for _ in range(2)
+            dist.new_group(backend="gloo", timeout=timeout_of(world)) if self.count > 1 else None
+            for _ in range(2)
         )
 
     def gather(self, value: _T) -> list[_T]:

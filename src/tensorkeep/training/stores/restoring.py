@@ -7,7 +7,7 @@ object can only be tried. So those are loaded first, and put back if anything re
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -19,16 +19,25 @@ from torch.optim import Optimizer, lr_scheduler
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import MismatchError, TensorkeepError, listing
 from tensorkeep.formats.document import Document
+from tensorkeep.training.live.names import LiveNames
 from tensorkeep.training.live.tensors import read
+from tensorkeep.training.live.walk import (
+    Items,
+    Keys,
+    items_and_attributes,
+    replace_at,
+    value_at,
+    walk_state,
+)
 from tensorkeep.training.model.load_into import ModelLoading
 from tensorkeep.training.optimizer.internals import OptimizerBackup, live_parameters
 from tensorkeep.training.optimizer.restore import OptimizerLoading
 from tensorkeep.training.reports import LoadReport, OptimizerReport
 from tensorkeep.training.stores.data_loader import is_stateful_loader, restore_loader, unwrap_loader
 from tensorkeep.training.stores.devices import Relocation, random_state, set_random_state
-from tensorkeep.training.stores.frozen import Digests, compare_base
+from tensorkeep.training.stores.frozen import Base, Digests, compare_base
 from tensorkeep.training.stores.ranks import Ranks
-from tensorkeep.training.stores.state import models_of
+from tensorkeep.training.stores.state import References, Referent, live_objects, models_of
 
 _NO_REFUSALS = (TensorkeepError, OSError, MemoryError, torch.OutOfMemoryError, Warning)
 
@@ -53,13 +62,19 @@ class Restoring:
         self._relocation = relocation
         self._strict = strict
         self._loadings: dict[str, ModelLoading | OptimizerLoading] = {}
+        self._references: Mapping[str, References] = {}
+        self._live = live_objects(objects)
         self.absent = [name for name in objects if name not in saved]
         self.left_out = [name for name in saved if name not in objects]
         self.reports: dict[str, LoadReport | OptimizerReport] = {}
-        self.base: dict[str, Digests] = {}  # the frozen parameters that were found as recorded
+        self.base: dict[str, Base] = {}  # the frozen parameters that were found as recorded
         self.warnings: list[str] = []
 
-    def run(self, ranks: Ranks, frozen: Mapping[str, Digests]) -> None:
+    def run(
+        self, ranks: Ranks, frozen: Mapping[str, Digests], references: Mapping[str, References]
+    ) -> None:
+        """The last two are from the checkpoint's notes."""
+        self._references = references
         with ExitStack() as undo:
             undo.callback(set_random_state, random_state(self._objects))
             with ranks.all_or_none():
@@ -68,10 +83,10 @@ class Restoring:
             others = [name for name in self._objects if name not in self._loadings]
             with ranks.all_or_none():
                 for name in others:
-                    undo.callback(_Backup(self._objects[name]).put_back)
+                    undo.callback(_Backup(self._objects[name], self._live.values()).put_back)
                     self._load(name)
                 for name in filter(self._can_only_be_tried, self._loadings):
-                    undo.callback(_Backup(self._objects[name]).put_back)
+                    undo.callback(_Backup(self._objects[name], self._live.values()).put_back)
                     self._apply(name)
             with ranks.all_or_none():
                 for name in [name for name in self._loadings if name not in self.reports]:
@@ -143,20 +158,46 @@ class Restoring:
             else:
                 if type(obj).__module__ == lr_scheduler.__name__:
                     _check_scheduler(obj, state)
-                obj.load_state_dict(state)
+                obj.load_state_dict(self._reconnected(name, state))
+
+    def _reconnected(self, name: str, state: Any) -> Any:
+        """`state`, with the live objects where the file has copies of them."""
+        root, references = [state], self._references.get(name, [])
+        referents = self._referents({referent for _, referent in references})
+        for keys, referent in references:
+            if referent in referents:
+                # The object may have left that part out of its pickle.
+                with suppress(LookupError, TypeError):
+                    value_at(root, (0, *keys))
+                    replace_at(root, (0, *keys), referents[referent])
+        _reconnect_schedulers(self._objects[name], root, self._live.values(), bool(references))
+        return root[0]
+
+    def _referents(self, noted: set[Referent]) -> dict[Referent, Any]:
+        """Those that are in the objects which `restore` was given."""
+        found = {referent: self._live[referent] for referent in noted if referent in self._live}
+        for name in {name for name, _ in noted - found.keys() if (name, "") in self._live}:
+            # The model may have gained or lost a wrapper.
+            parts = [part for owner, part in noted if owner == name and part]
+            respell = LiveNames(part for owner, part in self._live if owner == name).align(parts)
+            for part in parts:
+                if (name, respell(part)) not in self._live:
+                    raise MismatchError(f"it holds {part!r} of {name!r}, which is not there now")
+                found[name, part] = self._live[name, respell(part)]
+        return found
 
     def _must_come_last(self, name: str) -> bool:
         """Whether it is a generator, or holds a model or optimizer that it may read or set."""
         obj = self._objects[name]
         held = set(map(id, _attributes(obj).values()))
         holds_one = any(id(self._objects[each]) in held for each in self._loadings)
-        return holds_one or isinstance(obj, torch.Generator)
+        return holds_one or name in self._references or isinstance(obj, torch.Generator)
 
 
 class _Backup:
     """An object's attributes, and a copy of its state for whatever a load changes in place."""
 
-    def __init__(self, obj: Any) -> None:
+    def __init__(self, obj: Any, live: Iterable[Any]) -> None:
         if is_stateful_loader(obj):
             obj = unwrap_loader(obj)
         self._obj = obj
@@ -170,7 +211,9 @@ class _Backup:
             self._state = obj.generator and obj.generator.get_state()
         else:
             with suppress(Exception):  # some objects have no state until they are loaded
-                self._state = copy.deepcopy(obj.state_dict())
+                state = obj.state_dict()
+                kept = [*live, *(each for _, each in _optimizers_in(state))]
+                self._state = copy.deepcopy(state, {id(each): each for each in kept})
 
     def put_back(self) -> None:
         _attributes(self._obj).clear()
@@ -191,6 +234,41 @@ class _Backup:
             return
         with suppress(Exception):  # the first refusal is the one to report
             obj.load_state_dict(self._state)
+
+
+def _optimizers_in(state: Any) -> list[tuple[Keys, Optimizer]]:
+    def items(value: Any) -> Items | None:
+        return None if isinstance(value, Optimizer | Module) else items_and_attributes(value)
+
+    reached = walk_state(state, items, once=True)
+    return [(keys, value) for keys, value in reached if isinstance(value, Optimizer)]
+
+
+def _reconnect_schedulers(obj: Any, root: list[Any], live: Iterable[Any], is_noted: bool) -> None:
+    """No scheduler may be left with a copy of an optimizer.
+
+    If the checkpoint does not say whose copy it is, the only one that fits `obj.optimizer` is that.
+    """
+    known, own = set(map(id, live)), getattr(obj, "optimizer", None)
+    copies = [(keys, each) for keys, each in _optimizers_in(root) if id(each) not in known]
+    is_own = not is_noted and all(e is copies[0][1] and _is_alike(e, own) for _, e in copies)
+    for keys, _ in copies:
+        holders = (obj, value_at(root, keys[:-2]))
+        if not any(isinstance(holder, lr_scheduler.LRScheduler) for holder in holders):
+            continue
+        if not is_own:
+            raise MismatchError(
+                "its state holds a copy of an optimizer, which would be driven in place of yours",
+                "Pass that optimizer to both save() and restore()",
+            )
+        replace_at(root, keys, own)
+
+
+def _is_alike(optimizer: Optimizer, other: Any) -> bool:
+    if type(optimizer) is not type(other):
+        return False
+    first, second = ([each.shape for each in live_parameters(one)] for one in (optimizer, other))
+    return first == second
 
 
 def _attributes(obj: object) -> dict[str, Any]:

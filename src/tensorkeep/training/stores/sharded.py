@@ -3,6 +3,9 @@
 What the ranks have in common is stored once, under its own name. The *home* of an object is the
 lowest rank that has the same, and an object whose home is not rank 0 is stored under
 `tensorkeep.ranks.<home>`. Each rank notes its random state there, and the homes of its objects.
+
+A rank may share an object with its home and still differ in a few entries, such as buffers. Its
+versions of those are stored beside that, and it notes which entries they replace.
 """
 
 from __future__ import annotations
@@ -25,7 +28,14 @@ from tensorkeep.distributed.folder import existing_folder
 from tensorkeep.distributed.in_place import local_parts
 from tensorkeep.distributed.reader import LoadPlanner, Reader
 from tensorkeep.distributed.writer import Writer
-from tensorkeep.errors import CorruptError, FormatError, TensorkeepWarning, about, listing
+from tensorkeep.errors import (
+    CorruptError,
+    FormatError,
+    MismatchError,
+    TensorkeepWarning,
+    about,
+    listing,
+)
 from tensorkeep.files import places
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import StorageOptions
@@ -57,14 +67,15 @@ from tensorkeep.training.stores.devices import parameters_of, random_state
 from tensorkeep.training.stores.sharded_entries import (
     Entries,
     KeyPath,
+    Placement,
     SnapshotPlanner,
     filled,
-    fingerprint,
-    homes_of,
     is_sharded,
+    placements,
 )
 from tensorkeep.training.stores.state import LiveState
 
+_RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 Share = list[tuple[Extent, str]]  # each with the name of its entry
 
 
@@ -74,11 +85,9 @@ class ShardedStore(CheckpointStore):
     def snapshot(self, path: str, header: Header, live: LiveState) -> Callable[[], NonFinite]:
         # Our notes are a value like any other, so that equal ones are stored once.
         states = {**live.states, OWN_KEY: live.notes}
+        placed = placements(states, live.objects, self._ranks)
         with self._ranks.all_or_none():
-            own = {name: fingerprint(live.objects.get(name), states[name]) for name in states}
-        every = self._ranks.gather(own)
-        with self._ranks.all_or_none():
-            entries, weights = self._entries(header, states, homes_of(own, every), live)
+            entries, weights = self._entries(header, states, placed, live)
             planner = SnapshotPlanner(entries, self._snapshots)
         return partial(self._write, path, planner, weights)
 
@@ -110,12 +119,16 @@ class ShardedStore(CheckpointStore):
             on_failure.pop_all()
         return document
 
-    def _stored(self, path: str, document: Document, objects: Mapping[str, Any]) -> StoredState:
+    def _stored(
+        self, path: str, document: Document, objects: Mapping[str, Any], strict: bool
+    ) -> StoredState:
         """The objects' states come with this rank's shards in them."""
         tree, rank = document.tree, self._ranks.rank
         ranks, outlines = _outlines(tree, rank)
-        if ranks != self._ranks.count:
-            self._warn_of_differences(document, ranks, objects)
+        if ranks == self._ranks.count:
+            tree = tree | filled(tree.get(_name(rank, "replaced"), {}), tree)
+        else:
+            self._check_redistribution(tree, ranks, objects, strict)
         sharded = tree.get(_name(rank % ranks, "sharded"), ())
         # Asking any other object for its state could start it, as it does a data loader.
         templates = {
@@ -132,14 +145,15 @@ class ShardedStore(CheckpointStore):
         return StoredState(states, notes, tree.get(_name(rank, "random")))
 
     def _entries(
-        self, header: Header, states: dict[str, Any], homes: dict[str, int], live: LiveState
+        self, header: Header, states: dict[str, Any], placed: dict[str, Placement], live: LiveState
     ) -> tuple[Entries, set[str]]:
         """What this rank writes, and the names of the entries that its weights are spread over."""
         entries, rank = Entries(), self._ranks.rank
         outlines, sharded = {}, []
         elsewhere: set[str] = set()
         of_weights: set[str] = set()
-        for name, home in homes.items():
+        replaced: dict[str, str] = {}
+        for name, (home, exceptions) in placed.items():
             known = len(entries.values)
             path = (*_path(home, "state"), name) if home or name == OWN_KEY else (name,)
             outline = entries.spread(path, states[name])
@@ -147,15 +161,22 @@ class ShardedStore(CheckpointStore):
             whole = [key for key in added if not is_sharded(entries.values[key])]
             if whole != added:
                 sharded.append(name)
+            for at, holder in exceptions.items():
+                key = added[at]
+                replaced[key] = entries.add((*_path(holder, "own"), key), entries.values[key])
+                if holder != rank:
+                    elsewhere.add(replaced[key])
             if name in live.weights:
-                of_weights.update(added)
+                of_weights.update(list(entries.values)[known:])
             if home == rank:
                 outlines[name] = outline
             else:
                 elsewhere.update(whole)
         entries.values = {k: v for k, v in entries.values.items() if k not in elsewhere}
         entries.add(_path(rank, "sharded"), sharded)
-        entries.add(_path(rank, "homes"), homes)
+        entries.add(_path(rank, "homes"), {name: each.home for name, each in placed.items()})
+        if replaced:
+            entries.add(_path(rank, "replaced"), replaced)
         entries.add(_path(rank, "outlines"), outlines)
         entries.add(_path(rank, "random"), random_state(live.given))
         if rank == 0:
@@ -178,17 +199,33 @@ class ShardedStore(CheckpointStore):
             raise wrapped.failures[min(wrapped.failures)][0] from None
         return found
 
-    def _warn_of_differences(
-        self, document: Document, ranks: int, objects: Mapping[str, Any]
+    def _check_redistribution(
+        self, tree: dict[str, Node], ranks: int, objects: Mapping[str, Any], strict: bool
     ) -> None:
-        noted = (document.tree.get(_name(rank, "outlines")) or () for rank in range(1, ranks))
-        if differing := sorted({name for names in noted for name in names if name in objects}):
-            warnings.warn(
-                f"{listing(differing)} differed between the {ranks} ranks that saved, and "
-                f"{self._ranks.count} restore. Each rank r gets the state of rank r % {ranks}",
-                TensorkeepWarning,
-                stacklevel=2,
+        """State that differed between ranks has no exact counterpart on another number of them."""
+        saved_objects = tree.get(f"{OWN_KEY}.objects", ())
+        not_restored = {OWN_KEY, *saved_objects}.difference(objects)
+        whole: set[str] = set()
+        entries: set[str] = set()
+        for rank in range(1, ranks):
+            whole.update(
+                name for name in tree.get(_name(rank, "outlines"), ()) if name not in not_restored
             )
+            entries.update(tree.get(_name(rank, "replaced"), ()))
+        # These estimate the same on every rank, and DDP itself takes rank 0's.
+        entries = {key for key in entries if key.rpartition(".")[2] not in _RUNNING_STATISTICS}
+        inside = sorted(key for key in entries if key.partition(".")[0] not in not_restored)
+        differed = f"differed between the {ranks} ranks that saved, and {self._ranks.count} restore"
+        if strict and (refused := sorted(whole.intersection(objects))):
+            raise MismatchError(
+                f"{listing(refused)} {differed}",
+                f"Resume on {ranks} ranks, or leave that out with {refused[0]}=None. With "
+                f"strict=False, each rank r gets the state of rank r % {ranks}",
+            )
+        for names, source in ((sorted(whole), f"rank r % {ranks}"), (inside, "the lowest rank")):
+            if names:
+                message = f"{listing(names)} {differed}. Each rank r gets that of {source}"
+                warnings.warn(message, TensorkeepWarning, stacklevel=2)
 
 
 def _path(rank: int, part: str) -> KeyPath:

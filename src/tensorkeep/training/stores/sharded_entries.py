@@ -7,6 +7,7 @@ same nesting, with each entry's name in its place.
 
 from __future__ import annotations
 
+import hashlib
 import io
 from collections import OrderedDict
 from collections.abc import Callable, Container, Mapping
@@ -23,19 +24,19 @@ from torch.distributed.checkpoint.default_planner import (
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemType
 from torch.distributed.tensor import DTensor
-from torch.nn.parameter import is_lazy
 
 from tensorkeep.api.save import save
 from tensorkeep.core.tree.copier import Copier, Steps
-from tensorkeep.core.tree.nodes import Global, Node, Table
+from tensorkeep.core.tree.nodes import Node
+from tensorkeep.distributed.objects import holds_sharded_tensor
 from tensorkeep.distributed.writer import capture_shard
 from tensorkeep.errors import CorruptError, UnsavableError
-from tensorkeep.frameworks.torch.digest import tensor_digests, value_digest
+from tensorkeep.frameworks.torch.digest import digests_of
 from tensorkeep.sharded.assembly import Chunk, coverage_fault
 from tensorkeep.training import OWN_KEY
 from tensorkeep.training.background import Snapshots
 from tensorkeep.training.live.walk import PLAIN_CONTAINERS, Items, items_of, walk_state
-from tensorkeep.training.stores.devices import parameters_of
+from tensorkeep.training.stores.ranks import Ranks
 from tensorkeep.training.stores.state import plain_tree
 
 KeyPath = tuple[str | int, ...]
@@ -113,45 +114,106 @@ def _holds(sequence: Any, wanted: Callable[[Any], bool]) -> bool:
     return any(wanted(value) for _, value in walk_state(sequence, items, once=True))
 
 
-class Fingerprint(NamedTuple):
-    identity: str  # equal on the ranks whose state is one and the same, or parts of one
-    unsharded: str = ""  # of the whole parameters beside sharded ones, which are stored only once
+class Placement(NamedTuple):
+    """Which ranks store an object's state for this one."""
+
+    home: int  # the lowest rank that has the same object
+    exceptions: dict[int, int]  # for the entries that differ from the home's, by position
 
 
-def fingerprint(owner: object, state: Any) -> Fingerprint:
+class _Likeness(NamedTuple):
+    """What the ranks compare of one object."""
+
+    identity: str  # equal on the ranks that have the same object, or parts of the same
+    whole_parameters: str  # those beside sharded ones
+    rest: str  # such as buffers, in which one object may differ between ranks
+
+
+def placements(
+    states: dict[str, Any], objects: Mapping[str, Any], ranks: Ranks
+) -> dict[str, Placement]:
+    """Compare the ranks' states, so that what is equal is stored once and nothing else is lost."""
+    with ranks.all_or_none():
+        flat = {name: _flattened(name, state) for name, state in states.items()}
+        digests = _digests({name: entries for name, (_, entries) in flat.items()})
+        compared = {name: _likeness(objects.get(name), *flat[name], digests[name]) for name in flat}
+    every = ranks.gather({name: likeness for name, (likeness, _) in compared.items()})
+    replicas = {
+        name: {
+            rank: theirs[name]
+            for rank, theirs in enumerate(every)
+            if name in theirs and theirs[name].identity == own.identity
+        }
+        for name, (own, _) in compared.items()
+    }
+    # A digest for each entry is much to send, so that is done only for objects that differ.
+    differing = [name for name, found in replicas.items() if len(set(found.values())) > 1]
+    rests = ranks.gather({name: compared[name][1] for name in differing})
+    found = {name: Placement(min(replicas[name]), {}) for name in states}
+    with ranks.all_or_none():
+        for name in differing:
+            if len({each.whole_parameters for each in replicas[name].values()}) > 1:
+                raise UnsavableError(
+                    f"{name!r} has sharded parameters, and others that differ between the ranks",
+                    "Shard those too, or save their layers as an object of their own",
+                )
+            for at, digest in compared[name][1].items():
+                holder = next(rank for rank in replicas[name] if rests[rank][name][at] == digest)
+                if holder != found[name].home:
+                    found[name].exceptions[at] = holder
+    return found
+
+
+def _parameter_test(model: torch.nn.Module) -> Callable[[str], bool]:
+    """Tells the name of a parameter's entry by its last part, which no wrapper changes."""
+    names = {name.rpartition(".")[2] for name, _ in model.named_parameters(remove_duplicate=False)}
+    return lambda entry: entry.rpartition(".")[2] in names
+
+
+def _flattened(name: str, state: Any) -> tuple[Any, dict[str, Any]]:
     entries = Entries()
-    entries.spread(("",), state)
-    values = list(entries.values.values())
-    layout = [
-        (name, str(value.dtype), tuple(value.shape)) if isinstance(value, torch.Tensor) else name
-        for name, value in entries.values.items()
-    ]
-    # Not a module's buffers: DDP lets them drift until its next forward pass takes rank 0's.
-    parameters = parameters_of(owner)
-    whole = [p for p in parameters if not (is_sharded(p) or is_lazy(p))]
-    if sharded := [value for value in values if is_sharded(value)]:
-        meshes = {value.device_mesh for value in sharded if isinstance(value, DTensor)}
-        # Pipeline stages look alike, but are on different ranks.
-        first_rank = min((int(mesh.mesh.min()) for mesh in meshes), default=0)
-        return Fingerprint(value_digest((layout, first_rank)), value_digest(tensor_digests(whole)))
-    if isinstance(owner, torch.optim.Optimizer):
-        whole += [value for value in values if isinstance(value, torch.Tensor)]
-    return Fingerprint(value_digest((layout, tensor_digests(whole) if parameters else state)))
+    return entries.spread((name,), state), entries.values
 
 
-def homes_of(own: Mapping[str, Fingerprint], every: list[dict[str, Fingerprint]]) -> dict[str, int]:
-    """For each name, the lowest rank that has the same as this one."""
-    homes = {}
-    for name, mine in own.items():
-        found = {rank: theirs[name] for rank, theirs in enumerate(every) if name in theirs}
-        alike = [rank for rank in found if found[rank].identity == mine.identity]
-        if len({found[rank] for rank in alike}) > 1:
-            raise UnsavableError(
-                f"{name!r} has sharded parameters, and others that differ between the ranks",
-                "Shard those too, or save their layers as an object of their own",
-            )
-        homes[name] = alike[0]
-    return homes
+def _digests(objects: dict[str, dict[str, Any]]) -> dict[str, dict[str, str]]:
+    """Of each object's entries that are not sharded, all at once."""
+    whole = {
+        # In a dict, so that more than its bits counts, and an error has its name.
+        (name, key): value if _is_stored_as_tensor(key, value) else {key: value}
+        for name, entries in objects.items()
+        for key, value in entries.items()
+        if not is_sharded(value)
+    }
+    digests: dict[str, dict[str, str]] = {name: {} for name in objects}
+    for (name, key), digest in zip(whole, digests_of(whole.values()), strict=True):
+        digests[name][key] = digest
+    return digests
+
+
+def _likeness(
+    owner: object, outline: Any, entries: dict[str, Any], digests: dict[str, str]
+) -> tuple[_Likeness, dict[int, str]]:
+    """With the digests of the rest, by the positions of their entries."""
+    sharded = [value for key, value in entries.items() if key not in digests]
+    if isinstance(owner, torch.nn.Module):
+        defining = set(filter(_parameter_test(owner), digests))
+    else:
+        defining = set() if sharded else set(digests)
+    essence = [digest for key, digest in digests.items() if key in defining]
+    others = digests.keys() - defining
+    rest = {at: digests[key] for at, key in enumerate(entries) if key in others}
+    if not sharded:
+        return _Likeness(_hashed(outline, essence), "", _hashed(rest)), rest
+    layout = [(value.dtype, value.shape) for value in sharded]
+    # Pipeline stages look alike, but are on different ranks.
+    meshes = {value.device_mesh for value in sharded if isinstance(value, DTensor)}
+    first_rank = min((int(mesh.mesh.min()) for mesh in meshes), default=0)
+    identity = _hashed(outline, list(digests), layout, first_rank)
+    return _Likeness(identity, _hashed(essence), _hashed(rest)), rest
+
+
+def _hashed(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 class SnapshotPlanner(DefaultSavePlanner):
@@ -159,7 +221,11 @@ class SnapshotPlanner(DefaultSavePlanner):
 
     def __init__(self, entries: Entries, snapshots: Snapshots) -> None:
         super().__init__()
-        tensors = {name: value for name, value in entries.values.items() if _is_shard(name, value)}
+        tensors = {
+            name: value
+            for name, value in entries.values.items()
+            if _is_stored_as_tensor(name, value)
+        }
         stock = DefaultSavePlanner(flatten_state_dict=False)
         stock.set_up_planner({name: tensors.get(name) for name in entries.values})
         self._plan = replace(stock.create_local_plan(), planner_data=entries.paths)
@@ -208,8 +274,8 @@ class SnapshotPlanner(DefaultSavePlanner):
         return buffer
 
 
-def _is_shard(name: str, value: Any) -> bool:
-    """Whether it is stored as a tensor. Anything else is stored as a value, which keeps more."""
+def _is_stored_as_tensor(name: str, value: Any) -> bool:
+    """Anything else is stored as a value, which keeps more."""
     if is_sharded(value) and any(p.is_partial() for p in getattr(value, "placements", ())):
         raise UnsavableError(f"tensor {name!r} awaits a reduction", "Redistribute it first")
     return is_sharded(value) or (
@@ -222,8 +288,7 @@ def _is_shard(name: str, value: Any) -> bool:
 
 def _refuse_hidden_shards(values: dict[str, Node]) -> None:
     for name, tree in values.items():
-        others = Table.of(tree).others
-        if any(type(o) is Global and o.name in ("DTensor", "ShardedTensor") for o in others):
+        if holds_sharded_tensor(tree):
             raise UnsavableError(
                 f"{name!r} holds a sharded tensor, of which only one rank's part would be saved",
                 "Keep such tensors in plain dicts, lists and tuples",

@@ -21,13 +21,24 @@ from tensorkeep.errors import TensorkeepWarning, UnsavableError, listing, printa
 from tensorkeep.frameworks.capture import capture
 from tensorkeep.frameworks.materialize import Materializer
 from tensorkeep.pickling.numpy_arrays import SCALAR, calls
-from tensorkeep.training.live.walk import PLAIN_CONTAINERS, Items, items_of, walk_state
-from tensorkeep.training.optimizer.internals import live_parameters
+from tensorkeep.training.live.walk import (
+    PLAIN_CONTAINERS,
+    Items,
+    Keys,
+    items_and_attributes,
+    items_of,
+    replace_at,
+    value_at,
+    walk_state,
+)
+from tensorkeep.training.optimizer.internals import innermost, live_parameters
 from tensorkeep.training.optimizer.matching import Models
 from tensorkeep.training.optimizer.restore import optimizer_state
 from tensorkeep.training.stores.data_loader import is_stateful_loader, loader_state
 
-Found = list[tuple[tuple[Any, ...], str]]  # the keys that lead to each scalar, and its dtype
+Referent = tuple[str, str]  # an object's name, and "" or that of a module or parameter in it
+References = list[tuple[Keys, Referent]]
+NumpyScalars = list[tuple[Keys, str]]  # the keys that lead to each scalar, and its dtype
 _KINDS = "biufcSU"
 _NOT_PLAIN = frozenset({Call, Global, Unsavable, frozenset})
 
@@ -48,7 +59,8 @@ class LiveState:
         states |= {name: value for name, value in given.items() if name not in objects}
         weights = [name for name in states if name in objects or _is_weights(states[name])]
         scalars = {name: found for name in states if (found := numpy_scalars(states[name]))}
-        return cls(objects, states, weights, {"numpy_scalars": scalars})
+        notes = {"numpy_scalars": scalars, "references": _references(objects, states)}
+        return cls(objects, states, weights, notes)
 
     @property
     def given(self) -> dict[str, Any]:
@@ -85,7 +97,51 @@ def _is_weights(value: object) -> bool:
     return isinstance(value, Parameter | Mapping)
 
 
-def numpy_scalars(state: Any) -> Found:
+def live_objects(objects: Mapping[str, Any]) -> dict[Referent, Any]:
+    """What a restore fills in place, and so what no other state may get a copy of."""
+    found: dict[Referent, Any] = {}
+    for name, obj in objects.items():
+        found[name, ""] = innermost(obj) if isinstance(obj, Optimizer) else obj
+        if isinstance(obj, Module):
+            parts = (*obj.named_modules(), *obj.named_parameters())
+            found |= {(name, key): part for key, part in parts}
+    return found
+
+
+def _references(objects: Mapping[str, Any], states: Mapping[str, Any]) -> dict[str, References]:
+    """Where states hold live objects themselves, as a scheduler inside another holds its optimizer.
+
+    A file can hold only copies, and nothing else tells those from copies that the program made.
+    """
+    others = [name for name, obj in objects.items() if not isinstance(obj, Module | Optimizer)]
+    live = live_objects(objects) if others else {}
+    referents = {id(obj): referent for referent, obj in live.items()}
+
+    def items(value: Any) -> Items | None:
+        if id(value) in referents or (inside := items_and_attributes(value)) is None:
+            return None
+        return [(key, each) for key, each in inside if type(each) not in ATOMS and _is_key(key)]
+
+    references = {}
+    for name in others:
+        reached = walk_state(states[name], items, once=True)
+        if found := [
+            (keys, referents[id(v)]) for keys, v in reached if keys and id(v) in referents
+        ]:
+            references[name] = found
+    return references
+
+
+def _is_key(key: Any) -> bool:
+    """Whether our notes can hold it."""
+    return type(key) in ATOMS or isinstance(key, np.generic | tuple)
+
+
+def numpy_scalars(state: Any) -> NumpyScalars:
+    """The file has Python's numbers in their place, which stock loads with `weights_only=True`.
+
+    But a learning rate in float32 is rounded at every step, so a restore needs their types.
+    """
     return [
         (keys, value.dtype.str)
         for keys, value in walk_state(state, _items_near_scalars)
@@ -101,32 +157,22 @@ def _items_near_scalars(value: Any) -> Items | None:
         (key, inner)
         for key, inner in items_of(value) or ()
         if type(inner) in PLAIN_CONTAINERS or isinstance(inner, np.generic)
-        if type(key) in ATOMS or isinstance(key, np.generic | tuple)
+        if _is_key(key)
     ]
 
 
-def with_numpy_scalars(states: dict[str, Node], noted: Mapping[str, Found]) -> dict[str, Node]:
+def with_numpy_scalars(
+    states: dict[str, Node], noted: Mapping[str, NumpyScalars]
+) -> dict[str, Node]:
     """Put them back into the saved trees, in place."""
     for name, found in noted.items():
         for keys, dtype in found:
             # The file may have been edited since, as by `shrink --drop`.
             with suppress(LookupError, TypeError, ValueError, OverflowError):
-                _put_back(states, (name, *keys), np.dtype(dtype))
+                value, kind = value_at(states, (name, *keys)), np.dtype(dtype)
+                if type(value) in ATOMS and kind.kind in _KINDS:
+                    replace_at(states, (name, *keys), capture(kind.type(value)))
     return states
-
-
-def _put_back(root: dict[str, Node], keys: tuple[Any, ...], dtype: np.dtype[Any]) -> None:
-    holders: list[Any] = [root]
-    for key in keys:
-        holders.append(holders[-1][key])
-    if type(value := holders.pop()) not in ATOMS or dtype.kind not in _KINDS:
-        return
-    node = capture(dtype.type(value))
-    for holder, key in zip(reversed(holders), reversed(keys), strict=True):
-        if type(holder) is not tuple:
-            holder[key] = node
-            return
-        node = (*holder[:key], node, *holder[key + 1 :])
 
 
 def plain_tree(obj: object) -> Node:
