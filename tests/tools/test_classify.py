@@ -3,11 +3,11 @@ import torch
 from torch import nn
 
 import tensorkeep as tk
+from tensorkeep.analysis.classify import classify
+from tensorkeep.analysis.duplicates import identical_storages, tie
 from tensorkeep.core.compaction import compact
 from tensorkeep.core.tree.paths import paths_by_storage
 from tensorkeep.frameworks.capture import capture
-from tensorkeep.tools.roles.classify import classify
-from tensorkeep.tools.roles.duplicates import identical_storages, tie
 
 
 def trained():

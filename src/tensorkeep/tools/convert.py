@@ -10,6 +10,7 @@ from functools import partial
 from math import prod
 from typing import Literal
 
+from tensorkeep.analysis.classify import classify
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
 from tensorkeep.core.tree import keys
@@ -20,7 +21,6 @@ from tensorkeep.errors import UsageError, listing
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.held import open_held
 from tensorkeep.tools.rewrite import Rewrite
-from tensorkeep.tools.roles.classify import classify
 from tensorkeep.tools.transforms import state_dicts
 from tensorkeep.tools.transforms.dtypes import Cast, Rules, cast_lines
 from tensorkeep.tools.transforms.edits import Dropped, dropped_lines

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
+from tensorkeep.analysis.damage import has_one_stream, is_padding
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
 from tensorkeep.core.tensors.storage import Storage
@@ -31,7 +32,6 @@ from tensorkeep.tools.compare.trees import (
     ranked,
     state_dict_order_notes,
 )
-from tensorkeep.tools.damage import has_one_stream, is_padding
 from tensorkeep.tools.doubts import RECOVERY_MARK
 from tensorkeep.tools.live import LIVE, open_or_capture
 from tensorkeep.tools.transforms.state_dicts import without_modules

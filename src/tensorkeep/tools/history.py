@@ -13,6 +13,8 @@ from statistics import median_low
 from string import Template
 from typing import Literal, NamedTuple
 
+from tensorkeep.analysis.classify import classify
+from tensorkeep.analysis.statistics import measure
 from tensorkeep.core.lines import as_html
 from tensorkeep.core.progress import Meter, Progress
 from tensorkeep.core.report import Line, Report, count_text, headed_table, note_lines, number_text
@@ -29,8 +31,6 @@ from tensorkeep.interop.archives.paths import open_place
 from tensorkeep.interop.search import Found
 from tensorkeep.tools.describe import shortened
 from tensorkeep.tools.folders import Position, each_checkpoint, failure_text, position_of
-from tensorkeep.tools.roles.classify import classify
-from tensorkeep.tools.statistics import measure
 from tensorkeep.values.statistics import Statistics
 
 _MOST_COLUMNS, _MOST_ROWS = 8, 100

@@ -336,8 +336,8 @@ def _measured(
     tree: Node, listed: Sequence[tuple[TensorInfo, AnyTensor]], progress: Progress
 ) -> list[TensorInfo]:
     # Only `--stats` pays for importing these, and numpy with them.
-    from tensorkeep.tools.roles.classify import classify
-    from tensorkeep.tools.statistics import measure
+    from tensorkeep.analysis.classify import classify
+    from tensorkeep.analysis.statistics import measure
 
     found = measure((tensor for _, tensor in listed), progress)
     weight_paths = {used.visit.path for used in classify(tree) if used.use == "weight"}

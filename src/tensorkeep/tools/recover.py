@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+from tensorkeep.analysis.damage import Damage, is_padding
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import (
     Line,
@@ -28,7 +29,6 @@ from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.catalog import NPZ, SAFETENSORS, ZIP, Annex
 from tensorkeep.formats.document import Document
 from tensorkeep.formats.single_piece import lack_of
-from tensorkeep.tools.damage import Damage, is_padding
 from tensorkeep.tools.doubts import (
     RECOVERY_MARK,
     TrailingZeros,

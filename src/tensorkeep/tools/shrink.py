@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
+from tensorkeep.analysis.duplicates import identical_storages, tie
 from tensorkeep.core.compaction import compact
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import (
@@ -26,7 +27,6 @@ from tensorkeep.errors import UsageError
 from tensorkeep.files.places import Place, StorageOptions
 from tensorkeep.formats.document import Codec, Document
 from tensorkeep.tools.rewrite import Rewrite
-from tensorkeep.tools.roles.duplicates import identical_storages, tie
 from tensorkeep.tools.transforms.dtypes import Cast, Rules, cast_lines
 from tensorkeep.tools.transforms.edits import Dropped, dropped_lines
 from tensorkeep.tools.transforms.optimizers import Kept, OptimizerState, kept_lines

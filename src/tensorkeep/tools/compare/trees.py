@@ -8,6 +8,7 @@ from functools import partial
 from math import prod
 from typing import Any, Literal
 
+from tensorkeep.analysis.classify import USES, Counters, classify
 from tensorkeep.core.progress import Meter, Progress
 from tensorkeep.core.tensors.views import AnyTensor
 from tensorkeep.core.tree.nodes import Node, is_tensor
@@ -22,7 +23,6 @@ from tensorkeep.tools.compare.tensors import (
     exact_copies,
     lost_ties,
 )
-from tensorkeep.tools.roles.classify import USES, Counters, classify
 from tensorkeep.values.stream import Workload, bytes_behind
 
 DifferenceKind = Literal[

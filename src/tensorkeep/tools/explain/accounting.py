@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Literal
 
+from tensorkeep.analysis.classify import USES, Use, Used
+from tensorkeep.analysis.duplicates import identical_storages
 from tensorkeep.core.compaction import compact
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.tensors.storage import MemoryStorage, MetaStorage, Storage
@@ -16,8 +18,6 @@ from tensorkeep.core.tree.paths import Visit, walk
 from tensorkeep.formats.document import Unused, UnusedKind
 from tensorkeep.pickling.numpy_arrays import LEAST_BYTES
 from tensorkeep.tools.describe import kind_text, numpy_text, tensor_text, value_text
-from tensorkeep.tools.roles.classify import USES, Use, Used
-from tensorkeep.tools.roles.duplicates import identical_storages
 
 CATEGORIES = {
     "weights": "weights",

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from tensorkeep.analysis.classify import Used
+from tensorkeep.analysis.quantized import QuantizedLayers
 from tensorkeep.core.report import count_text, size_text
 from tensorkeep.core.tree.nodes import is_array, is_tensor
 from tensorkeep.core.tree.scratch import DECLARATION
 from tensorkeep.errors import listing
 from tensorkeep.tools.explain.accounting import ByteEntry, wasted_as_text
 from tensorkeep.tools.explain.fixes import NOTHING, Fix, Fixes
-from tensorkeep.tools.roles.classify import Used
-from tensorkeep.tools.roles.quantized import QuantizedLayers
 
 
 class _Waste(NamedTuple):

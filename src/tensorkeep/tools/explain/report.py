@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from tensorkeep.analysis.classify import Used
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, Report, columns, share_text, size_text
 from tensorkeep.core.tree.nodes import Node
@@ -25,7 +26,6 @@ from tensorkeep.tools.explain import accounting
 from tensorkeep.tools.explain.accounting import CATEGORIES, ByteEntry
 from tensorkeep.tools.explain.findings import WASTES, Finding, Findings
 from tensorkeep.tools.explain.fixes import FileFixes, Fixes, LiveFixes
-from tensorkeep.tools.roles.classify import Used
 from tensorkeep.tools.transforms.optimizers import OptimizerState
 
 _MOST_TILES = 20_000

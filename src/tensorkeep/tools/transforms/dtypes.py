@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorkeep.analysis.classify import ArrayWeights, Counters, Use, classify
+from tensorkeep.analysis.quantized import QuantizedLayers
 from tensorkeep.core.progress import Meter, Progress
 from tensorkeep.core.report import Line, count_text, table
 from tensorkeep.core.tensors.dtypes import DType
@@ -19,8 +21,6 @@ from tensorkeep.core.tree.nodes import Node, Table, is_tensor
 from tensorkeep.core.tree.selection import Matcher
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.pickling.numpy_arrays import TYPE_CODES
-from tensorkeep.tools.roles.classify import ArrayWeights, Counters, Use, classify
-from tensorkeep.tools.roles.quantized import QuantizedLayers
 from tensorkeep.values.cast import cast_storage, floating_dtype, rounded
 from tensorkeep.values.stream import Workload, in_reading_order, pieces, unrepeated
 

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorkeep.analysis.classify import Counters, classify
+from tensorkeep.analysis.quantized import QuantizedLayers
 from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.core.tensors.storage import MappedStorage, Storage
 from tensorkeep.core.tensors.views import Tensor, row_major_strides
 from tensorkeep.core.tree.nodes import Node, is_tensor
 from tensorkeep.core.tree.paths import Visit, edit
 from tensorkeep.errors import MismatchError, UsageError, listing
-from tensorkeep.tools.roles.classify import Counters, classify
-from tensorkeep.tools.roles.quantized import QuantizedLayers
 from tensorkeep.values.cast import rounded
 from tensorkeep.values.statistics import count_non_finite
 from tensorkeep.values.stream import Array, Values, same_values

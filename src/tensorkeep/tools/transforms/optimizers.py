@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorkeep.analysis.classify import Used, classify, optimizer_fields
+from tensorkeep.analysis.optimizer_state import suggests_optimizer
 from tensorkeep.core.report import Line, size_text, table
 from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.core.tensors.storage import Storage
@@ -23,8 +25,6 @@ from tensorkeep.core.tree.nodes import Call, Node, is_tensor
 from tensorkeep.core.tree.paths import Visit, is_module, walk
 from tensorkeep.core.tree.selection import Matcher, Selection, select
 from tensorkeep.pickling.numpy_arrays import ARRAY_MAKERS, calls
-from tensorkeep.tools.roles.classify import Used, classify, optimizer_fields
-from tensorkeep.tools.roles.optimizer_state import suggests_optimizer
 from tensorkeep.values.cast import rounded
 from tensorkeep.values.stream import PIECE, Array, Values, Workload, bytes_behind, same_bits
 

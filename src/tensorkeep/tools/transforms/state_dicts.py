@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from operator import methodcaller
 from typing import NamedTuple
 
+from tensorkeep.analysis.classify import ArrayWeights
 from tensorkeep.core.report import size_text
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor, Tensor, without_array_form
@@ -25,7 +26,6 @@ from tensorkeep.core.tree.paths import Visit, children, edit, is_module, walk
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.pickling.numpy_arrays import is_in_a_record
 from tensorkeep.tools.compare.items import Item, content_text, list_contents
-from tensorkeep.tools.roles.classify import ArrayWeights
 
 
 @dataclass(frozen=True)

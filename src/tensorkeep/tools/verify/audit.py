@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
+from tensorkeep.analysis.damage import Damage, has_one_stream, is_padding
+from tensorkeep.analysis.statistics import measure
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, Report, columns, count_text, note_lines, size_text
 from tensorkeep.core.tree.copier import without_plain_lists
@@ -29,7 +31,6 @@ from tensorkeep.formats.opening import open_content
 from tensorkeep.interop.archives.folder import ArchiveFolder, MemberSource
 from tensorkeep.interop.search import Failure, Found
 from tensorkeep.tools.compare.items import list_contents
-from tensorkeep.tools.damage import Damage, has_one_stream, is_padding
 from tensorkeep.tools.doubts import doubt_notes, recovery_marks
 from tensorkeep.tools.folders import (
     OtherFile,
@@ -38,7 +39,6 @@ from tensorkeep.tools.folders import (
     failure_text,
     in_natural_order,
 )
-from tensorkeep.tools.statistics import measure
 
 Status = Literal["verified", "readable", "non-finite", "damaged", "unreadable", "unsafe"]
 Reopen = Callable[[], Place | Source | Folder]

@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
+from tensorkeep.analysis.optimizer_state import LONGEST_NAME
 from tensorkeep.core.tensors.views import AnyTensor
 from tensorkeep.core.tree.children import WRAPPER_SUBCLASS
 from tensorkeep.core.tree.nodes import Call, Global, Node, is_tensor
 from tensorkeep.core.tree.paths import Visit
-from tensorkeep.tools.roles.optimizer_state import LONGEST_NAME
 
 _DEEPEST_PART = 8  # steps below its layer; a key of endless dots must not take quadratic time
 _WEIGHT = re.compile(r"weight|^(W_q|qdata|trellis|Qidxs)$")

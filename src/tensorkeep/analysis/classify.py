@@ -6,13 +6,7 @@ import re
 from math import prod
 from typing import Any, Literal, NamedTuple, get_args
 
-from tensorkeep.core.tensors.storage import Storage
-from tensorkeep.core.tree.children import is_packed
-from tensorkeep.core.tree.keys import OWN_KEY, is_optimizer_state
-from tensorkeep.core.tree.nodes import ATOMS, Call, Node, is_array, is_tensor
-from tensorkeep.core.tree.paths import Visit, is_module, walk
-from tensorkeep.core.tree.scratch import Scratch, is_lua_module
-from tensorkeep.tools.roles.optimizer_state import (
+from tensorkeep.analysis.optimizer_state import (
     LONGEST_NAME,
     judge_by_paths,
     judge_state,
@@ -20,6 +14,12 @@ from tensorkeep.tools.roles.optimizer_state import (
     suggests_master_weights,
     suggests_optimizer,
 )
+from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tree.children import is_packed
+from tensorkeep.core.tree.keys import OWN_KEY, is_optimizer_state
+from tensorkeep.core.tree.nodes import ATOMS, Call, Node, is_array, is_tensor
+from tensorkeep.core.tree.paths import Visit, is_module, walk
+from tensorkeep.core.tree.scratch import Scratch, is_lua_module
 
 # In order of precedence, for what is used in several ways.
 Use = Literal[

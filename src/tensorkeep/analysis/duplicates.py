@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 
+from tensorkeep.analysis.classify import classify
 from tensorkeep.core.progress import Meter, Progress
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.copier import substitute
 from tensorkeep.core.tree.nodes import Node, Table
-from tensorkeep.tools.roles.classify import classify
 
 # Smaller tensors are equal by coincidence (fresh biases and norms), and must be free to diverge.
 _LEAST_MATRIX = 4 << 10
