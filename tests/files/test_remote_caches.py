@@ -43,7 +43,7 @@ def test_each_save_is_what_loads_next(request, tmp_path, cache, base):
         assert tk.load(cached, storage_options=options) == number
         assert tk.load(plain, storage_options=direct) == number
         assert len(blocks(tmp_path / "cache")) == 1
-    places.remove(cached, options)
+    places.remove(places.resolve(cached, options))
     assert not blocks(tmp_path / "cache")
     with pytest.raises(FileNotFoundError):
         tk.load(cached, storage_options=options)

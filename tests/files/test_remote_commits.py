@@ -87,13 +87,13 @@ def test_bytes_that_the_store_dropped_are_noticed_before_the_old_file_goes(store
 def test_a_folder_is_removed_whole(store):
     store.folders.add("/run/step-1")
     store.store("/run/step-1/a", b"a")
-    places.remove(store.url("step-1"), store.options, folder=True)
+    places.remove(places.resolve(store.url("step-1"), store.options), folder=True)
     assert not store.inside("/run")
 
 
 def test_webhdfs_notices_a_replacement_of_the_same_size(webhdfs):  # noqa: F811
     webhdfs.store("/run/a", b"old")
-    source = places.open_source(webhdfs.url("a"))
+    source = places.open_source(places.resolve(webhdfs.url("a"), None))
     webhdfs.store("/run/a", b"new")
     with pytest.raises(tk.CorruptError, match="replaced"):
         source.read(0, 3)
@@ -191,7 +191,7 @@ def test_a_copy_that_never_ends_keeps_and_names_the_new_file(simulate, monkeypat
 
 def test_an_interrupted_save_to_azure_is_never_published(simulate):
     def fail():
-        with places.open_sink(url) as sink:
+        with places.open_sink(places.resolve(url, None)) as sink:
             sink.write(memoryview(b"half"))
             raise KeyboardInterrupt
 

@@ -30,12 +30,12 @@ def root(request, tmp_path):
 
 
 def put(place, data, options):
-    with places.open_sink(place, storage_options=options) as sink:
+    with places.open_sink(places.resolve(place, options)) as sink:
         sink.write(memoryview(data))
 
 
 def get(place, options):
-    source = places.open_source(place, options)
+    source = places.open_source(places.resolve(place, options))
     data = source.read(0, source.size)
     source.close()
     return data
@@ -52,7 +52,7 @@ def test_save_load_and_open(root):
     assert_same(stock_loads(get(place, options)), state)
     with tk.open(place, storage_options=options) as checkpoint:
         assert checkpoint.tensors["w"][1].numpy().tolist() == [4, 5, 6, 7]
-    assert places.open_folder(folder, options).names() == ["my model.pt"]
+    assert places.open_folder(places.resolve(folder, options)).names() == ["my model.pt"]
 
 
 def test_a_failed_write_changes_nothing(root):
@@ -61,55 +61,59 @@ def test_a_failed_write_changes_nothing(root):
     put(place, b"old", options)
 
     def fail():
-        with places.open_sink(place, storage_options=options) as sink:
+        with places.open_sink(places.resolve(place, options)) as sink:
             sink.write(memoryview(b"new"))
             raise KeyError("the caller's own")
 
     with pytest.raises(KeyError):
         fail()
     assert get(place, options) == b"old"
-    assert places.open_folder(folder, options).names() == ["a"]
+    assert places.open_folder(places.resolve(folder, options)).names() == ["a"]
 
 
 def test_exists_same_sibling_and_remove(root):
     folder, options = root
-    a = places.child(folder, "a[b]")
+    a = places.child(places.resolve(folder, options), "a[b]")
     b = places.sibling(a, "ab")
     assert (places.base_name(b), places.base_name(f"{folder}/")) == ("ab", "run[1]")
-    assert not places.exists(a, options)
-    assert places.same_file(a, places.sibling(b, "a[b]"), options)
+    assert not places.exists(places.resolve(a, options))
+    assert places.same_file(a, places.sibling(b, "a[b]"))
     put(a, b"", options)
     put(b, b"b", options)
-    assert places.exists(a, options)
-    assert places.exists(folder, options)
-    assert not places.same_file(a, b, options)
-    assert not places.same_file(a, io.BytesIO(), options)
-    assert places.open_folder(a, options) is None
-    places.remove(a, options)
-    places.remove(a, options)
-    assert places.open_folder(folder, options).names() == ["ab"]
+    assert places.exists(places.resolve(a, options))
+    assert places.exists(places.resolve(folder, options))
+    assert not places.same_file(a, b)
+    assert not places.same_file(a, io.BytesIO())
+    assert places.open_folder(places.resolve(a, options)) is None
+    places.remove(places.resolve(a, options))
+    places.remove(places.resolve(a, options))
+    assert places.open_folder(places.resolve(folder, options)).names() == ["ab"]
 
 
 def test_folders(root):
     folder, options = root
     for name in ("step-1", "step-10"):
-        places.make_folder(places.child(folder, f"{name}/deep"), options)
+        places.make_folder(places.resolve(places.child(folder, f"{name}/deep"), options))
         put(places.child(folder, f"{name}/deep/x"), name.encode(), options)
         put(places.child(folder, f"{name}/y"), b"y", options)
     first = places.child(folder, "step-1")
-    source = places.open_source(places.child(first, "y"), options)
+    source = places.open_source(places.resolve(places.child(first, "y"), options))
     beside = places.folder_of(source)
     assert beside.names() == ["deep", "y"]
     assert beside.open("deep/x").read(0, 6) == b"step-1"
     with pytest.raises(tk.UnsafeError):
         beside.open("../step-10/y")
-    for refused in (places.remove, get, lambda place, options: put(place, b"x", options)):
+    for refused in (
+        lambda place, options: places.remove(places.resolve(place, options)),
+        get,
+        lambda place, options: put(place, b"x", options),
+    ):
         with pytest.raises((IsADirectoryError, PermissionError)):
             refused(first, options)
     source.close()
-    places.remove(first, options, folder=True)
-    assert not places.exists(first, options)
-    assert places.open_folder(folder, options).names() == ["step-10"]
+    places.remove(places.resolve(first, options), folder=True)
+    assert not places.exists(places.resolve(first, options))
+    assert places.open_folder(places.resolve(folder, options)).names() == ["step-10"]
 
 
 def test_a_missing_or_empty_file_is_named(root):
@@ -223,10 +227,10 @@ def test_fsspec_is_needed_only_for_urls(tmp_path):
 
 def test_entries_have_kinds_and_sizes(root):
     folder, options = root
-    places.make_folder(places.child(folder, "deep"), options)
+    places.make_folder(places.resolve(places.child(folder, "deep"), options))
     put(places.child(folder, "deep/x"), b"x", options)
     put(places.child(folder, "a.pt"), b"abc", options)
-    listed = places.open_folder(folder, options)
+    listed = places.open_folder(places.resolve(folder, options))
     file, deep = listed.entries()
     assert (file[:3], deep[:2]) == (("a.pt", "file", 3), ("deep", "folder"))
     assert abs(file.modified - time.time()) < 600
@@ -238,7 +242,7 @@ def test_entries_take_one_request(s3, web):
         server.put("run/a.pt", b"abc")
         server.put("run/deep/", b"")
         server.put("run/deep/b.pt", b"abc")
-        folder = places.open_folder(server.url("run/"), server.options)
+        folder = places.open_folder(places.resolve(server.url("run/"), server.options))
         server.requests.clear()
         assert [entry[:3] for entry in folder.entries()] == [
             ("a.pt", "file", size),

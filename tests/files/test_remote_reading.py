@@ -215,12 +215,12 @@ def test_servers_with_quirks(web, quirk):
 
 def test_web_files_exist_or_not_and_cannot_be_changed(web):
     url = web.put("a.pt", b"")
-    assert places.exists(url)
-    assert not places.exists(web.url("b.pt"))
+    assert places.exists(places.resolve(url, None))
+    assert not places.exists(places.resolve(web.url("b.pt"), None))
     with pytest.raises(tk.FormatError, match="empty"):
         tk.load(url)
     with pytest.raises(tk.UsageError, match="can only be read"):
-        places.remove(url)
+        places.remove(places.resolve(url, None))
 
 
 @pytest.mark.parametrize("name", ["m/", "m/model.safetensors.index.json"])
@@ -240,7 +240,7 @@ def test_listings_are_fresh_and_have_every_page(s3):
     names = [f"{i:02}" for i in range(7)]
     for name in names[:-1]:
         s3.put(f"run/{name}", b"")
-    folder = places.open_folder(s3.url("run"), s3.options)
+    folder = places.open_folder(places.resolve(s3.url("run"), s3.options))
     client = fsspec.filesystem("s3", **s3.options).s3  # the instance that we use too
     event = "before-parameter-build.s3.ListObjectsV2"
     client.meta.events.register(event, lambda params, **_: params.update(MaxKeys=3), "pages")

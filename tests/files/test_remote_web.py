@@ -205,5 +205,10 @@ def test_an_index_page_gives_only_what_is_in_its_folder(web):
     ]
     page = "".join(f'<a href="{link}">x</a>' for link in links).encode()
     web.meddle = lambda request: Reply(200, {}, page)
-    assert places.open_folder(web.url("run/") + "?t=%2F").names() == ["a b.pt", "c.pt", "d", "e.pt"]
+    assert places.open_folder(places.resolve(web.url("run/") + "?t=%2F", None)).names() == [
+        "a b.pt",
+        "c.pt",
+        "d",
+        "e.pt",
+    ]
     assert web.requests[0].target == "/run/?t=%2F"

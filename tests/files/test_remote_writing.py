@@ -59,7 +59,7 @@ def test_a_stream_of_unknown_size(s3, state):
 
 def test_a_file_of_whole_parts_has_no_empty_one(s3):
     options = {**s3.options, "default_block_size": 8 * MIB}
-    with places.open_sink(s3.url("a"), storage_options=options) as sink:
+    with places.open_sink(places.resolve(s3.url("a"), options)) as sink:
         sink.skip(16 * MIB)
     assert [request.size for request in s3.sent("PUT")] == [8 * MIB] * 2
 

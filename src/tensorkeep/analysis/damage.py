@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from tensorkeep.core.progress import Meter, Progress
+from tensorkeep.core.progress import Meter
 from tensorkeep.core.tensors.storage import LostStorage, MetaStorage, Storage
 from tensorkeep.core.tensors.views import AnyTensor, Composite
 from tensorkeep.errors import CorruptError
@@ -22,13 +22,11 @@ class Damage:
     reads everything later anyway can spare that with `checksums_only`.
     """
 
-    def __init__(
-        self, storages: Iterable[Storage], progress: Progress, *, checksums_only: bool = False
-    ) -> None:
+    def __init__(self, storages: Iterable[Storage], *, checksums_only: bool = False) -> None:
         self.storages = [s for s in dict.fromkeys(storages) if type(s) is not MetaStorage]
         self._workload = Workload(set(self.storages))
         self._causes: dict[Storage | Composite, str | None] = {}
-        meter = Meter(progress, sum(storage.nbytes for storage in self.storages), "checking")
+        meter = Meter(sum(storage.nbytes for storage in self.storages), "checking")
         for storage in self.storages:
             read = type(storage) is not LostStorage and (storage.checksummed or not checksums_only)
             self._causes[storage] = _cause(partial(_check, storage, read, meter))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 
 from tensorkeep.analysis.classify import classify
-from tensorkeep.core.progress import Meter, Progress
+from tensorkeep.core.progress import Meter
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.copier import substitute
@@ -21,7 +21,7 @@ _SAMPLE = 4 << 10
 _STATISTICS = ("running_mean", "running_var", "running_std")
 
 
-def identical_storages(root: Node, progress: Progress = False) -> list[list[Storage]]:
+def identical_storages(root: Node) -> list[list[Storage]]:
     """Groups of storages of weights with equal bytes, each with its original first.
 
     Compact the tree beforehand, or bytes that nothing reaches take part in the comparison.
@@ -33,7 +33,7 @@ def identical_storages(root: Node, progress: Progress = False) -> list[list[Stor
         lambda s: (s.nbytes, s.location, frozenset(view.dtype for view in views[s])),
     )
     groups = _split(groups, _sample)
-    meter = Meter(progress, sum(s.nbytes for group in groups for s in group), "comparing")
+    meter = Meter(sum(s.nbytes for group in groups for s in group), "comparing")
     groups = _split(groups, lambda storage: _digest(storage, meter))
     # Zeros are what anything starts from: moments under whatever name, or one half of an adapter.
     return [group for group in groups if not _is_all_zeros(group[0])]

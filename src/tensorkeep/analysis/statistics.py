@@ -9,7 +9,7 @@ from math import prod
 import numpy as np
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from tensorkeep.core.progress import Meter, Progress
+from tensorkeep.core.progress import Meter
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor
 from tensorkeep.files.threads import cores, run_all
@@ -21,13 +21,13 @@ _SPAN = 32 * PIECE  # elements in one job, so that one large tensor also uses al
 _MOST_WORKERS = 24  # each needs about 6 MB
 
 
-def measure(tensors: Iterable[AnyTensor], progress: Progress) -> dict[AnyTensor, Statistics]:
+def measure(tensors: Iterable[AnyTensor]) -> dict[AnyTensor, Statistics]:
     """Of each tensor that has numbers. Checksums are confirmed on the way."""
     wanted = list(filter(_has_numbers, dict.fromkeys(tensors)))
     storages = {view.storage for tensor in wanted for view in tensor.views()}
     plan = _Plan(Workload(storages))
     parts = {tensor: list(plan.parts_of(tensor)) for tensor in wanted}
-    meter = Meter(progress, sum(span.nbytes for span in plan.spans), "measuring")
+    meter = Meter(sum(span.nbytes for span in plan.spans), "measuring")
     run_all((partial(span.run, meter) for span in plan.spans), min(cores(), _MOST_WORKERS))
     plan.confirm(storages)
     return {

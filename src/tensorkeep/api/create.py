@@ -16,7 +16,7 @@ from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import MismatchError, UnsavableError, UsageError, about, printable
 from tensorkeep.files.partial import PartialFile
-from tensorkeep.files.places import Place, StorageOptions, name_of
+from tensorkeep.files.places import Place, StorageOptions, name_of, resolve
 from tensorkeep.formats.zip.journal import JournalWriter, Rows
 from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.frameworks.capture import capture, downloading
@@ -38,21 +38,19 @@ def create(
         durable: As for `save`.
         progress: For the copy at the end, if there is one.
     """
-    return CheckpointWriter(f, durable, progress, storage_options)
+    return CheckpointWriter(resolve(f, storage_options), durable, progress)
 
 
 class CheckpointWriter:
     """A dict that is written as it is filled. Use it from one thread."""
 
-    def __init__(
-        self, f: Place, durable: bool | None, progress: Progress, storage_options: StorageOptions
-    ) -> None:
+    def __init__(self, f: Place, durable: bool | None, progress: Progress) -> None:
         self._name, self._progress = name_of(f), progress
         self._owner = os.getpid()
         self._entries: dict[Any, Node | Rows] = {}
         self._failure: BaseException | None = None  # that left an entry half written
         with ExitStack() as on_failure:
-            self._file = on_failure.enter_context(PartialFile(f, durable, storage_options))
+            self._file = on_failure.enter_context(PartialFile(f, durable))
             self._journal = on_failure.enter_context(JournalWriter(self._file.sink))
             self._resources: ExitStack | None = on_failure.pop_all()
 
@@ -106,11 +104,11 @@ class CheckpointWriter:
             entries = self._entries.items()
             pickled = write_pickle({k: v.tensor() if type(v) is Rows else v for k, v in entries})
             if self._journal.finish(pickled):
-                self._file.commit(self._progress)
+                self._file.commit()
             else:
                 # Rows of several tensors lie interleaved, and a .pt file has each in one piece.
                 self._journal.read_from(self._file.read_back())
-                self._file.commit_other(ZipFile(pickled).write, self._progress)
+                self._file.commit_other(ZipFile(pickled).write)
 
     def __enter__(self) -> CheckpointWriter:
         return self

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, Literal
 from tensorkeep.api.realize import realize
 from tensorkeep.core.compaction import narrow
 from tensorkeep.core.gc import collector_paused
-from tensorkeep.core.progress import Progress
+from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.errors import ProgramError, UsageError
-from tensorkeep.files.places import Place, StorageOptions, is_remote, path_of
+from tensorkeep.files.places import Place, StorageOptions, is_remote, path_of, resolve
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.opening import open_document, open_source
 from tensorkeep.formats.single_piece import warn_of_piece
@@ -54,6 +54,7 @@ def load(
         progress: True for a line on stderr, or a function of (bytes done, bytes in all).
         storage_options: For fsspec, if `f` is a URL.
     """
+    f = resolve(f, storage_options)
     trust = Trust(weights_only, allow, pickle_module)
     _check_arguments(f, framework, map_location, mmap, pickle_load_args)
     byteorder, needs_stock = "little", pickle_module not in (None, pickle)
@@ -66,9 +67,9 @@ def load(
 
     encoding = pickle_load_args.get("encoding")
     trusted = trust.runs_everything and not only
-    options = ReadOptions(encoding, byteorder, storage_options=storage_options, trusted=trusted)
+    options = ReadOptions(encoding, byteorder, trusted=trusted)
     if not needs_stock and (document := _open_unless_it_must_run(f, options, trust)):
-        with document, collector_paused():
+        with document, collector_paused(), reporting(progress):
             if not trust.for_stock_caller:
                 warn_of_piece(document)
             if verify and not only:
@@ -86,12 +87,11 @@ def load(
                 map_location=map_location,
                 verify=verify,
                 mapped=bool(mmap),
-                progress=progress,
                 last_use=True,
             )
     if only or framework != "torch":
         raise UsageError("only stock torch can load this, which has no only= or framework=")
-    place = _for_stock(f, storage_options)
+    place = _for_stock(f)
     mapped = bool(mmap) and isinstance(place, str)
     return trust.load_with_stock(place, map_location, mmap=mapped, **pickle_load_args)
 
@@ -133,8 +133,8 @@ def _open_unless_it_must_run(f: Place, options: ReadOptions, trust: Trust) -> Do
     return document
 
 
-def _for_stock(f: Place, storage_options: StorageOptions) -> Any:
+def _for_stock(f: Place) -> Any:
     if (path := path_of(f)) is None or (not is_remote(f) and os.path.exists(path)):
         return path or f
-    with closing(open_source(f, storage_options)) as source:
+    with closing(open_source(f)) as source:
         return io.BytesIO(source.read(0, source.size))

@@ -15,8 +15,8 @@ from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor, Tensor
 from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.errors import about, printable
-from tensorkeep.files.places import Place, StorageOptions
-from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.files.places import Place, StorageOptions, resolve
+from tensorkeep.formats.document import Document
 from tensorkeep.formats.opening import open_document
 from tensorkeep.formats.single_piece import warn_of_piece
 from tensorkeep.frameworks.materialize import Materializer
@@ -24,12 +24,12 @@ from tensorkeep.frameworks.materialize import Materializer
 
 def open(f: Place, *, storage_options: StorageOptions = None) -> Checkpoint:
     """Read the structure of a checkpoint of any format. It runs no code and needs no torch."""
+    f = resolve(f, storage_options)
     with ExitStack() as on_failure:
-        options = ReadOptions(storage_options=storage_options)
-        document = on_failure.enter_context(open_document(f, options))
+        document = on_failure.enter_context(open_document(f))
         warn_of_piece(document)
         on_failure.pop_all()
-    return Checkpoint(OpenFile(document, f, storage_options))
+    return Checkpoint(OpenFile(document, f))
 
 
 class Checkpoint:

@@ -10,20 +10,18 @@ from typing import Any
 
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.errors import CorruptError, UnsavableError, about
-from tensorkeep.files.places import Place, StorageOptions, is_remote, path_of
-from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.files.places import Place, is_remote, path_of
+from tensorkeep.files.urls import Url
+from tensorkeep.formats.document import Document
 from tensorkeep.formats.held import open_held
 from tensorkeep.formats.opening import open_document
 
 
 class OpenFile:
-    def __init__(
-        self, document: Document, place: Place | None = None, options: StorageOptions = None
-    ) -> None:
+    def __init__(self, document: Document, place: Place | None = None) -> None:
         self.document = document
         address = path_of(place)
         self._address = address if not address or is_remote(address) else os.path.abspath(address)
-        self._options = options
 
     @cached_property
     def listed_tree(self) -> Node:
@@ -53,20 +51,25 @@ class OpenFile:
 
     def __reduce__(self) -> tuple[Any, ...]:
         name = self.document.name
-        if sys._getframe(1).f_globals.get("__name__") == "torch.serialization":
+        pickler = sys._getframe(1).f_globals.get("__name__", "")
+        if pickler == "torch.serialization":
             cause = "torch.save would keep only the address of a lazy tensor, and not its values"
             raise UnsavableError(cause, "Use tensorkeep.save, or read it with .torch()", file=name)
-        if self._address is None:
+        address = self._address
+        if isinstance(address, Url) and address.has_secrets and pickler.startswith("tensorkeep."):
+            cause = "it would be saved as its URL and storage_options, which may hold credentials"
+            raise UnsavableError(cause, "Save its tensors, or leave it out", file=name)
+        if address is None:
             cause = "it was opened as a file object, which another process cannot open again"
             raise UnsavableError(cause, "Open it by its path or URL", file=name)
-        return _reopen, (self._address, self._options and dict(self._options), self.version)
+        return _reopen, (self._address, self.version)
 
     def __deepcopy__(self, _: object) -> OpenFile:
         return self
 
 
-def _reopen(address: str, options: StorageOptions, version: bytes) -> OpenFile:
-    file = OpenFile(open_document(address, ReadOptions(storage_options=options)), address, options)
+def _reopen(address: str, version: bytes) -> OpenFile:
+    file = OpenFile(open_document(address), address)
     if file.version != version:
         with file.document:
             raise CorruptError(

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from tensorkeep.core.progress import Progress
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Node, Table
@@ -29,7 +28,6 @@ def realize(
     in_memory: Mapping[Storage, torch.UntypedStorage] | None = None,
     verify: bool = True,
     mapped: bool = False,
-    progress: Progress = False,
     last_use: bool = False,
 ) -> Any:
     """The live value of `node`, which is all or part of `document`. A tensor needs no `trust`.
@@ -57,11 +55,11 @@ def realize(
     if trust:
         trust.refuse_foreign(maker.gate, table, document.reading.side_effects if document else [])
     if arrays := [view for view in table.views if view.array]:
-        maker.copies |= _stored_arrays(arrays, verify=verify, mapped=mapped, progress=progress)
+        maker.copies |= _stored_arrays(arrays, verify=verify, mapped=mapped)
         table = Table([view for view in table.views if not view.array], [], table.bare, [])
     if in_memory is not None:
         table = Table([view for view in table.views if view.storage not in in_memory], [], [], [])
-    maker.read(table, verify=verify, mapped=mapped, progress=progress)
+    maker.read(table, verify=verify, mapped=mapped)
     made = node if document and node is document.reading.plain else maker.copy(node)
     if trust:
         trust.report_opaque(

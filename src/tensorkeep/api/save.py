@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from tensorkeep.core.compaction import compact_with_table, zero_unreached
 from tensorkeep.core.gc import collector_paused
-from tensorkeep.core.progress import Progress
+from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.core.tree.nodes import Node, PlainData
 from tensorkeep.errors import TensorkeepWarning, UsageError, about, printable
-from tensorkeep.files.places import Place, StorageOptions, name_of, open_sink
+from tensorkeep.files.places import Place, StorageOptions, name_of, open_sink, resolve
 from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.frameworks.capture import capture, downloading
 from tensorkeep.pickling.writer import write_pickle
@@ -70,7 +70,7 @@ def save(
             stacklevel=2,
         )
     is_ours = pickle_module is pickle and protocol >= 2 and _use_new_zipfile_serialization
-    destination = partial(open_sink, f, durable=durable, storage_options=storage_options)
+    destination = partial(open_sink, resolve(f, storage_options), durable=durable)
     alignment = 64
     with about(name):
         if sys.modules.get("torch") or not is_ours:
@@ -101,8 +101,8 @@ def save(
                     alignment=alignment,
                     byteorder_record=not _disable_byteorder_record,
                 )
-                with destination() as sink:
-                    file.write(sink, progress)
+                with reporting(progress), destination() as sink:
+                    file.write(sink)
             # Before the collector is back, or it would walk them all.
             del tree, plain, table, pickled, storages, file
 

@@ -17,7 +17,7 @@ from tensorkeep.archiving.streams import WORTH_OPENING, TensorFinder, divide
 from tensorkeep.archiving.tka.archive import TkaArchive, healed_text
 from tensorkeep.archiving.tka.chunks import FileMap
 from tensorkeep.archiving.tka.contents import Contents, Item, Writer, backup_name, is_archive
-from tensorkeep.core.progress import Meter, Progress
+from tensorkeep.core.progress import Meter, Progress, reporting
 from tensorkeep.core.report import (
     Line,
     Report,
@@ -29,7 +29,7 @@ from tensorkeep.core.report import (
 )
 from tensorkeep.errors import CorruptError, UnsavableError, UsageError, about, listing
 from tensorkeep.files.folders import Folder
-from tensorkeep.files.places import Path, Place, StorageOptions
+from tensorkeep.files.places import Path, Place, StorageOptions, resolve
 from tensorkeep.files.sources import Source
 from tensorkeep.interop.archives.paths import open_place
 from tensorkeep.tools.write.destination import Destination
@@ -105,16 +105,17 @@ def archive(
         remove: Then delete each original that is proven to be in the archive and is unchanged.
         force: Replace `dst` if it exists. With `add`, keep no earlier versions instead.
     """
-    Destination(dst, storage_options).require_free(force or add)
-    staging = Staging(dst, storage_options)
-    with ExitStack() as stack:
-        top = stack.enter_context(closing(open_place(folder, storage_options)))
+    folder, dst = resolve(folder, storage_options), resolve(dst, storage_options)
+    Destination(dst).require_free(force or add)
+    staging = Staging(dst)
+    with reporting(progress), ExitStack() as stack:
+        top = stack.enter_context(closing(open_place(folder)))
         _check_request(top, staging, add=add, remove=remove)
         originals = stack.enter_context(closing(Originals.below(top, staging.path)))
         stack.enter_context(about(staging.name))
         old = stack.enter_context(staging.old_contents()) if add and staging.exists else None
         sizes = [each.item.size for each in originals.by_name.values()]
-        meter = Meter(progress, 2 * sum(sizes), "Archiving")  # each is coded and read back
+        meter = Meter(2 * sum(sizes), "Archiving")  # each is coded and read back
         additions = Additions.of(originals, old, force, meter)
         if old and not (additions.to_code or additions.to_list or remove or old.frames.healed):
             stored = _Stored(old.items, old.source.size, [], set())

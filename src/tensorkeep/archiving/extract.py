@@ -17,12 +17,12 @@ from tensorkeep.archiving.originals import open_plain
 from tensorkeep.archiving.tka.archive import copy_advice, healed_text
 from tensorkeep.archiving.tka.chunks import FileMap
 from tensorkeep.archiving.tka.contents import Contents, Item, open_contents
-from tensorkeep.core.progress import Meter, Progress
+from tensorkeep.core.progress import Meter, Progress, reporting
 from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
 from tensorkeep.core.tree.selection import Matcher
 from tensorkeep.errors import CorruptError, UnsafeError, UsageError, about, listing
 from tensorkeep.files import places, system
-from tensorkeep.files.places import Path, Place, StorageOptions
+from tensorkeep.files.places import Path, Place, StorageOptions, resolve
 from tensorkeep.files.sinks import FileSink, Sink
 from tensorkeep.formats.opening import open_source
 
@@ -70,14 +70,15 @@ def extract(
         only: Paths in the archive, or shell patterns for them. A folder stands for all below it.
         force: Replace files that exist. Without it, nothing is written if any does.
     """
+    archive, folder = resolve(archive, storage_options), resolve(folder, storage_options)
     name = places.name_of(archive)
-    with about(name), closing(open_source(archive, storage_options)) as source:
+    with reporting(progress), about(name), closing(open_source(archive)) as source:
         contents = open_contents(source)
         items = _chosen(contents, [only] if isinstance(only, str) else list(only))
         contents.check_expansion(items)
-        target = target_folder(folder, storage_options)
+        target = target_folder(folder)
         target.prepare(items, force=force, archive=archive)
-        lost = _write_files(contents, [item for item in items if item.is_file], target, progress)
+        lost = _write_files(contents, [item for item in items if item.is_file], target)
         left_out = target.finish(items)
     written = [item for item in items if not item.is_folder and item.name not in lost]
     written = [item for item in written if item.name not in left_out]
@@ -109,11 +110,9 @@ def _with_parents(name: str) -> list[str]:
     return ["/".join(steps[:count]) for count in range(1, len(steps) + 1)]
 
 
-def _write_files(
-    contents: Contents, items: list[Item], target: TargetFolder, progress: Progress
-) -> dict[str, str]:
+def _write_files(contents: Contents, items: list[Item], target: TargetFolder) -> dict[str, str]:
     total = sum(item.size for item in items)
-    meter, lost = Meter(progress, total, "Extracting"), {}
+    meter, lost = Meter(total, "Extracting"), {}
     decoder = Decoder(contents, meter, by_position=True)
     with closing(decoder.files(items)) as files:
         for item, decoded in files:
@@ -149,18 +148,18 @@ class _InOrder:
                 position += len(piece)
 
 
-def target_folder(folder: Path, storage_options: StorageOptions) -> TargetFolder:
+def target_folder(folder: Path) -> TargetFolder:
     if (path := places.path_of(folder)) is None:
         raise UsageError(f"files are extracted into a folder's path or URL, not {folder!r:.80}")
-    return (TargetFolder if places.is_remote(path) else _LocalFolder)(path, storage_options)
+    return (TargetFolder if places.is_remote(path) else _LocalFolder)(path)
 
 
 class TargetFolder:
     """At a URL, where there are no modes, times or symlinks."""
 
-    def __init__(self, path: str, storage_options: StorageOptions) -> None:
+    def __init__(self, path: str) -> None:
         self.name = places.name_of(path)
-        self._path, self._options = path, storage_options
+        self._path = path
         self._force = False
 
     def prepare(self, items: list[Item], *, force: bool, archive: Place) -> None:
@@ -172,11 +171,11 @@ class TargetFolder:
         if taken and not force:
             raise self._in_the_way([item.name for item in taken])
         for item in taken:
-            if places.same_file(self._place(item), archive, self._options):
+            if places.same_file(self._place(item), archive):
                 raise UsageError(f"its file {item.name!r:.200} would replace the archive itself")
         parents = {item.name if item.is_folder else item.name.rpartition("/")[0] for item in items}
         for name in sorted({"", *parents}):
-            places.make_folder(places.child(self._path, name), self._options)
+            places.make_folder(places.child(self._path, name))
 
     def write(self, item: Item, pieces: Iterable[memoryview]) -> None:
         with self._sink(item) as sink:
@@ -200,11 +199,11 @@ class TargetFolder:
         return places.child(self._path, item.name)
 
     def _is_taken(self, item: Item) -> bool:
-        return places.exists(self._place(item), self._options)
+        return places.exists(self._place(item))
 
     @contextmanager
     def _sink(self, item: Item) -> Iterator[Sink]:
-        with places.open_sink(self._place(item), storage_options=self._options) as sink:
+        with places.open_sink(self._place(item)) as sink:
             yield sink
 
     def _in_the_way(self, names: list[str]) -> UsageError:
@@ -216,8 +215,8 @@ class TargetFolder:
 
 
 class _LocalFolder(TargetFolder):
-    def __init__(self, path: str, storage_options: StorageOptions) -> None:
-        super().__init__(path, storage_options)
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
         self._path = os.path.realpath(path)
 
     def write(self, item: Item, pieces: Iterable[memoryview]) -> None:

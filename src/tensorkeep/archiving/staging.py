@@ -14,17 +14,17 @@ from tensorkeep.archiving.tka.contents import Contents, open_contents
 from tensorkeep.core.tensors.storage import CHUNK
 from tensorkeep.errors import UnsavableError, UsageError
 from tensorkeep.files import places, system
-from tensorkeep.files.places import Place, StorageOptions
+from tensorkeep.files.places import Place
 from tensorkeep.files.sinks import DescriptorSink, FileSink
 from tensorkeep.files.sources import FileSource, Source
 from tensorkeep.files.versions import ABSENT
 
 
 class Staging:
-    def __init__(self, place: Place, storage_options: StorageOptions) -> None:
+    def __init__(self, place: Place) -> None:
         self.path, self.name = places.path_of(place), places.name_of(place)
-        self._place, self._options = place, storage_options
-        self._seen = places.version_of(self.path, storage_options) if self.path else None
+        self._place = place
+        self._seen = places.version_of(self.path) if self.path else None
 
     @property
     def exists(self) -> bool:
@@ -40,10 +40,10 @@ class Staging:
     @contextmanager
     def old_contents(self) -> Iterator[Contents]:
         """The archive that is there, locked against others who would add to it."""
-        with closing(places.open_source(self._place, self._options)) as source:
+        with closing(places.open_source(self._place)) as source:
             if isinstance(source, FileSource) and system.try_lock(source.fd) is False:
                 raise self._contended()
-            if self.path and places.version_of(self.path, self._options) != self._seen:
+            if self.path and places.version_of(self.path) != self._seen:
                 raise self._contended()
             contents = open_contents(source)
             if damage := contents.damage:
@@ -55,9 +55,7 @@ class Staging:
     def writing(self, *, confirm: bool) -> Iterator[GrowingFile]:
         """What is written is committed durably. With `confirm`, an upload is fetched to compare."""
         with ExitStack() as scratch:
-            with places.open_sink(
-                self._place, durable=True, storage_options=self._options, expected=self._seen
-            ) as sink:
+            with places.open_sink(self._place, durable=True, expected=self._seen) as sink:
                 if isinstance(sink, FileSink) and _is_readable(sink):
                     yield GrowingFile(sink, self.name)
                     return
@@ -72,7 +70,7 @@ class Staging:
                 self._confirm(draft)
 
     def _confirm(self, draft: Source) -> None:
-        with closing(places.open_source(self._place, self._options)) as stored:
+        with closing(places.open_source(self._place)) as stored:
             if (stored.size, checksum_of(stored)) != (draft.size, checksum_of(draft)):
                 raise UnsavableError(
                     "the store gives back other bytes than were sent, so no original was removed",

@@ -22,7 +22,6 @@ from tensorkeep.cli.output import (
 )
 from tensorkeep.errors import UsageError
 from tensorkeep.files import places
-from tensorkeep.files.places import StorageOptions
 
 ForcePage = Annotated[
     bool, typer.Option("--force", "-f", help="Replace PAGE even if tensorkeep did not write it.")
@@ -86,11 +85,12 @@ def explain(
 ) -> None:
     """Say why a checkpoint or a folder of them is big, and how to make it smaller."""
     options = storage_options(storage_option)
-    _check_page(html, file, force, options)
+    html = places.resolve(html, options)
+    _check_page(html, places.resolve(file, options), force)
     with progress_bar("Comparing copies") as progress:
         report = tensorkeep.explain(file, progress=progress, storage_options=options)
     if html is not None:
-        _write_page(html, report.to_html(), options)
+        _write_page(html, report.to_html())
     finish(report, as_json)
 
 
@@ -173,11 +173,12 @@ def history(
     Exit status 1 means that one did, or that a checkpoint could not be read.
     """
     options = storage_options(storage_option)
-    _check_page(html, run, force, options)
+    html = places.resolve(html, options)
+    _check_page(html, places.resolve(run, options), force)
     with progress_bar("Measuring") as progress:
         report = tensorkeep.history(run, patterns or (), progress=progress, storage_options=options)
     if html is not None:
-        _write_page(html, report.to_html(), options)
+        _write_page(html, report.to_html())
     finish(report, as_json, DONE if report.ok else DIFFERENT_OR_DAMAGED)
 
 
@@ -238,12 +239,12 @@ def verify(
     raise typer.Exit(worst)
 
 
-def _check_page(page: str | None, subject: str, force: bool, options: StorageOptions) -> None:
-    if page is None or not places.exists(page, options):
+def _check_page(page: str | None, subject: str, force: bool) -> None:
+    if page is None or not places.exists(page):
         return
-    if places.same_file(subject, page, options):
+    if places.same_file(subject, page):
         raise UsageError("--html names the checkpoint itself", "Give the page another name")
-    if not force and not _is_page_or_empty(page, options):
+    if not force and not _is_page_or_empty(page):
         raise UsageError(
             "it exists, and is not a page that tensorkeep wrote",
             "Give the page another name. With --force, what this file holds is lost",
@@ -251,12 +252,12 @@ def _check_page(page: str | None, subject: str, force: bool, options: StorageOpt
         )
 
 
-def _write_page(page: str, html: str, options: StorageOptions) -> None:
-    with places.open_sink(page, storage_options=options) as sink:
+def _write_page(page: str, html: str) -> None:
+    with places.open_sink(page) as sink:
         sink.write(memoryview(html.encode()))
     print_aside(f"Wrote {places.name_of(page)}")
 
 
-def _is_page_or_empty(page: str, options: StorageOptions) -> bool:
-    with closing(places.open_source(page, options)) as source:
+def _is_page_or_empty(page: str) -> bool:
+    with closing(places.open_source(page)) as source:
         return not source.size or _PAGE_SIGNATURE in source.peek(0, 512)

@@ -7,13 +7,28 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 Callback = Callable[[int, int], None]  # called with (bytes done, bytes in all), from any thread
 Progress = bool | Callback
+_current: ContextVar[Progress] = ContextVar("progress", default=False)
+
+
+@contextmanager
+def reporting(progress: Progress) -> Iterator[None]:
+    """A public function says once where its progress goes, and each `Meter` below reports there."""
+    token = _current.set(progress)
+    try:
+        yield
+    finally:
+        _current.reset(token)
 
 
 class Meter:
-    def __init__(self, progress: Progress, total: int, label: str) -> None:
+    """One stage of a job. Make it on the caller's thread, and advance it from any."""
+
+    def __init__(self, total: int, label: str) -> None:
+        progress = total > 0 and _current.get()
         self._report = _line_on_stderr(label) if progress is True else progress or None
         self._total = total
         self._done = 0
@@ -27,7 +42,7 @@ class Meter:
 
     @contextmanager
     def part(self, size: int) -> Iterator[Progress]:
-        """The `progress` of a step that counts as `size` bytes, whatever its own totals are."""
+        """The meters in the block count as `size` bytes of this one, whatever their totals are."""
         counted = 0
 
         def report(done: int, total: int) -> None:
@@ -36,7 +51,8 @@ class Meter:
             self.advance(counted - before)
 
         try:
-            yield report if self._report else False
+            with reporting(progress := report if self._report else False):
+                yield progress
         finally:
             self.advance(size - counted)
 

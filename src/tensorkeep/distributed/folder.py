@@ -8,13 +8,13 @@ import os
 from tensorkeep.errors import UsageError
 from tensorkeep.files import places
 from tensorkeep.files.folders import Folder
-from tensorkeep.files.places import Path, StorageOptions
+from tensorkeep.files.places import Path, StorageOptions, resolve
 from tensorkeep.interop.archives.paths import open_folder
 
 
 class FolderStorage:
     def __init__(self, path: Path, storage_options: StorageOptions) -> None:
-        self._path = _folder_path(path)
+        self._path = _folder_path(resolve(path, storage_options))
         self._options = storage_options
 
     @property
@@ -27,11 +27,11 @@ class FolderStorage:
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id:
-            self._path = _folder_path(checkpoint_id)
+            self._path = _folder_path(resolve(checkpoint_id, self._options))
 
 
-def existing_folder(path: str, options: StorageOptions) -> Folder:
-    if (folder := open_folder(path, options)) is None:
+def existing_folder(path: str) -> Folder:
+    if (folder := open_folder(path)) is None:
         raise FileNotFoundError(errno.ENOENT, "There is no such folder", places.name_of(path))
     return folder
 

@@ -181,7 +181,7 @@ class Reader(FolderStorage, StorageReader):
         return done
 
     def _folder(self) -> Folder:
-        return existing_folder(self._path, self._options)
+        return existing_folder(self._path)
 
     def _check_coverage(self, plan: LoadPlan, planner: AnyPlanner) -> None:
         """A plan asks for no part that is missing, and would leave it as it is."""

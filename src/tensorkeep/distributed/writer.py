@@ -77,7 +77,7 @@ class Writer(FolderStorage, StorageWriter):
             )
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        places.make_folder(self._path, self._options)
+        places.make_folder(self._path)
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
@@ -89,7 +89,7 @@ class Writer(FolderStorage, StorageWriter):
         if plan.items:
             name = new_file_name(plan.storage_data)
             path = places.child(self._path, name)
-            opened = places.open_sink(path, durable=True, storage_options=self._options)
+            opened = places.open_sink(path, durable=True)
             with about(self.checkpoint_id), opened as sink:
                 file = _DataFile(name, sink)
                 for batch in _batches(plan.items, planner):
@@ -105,7 +105,7 @@ class Writer(FolderStorage, StorageWriter):
         metadata.version = _VERSION
         self._save_id = str(uuid.uuid4())
         files = {place.relative_path for place in stored.values()}
-        commit(self._path, sealed(pickle.dumps(metadata, 4)), files, self._options)
+        commit(self._path, sealed(pickle.dumps(metadata, 4)), files)
 
 
 class _DataFile(Sink):
@@ -189,13 +189,13 @@ def new_file_name(rank: int) -> str:
     return f"__{rank}_{secrets.token_hex(8)}.distcp"
 
 
-def commit(folder: str, metadata: bytes, files: Collection[str], options: StorageOptions) -> None:
+def commit(folder: str, metadata: bytes, files: Collection[str]) -> None:
     is_local = not places.is_remote(folder)
     with _turn(folder if is_local else None):
-        listed = places.open_folder(folder, options)
+        listed = places.open_folder(folder)
         names = set(listed.names() if listed else ())
         for path in (places.child(folder, name) for name in files if name not in names):
-            if not places.exists(path, options):  # a network file system's listing may lag
+            if not places.exists(path):  # a network file system's listing may lag
                 raise FileNotFoundError(
                     errno.ENOENT,
                     "A rank's file is not there, so nothing was committed. All ranks must see the "
@@ -205,12 +205,12 @@ def commit(folder: str, metadata: bytes, files: Collection[str], options: Storag
         if is_local:
             system.sync_folder(os.path.dirname(os.path.abspath(folder)))  # it may be new
         target = places.child(folder, METADATA)
-        with places.open_sink(target, durable=True, storage_options=options) as sink:
+        with places.open_sink(target, durable=True) as sink:
             sink.write(memoryview(metadata))
         for name in names.difference(files):
             if _DATA_FILE.fullmatch(name) or RANK_METADATA.fullmatch(name):
                 with suppress(OSError):  # the save has succeeded, and the next will try again
-                    places.remove(places.child(folder, name), options)
+                    places.remove(places.child(folder, name))
 
 
 @contextmanager

@@ -27,7 +27,7 @@ def fill(
 ) -> None:
     """Read each storage into the memory beside it."""
     pages = Prefaulter()
-    filling = _Filling(verify, meter or Meter(False, 0, ""), pages)
+    filling = _Filling(verify, meter or Meter(0, ""), pages)
     ranges: dict[Source, list[_Target]] = {}
     jobs: list[_Job] = []
     for storage, memory in targets:

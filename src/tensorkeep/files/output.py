@@ -15,7 +15,7 @@ from functools import partial
 
 from zlib_ng.zlib_ng import crc32_combine
 
-from tensorkeep.core.progress import Meter, Progress
+from tensorkeep.core.progress import Meter
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.files import io_choice, threads
 from tensorkeep.files.chunk_sums import RunningSum
@@ -30,13 +30,13 @@ _BLOCK_BUFFERS = 2  # for a sink that wants large blocks
 class Output:
     """Writes `size` bytes, or with None any number. All have arrived when the `with` block ends."""
 
-    def __init__(self, sink: Sink, size: int | None, progress: Progress = False) -> None:
+    def __init__(self, sink: Sink, size: int | None) -> None:
+        self._meter = Meter(size or 0, "writing")
         if size is None:
-            size, progress = sys.maxsize, False
+            size = sys.maxsize
         else:
             sink.expect(size)
         self._sink = sink
-        self._meter = Meter(progress, size, "writing")
         self._usual_capacity = max(min(size, _BUFFER), 1)
         self._block = sink.block  # that the buffer in use is for
         self._buffer = self._new_buffer()

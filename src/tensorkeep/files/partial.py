@@ -10,11 +10,10 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
-from tensorkeep.core.progress import Progress
 from tensorkeep.errors import TensorkeepWarning, printable
 from tensorkeep.files import commit, places
 from tensorkeep.files.output import Output
-from tensorkeep.files.places import Place, StorageOptions
+from tensorkeep.files.places import Place
 from tensorkeep.files.sinks import FileSink, Sink
 from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import StoredRange
@@ -30,15 +29,15 @@ class PartialFile(ExitStack):
     next `PartialFile` for the same name.
     """
 
-    def __init__(self, place: Place, durable: bool | None, options: StorageOptions) -> None:
+    def __init__(self, place: Place, durable: bool | None) -> None:
         super().__init__()
-        self._place, self._durable, self._options = place, durable, options
+        self._place, self._durable = place, durable
         path = places.path_of(place)
         if path is None and not hasattr(place, "write"):
             raise AttributeError(
                 f"expected a path or a file object with `write`, not {type(place)}"
             )
-        if path is not None and places.open_folder(path, options):  # which also tries the login
+        if path is not None and places.open_folder(path):  # which also tries the login
             raise IsADirectoryError(
                 errno.EISDIR, "It is a folder, not a file", places.name_of(path)
             )
@@ -53,27 +52,24 @@ class PartialFile(ExitStack):
     def read_back(self) -> Source:
         return self.enter_context(closing(self.sink.read_back()))
 
-    def commit(self, progress: Progress) -> None:
+    def commit(self) -> None:
         """Make it the destination."""
         if self._renames_to:
             commit.commit(self._temporary, self.sink, self._renames_to, commit.Terms(self._durable))
             return
         source = self.read_back()
 
-        def copy(sink: Sink, progress: Progress) -> None:
-            with Output(sink, source.size, progress) as output:
+        def copy(sink: Sink) -> None:
+            with Output(sink, source.size) as output:
                 output.copy(StoredRange(source, 0, source.size))
 
-        self.commit_other(copy, progress)
+        self.commit_other(copy)
 
-    def commit_other(self, write: Callable[[Sink, Progress], None], progress: Progress) -> None:
+    def commit_other(self, write: Callable[[Sink], None]) -> None:
         """Write the destination afresh, from what this file holds."""
         try:
-            options = self._options
-            with places.open_sink(
-                self._place, durable=self._durable, storage_options=options
-            ) as sink:
-                write(sink, progress)
+            with places.open_sink(self._place, durable=self._durable) as sink:
+                write(sink)
         except OSError:
             self._temporary.keep()  # it may have taken hours, and it is sound
             warnings.warn(

@@ -1,5 +1,6 @@
 """Turns what callers pass as `f` into a source to read or a sink to write.
 
+A public function calls `resolve` once, and from then on a URL carries its `storage_options`.
 Everything here treats paths and URLs alike. fsspec is imported only when a URL needs it.
 """
 
@@ -10,7 +11,7 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 from urllib.parse import unquote
 
 from tensorkeep.errors import UsageError
@@ -27,6 +28,14 @@ if TYPE_CHECKING:
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Place = Path | IO[bytes]
 StorageOptions = Mapping[str, Any] | None  # for fsspec
+_Given = TypeVar("_Given")
+
+
+def resolve(place: _Given, options: StorageOptions) -> _Given | str:
+    """A URL with its options, which are the only ones that its store will get. Else `place`."""
+    if not is_remote(place) or (isinstance(place, urls.Url) and options is None):
+        return place
+    return urls.with_options(path_of(place) or "", dict(options or {}))
 
 
 def path_of(place: object) -> str | None:
@@ -74,17 +83,17 @@ def sibling(place: Path, name: str) -> str:
     return child(urls.split(path)[0] if urls.is_url(path) else os.path.dirname(path), name)
 
 
-def exists(place: Path, storage_options: StorageOptions = None) -> bool:
+def exists(place: Path) -> bool:
     """Whether there is a file or a folder. A store that cannot say raises."""
     path = _text(place)
-    return _store(path, storage_options).exists() if urls.is_url(path) else os.path.exists(path)
+    return _store(path).exists() if urls.is_url(path) else os.path.exists(path)
 
 
-def same_file(a: Place, b: Place, storage_options: StorageOptions = None) -> bool:
+def same_file(a: Place, b: Place) -> bool:
     """Whether writing to one would change the other, through links and open files too."""
     paths = [path_of(a) or "", path_of(b) or ""]
     if all(map(urls.is_url, paths)):
-        return _store(paths[0], storage_options).is_same(_store(paths[1], storage_options))
+        return _store(paths[0]).is_same(_store(paths[1]))
     if any(map(urls.is_url, paths)):
         return False
     try:
@@ -93,22 +102,22 @@ def same_file(a: Place, b: Place, storage_options: StorageOptions = None) -> boo
         return all(paths) and os.path.realpath(paths[0]) == os.path.realpath(paths[1])
 
 
-def make_folder(place: Path, storage_options: StorageOptions = None) -> None:
+def make_folder(place: Path) -> None:
     """Make a folder and its parents, where there are such things: an object store has none."""
     if urls.is_url(path := _text(place)):
-        _store(path, storage_options).make_folder()
+        _store(path).make_folder()
     else:
         system.make_durable_folders(path)
 
 
-def version_of(place: Path, storage_options: StorageOptions = None) -> Version | None:
+def version_of(place: Path) -> Version | None:
     """What is there now, to expect of a later write or removal. Take it before you read.
 
     None for a store that will not say, since the job may only write.
     """
     if urls.is_url(path := _text(place)):
         with suppress(PermissionError):
-            return _store(path, storage_options).version()
+            return _store(path).version()
         return None
     version = local_version(path)
     time.sleep(version.seconds_to_settle)
@@ -117,7 +126,6 @@ def version_of(place: Path, storage_options: StorageOptions = None) -> Version |
 
 def remove(
     place: Path,
-    storage_options: StorageOptions = None,
     *,
     folder: bool = False,
     expected: Version | None = None,
@@ -130,7 +138,7 @@ def remove(
         if not folder and os.path.isdir(path) and not os.path.islink(path):
             raise IsADirectoryError(errno.EISDIR, "It is a folder, not a file", path)
         return commit.remove(path, expected)
-    store = _store(path, storage_options)
+    store = _store(path)
     if expected is not None and store.version() not in (expected, ABSENT):
         return False
     with suppress(FileNotFoundError):
@@ -138,12 +146,12 @@ def remove(
     return True
 
 
-def open_folder(place: Place | Source, storage_options: StorageOptions = None) -> Folder | None:
+def open_folder(place: Place | Source) -> Folder | None:
     """The folder that `place` names, if it is one."""
     if (path := path_of(place)) is None:
         return None
     if urls.is_url(path):
-        return _store(path, storage_options).as_folder()
+        return _store(path).as_folder()
     return Folder(path) if os.path.isdir(path) else None
 
 
@@ -152,11 +160,11 @@ def folder_of(source: Source) -> Folder | None:
     return source.folder or (Folder(os.path.dirname(source.path)) if source.path else None)
 
 
-def open_source(place: Place | Source, storage_options: StorageOptions = None) -> Source:
+def open_source(place: Place | Source) -> Source:
     if isinstance(place, Source):
         return place
     if (path := path_of(place)) is not None:
-        return _store(path, storage_options).open() if urls.is_url(path) else open_local(path)
+        return _store(path).open() if urls.is_url(path) else open_local(path)
     if not hasattr(place, "read"):
         raise AttributeError(f"expected a path or a file object with `read`, not {type(place)}")
     return open_stream(place, name_of(place))  # type: ignore[arg-type]
@@ -166,7 +174,6 @@ def open_sink(
     place: Place,
     *,
     durable: bool | None = None,
-    storage_options: StorageOptions = None,
     expected: Version | None = None,
     widest_mode: int = ANYONE,
     replaces: Sequence[str] = (),
@@ -174,7 +181,10 @@ def open_sink(
     """A sink whose content takes effect when the `with` block ends without an error."""
     if (path := path_of(place)) is not None:
         if urls.is_url(path):
-            return _store(path, storage_options).write(expected)
+            from tensorkeep.interop.archives.paths import refuse_inside_archive
+
+            refuse_inside_archive(path)
+            return _store(path).write(expected)
         return commit.write_path(path, commit.Terms(durable, expected, widest_mode, replaces))
     if not hasattr(place, "write"):
         raise AttributeError(f"expected a path or a file object with `write`, not {type(place)}")
@@ -189,7 +199,9 @@ def _stat(place: Any) -> os.stat_result:
     return os.stat(path_of(place) or place.fileno())
 
 
-def _store(url: str, storage_options: StorageOptions) -> Store:
+def _store(url: str) -> Store:
     from tensorkeep.remote import connect
 
-    return connect(url, storage_options or {})
+    # With no options in place of lost ones, a write could go to another server.
+    assert isinstance(url, urls.Url), "a URL must be resolved, and be extended only by `child`"
+    return connect(str(url), url.options)

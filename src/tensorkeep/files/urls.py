@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 from urllib.parse import quote, unquote
 
 # Two letters at least, so that `C://data` stays a path. fsspec chains protocols with `::`.
@@ -12,6 +13,25 @@ _CACHES = re.compile(r"(?:(?:filecache|simplecache|blockcache|cached)::)*")
 # A user's name or a token; or a password, which may hold a `/`, `?` or `#` that nobody escaped.
 _LOGIN = re.compile(r"(?<=://)(?:[^/?#]*|[^/?#:\[]*:(?!:|\d+(?:[/?#:]|$))(?:[^?#]*|[^@\s]*))@")
 _QUERY = re.compile(r"(://[^\s'\"?]*)\?[^\s'\"]*")
+
+
+class Url(str):
+    """A URL with the options that its store needs. The places derived from it have them too."""
+
+    options: Mapping[str, Any]
+
+    @property
+    def has_secrets(self) -> bool:
+        return bool(self.options or secrets_in(self))
+
+    def __repr__(self) -> str:
+        return repr(shown(self))
+
+
+def with_options(text: str, options: Mapping[str, Any]) -> Url:
+    url = Url(text)
+    url.options = options
+    return url
 
 
 def is_url(path: str) -> bool:
@@ -69,13 +89,17 @@ def split(url: str) -> tuple[str, str]:
     head, tail = _around_path(url)
     protocol, _, path = head.partition("://")
     folder, _, name = path.rstrip("/").rpartition("/")
-    return f"{protocol}://{folder}{tail}", unquote(name) if is_web(url) else name
+    return _like(url, f"{protocol}://{folder}{tail}"), unquote(name) if is_web(url) else name
 
 
 def join(url: str, name: str) -> str:
     head, tail = _around_path(url)
     slash = "" if head.endswith("/") else "/"
-    return f"{head}{slash}{quote(name) if is_web(url) else name}{tail}"
+    return _like(url, f"{head}{slash}{quote(name) if is_web(url) else name}{tail}")
+
+
+def _like(url: str, text: str) -> str:
+    return with_options(text, url.options) if isinstance(url, Url) else text
 
 
 def _around_path(url: str) -> tuple[str, str]:

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
-from tensorkeep.core.progress import Progress
 from tensorkeep.errors import FormatError
 
 if TYPE_CHECKING:
@@ -63,7 +62,7 @@ class LaidOut(Protocol):
 
     size: int
 
-    def write(self, sink: Sink, progress: Progress = False) -> None: ...
+    def write(self, sink: Sink) -> None: ...
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import os
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from tensorkeep.core.gc import collector_paused
 from tensorkeep.errors import EmptyFileError, FormatError, about
@@ -73,7 +73,7 @@ def _read_by_mark(source: Source, options: ReadOptions) -> Document | Folder:
         else:
             content = format.read(source, options)
         if content is not None:
-            return content
+            return cast("Document | Folder", content)
     from tensorkeep.formats.wrong_files import other_file
 
     raise other_file(head, source)

@@ -21,7 +21,6 @@ from tensorkeep.errors import (
     listing,
 )
 from tensorkeep.files.folders import Folder
-from tensorkeep.files.places import StorageOptions
 from tensorkeep.files.sources import Source
 from tensorkeep.formats.catalog import Annex, Format
 from tensorkeep.pickling.reader import Reading
@@ -32,7 +31,6 @@ class ReadOptions:
     encoding: str | None = None  # of Python 2 strings
     byteorder: str = "little"  # of a zip that does not say
     salvage: bool = False  # give what is left of a damaged file, with LostStorage for the rest
-    storage_options: StorageOptions = None
     trusted: bool = False  # the caller would let the file run, and wants only its value
     is_part: bool = False  # of a checkpoint of several files, so that it cannot be an index
     codecs: int = 0  # how many compressions have been taken off it

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from tensorkeep.errors import about
 from tensorkeep.files import places
 from tensorkeep.files.folders import Folder
-from tensorkeep.files.places import Place, StorageOptions, name_of
+from tensorkeep.files.places import Place, name_of
 from tensorkeep.files.sources import Source
 from tensorkeep.formats.catalog import lacking
 from tensorkeep.formats.detect import read_content
@@ -30,19 +30,19 @@ def open_document(place: Place | Source | Folder, options: ReadOptions | None = 
 def open_content(place: Place | Source | Folder, options: ReadOptions) -> Document | Folder:
     """As `open_document`, but an archive is given as the folder that it is."""
     with about(name_of(place)):
-        opened = _open_place(place, options.storage_options)
+        opened = _open_place(place)
         with opened if isinstance(opened, Folder) and opened is not place else nullcontext():
             return read_content(opened, options)
 
 
-def open_source(place: Place | Source, storage_options: StorageOptions = None) -> Source:
-    if isinstance(found := _open_place(place, storage_options), Source):
+def open_source(place: Place | Source) -> Source:
+    if isinstance(found := _open_place(place), Source):
         return found
     found.close()
     raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), found.name)
 
 
-def _open_place(place: Place | Source | Folder, storage_options: StorageOptions) -> Folder | Source:
+def _open_place(place: Place | Source | Folder) -> Folder | Source:
     if isinstance(place, Folder):
         return place
     path = places.path_of(place)
@@ -53,5 +53,5 @@ def _open_place(place: Place | Source | Folder, storage_options: StorageOptions)
             if "*" in path or os.path.isfile(os.path.dirname(path)):
                 raise lacking(error, "it is a pattern, or a path into an archive") from None
         else:
-            return open_place(place, storage_options)
-    return places.open_folder(place, storage_options) or places.open_source(place, storage_options)
+            return open_place(place)
+    return places.open_folder(place) or places.open_source(place)

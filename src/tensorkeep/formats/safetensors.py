@@ -9,7 +9,6 @@ from math import prod
 from typing import Any, NamedTuple, TypeGuard
 
 from tensorkeep.core import limits
-from tensorkeep.core.progress import Progress
 from tensorkeep.core.tensors.dtypes import DTYPES, DType
 from tensorkeep.core.tensors.storage import LostStorage, MappedStorage, Storage
 from tensorkeep.core.tensors.views import MOST_DIMS, AnyTensor, Shape, Tensor
@@ -223,8 +222,8 @@ class SafetensorsFile:
         self._header = _encode(header)
         self.size = len(self._header) + offset
 
-    def write(self, sink: Sink, progress: Progress = False) -> None:
-        with Output(sink, self.size, progress) as output:
+    def write(self, sink: Sink) -> None:
+        with Output(sink, self.size) as output:
             output.write(self._header)
             for storage in self._storages:
                 output.copy(storage)

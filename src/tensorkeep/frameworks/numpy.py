@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorkeep.core import limits
-from tensorkeep.core.progress import Meter, Progress
+from tensorkeep.core.progress import Meter
 from tensorkeep.core.tensors.dtypes import DTYPES, UINT8
 from tensorkeep.core.tensors.sparse import Reader, add_entries, index_fault
 from tensorkeep.core.tensors.storage import (
@@ -35,9 +35,7 @@ Array = NDArray[Any]
 class NumpyMaterializer(Materializer):
     """Strided tensors become views that share memory as they did. Other layouts become dense."""
 
-    def read(
-        self, table: Table, *, verify: bool = True, mapped: bool = False, progress: Progress = False
-    ) -> None:
+    def read(self, table: Table, *, verify: bool = True, mapped: bool = False) -> None:
         """Bring the storages of the tree into memory."""
         self._buffers: dict[Storage, Array] = {}
         maps: dict[FileSource, Array] = {}
@@ -52,7 +50,7 @@ class NumpyMaterializer(Materializer):
             elif type(storage) is not MetaStorage:
                 self._buffers[storage] = np.empty(storage.nbytes, np.uint8)
                 unread.append((storage, self._buffers[storage].data))
-        meter = Meter(progress, sum(storage.nbytes for storage, _ in unread), "reading")
+        meter = Meter(sum(storage.nbytes for storage, _ in unread), "reading")
         fill(unread, verify=verify, meter=meter)
 
     def read_arrays(self, arrays: list[Tensor], **options: Any) -> dict[int, Array]:

@@ -58,8 +58,9 @@ class CheckpointIO(_Interface):
         self, checkpoint: dict[str, Any], path: Path, storage_options: StorageOptions = None
     ) -> None:
         options = {**self._storage_options, **(storage_options or {})}
-        places.make_folder(places.sibling(path, "") or ".", options)
-        save(checkpoint, path, durable=self._durable, storage_options=options)
+        path = places.resolve(path, options)
+        places.make_folder(places.sibling(path, "") or ".")
+        save(checkpoint, path, durable=self._durable)
 
     def load_checkpoint(
         self, path: Path, map_location: Any = "cpu", weights_only: bool | None = None
@@ -73,7 +74,7 @@ class CheckpointIO(_Interface):
         )
 
     def remove_checkpoint(self, path: Path) -> None:
-        places.remove(path, self._storage_options, folder=True)
+        places.remove(places.resolve(path, self._storage_options), folder=True)
 
 
 if not TYPE_CHECKING:

@@ -10,7 +10,6 @@ from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
-from tensorkeep.core.progress import Progress
 from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.core.tensors.storage import (
     DerivedStorage,
@@ -157,8 +156,8 @@ class NpyFile:
         self._content = npy_content("", tree)
         self.size = self._content.nbytes
 
-    def write(self, sink: Sink, progress: Progress = False) -> None:
-        with Output(sink, self.size, progress) as output:
+    def write(self, sink: Sink) -> None:
+        with Output(sink, self.size) as output:
             output.copy(self._content)
 
 

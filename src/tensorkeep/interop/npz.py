@@ -7,7 +7,6 @@ from functools import partial
 
 from zlib_ng import zlib_ng
 
-from tensorkeep.core.progress import Progress
 from tensorkeep.core.tensors.boxes import Box
 from tensorkeep.core.tensors.storage import GatheredStorage, LostStorage, Storage
 from tensorkeep.core.tree.nodes import Node
@@ -103,8 +102,8 @@ class NpzFile:
         self._records = [(name.encode(), each) for name, each in {**records, **extras}.items()]
         self.size = stream_size(self._records)
 
-    def write(self, sink: Sink, progress: Progress = False) -> None:
-        with Output(sink, self.size, progress) as output:
+    def write(self, sink: Sink) -> None:
+        with Output(sink, self.size) as output:
             stream = ZipStream(output)
             for name, storage in self._records:
                 stream.add(name, storage)

@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from tensorkeep.core.progress import Progress
+from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
 from tensorkeep.core.tree import keys
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.errors import UsageError, about, listing
-from tensorkeep.files.places import Place, StorageOptions, path_of
+from tensorkeep.files.places import Place, StorageOptions, path_of, resolve
 from tensorkeep.formats.document import Document
 from tensorkeep.tools.compare.tensors import lost_ties
 from tensorkeep.tools.rewrite import Rewrite
@@ -68,12 +68,14 @@ def average(
         key: Average this branch of whichever sources have it.
         force: Replace `dst` if it exists.
     """
-    places = [] if path_of(sources) is not None else list(sources)
+    places = (
+        [] if path_of(sources) is not None else [resolve(each, storage_options) for each in sources]
+    )
     if not places:
         raise UsageError("average takes a list of checkpoints")
     factors = _checked_weights(weights, len(places))
-    target = Target(dst, None, False, storage_options)
-    with Rewrite(places[-1], progress, storage_options) as job:
+    target = Target(resolve(dst, storage_options), None, False)
+    with reporting(progress), Rewrite(places[-1]) as job:
         for place in places:
             target.require_free(place, force)
         documents = [*map(job.read, places[:-1]), job.source]

@@ -11,14 +11,14 @@ from math import prod
 from typing import Literal
 
 from tensorkeep.analysis.classify import classify
-from tensorkeep.core.progress import Progress
+from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
 from tensorkeep.core.tree import keys
 from tensorkeep.core.tree.nodes import Node, is_tensor, nodes
 from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.core.tree.selection import Patterns, select
 from tensorkeep.errors import UsageError, listing
-from tensorkeep.files.places import Place, StorageOptions
+from tensorkeep.files.places import Place, StorageOptions, resolve
 from tensorkeep.formats.held import open_held
 from tensorkeep.tools.rewrite import Rewrite
 from tensorkeep.tools.transforms import state_dicts
@@ -99,8 +99,9 @@ def convert(
     """
     rules = Rules(dtype)
     most = None if max_shard_size is None else parse_size(max_shard_size)
-    target = Target(dst, to, most is not None, storage_options)
-    with Rewrite(src, progress, storage_options) as job:
+    src, dst = resolve(src, storage_options), resolve(dst, storage_options)
+    target = Target(dst, to, most is not None)
+    with reporting(progress), Rewrite(src) as job:
         target.require_free(src, force)
         job.require_whole(target.name)
         document, conversion = job.source, Conversion(job.source, target.format)

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from tensorkeep.analysis.damage import has_one_stream, is_padding
-from tensorkeep.core.progress import Progress
+from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tree import keys
@@ -17,7 +17,7 @@ from tensorkeep.core.tree.nodes import Node, Unsavable, nodes
 from tensorkeep.core.tree.paths import is_module, tensors_by_path
 from tensorkeep.core.tree.selection import Matcher, Patterns
 from tensorkeep.errors import FormatError, UsageError, about, listing
-from tensorkeep.files.places import StorageOptions
+from tensorkeep.files.places import StorageOptions, resolve
 from tensorkeep.files.sources import SliceSource
 from tensorkeep.files.stored import StoredRange
 from tensorkeep.formats.document import Document, ReadOptions, Unused
@@ -127,10 +127,11 @@ def diff(
     """
     if not (rtol >= 0 and atol >= 0):
         raise UsageError(f"tolerances must be zero or more, not rtol={rtol} and atol={atol}")
-    options = ReadOptions(storage_options=storage_options)
+    options = ReadOptions()
     with (
-        closing(open_or_capture(a, options)) as first,
-        closing(open_or_capture(b, options)) as second,
+        reporting(progress),
+        closing(open_or_capture(resolve(a, storage_options), options)) as first,
+        closing(open_or_capture(resolve(b, storage_options), options)) as second,
         ExitStack() as stack,
     ):
         modules = [d for d in (first, second) if is_module(d.tree)]
@@ -148,7 +149,7 @@ def diff(
         if spare := _beside_a_state_dict(trees) if tensors_only else set():
             sides = [{at: side[at] for at in side if at[0] not in spare} for side in sides]
         left, right = _selected(sides, Matcher(only), Matcher(ignore), tensors_only)
-        found = compare_contents(left, right, rtol=rtol, atol=atol, progress=progress)
+        found = compare_contents(left, right, rtol=rtol, atol=atol)
         found = ranked(found, trees[0], left)
         notes = [*_tensor_notes(left, right), *_file_notes(first, second, is_whole)]
         notes += state_dict_order_notes(*trees)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from tensorkeep.core.progress import Progress
+from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
 from tensorkeep.core.tree import keys
 from tensorkeep.core.tree.nodes import Table
@@ -14,7 +14,7 @@ from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.core.tree.selection import Patterns, select
 from tensorkeep.errors import UsageError, about, listing
 from tensorkeep.files import places
-from tensorkeep.files.places import Place, StorageOptions
+from tensorkeep.files.places import Place, StorageOptions, resolve
 from tensorkeep.formats.catalog import Format
 from tensorkeep.tools.rewrite import Rewrite
 from tensorkeep.tools.transforms.edits import Changed, Dropped, dropped_lines, graft, set_values
@@ -102,8 +102,9 @@ def edit(
     drop = [drop] if isinstance(drop, str) else list(drop)
     if not (rename or set or drop or add):
         raise UsageError("there is nothing to do", "Give --rename, --set, --drop or --add")
-    destination = None if dst is None else Destination(dst, storage_options)
-    with Rewrite(src, progress, storage_options) as job:
+    src, dst = resolve(src, storage_options), resolve(dst, storage_options)
+    destination = None if dst is None else Destination(dst)
+    with reporting(progress), Rewrite(src) as job:
         format = format_for(lossless_format(job.source, "edit"), job.source, destination)
         job.settle_unused()
         if destination:
@@ -135,7 +136,8 @@ def edit(
 def _add(
     job: Rewrite, format: Format, path: str, addition: Addition, options: StorageOptions
 ) -> Added:
-    place, key = _place_and_key(addition, options)
+    place, key = _place_and_key(resolve(addition, options))
+    place = resolve(place, options)
     document = job.read(place)
     with about(document.name):
         part = keys.branch(document.tree, key)
@@ -152,11 +154,11 @@ def _add(
     return Added(path, document.name, key, len(tensors_by_path(part)))
 
 
-def _place_and_key(addition: Addition, options: StorageOptions) -> tuple[Place, str]:
+def _place_and_key(addition: Addition) -> tuple[Place, str]:
     if isinstance(addition, tuple):
         return addition
     if isinstance(addition, str) and "#" in addition:
         place, _, key = addition.rpartition("#")
-        if places.is_remote(addition) or not places.exists(addition, options):
+        if places.is_remote(addition) or not places.exists(addition):
             return place, key
     return addition, ""

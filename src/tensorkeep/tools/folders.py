@@ -10,7 +10,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Generic, NamedTuple, TypeVar
 
-from tensorkeep.core.progress import Meter, Progress
+from tensorkeep.core.progress import Meter
 from tensorkeep.core.report import count_text, size_text
 from tensorkeep.core.tree.keys import OWN_KEY
 from tensorkeep.core.tree.nodes import is_tensor
@@ -86,8 +86,7 @@ class Survey(Generic[_Result]):
 def each_checkpoint(
     folder: Folder,
     options: ReadOptions,
-    command: Callable[[Found, Progress], _Result | None],
-    progress: Progress = False,
+    command: Callable[[Found], _Result | None],
     *,
     every_file: bool = False,
 ) -> Survey[_Result]:
@@ -106,13 +105,13 @@ def each_checkpoint(
     links: dict[str, str] = {}
     formats: dict[str, str | None] = {}
     for found in search.below(folder):
-        meter = meter or Meter(progress, search.total_bytes, "reading")
+        meter = meter or Meter(search.total_bytes, "reading")
         if found.is_checkpoint:
             formats[found.path] = found.document.format.name if found.document else None
         result, error = None, found.error
         try:
-            with meter.part(found.nbytes) as part:
-                result = command(found, part) if found.document or every_file else None
+            with meter.part(found.nbytes):
+                result = command(found) if found.document or every_file else None
         except (TensorkeepError, OSError) as raised:
             error = raised
         if result is not None:

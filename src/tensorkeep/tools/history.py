@@ -16,14 +16,14 @@ from typing import Literal, NamedTuple
 from tensorkeep.analysis.classify import classify
 from tensorkeep.analysis.statistics import measure
 from tensorkeep.core.lines import as_html
-from tensorkeep.core.progress import Meter, Progress
+from tensorkeep.core.progress import Meter, Progress, reporting
 from tensorkeep.core.report import Line, Report, count_text, headed_table, note_lines, number_text
 from tensorkeep.core.tensors.views import AnyTensor
 from tensorkeep.core.tree.nodes import is_tensor
 from tensorkeep.core.tree.selection import Matcher, Patterns
 from tensorkeep.errors import UsageError, about, listing, printable
 from tensorkeep.files.folders import Folder
-from tensorkeep.files.places import StorageOptions, name_of
+from tensorkeep.files.places import StorageOptions, name_of, resolve
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.held import open_held
 from tensorkeep.formats.opening import open_content
@@ -124,16 +124,16 @@ def history(
     Args:
         patterns: Shell patterns over the paths of the weights to follow. By default, all.
     """
-    options = ReadOptions(storage_options=storage_options)
-    with about(name_of(run)):
-        opened = open_place(run, storage_options)
+    options = ReadOptions()
+    with reporting(progress), about(name_of(run)):
+        opened = open_place(resolve(run, storage_options))
         with opened if isinstance(opened, Folder) else open_content(opened, options) as folder:
             if not isinstance(folder, Folder):
                 raise UsageError(
                     "it is one checkpoint, and not a run",
                     "Name the folder or archive that it is in, or use `tensorkeep inspect --stats`",
                 )
-            found = _measure_run(folder, options, Matcher(patterns), progress)
+            found = _measure_run(folder, options, Matcher(patterns))
     wrong = _divergences(found)
     norms = {
         name: [_norm(steps.get(step)) for step in found.files]
@@ -174,23 +174,21 @@ class _Candidate(NamedTuple):
     nbytes: int
 
 
-def _measure_run(
-    folder: Folder, options: ReadOptions, matcher: Matcher, progress: Progress
-) -> _Measurements:
+def _measure_run(folder: Folder, options: ReadOptions, matcher: Matcher) -> _Measurements:
     """A first pass reads only structures, so that no tensor outside the run is read."""
     run = _Measurements()
     candidates = _candidates(folder, options, matcher, run)
     steps = _steps(candidates, run)
     chosen = {each.path: each for each in candidates if each.path in steps}
     has_several_series = len({each.position.series for each in chosen.values()}) > 1
-    meter = Meter(progress, sum(each.nbytes for each in chosen.values()), "measuring")
+    meter = Meter(sum(each.nbytes for each in chosen.values()), "measuring")
 
-    def measure_weights(found: Found, _: Progress) -> None:
+    def measure_weights(found: Found) -> None:
         if found.path not in chosen or not found.document:
             return
         step, weights = steps[found.path], _weights(found.document, matcher)
-        with meter.part(found.nbytes) as part:
-            measured = measure(weights.values(), part)
+        with meter.part(found.nbytes):
+            measured = measure(weights.values())
         run.files.setdefault(step, []).append(found.path)
         pattern = re.sub(rf"(?<!\d)0*{step}(?!\d)|\d+\.\d+", "*", found.path)
         for path, tensor in weights.items():
@@ -209,7 +207,7 @@ def _candidates(
 ) -> list[_Candidate]:
     paths: set[str] = set()
 
-    def candidate(found: Found, _: Progress) -> _Candidate | None:
+    def candidate(found: Found) -> _Candidate | None:
         assert found.document
         paths.update(_weights(found.document, Matcher(())))
         if not _weights(found.document, matcher):

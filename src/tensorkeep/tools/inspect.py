@@ -11,7 +11,7 @@ from math import prod
 from typing import TYPE_CHECKING
 
 from tensorkeep.core.gc import collector_paused
-from tensorkeep.core.progress import Progress
+from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.core.report import (
     Line,
     Report,
@@ -28,7 +28,7 @@ from tensorkeep.core.tree.paths import Visit, is_module, walk
 from tensorkeep.core.tree.scratch import is_lua_module
 from tensorkeep.core.tree.selection import Matcher, Patterns
 from tensorkeep.errors import CorruptError, UsageError
-from tensorkeep.files.places import StorageOptions
+from tensorkeep.files.places import StorageOptions, resolve
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.held import open_held
 from tensorkeep.pickling import numpy_arrays
@@ -152,8 +152,8 @@ def inspect(
     """
     if depth is not None and depth < 1:
         raise UsageError("the depth must be at least 1")
-    options = ReadOptions(storage_options=storage_options)
-    with open_or_capture(f, options) as document, collector_paused():
+    f = resolve(f, storage_options)
+    with reporting(progress), open_or_capture(f, ReadOptions()) as document, collector_paused():
         held = open_held(document)
         # Elsewhere a read may cost a request, or decompressing much more than the scalar.
         reads_are_cheap = not (document.archive or any(each.slow for each in document.sources))
@@ -162,7 +162,7 @@ def inspect(
         tensors = [info for info, _ in listing.tensors]
         outline: Sequence[str | Line]
         if stats:
-            tensors = _measured(held.tree, listing.tensors, progress)
+            tensors = _measured(held.tree, listing.tensors)
             outline, abridged = list(_statistics_lines(tensors, fold=fold)), False
         else:
             outline, abridged = draw(listing.root, depth=depth, fold=fold)
@@ -332,14 +332,12 @@ class MeasuredTensor(TensorInfo):
     suspicious: str | None = None  # why, if it is
 
 
-def _measured(
-    tree: Node, listed: Sequence[tuple[TensorInfo, AnyTensor]], progress: Progress
-) -> list[TensorInfo]:
+def _measured(tree: Node, listed: Sequence[tuple[TensorInfo, AnyTensor]]) -> list[TensorInfo]:
     # Only `--stats` pays for importing these, and numpy with them.
     from tensorkeep.analysis.classify import classify
     from tensorkeep.analysis.statistics import measure
 
-    found = measure((tensor for _, tensor in listed), progress)
+    found = measure((tensor for _, tensor in listed))
     weight_paths = {used.visit.path for used in classify(tree) if used.use == "weight"}
     weights = {
         info.path: (tensor, found[tensor])

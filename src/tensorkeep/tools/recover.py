@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from tensorkeep.analysis.damage import Damage, is_padding
-from tensorkeep.core.progress import Progress
+from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.core.report import (
     Line,
     Report,
@@ -25,7 +25,7 @@ from tensorkeep.core.tree.nodes import Node, Table, is_tensor
 from tensorkeep.core.tree.paths import walk
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.files import partial, places
-from tensorkeep.files.places import Place, StorageOptions
+from tensorkeep.files.places import Place, StorageOptions, resolve
 from tensorkeep.formats.catalog import NPZ, SAFETENSORS, ZIP, Annex
 from tensorkeep.formats.document import Document
 from tensorkeep.formats.single_piece import lack_of
@@ -115,15 +115,16 @@ def recover(
     Args:
         force: Replace `dst` if it exists. `src` is never replaced.
     """
-    destination = Destination(dst, storage_options)
+    src, dst = resolve(src, storage_options), resolve(dst, storage_options)
+    destination = Destination(dst)
     unfinished = partial.left_beside(src)
     if unfinished and not places.exists(src):  # type: ignore[arg-type]
         src = unfinished.pop(0)
-    with Rewrite(src, progress, storage_options, salvage=True) as job:
+    with reporting(progress), Rewrite(src, salvage=True) as job:
         document = job.source
         _require_suitable(src, destination, document, force)
         stored = [*document.table.by_storage(), *document.extras.values()]
-        damage = Damage(stored, progress, checksums_only=True)
+        damage = Damage(stored, checksums_only=True)
         losses = _Losses(document.table, damage)
         tree = substitute(document.tree, losses.stand_ins)
         extras = {name: s for name, s in document.extras.items() if not damage.of_storage(s)}

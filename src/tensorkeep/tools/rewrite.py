@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Protocol
 
-from tensorkeep.core.progress import Meter, Progress
+from tensorkeep.core.progress import Meter
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.errors import UsageError, listing
-from tensorkeep.files.places import Place, StorageOptions
+from tensorkeep.files.places import Place
 from tensorkeep.formats.catalog import Annex
 from tensorkeep.formats.document import Document, ReadOptions, keep_both
 from tensorkeep.formats.opening import open_document
@@ -38,14 +38,11 @@ class Rewrite(ExitStack):
     def __init__(
         self,
         src: Place,
-        progress: Progress,
-        storage_options: StorageOptions,
         *,
         salvage: bool = False,
     ) -> None:
         super().__init__()
-        self._progress = progress
-        self._options = ReadOptions(salvage=salvage, storage_options=storage_options)
+        self._options = ReadOptions(salvage=salvage)
         self._documents: list[Document] = []
         self.dropped: list[edits.Dropped] = []
         self.casts: list[dtypes.Cast] = []
@@ -100,7 +97,7 @@ class Rewrite(ExitStack):
 
     def cast(self, rules: dtypes.Rules) -> None:
         lua = self.source.format.language == "lua"
-        self.tree, casts, notes = dtypes.cast(self.tree, rules, lua=lua, progress=self._progress)
+        self.tree, casts, notes = dtypes.cast(self.tree, rules, lua=lua)
         self.casts += casts
         self.notes += notes
 
@@ -121,7 +118,7 @@ class Rewrite(ExitStack):
         """Each file is read back and compared with its draft before it takes its name."""
         self.note_doubts(drafts)
         written_and_read = 2 * sum(draft.file.size for draft in drafts)
-        meter = Meter(self._progress, written_and_read, "writing and checking")
+        meter = Meter(written_and_read, "writing and checking")
         files = [s.path or each.archive for each in self._documents for s in each.sources]
         return destination.write(drafts, meter, self._close_sources, list(filter(None, files)))
 

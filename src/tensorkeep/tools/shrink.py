@@ -8,7 +8,7 @@ from functools import partial
 
 from tensorkeep.analysis.duplicates import identical_storages, tie
 from tensorkeep.core.compaction import compact
-from tensorkeep.core.progress import Progress
+from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.core.report import (
     Line,
     Report,
@@ -24,7 +24,7 @@ from tensorkeep.core.tree.paths import paths_by_storage
 from tensorkeep.core.tree.scratch import without_scratch
 from tensorkeep.core.tree.selection import Patterns, select
 from tensorkeep.errors import UsageError
-from tensorkeep.files.places import Place, StorageOptions
+from tensorkeep.files.places import Place, StorageOptions, resolve
 from tensorkeep.formats.document import Codec, Document
 from tensorkeep.tools.rewrite import Rewrite
 from tensorkeep.tools.transforms.dtypes import Cast, Rules, cast_lines
@@ -130,8 +130,9 @@ def shrink(
     rules = Rules(dtype)
     drop, only = ([each] if isinstance(each, str) else list(each) for each in (drop, only))
     lossy = bool(drop or only or drop_scratch or drop_optimizer or dedupe or rules)
-    destination = None if dst is None else Destination(dst, storage_options)
-    with Rewrite(src, progress, storage_options) as job:
+    src, dst = resolve(src, storage_options), resolve(dst, storage_options)
+    destination = None if dst is None else Destination(dst)
+    with reporting(progress), Rewrite(src) as job:
         document = job.source
         format = lossless_format(document, "shrink", drop_optimizer=drop_optimizer)
         format = format_for(format, document, destination)
@@ -151,7 +152,7 @@ def shrink(
         if optimizers:
             job.remove("optimizer", lambda _: optimizers.removed())
         job.cast(rules)
-        tree, tied = _deduplicated(job.tree, progress) if dedupe else (job.tree, [])
+        tree, tied = _deduplicated(job.tree) if dedupe else (job.tree, [])
         annex = annex_for(format, document)
         if destination:
             job.require_whole(destination.name, tree, annex)
@@ -181,9 +182,9 @@ def shrink(
         )
 
 
-def _deduplicated(tree: Node, progress: Progress) -> tuple[Node, list[Tied]]:
+def _deduplicated(tree: Node) -> tuple[Node, list[Tied]]:
     tree = compact(tree)
-    groups = identical_storages(tree, progress)
+    groups = identical_storages(tree)
     paths = paths_by_storage(tree)
     tied = [
         Tied([path for s in group for path in paths[s]], sum(s.nbytes for s in group[1:]))

@@ -10,12 +10,12 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorkeep.core.progress import Meter, Progress
+from tensorkeep.core.progress import Meter, Progress, reporting
 from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
 from tensorkeep.errors import TensorkeepError, UsageError, about
 from tensorkeep.files import places, system
 from tensorkeep.files.folders import Folder
-from tensorkeep.files.places import Path, StorageOptions
+from tensorkeep.files.places import Path, StorageOptions, resolve
 from tensorkeep.formats.document import ReadOptions
 from tensorkeep.interop.archives.folder import MemberSource
 from tensorkeep.interop.archives.paths import open_place
@@ -103,10 +103,11 @@ def shrink_in_place(
             "these options lose data, and this would replace the sources",
             "See what would go with --dry-run. With --force it is gone for good",
         )
-    job = _Job(options | {"storage_options": storage_options}, keep_newest, dry_run)
+    job = _Job(options, keep_newest, dry_run)
     for path in [paths] if isinstance(paths, str | bytes | os.PathLike) else paths:
-        job.add(path)
-    return job.run(progress)
+        job.add(resolve(path, storage_options))
+    with reporting(progress):
+        return job.run()
 
 
 @dataclass
@@ -123,10 +124,9 @@ class _Job:
         """All is listed before anything is written, so that a wrong path changes nothing."""
         if (path := places.path_of(place)) is None:
             raise UsageError("a file object cannot be replaced safely", "Give a path")
-        storage_options = self.options["storage_options"]
-        with about(places.name_of(path)), closing(open_place(path, storage_options)) as opened:
+        with about(places.name_of(path)), closing(open_place(path)) as opened:
             if isinstance(opened, Folder):
-                self._add_folder(path, opened, ReadOptions(storage_options=storage_options))
+                self._add_folder(path, opened, ReadOptions())
             elif isinstance(opened, MemberSource):
                 self.skipped.append(Unchanged(opened.name, "it is in an archive"))
             elif self.keep_newest:
@@ -137,7 +137,7 @@ class _Job:
     def _add_folder(self, path: str, folder: Folder, options: ReadOptions) -> None:
         positions: dict[str, Position] = {}
 
-        def candidate(found: Found, _: Progress) -> tuple[str, str, int] | None:
+        def candidate(found: Found) -> tuple[str, str, int] | None:
             assert found.document
             # The newest that training can resume from is the one to keep.
             needs_optimizer = self.options.get("drop_optimizer")
@@ -159,8 +159,8 @@ class _Job:
                 self.skipped.append(Unchanged(name, reason))
         self.notes += survey.notes()
 
-    def run(self, progress: Progress) -> ShrinkInPlaceReport:
-        meter, reports = Meter(progress, sum(self.sizes.values()), "shrinking"), []
+    def run(self) -> ShrinkInPlaceReport:
+        meter, reports = Meter(sum(self.sizes.values()), "shrinking"), []
         for path in sorted(self.sizes, key=in_natural_order):
             name = places.name_of(path)
             try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NoReturn
 
 from tensorkeep.core.tree.children import Slot, boxed_slot, contents_slot, flatten_module
@@ -235,7 +235,7 @@ class Opaque(Inert):
             return call.name.endswith(("ModuleDict", "ParameterDict"))
         return bool(call.entries or contents_slot(call))
 
-    def _members(self, question: str) -> Any:
+    def _members(self, question: str) -> Collection[Any]:
         """Its items or its keys, if it is known to be a container."""
         if (sequence := self._sequence()) is not None:
             return sequence

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 from zlib_ng.zlib_ng import crc32
 
-from tensorkeep.core.progress import Progress
 from tensorkeep.core.tensors.storage import MemoryStorage, Storage
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.errors import UsageError
@@ -83,8 +82,8 @@ class ZipFile:
     ) -> ZipFile:
         return cls(write_pickle(tree, table, protocol=protocol), **options)
 
-    def write(self, sink: Sink, progress: Progress = False) -> None:
-        with Output(sink, self.size, progress) as output:
+    def write(self, sink: Sink) -> None:
+        with Output(sink, self.size) as output:
             stream = ZipStream(output, copy(self._layout))
             stream.write_placed(self._records)
             stream.finish()

@@ -13,7 +13,7 @@ from torch.nn import Parameter
 
 from tensorkeep.core import limits
 from tensorkeep.core.limits import Budget
-from tensorkeep.core.progress import Meter, Progress
+from tensorkeep.core.progress import Meter
 from tensorkeep.core.tensors.dtypes import UINT8
 from tensorkeep.core.tensors.storage import MetaStorage, Storage, WindowStorage
 from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor
@@ -44,11 +44,9 @@ class TorchMaterializer(Materializer):
         self.memory = TorchMemory(Placer(map_location))
         self.gate.move_tensor = self.memory.placer.move
 
-    def read(
-        self, table: Table, *, verify: bool = True, mapped: bool = False, progress: Progress = False
-    ) -> None:
+    def read(self, table: Table, *, verify: bool = True, mapped: bool = False) -> None:
         """Bring the storages of the tree into memory."""
-        self.memory.read(table, verify=verify, mapped=mapped, progress=progress)
+        self.memory.read(table, verify=verify, mapped=mapped)
 
     def copy(self, root: Node) -> Any:
         with self.memory.placer.told_to_torch():
@@ -142,7 +140,7 @@ class TorchMemory:
         self._devices: dict[str, torch.device | None] = {}
         self._maps: dict[FileSource, torch.UntypedStorage | None] = {}
 
-    def read(self, table: Table, *, verify: bool, mapped: bool, progress: Progress) -> None:
+    def read(self, table: Table, *, verify: bool, mapped: bool) -> None:
         groups, bare = roots(table), set(table.bare)
         targets = {place: self.placer.target(place) for place in {s.location for s in groups}}
         staying: list[tuple[Storage, memoryview]] = []
@@ -172,7 +170,7 @@ class TorchMemory:
                 staying.append((storage, self._allocate(storage)))
         total = sum(storage.nbytes for storage in moving) + sum(len(out) for _, out in staying)
         total += sum(storage.nbytes for storage in uploads)
-        meter = Meter(progress, total, "reading")
+        meter = Meter(total, "reading")
         fill(staying, verify=verify, meter=meter)
         if uploads:
             self._upload(uploads, verify, meter)

@@ -9,10 +9,10 @@ import errno
 import os
 from contextlib import suppress
 
-from tensorkeep.errors import TruncatedError, about
+from tensorkeep.errors import TruncatedError, UsageError, about
 from tensorkeep.files import places, urls
 from tensorkeep.files.folders import Folder
-from tensorkeep.files.places import Place, StorageOptions
+from tensorkeep.files.places import Place
 from tensorkeep.files.sources import Source
 from tensorkeep.formats.catalog import ARCHIVES, HEAD, format_of, head_of
 from tensorkeep.formats.document import ReadOptions
@@ -21,35 +21,33 @@ from tensorkeep.interop.archives.folder import ArchiveFolder
 from tensorkeep.interop.compression import codec_of, decompress, peek_content
 
 
-def open_place(
-    place: Place | Source | Folder, storage_options: StorageOptions = None
-) -> Folder | Source:
+def open_place(place: Place | Source | Folder) -> Folder | Source:
     """An archive is a file here, unless its name is followed by a slash."""
     if isinstance(place, Folder):
         return place
     path = places.path_of(place) or ""
-    if "*" in path and (matching := _matching(path, storage_options)):
+    if "*" in path and (matching := _matching(path)):
         return matching
-    if urls.is_url(path) and (found := _inside(path, storage_options)):
+    if urls.is_url(path) and (found := _inside(path)):
         return found
     try:
-        folder = places.open_folder(place, storage_options)
-        return folder or places.open_source(place, storage_options)
+        folder = places.open_folder(place)
+        return folder or places.open_source(place)
     except OSError as error:
         # Windows has no error of its own for a path that goes on past a file.
         is_missing = error.errno in (errno.ENOTDIR, errno.ENOENT, errno.EINVAL)
-        if path and is_missing and not urls.is_url(path) and (found := _inside(path, None)):
+        if path and is_missing and not urls.is_url(path) and (found := _inside(path)):
             return found
         raise
 
 
-def open_folder(place: Place | Source, storage_options: StorageOptions = None) -> Folder | None:
+def open_folder(place: Place | Source) -> Folder | None:
     """The folder that `place` names, be it an archive or in one. None if there is none."""
     path = places.path_of(place)
     if path is None or not leads_into_archive(path):
-        return places.open_folder(place, storage_options)
+        return places.open_folder(place)
     try:
-        found = open_place(path, storage_options)
+        found = open_place(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
     with about(found.name):
@@ -62,31 +60,30 @@ def leads_into_archive(place: Place) -> bool:
     return path is not None and bool(_splits(places.child(path, "")))
 
 
-def archive_above(url: str, storage_options: StorageOptions) -> str | None:
-    """The name of the archive that a URL goes on inside, where a new object could not be read."""
+def refuse_inside_archive(url: str) -> None:
+    """A store would take an object of such a name, and a read would still find the old member."""
     for file, _ in _splits_of_url(url):
-        is_there = places.exists(file, storage_options)
-        if is_there and not places.open_folder(file, storage_options):
-            return places.name_of(file)
-    return None
+        if places.exists(file) and not places.open_folder(file):
+            cause = f"it is inside the archive {places.name_of(file)}"
+            raise UsageError(cause, "Write it elsewhere", file=places.name_of(url))
 
 
-def _matching(path: str, storage_options: StorageOptions) -> Folder | None:
+def _matching(path: str) -> Folder | None:
     """`run/optim_rank_*.pt` stands for a folder of only those files."""
     if "*" not in (pattern := places.base_name(path)) or os.path.exists(path):
         return None
-    if folder := open_folder(places.sibling(path, "") or ".", storage_options):
+    if folder := open_folder(places.sibling(path, "") or "."):
         if (view := RecordingFolder.matching(folder, pattern)).names() not in ([], [pattern]):
             return view
         view.close()
     return None
 
 
-def _inside(path: str, storage_options: StorageOptions) -> Folder | Source | None:
+def _inside(path: str) -> Folder | Source | None:
     for file, steps in _splits(path):
         source = None
         with suppress(FileNotFoundError, IsADirectoryError):  # a folder may have such a name
-            source = places.open_source(file, storage_options)
+            source = places.open_source(file)
         with about(places.name_of(file)):
             if source and (archive := open_archive(source)):
                 return _follow(archive, steps)

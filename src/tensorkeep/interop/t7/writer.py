@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from tensorkeep.core.progress import Progress
 from tensorkeep.core.tensors.dtypes import UINT8, DType
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import Tensor
@@ -45,8 +44,8 @@ class T7File:
         self._pieces, self._rest = encoder.pieces, encoder.out
         self.size = sum(len(text) + data.nbytes for text, data in self._pieces) + len(self._rest)
 
-    def write(self, sink: Sink, progress: Progress = False) -> None:
-        with Output(sink, self.size, progress) as output:
+    def write(self, sink: Sink) -> None:
+        with Output(sink, self.size) as output:
             for structure, storage in self._pieces:
                 output.write(structure)
                 output.copy(storage)

@@ -9,7 +9,7 @@ from math import prod
 from typing import Any, Literal
 
 from tensorkeep.analysis.classify import USES, Counters, classify
-from tensorkeep.core.progress import Meter, Progress
+from tensorkeep.core.progress import Meter
 from tensorkeep.core.tensors.views import AnyTensor
 from tensorkeep.core.tree.nodes import Node, is_tensor
 from tensorkeep.core.tree.paths import walk
@@ -49,16 +49,14 @@ class Comparison:
     tensors: list[TensorDistance] = field(default_factory=list)  # each pair that was compared
 
 
-def compare_trees(
-    a: Node, b: Node, progress: Progress = False, *, just_copied: bool = False
-) -> Comparison:
+def compare_trees(a: Node, b: Node, *, just_copied: bool = False) -> Comparison:
     """Strides, devices, `requires_grad`, the order of keys and the kind of dict do not count.
 
     The order of a module's children does. If `b` was `just_copied` from `a`, checksums stand in for
     values where they can, and the rest is compared on several cores.
     """
     items = list_contents(a), list_contents(b)
-    return compare_contents(*items, rtol=0, atol=0, progress=progress, just_copied=just_copied)
+    return compare_contents(*items, rtol=0, atol=0, just_copied=just_copied)
 
 
 def compare_contents(
@@ -67,7 +65,6 @@ def compare_contents(
     *,
     rtol: float,
     atol: float,
-    progress: Progress,
     just_copied: bool = False,
 ) -> Comparison:
     result = Comparison()
@@ -91,7 +88,7 @@ def compare_contents(
 
     views = [view for side in tensors for tensor in side.values() for view in tensor.views()]
     workload = Workload({view.storage for view in views if not view.is_meta})
-    _compare_values(*tensors, Comparer(rtol, atol, workload), progress, result, just_copied)
+    _compare_values(*tensors, Comparer(rtol, atol, workload), result, just_copied)
     for side, (before, after) in enumerate((tensors, tensors[::-1])):
         for path, other_path in lost_ties(before, after):
             words = (f"shares memory with {other_path!r}", "does not")
@@ -103,12 +100,11 @@ def _compare_values(
     a: dict[str, AnyTensor],
     b: dict[str, AnyTensor],
     comparer: Comparer,
-    progress: Progress,
     result: Comparison,
     just_copied: bool,
 ) -> None:
     sizes = {path: bytes_behind(a[path]) + bytes_behind(b[path]) for path in a}
-    meter = Meter(progress, sum(sizes.values()), "comparing")
+    meter = Meter(sum(sizes.values()), "comparing")
     measured: dict[Pair, TensorDistance | None] = {}
     ahead: set[str] = set()  # the paths that are measured before their turn
 

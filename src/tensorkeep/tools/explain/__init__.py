@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import cast
 
 from tensorkeep.core.gc import collector_paused
-from tensorkeep.core.progress import Progress
+from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.errors import about
 from tensorkeep.files.folders import Folder
-from tensorkeep.files.places import Place, StorageOptions, is_remote, name_of, path_of
+from tensorkeep.files.places import Place, StorageOptions, is_remote, name_of, path_of, resolve
 from tensorkeep.formats.document import ReadOptions
 from tensorkeep.formats.opening import open_content
 from tensorkeep.interop.archives.paths import open_place
@@ -32,21 +32,21 @@ def explain(
     `runs`, `reclaimable`, `unreadable` and `not_looked_at`.
     """
     if is_live(f):
-        with collector_paused():
-            return explain_live(f, progress)
-    place = cast("Place", f)
-    with about(name := name_of(place)):
-        report = _explain_stored(place, ReadOptions(storage_options=storage_options), progress)
+        with reporting(progress), collector_paused():
+            return explain_live(f)
+    place = resolve(cast("Place", f), storage_options)
+    with reporting(progress), about(name := name_of(place)):
+        report = _explain_stored(place, ReadOptions())
     if is_remote(place) and (storage_options or name != path_of(place)):
         note = "Commands show the URL without its login, query or storage options. Add yours."
         return replace(report, notes=[*report.notes, note])
     return report
 
 
-def _explain_stored(place: Place, options: ReadOptions, progress: Progress) -> ExplainReport:
-    opened = open_place(place, options.storage_options)
+def _explain_stored(place: Place, options: ReadOptions) -> ExplainReport:
+    opened = open_place(place)
     with opened if isinstance(opened, Folder) else open_content(opened, options) as content:
         if isinstance(content, Folder):
-            return explain_folder(content, options, progress)
+            return explain_folder(content, options)
         with collector_paused():
-            return explain_document(content, progress, set())
+            return explain_document(content, set())

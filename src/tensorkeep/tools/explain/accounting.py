@@ -10,7 +10,6 @@ from typing import Literal
 from tensorkeep.analysis.classify import USES, Use, Used
 from tensorkeep.analysis.duplicates import identical_storages
 from tensorkeep.core.compaction import compact
-from tensorkeep.core.progress import Progress
 from tensorkeep.core.tensors.storage import MemoryStorage, MetaStorage, Storage
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Node, Table, is_tensor
@@ -72,9 +71,7 @@ class ByteEntry:
         return _CATEGORY_OF.get(self.kind, "other")
 
 
-def tensor_entries(
-    tree: Node, used: Sequence[Used], progress: Progress, copies: bool = True
-) -> list[ByteEntry]:
+def tensor_entries(tree: Node, used: Sequence[Used], copies: bool = True) -> list[ByteEntry]:
     """Entries that add up to the bytes that the tree's storages take in their file."""
     users: dict[Storage, list[tuple[Used, Tensor | None]]] = {}
     plain_data = _plain_data(used)
@@ -93,7 +90,7 @@ def tensor_entries(
         kept[_base(storage)] = max(storage.nbytes, kept.get(_base(storage), 0))
     originals = {
         _base(copy): users[_base(group[0])][0][0].visit.path
-        for group in (identical_storages(compacted, progress) if copies else ())
+        for group in (identical_storages(compacted) if copies else ())
         for copy in group[1:]
     }
     entries: list[ByteEntry] = []

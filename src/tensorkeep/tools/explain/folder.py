@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tensorkeep.core.gc import collector_paused
-from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, count_text, size_text, table
 from tensorkeep.errors import listing
 from tensorkeep.files import places
@@ -113,15 +112,15 @@ class FolderExplainReport(ExplainReport):
             yield from ("", Line("Checkpoints", "heading"), *table(rows, "<><<", _MOST_ROWS))
 
 
-def explain_folder(folder: Folder, options: ReadOptions, progress: Progress) -> FolderExplainReport:
+def explain_folder(folder: Folder, options: ReadOptions) -> FolderExplainReport:
     model, taken = shards.model_among(folder.names()), set[str]()
 
-    def explain_one(found: Found, _: Progress) -> _Explained:
+    def explain_one(found: Found) -> _Explained:
         assert found.document
         # Looking for equal tensors reads some, so it is done only for the folder's own model.
         is_model = found.path in ("", model)
         with collector_paused():
-            report = explain_document(found.document, progress, taken, copies=is_model)
+            report = explain_document(found.document, taken, copies=is_model)
         facts = found.nbytes, position_of(found), found.is_member, not why_not_in_place(found)
         return _Explained(found.path, replace(report, file=found.name), *facts, found.is_folder)
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensorkeep.analysis.classify import Used
-from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, Report, columns, share_text, size_text
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import printable
@@ -156,20 +155,18 @@ class ExplainReport(Report):
             yield from ("", Line(note, "faint"))
 
 
-def explain_live(obj: object, progress: Progress) -> ExplainReport:
+def explain_live(obj: object) -> ExplainReport:
     tree = capture(obj)
     pickled = write_pickle(tree)
     tree = with_arrays(tree)
     subject = _Subject(f"<{type(obj).__name__}>", "live", ZipFile(pickled).size)
     used = OptimizerState(tree).used
-    entries = accounting.tensor_entries(tree, used, progress)
+    entries = accounting.tensor_entries(tree, used)
     entries += accounting.pickle_entries(tree, used, len(pickled.data))
     return _report(subject, _with_container(entries, subject.nbytes), used, LiveFixes(), [])
 
 
-def explain_document(
-    document: Document, progress: Progress, taken: set[str], *, copies: bool = True
-) -> ExplainReport:
+def explain_document(document: Document, taken: set[str], *, copies: bool = True) -> ExplainReport:
     """Without `copies` it does not look for equal tensors, and so reads none.
 
     `taken` has the names of the files that the fixes of other checkpoints write.
@@ -177,7 +174,7 @@ def explain_document(
     held = open_held(document)
     tree: Node = held.tree
     used = OptimizerState(tree).used
-    entries = accounting.tensor_entries(tree, used, progress, copies)
+    entries = accounting.tensor_entries(tree, used, copies)
     if document.format.may_be_text:
         entries = accounting.rescaled(entries, document.file_bytes - document.structure_bytes)
     if document.format.holds_trees:  # or else its header is all container

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorkeep.analysis.classify import ArrayWeights, Counters, Use, classify
 from tensorkeep.analysis.quantized import QuantizedLayers
-from tensorkeep.core.progress import Meter, Progress
+from tensorkeep.core.progress import Meter
 from tensorkeep.core.report import Line, count_text, table
 from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.core.tensors.storage import MetaStorage, Storage
@@ -76,7 +76,7 @@ class _Request(NamedTuple):
     named: bool  # by a pattern, which outranks the dtype for all weights
 
 
-def cast(root: Node, rules: Rules, *, lua: bool = False, progress: Progress = False) -> Casting:
+def cast(root: Node, rules: Rules, *, lua: bool = False) -> Casting:
     """The tree on storages that convert as they are read. Views and ties stay what they were.
 
     The values are read once here, to refuse any that would overflow. A Torch7 layer computes in
@@ -99,7 +99,7 @@ def cast(root: Node, rules: Rules, *, lua: bool = False, progress: Progress = Fa
                 stuck += [paths[view] for view in group if view in requests.by_view]
             else:
                 targets.update(dict.fromkeys(group, dtype))
-    casts = _survey(targets, paths, progress)
+    casts = _survey(targets, paths)
     notes = list(requests.notes(targets, rules.default))
     if foreign := [paths[view] for view in targets if _needs_ml_dtypes(view, targets[view])]:
         notes.append(
@@ -235,14 +235,12 @@ def _versions(targets: dict[Tensor, DType]) -> dict[int, Tensor]:
     return versions
 
 
-def _survey(
-    targets: dict[Tensor, DType], paths: dict[Tensor, str], progress: Progress
-) -> list[Cast]:
+def _survey(targets: dict[Tensor, DType], paths: dict[Tensor, str]) -> list[Cast]:
     """Goes by views and not by storages, since what no view reaches may hold anything."""
     distinct = {view: unrepeated(view) for view in targets if not view.is_meta}
     stored = [views[0] for views, _ in distinct.values()]
     Workload({view.storage for view in stored}).spend(stored)
-    meter = Meter(progress, sum(view.nbytes for view in stored), "checking")
+    meter = Meter(sum(view.nbytes for view in stored), "checking")
     casts = []
     for view, dtype in targets.items():
         path, flushed = paths.get(view, ""), 0

@@ -7,10 +7,10 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-from tensorkeep.core.progress import Progress
+from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.errors import FormatError, TensorkeepError, UsageError, about
 from tensorkeep.files.folders import Folder
-from tensorkeep.files.places import Place, StorageOptions, name_of, path_of
+from tensorkeep.files.places import Place, StorageOptions, name_of, path_of, resolve
 from tensorkeep.files.sources import SliceSource, Source
 from tensorkeep.formats.document import ReadOptions
 from tensorkeep.frameworks.gate import Permissions
@@ -44,14 +44,14 @@ def verify(
     """
     if allow and not safe:
         raise UsageError("allow has no effect without safe", "Pass --safe, or safe=True, too")
-    options = ReadOptions(storage_options=storage_options)
-    with about(name_of(f)), closing(open_place(f, storage_options)) as opened:
+    f, options = resolve(f, storage_options), ReadOptions()
+    with reporting(progress), about(name_of(f)), closing(open_place(f)) as opened:
         if not safe:
-            return _check_for_damage(f, opened, finite, options, progress)
+            return _check_for_damage(f, opened, finite, options)
         search = HazardSearch(Permissions(allow, torch_list=False))
         search.start(opened)
         try:
-            report = _check_for_damage(f, opened, finite, options, progress)
+            report = _check_for_damage(f, opened, finite, options)
         except TensorkeepError as error:
             report = without_checkpoint(name_of(f))
             if not (search.hazards or (search.has_arrays and isinstance(error, FormatError))):
@@ -60,17 +60,17 @@ def verify(
 
 
 def _check_for_damage(
-    f: Place, opened: Source | Folder, finite: bool, options: ReadOptions, progress: Progress
+    f: Place, opened: Source | Folder, finite: bool, options: ReadOptions
 ) -> VerifyReport:
     new_audit = partial(Audit, finite, options)
     if isinstance(opened, Folder):
-        return verify_folder(opened, options, new_audit, progress)
+        return verify_folder(opened, options, new_audit)
     again: Callable[[], Place | Source] = lambda: f  # noqa: E731
     if path_of(f) is None:  # it may have to be opened twice, and a pipe gives its bytes once
         again = partial(SliceSource, opened, 0, opened.size)
         opened = SliceSource(opened, 0, opened.size)
-    audit = new_audit(progress)
+    audit = new_audit()
     if isinstance(content := audit.open(opened, again), Folder):
         with content:
-            return verify_folder(content, options, new_audit, progress)
+            return verify_folder(content, options, new_audit)
     return audit.finish(name_of(f), content)

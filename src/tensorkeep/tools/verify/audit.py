@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 from tensorkeep.analysis.damage import Damage, has_one_stream, is_padding
 from tensorkeep.analysis.statistics import measure
-from tensorkeep.core.progress import Progress
 from tensorkeep.core.report import Line, Report, columns, count_text, note_lines, size_text
 from tensorkeep.core.tree.copier import without_plain_lists
 from tensorkeep.core.tree.nodes import Table
@@ -116,10 +115,9 @@ class VerifyReport(Report):
 class Audit:
     """The check of one checkpoint."""
 
-    def __init__(self, finite: bool, options: ReadOptions, progress: Progress) -> None:
+    def __init__(self, finite: bool, options: ReadOptions) -> None:
         self._finite = finite
         self._options = options
-        self._progress = progress
         self._problems: list[Problem] = []
         self._refusals: list[CorruptError] = []  # of opening
         self._notes: list[str] = []
@@ -175,11 +173,11 @@ class Audit:
         self._is_recovered |= bool(recovery_marks(document))
         self._notes += doubt_notes(document)
 
-        damage = Damage([*table.by_storage(), *records.values()], self._progress)
+        damage = Damage([*table.by_storage(), *records.values()])
         views = [view for _, tensor in tensors for view in tensor.views() if not view.is_meta]
         reached = {view.storage for view in views}
         inexact = (t for _, t in tensors if self._finite and t.dtype.kind not in ("int", "bool"))
-        statistics = measure((t for t in inexact if not damage.of_tensor(t)), progress=False)
+        statistics = measure(t for t in inexact if not damage.of_tensor(t))
         for path, tensor in tensors:
             if cause := damage.of_tensor(tensor):
                 self._problems.append(Problem("tensor", prefix + path, cause))
@@ -271,12 +269,12 @@ class FolderVerifyReport(VerifyReport):
 
 
 def verify_folder(
-    folder: Folder, options: ReadOptions, new_audit: Callable[[Progress], Audit], progress: Progress
+    folder: Folder, options: ReadOptions, new_audit: Callable[[], Audit]
 ) -> FolderVerifyReport:
-    def check(found: Found, part: Progress) -> VerifyReport | Literal[True] | None:
-        return _check_file(found, new_audit(part))
+    def check(found: Found) -> VerifyReport | Literal[True] | None:
+        return _check_file(found, new_audit())
 
-    survey = each_checkpoint(folder, options, check, progress, every_file=True)
+    survey = each_checkpoint(folder, options, check, every_file=True)
     reports = [each for each in survey.results if each is not True]
     intact = len(survey.results) - len(reports)  # other files, by their archive's checksums
     reports += [_failed(each.name, each.error) for each in survey.failures]

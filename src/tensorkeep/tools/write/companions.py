@@ -11,7 +11,6 @@ from typing import Any
 from tensorkeep.errors import CorruptError, UsageError, listing
 from tensorkeep.files import places
 from tensorkeep.files.folders import Folder
-from tensorkeep.files.places import StorageOptions
 
 _CONFIG = "config.json"
 _CONFIGS = (_CONFIG, "adapter_config.json")
@@ -47,8 +46,8 @@ def changed_by(companions: dict[str, bytes], folder: Folder | None, force: bool)
     return names
 
 
-def write_companion(folder: str, name: str, content: bytes, options: StorageOptions) -> None:
-    with places.open_sink(places.child(folder, name), storage_options=options) as sink:
+def write_companion(folder: str, name: str, content: bytes) -> None:
+    with places.open_sink(places.child(folder, name)) as sink:
         sink.write(memoryview(content))
 
 

@@ -77,7 +77,8 @@ class Conversion:
 
     def _for_safetensors(self, tensors: dict[str, AnyTensor]) -> dict[str, Tensor]:
         carried: dict[str, Tensor] = {}
-        densifier, dense, lost = Densifier(), [], []
+        lost: list[str] = []
+        densifier, dense = Densifier(), []
         for name, tensor in tensors.items():
             if isinstance(tensor, Composite) and tensor.layout != "nested":
                 reason = why_not(name, tensor.parts["values"])

@@ -12,12 +12,12 @@ from tensorkeep.core.tensors.storage import CHUNK
 from tensorkeep.errors import UsageError
 from tensorkeep.files import places
 from tensorkeep.files.access import ANYONE, mode_for_copy
-from tensorkeep.files.places import Place, StorageOptions
+from tensorkeep.files.places import Place
 from tensorkeep.files.sinks import FileSink, Sink, StreamSink
 from tensorkeep.files.versions import ABSENT
 from tensorkeep.formats.catalog import SAFETENSORS, ZIP, Format
 from tensorkeep.formats.document import Codec, Document
-from tensorkeep.interop.archives.paths import archive_above
+from tensorkeep.interop.archives.paths import refuse_inside_archive
 from tensorkeep.interop.compression import codec_named_in
 from tensorkeep.tools.write.draft import Draft
 
@@ -30,12 +30,12 @@ class Written(NamedTuple):
 class Destination:
     """Make it before the source is opened: what is there then is all that it will replace."""
 
-    def __init__(self, place: Place, storage_options: StorageOptions = None) -> None:
-        self.place, self.storage_options = place, storage_options
+    def __init__(self, place: Place) -> None:
+        self.place = place
         self.name = places.name_of(place)
         self.codec = codec_named_in(self.name)
         path = places.path_of(place)
-        self._seen = None if path is None else places.version_of(path, storage_options)
+        self._seen = None if path is None else places.version_of(path)
 
     @property
     def format(self) -> Format | None:
@@ -46,17 +46,17 @@ class Destination:
     def is_part_of(self, src: Place, document: Document) -> bool:
         files = [source.path for source in document.sources if source.path]
         files += [document.archive] if document.archive else []
-        same = (places.same_file(file, self.place, self.storage_options) for file in [src, *files])
+        same = (places.same_file(file, self.place) for file in [src, *files])
         return any(same)
 
     def require_free(self, force: bool) -> None:
         if (path := places.path_of(self.place)) is None:
             return
-        if places.is_remote(path) and (archive := archive_above(path, self.storage_options)):
-            raise UsageError(f"it is inside {archive}", "Write it elsewhere", file=self.name)
-        if places.open_folder(path, self.storage_options):
+        if places.is_remote(path):
+            refuse_inside_archive(path)
+        if places.open_folder(path):
             raise UsageError("it is a folder", "Name the file to write", file=self.name)
-        if not force and places.exists(path, self.storage_options):
+        if not force and places.exists(path):
             advice = "Choose another name. With --force, what it holds now is lost"
             raise UsageError("a file of this name exists already", advice, file=self.name)
 
@@ -76,17 +76,16 @@ class Destination:
         with places.open_sink(
             self.place,
             durable=True,
-            storage_options=self.storage_options,
             expected=self._seen,
             widest_mode=ANYONE if replaces else self._widest_mode(sources),
             replaces=replaces,
         ) as sink:
             if isinstance(sink, FileSink) and not self.codec:
                 size, sink.will_be_read = draft.file.size, True
-                with meter.part(size) as progress:
-                    draft.file.write(sink, progress)
-                with meter.part(size) as progress:
-                    draft.check(sink.read_back(), progress)
+                with meter.part(size):
+                    draft.file.write(sink)
+                with meter.part(size):
+                    draft.check(sink.read_back())
             else:
                 size = _write_through_a_file(draft, sink, meter, self.codec)
             if last_use:
@@ -108,11 +107,11 @@ def _write_through_a_file(draft: Draft, sink: Sink, meter: Meter, codec: Codec |
         with (
             open(path, "wb") as file,
             StreamSink(file) as staged,
-            meter.part(draft.file.size) as progress,
+            meter.part(draft.file.size),
         ):
-            draft.file.write(staged, progress)
-        with meter.part(draft.file.size) as progress:
-            draft.check(path, progress)
+            draft.file.write(staged)
+        with meter.part(draft.file.size):
+            draft.check(path)
         compressor, size = codec.compressor() if codec else None, 0
         if not compressor:
             sink.expect(draft.file.size)

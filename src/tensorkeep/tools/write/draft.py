@@ -6,7 +6,6 @@ from contextlib import closing
 
 from tensorkeep.core.compaction import compact
 from tensorkeep.core.gc import collector_paused
-from tensorkeep.core.progress import Progress
 from tensorkeep.core.tensors.dtypes import UINT8
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Node
@@ -27,25 +26,23 @@ class Draft:
         self.expected = tree if untied is None else untied  # so the check covers compaction too
         self._same_sharing = format.holds_ties and untied is None
 
-    def check(self, file: str | Source, progress: Progress) -> None:
+    def check(self, file: str | Source) -> None:
         """Read the written file back, and raise unless it holds what it should."""
-        if fault := self._fault(file, progress):
+        if fault := self._fault(file):
             raise UnsavableError(
                 f"the new file does not read back as it should ({fault}), so it was discarded "
                 "and nothing has changed",
                 "Please report this",
             )
 
-    def _fault(self, file: str | Source, progress: Progress) -> str | None:
+    def _fault(self, file: str | Source) -> str | None:
         try:
             written = open_document(file)
         except TensorkeepError as error:
             return error.cause
         with closing(written):
             try:
-                found = compare_trees(
-                    self.expected, written.tree, progress, just_copied=True
-                ).differences
+                found = compare_trees(self.expected, written.tree, just_copied=True).differences
             except CorruptError as error:
                 if error.file != written.name:
                     raise

@@ -103,7 +103,7 @@ def prepare_destination(
         )
     destination.require_free(force or in_place)
     if in_place:
-        destination.codec, destination.replaces_source = document.codec, True
+        destination.codec = document.codec
 
 
 def is_several_files(document: Document) -> bool:

@@ -18,7 +18,6 @@ from typing import NamedTuple
 
 from tensorkeep.errors import UsageError
 from tensorkeep.files import places, system
-from tensorkeep.files.places import StorageOptions
 from tensorkeep.files.temporary import locked
 from tensorkeep.files.versions import ABSENT, Version, superseded
 from tensorkeep.tools.write.destination import Destination
@@ -59,19 +58,19 @@ class ShardSet:
     Make it before the source is opened: what is there then is all that it will replace.
     """
 
-    def __init__(self, folder: str, name: str, storage_options: StorageOptions) -> None:
-        self._folder, self._single, self._options = folder, name, storage_options
+    def __init__(self, folder: str, name: str) -> None:
+        self._folder, self._single = folder, name
         self._index = f"{name}.index.json"
         self._stem, self._suffix = os.path.splitext(name)
         self._shard_name = re.compile(
             rf"{re.escape(self._stem)}-\d{{5,}}-of-\d{{5,}}(\.\d+)?{re.escape(self._suffix)}"
         )
-        self._alone = Destination(self._at(name), storage_options)
+        self._alone = Destination(self._at(name))
         self._seen = self._versions()
 
     def existing(self) -> list[str]:
         """Its files that are there now, in the order in which a loader looks for them."""
-        folder = places.open_folder(self._folder, self._options)
+        folder = places.open_folder(self._folder)
         names = folder.names() if folder else []
         heads = [name for name in (self._single, self._index) if name in names]
         return heads + [name for name in names if self._shard_name.fullmatch(name)]
@@ -97,7 +96,7 @@ class ShardSet:
         names = next(choice for choice in choices if set(old).isdisjoint(choice))
 
         def write(number: int) -> None:
-            shards[number].write(Destination(self._at(names[number]), self._options), replaced)
+            shards[number].write(Destination(self._at(names[number])), replaced)
             if number == len(shards) - 1:
                 self._require_unchanged()
 
@@ -136,13 +135,11 @@ class ShardSet:
                 create(number)
             at = self._at(self._index)
             like = [] if places.is_remote(at) else [self._at(names[0])]
-            with places.open_sink(
-                at, durable=True, storage_options=self._options, replaces=like
-            ) as sink:
+            with places.open_sink(at, durable=True, replaces=like) as sink:
                 sink.write(memoryview(index))
                 may_have_switched = True
             if self._single in stale:  # loaders prefer it to an index, so its removal is the switch
-                places.remove(self._at(self._single), self._options)
+                places.remove(self._at(self._single))
         except BaseException:
             with suppress(OSError):  # if there is no telling which set is in use, both stay
                 now = self._stored_index() if may_have_switched else before
@@ -155,18 +152,18 @@ class ShardSet:
         self._discard(stale)
 
     def _versions(self) -> dict[str, Version | None]:
-        return {name: places.version_of(self._at(name), self._options) for name in self.existing()}
+        return {name: places.version_of(self._at(name)) for name in self.existing()}
 
     def _require_unchanged(self) -> None:
         """Another library's save takes no lock."""
         for name in {self._single, self._index, *self._seen}:
-            now = places.version_of(self._at(name), self._options)
+            now = places.version_of(self._at(name))
             if now not in (None, self._seen.get(name, ABSENT)):
                 raise superseded(places.name_of(self._at(name)))
 
     def _stored_index(self) -> bytes | None:
         try:
-            with closing(places.open_source(self._at(self._index), self._options)) as source:
+            with closing(places.open_source(self._at(self._index))) as source:
                 return source.read(0, source.size)
         except FileNotFoundError:
             return None
@@ -174,7 +171,7 @@ class ShardSet:
     def _discard(self, names: Iterable[str]) -> None:
         for name in names:
             with suppress(OSError):  # the next conversion to this place clears it away
-                places.remove(self._at(name), self._options)
+                places.remove(self._at(name))
 
     def _names(self, count: int, tag: str) -> list[str]:
         return [

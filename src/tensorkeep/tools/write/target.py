@@ -10,7 +10,7 @@ from functools import partial
 from tensorkeep.core.progress import Meter
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.files import places, system
-from tensorkeep.files.places import Place, StorageOptions
+from tensorkeep.files.places import Place
 from tensorkeep.formats.catalog import SAFETENSORS, ZIP, Format
 from tensorkeep.tools.write import companions
 from tensorkeep.tools.write.destination import Destination, Written
@@ -22,14 +22,13 @@ _NAMES_IN_A_FOLDER = {SAFETENSORS: "model.safetensors", ZIP: "pytorch_model.bin"
 
 
 class Target:
-    def __init__(self, dst: Place, to: str | None, sharded: bool, options: StorageOptions) -> None:
-        self._file = Destination(dst, options)
-        self._options = options
+    def __init__(self, dst: Place, to: str | None, sharded: bool) -> None:
+        self._file = Destination(dst)
         path = places.path_of(dst)
         is_folder = path is not None and bool(
             path.endswith(("/", os.sep))
             or (sharded and not self._file.format)
-            or places.open_folder(path, options)
+            or places.open_folder(path)
         )
         self.format = self._chosen_format(to, is_folder)
         self._folder: str | None = None
@@ -42,7 +41,7 @@ class Target:
             cause = "shards need a path or URL, and cannot be compressed"
             raise UsageError(cause, file=self._file.name)
         if self._folder is not None:
-            self._shards = ShardSet(self._folder, self._name, options)
+            self._shards = ShardSet(self._folder, self._name)
 
     @property
     def name(self) -> str:
@@ -91,22 +90,22 @@ class Target:
         """Whether the source is the folder or its safetensors, so that both hold one model."""
         assert self._folder is not None
         own = (self._folder, places.child(self._folder, self._rival() or ""))
-        return any(places.same_file(src, each, self._options) for each in own)
+        return any(places.same_file(src, each) for each in own)
 
     def _rival(self) -> str | None:
         """The safetensors in a folder that is to get a `.bin` file."""
         if self._folder is None or self._name != _NAMES_IN_A_FOLDER[ZIP]:
             return None
-        shards = ShardSet(self._folder, _NAMES_IN_A_FOLDER[SAFETENSORS], self._options)
+        shards = ShardSet(self._folder, _NAMES_IN_A_FOLDER[SAFETENSORS])
         return next(iter(shards.existing()), None)
 
     def carry_companions(self, src: Place, dtype: str | None, force: bool) -> list[str]:
         """If both are folders, have `write` copy what a model needs beside its weights."""
-        source = places.open_folder(src, self._options)
+        source = places.open_folder(src)
         if source is None or self._folder is None:
             return []
         found = companions.read_companions(source, dtype)
-        names = companions.changed_by(found, places.open_folder(self._folder, self._options), force)
+        names = companions.changed_by(found, places.open_folder(self._folder), force)
         self._companions = {name: found[name] for name in names}
         return names
 
@@ -130,10 +129,10 @@ class Target:
             destination.write([draft], meter, done, sources, replaces)
 
         shards = [Shard(_sizes(draft, len(drafts)), partial(write, draft)) for draft in drafts]
-        with _made(self._folder, self._options):
+        with _made(self._folder):
             names = self._shards.replace(shards)
             for name, content in self._companions.items():
-                companions.write_companion(self._folder, name, content, self._options)
+                companions.write_companion(self._folder, name, content)
         files = [places.name_of(places.child(self._folder, name)) for name in names]
         return Written(files, sum(draft.file.size for draft in drafts))
 
@@ -143,14 +142,14 @@ def _sizes(draft: Draft, count: int) -> dict[str, int]:
 
 
 @contextmanager
-def _made(folder: str, options: StorageOptions) -> Iterator[None]:
+def _made(folder: str) -> Iterator[None]:
     """Make `folder`. After a failure, take away what was made and is still empty."""
     missing, path = [], os.path.abspath(folder)
     while not places.is_remote(folder) and not os.path.exists(path):
         missing.append(path)
         path = os.path.dirname(path)
     try:
-        places.make_folder(folder, options)
+        places.make_folder(folder)
         yield
     except BaseException:
         for path in missing:

@@ -23,7 +23,7 @@ from tensorkeep.errors import (
     listing,
     printable,
 )
-from tensorkeep.files.places import Path, StorageOptions, name_of
+from tensorkeep.files.places import Path, StorageOptions, name_of, resolve
 from tensorkeep.frameworks.torch.accelerators import full_tensor
 from tensorkeep.training import OWN_KEY
 from tensorkeep.training.background import Background, Termination
@@ -79,8 +79,8 @@ class Checkpointer:
     ) -> None:
         self._retention = Retention(keep_last, keep_best, metric, mode)
         self._ranks = Ranks()
-        self._stores = Stores(self._ranks, allow, storage_options)
-        self._directory = RunDirectory(directory, storage_options, self._stores.for_suffix)
+        self._stores = Stores(self._ranks, allow)
+        self._directory = RunDirectory(resolve(directory, storage_options), self._stores.for_suffix)
         self._housekeeping = Housekeeping(self._directory, self._retention)
         self._base = FrozenBase(self._ranks) if trainable_only else None
         self._in_background = background

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from tensorkeep.errors import TensorkeepError, UsageError, listing, printable
 from tensorkeep.files import places, system, urls
-from tensorkeep.files.places import Path, StorageOptions
+from tensorkeep.files.places import Path
 from tensorkeep.formats.opening import open_source
 from tensorkeep.interop.archives import paths
 from tensorkeep.training.stores.base import CheckpointStore, Header, Rollbacks, checked_rollbacks
@@ -105,7 +105,6 @@ class RunDirectory:
     def __init__(
         self,
         directory: Path,
-        storage_options: StorageOptions,
         store_for: Callable[[str], CheckpointStore],
     ) -> None:
         path = places.path_of(directory)
@@ -116,7 +115,6 @@ class RunDirectory:
             path = urls.join(path, "")
         self.directory = path if self._is_remote else os.path.abspath(path)
         self.name = places.name_of(self.directory)
-        self._options = storage_options
         self._store_for = store_for  # by suffix
         self._known: dict[str, SavedCheckpoint] = {}
         self._records: dict[str, Rollbacks | None] = {}  # None for one that is damaged
@@ -126,7 +124,7 @@ class RunDirectory:
 
     def make(self) -> None:
         if self._is_remote:
-            places.make_folder(self.directory, self._options)
+            places.make_folder(self.directory)
         elif paths.leads_into_archive(self.directory):
             raise UsageError(
                 f"{self.name} is a file or inside of one, so it can only be restored from",
@@ -168,7 +166,7 @@ class RunDirectory:
             news = {name: count for name, count in news.items() if count > record.get(name, 0)}
         if news:
             path = places.child(self.directory, f"rollback-{secrets.token_hex(8)}.json")
-            with places.open_sink(path, durable=True, storage_options=self._options) as sink:
+            with places.open_sink(path, durable=True) as sink:
                 sink.write(memoryview(json.dumps(news).encode()))
 
     def _scan(self, afresh: bool) -> list[SavedCheckpoint]:
@@ -190,7 +188,7 @@ class RunDirectory:
     def _listing(self) -> tuple[list[str], bool]:
         """The names in it, and whether it is a folder of the local file system."""
         if self._is_remote or paths.leads_into_archive(self.directory):
-            if (folder := paths.open_folder(self.directory, self._options)) is not None:
+            if (folder := paths.open_folder(self.directory)) is not None:
                 with folder:
                     return folder.names(), False
             if self._is_remote:
@@ -202,7 +200,7 @@ class RunDirectory:
             return [], True
 
     def _read_record(self, name: str) -> Rollbacks | None:
-        with closing(open_source(places.child(self.directory, name), self._options)) as file:
+        with closing(open_source(places.child(self.directory, name))) as file:
             try:
                 return checked_rollbacks(json.loads(file.read(0, file.size)))
             except (TensorkeepError, TypeError, ValueError, OverflowError, RecursionError):

@@ -13,8 +13,8 @@ from torch.nn import Module
 from tensorkeep.core.tree.selection import Patterns
 from tensorkeep.distributed.in_place import dtype_of
 from tensorkeep.errors import CorruptError, MismatchError, UnsafeError, UsageError, listing
-from tensorkeep.files.places import Place, StorageOptions
-from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.files.places import Place, StorageOptions, resolve
+from tensorkeep.formats.document import Document
 from tensorkeep.formats.opening import open_document
 from tensorkeep.training.model.dry_run import DryRun, Write, call_leniently, parameters_and_buffers
 from tensorkeep.training.model.saved_state import SavedState
@@ -58,7 +58,7 @@ def load_into(
     )
     if isinstance(f, Mapping | Module) or hasattr(f, "pickled"):
         return loading.run(f, key)
-    with open_document(f, ReadOptions(storage_options=storage_options)) as document:
+    with open_document(resolve(f, storage_options)) as document:
         document.verify_files()
         try:
             return loading.run(document.tree, key, document)

@@ -12,7 +12,6 @@ from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.core.tree.paths import paths_by_storage
 from tensorkeep.errors import FormatError, MismatchError, UsageError, listing
-from tensorkeep.files.places import StorageOptions
 from tensorkeep.formats.document import Document
 from tensorkeep.training import OWN_KEY
 from tensorkeep.training.background import Snapshots
@@ -101,10 +100,9 @@ class CheckpointStore(ABC):
 
     suffix: str  # of its checkpoints' names
 
-    def __init__(self, ranks: Ranks, allow: Any, storage_options: StorageOptions) -> None:
+    def __init__(self, ranks: Ranks, allow: Any) -> None:
         self._ranks = ranks
         self._allow = allow
-        self._options = storage_options
         self._snapshots = Snapshots()
 
     @abstractmethod

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.errors import FormatError, TensorkeepError
-from tensorkeep.files.places import StorageOptions, open_sink, remove
+from tensorkeep.files.places import open_sink, remove
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.opening import open_document
 from tensorkeep.formats.zip.writer import ZipFile
@@ -41,7 +41,7 @@ class FileStore(CheckpointStore):
             found = NonFinite.among((name, tree[name]) for name in weights)
             tree[OWN_KEY]["non_finite"] = found.count
             file = ZipFile.of(tree)
-            with open_sink(path, durable=True, storage_options=self._options) as sink:
+            with open_sink(path, durable=True) as sink:
                 file.write(sink)
             return found
 
@@ -52,7 +52,7 @@ class FileStore(CheckpointStore):
             return Header.of(document.tree)
 
     def salvaged_header(self, path: str) -> Header | None:
-        options = ReadOptions(salvage=True, storage_options=self._options)
+        options = ReadOptions(salvage=True)
         with suppress(TensorkeepError), open_document(path, options) as document:
             return Header.of(document.tree)
         return None
@@ -68,10 +68,10 @@ class FileStore(CheckpointStore):
                 storage.verify()
 
     def delete(self, path: str) -> None:
-        remove(path, self._options)
+        remove(path)
 
     def _open(self, path: str) -> Document:
-        return open_document(path, ReadOptions(storage_options=self._options))
+        return open_document(path, ReadOptions())
 
     def _stored(
         self, path: str, document: Document, objects: Mapping[str, Any], strict: bool
@@ -85,19 +85,16 @@ class FileStore(CheckpointStore):
 
 
 class Stores:
-    def __init__(self, ranks: Ranks, allow: Any, storage_options: StorageOptions) -> None:
+    def __init__(self, ranks: Ranks, allow: Any) -> None:
         self._ranks = ranks
         self._allow = allow
-        self._options = storage_options
-        self._made: dict[str, CheckpointStore] = {
-            FileStore.suffix: FileStore(ranks, allow, storage_options)
-        }
+        self._made: dict[str, CheckpointStore] = {FileStore.suffix: FileStore(ranks, allow)}
 
     def for_suffix(self, suffix: str) -> CheckpointStore:
         if suffix not in self._made:
             from tensorkeep.training.stores.sharded import ShardedStore
 
-            self._made[suffix] = ShardedStore(self._ranks, self._allow, self._options)
+            self._made[suffix] = ShardedStore(self._ranks, self._allow)
         return self._made[suffix]
 
     def for_writing(self) -> CheckpointStore:

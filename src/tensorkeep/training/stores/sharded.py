@@ -38,7 +38,6 @@ from tensorkeep.errors import (
 )
 from tensorkeep.files import places
 from tensorkeep.files.folders import Folder
-from tensorkeep.files.places import StorageOptions
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.frameworks.gate import Trust
 from tensorkeep.frameworks.torch import to_torch
@@ -93,24 +92,24 @@ class ShardedStore(CheckpointStore):
 
     def header(self, path: str) -> Header | None:
         own = {f"{OWN_KEY}.{field}": field for field in OWN_FIELDS}
-        values = _read_values(path, self._options, ["step", "metrics", *own])
+        values = _read_values(path, ["step", "metrics", *own])
         values[OWN_KEY] = {field: values[name] for name, field in own.items() if name in values}
         with about(places.name_of(path)):
             return Header.of(values)
 
     def shares(self, path: str, count: int) -> list[Any]:
-        return _shares(path, self._options, count)
+        return _shares(path, count)
 
     def verify_share(self, path: str, share: Any) -> None:
-        _verify(path, self._options, share)
+        _verify(path, share)
 
     def delete(self, path: str) -> None:
         # The index first, so that no part passes for the whole.
-        places.remove(places.child(path, METADATA), self._options)
-        places.remove(path, self._options, folder=True)
+        places.remove(places.child(path, METADATA))
+        places.remove(path, folder=True)
 
     def _open(self, path: str) -> Document:
-        folder = existing_folder(path, self._options)
+        folder = existing_folder(path)
         with about(folder.name), ExitStack() as on_failure:
             document, _ = read_flat(folder, folder.names(), ReadOptions())
             on_failure.enter_context(document)
@@ -138,7 +137,7 @@ class ShardedStore(CheckpointStore):
             if name in sharded or isinstance(owner, torch.nn.Module | torch.optim.Optimizer)
         }
         saved = {name: filled(outlines[name], tree) for name in templates}
-        reader = Reader(path, storage_options=self._options)
+        reader = Reader(path)
         entries = tree | read_shards(reader, tree, templates, saved)
         states = {name: filled(outline, entries) for name, outline in outlines.items()}
         notes = states.pop(OWN_KEY, None)
@@ -191,7 +190,7 @@ class ShardedStore(CheckpointStore):
         own = NonFinite.among(planner.copies_of(weights))
         found = NonFinite.joined(self._ranks.gather_in_background(own))
         planner.set_value(f"{OWN_KEY}.non_finite", found.count)
-        writer, group = Writer(path, storage_options=self._options), self._ranks.storage_group
+        writer, group = Writer(path), self._ranks.storage_group
         try:
             save({}, storage_writer=writer, planner=planner, process_group=group)
         except CheckpointException as wrapped:
@@ -246,9 +245,9 @@ def _outlines(tree: dict[str, Node], rank: int) -> tuple[int, dict[str, Node]]:
         raise CorruptError(f"its record of the ranks is damaged ({error!r:.200})") from None
 
 
-def _read_values(path: str, options: StorageOptions, names: Iterable[str]) -> dict[str, Any]:
+def _read_values(path: str, names: Iterable[str]) -> dict[str, Any]:
     """The plain values that it has of these."""
-    with _folder(path, options) as folder:
+    with _folder(path) as folder:
         entries = _index(folder).entries
         wanted = {name: entry for name in names if isinstance(entry := entries.get(name), Extent)}
         values = {}
@@ -259,13 +258,13 @@ def _read_values(path: str, options: StorageOptions, names: Iterable[str]) -> di
         return values
 
 
-def _shares(path: str, options: StorageOptions, count: int) -> list[Share]:
+def _shares(path: str, count: int) -> list[Share]:
     """Check the index, and divide all that it lists, so that no other rank needs to read it.
 
     Shares follow the files, so a rank gets about its own file where all wrote equally much. What
     one rank wrote for all, as under DDP, is spread over all.
     """
-    with _folder(path, options) as folder:
+    with _folder(path) as folder:
         index = _index(folder)
         check_apart(index.extents())
         listed: Share = []
@@ -281,9 +280,9 @@ def _shares(path: str, options: StorageOptions, count: int) -> list[Share]:
     return equal_shares({item: item[0].length for item in listed}, count)
 
 
-def _verify(path: str, options: StorageOptions, share: Share) -> None:
+def _verify(path: str, share: Share) -> None:
     extents = [extent for extent, _ in share]
-    with _folder(path, options) as folder, closing(DataFiles(folder, extents, 0)) as files:
+    with _folder(path) as folder, closing(DataFiles(folder, extents, 0)) as files:
         for extent, name in share:
             with naming_damage(name, extent):
                 if extent.crc is not None:
@@ -294,8 +293,8 @@ def _verify(path: str, options: StorageOptions, share: Share) -> None:
 
 
 @contextmanager
-def _folder(path: str, options: StorageOptions) -> Iterator[Folder]:
-    folder = existing_folder(path, options)
+def _folder(path: str) -> Iterator[Folder]:
+    folder = existing_folder(path)
     with about(folder.name):
         yield folder
 
