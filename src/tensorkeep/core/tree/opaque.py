@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 from tensorkeep.core.tree.children import Slot, boxed_slot, contents_slot, flatten_module
@@ -101,7 +101,8 @@ class Opaque(Inert):
             entries[at] = (key, value)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._members("what it iterates over"))
+        members: Iterator[Any] = iter(self._members("what it iterates over"))
+        return members
 
     def __len__(self) -> int:
         return len(self._members("its length"))
@@ -235,7 +236,7 @@ class Opaque(Inert):
             return call.name.endswith(("ModuleDict", "ParameterDict"))
         return bool(call.entries or contents_slot(call))
 
-    def _members(self, question: str) -> Collection[Any]:
+    def _members(self, question: str) -> Any:
         """Its items or its keys, if it is known to be a container."""
         if (sequence := self._sequence()) is not None:
             return sequence

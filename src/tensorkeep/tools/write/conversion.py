@@ -77,7 +77,7 @@ class Conversion:
 
     def _for_safetensors(self, tensors: dict[str, AnyTensor]) -> dict[str, Tensor]:
         carried: dict[str, Tensor] = {}
-        lost: list[str] = []
+        lost: list[LeftOut] = []
         densifier, dense = Densifier(), []
         for name, tensor in tensors.items():
             if isinstance(tensor, Composite) and tensor.layout != "nested":
