@@ -10,7 +10,13 @@ from typing import NamedTuple
 
 from tensorkeep.archiving.coder import Coder, series_of, step_order
 from tensorkeep.archiving.decoding import Comparison, checksum_of, compare
-from tensorkeep.archiving.originals import GrowingFile, Original, Originals, remove_originals
+from tensorkeep.archiving.originals import (
+    CHANGED_SINCE,
+    GrowingFile,
+    Original,
+    Originals,
+    remove_originals,
+)
 from tensorkeep.archiving.pipeline import Pipeline
 from tensorkeep.archiving.staging import Staging
 from tensorkeep.archiving.streams import WORTH_OPENING, TensorFinder, divide
@@ -35,7 +41,6 @@ from tensorkeep.interop.archives.paths import open_place
 from tensorkeep.tools.write.destination import Destination
 
 _CHANGED = "it changed or vanished while it was read"
-_SPECIAL = "it is neither a file, a folder nor a symlink"
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,11 +58,12 @@ class ArchiveReport(Report):
     skipped: dict[str, str]
     """What is not in the archive, and why."""
     kept: list[str]
-    """Archived, but not removed as asked, because they have changed since."""
+    """Archived, but not removed as asked."""
+    why_kept: dict[str, str]
     backups: dict[str, str]
     """For each file that replaced another version, the name that the earlier one now has."""
     complete: bool
-    """Whether no file was skipped or kept for having changed."""
+    """Whether no file was kept, or skipped for having changed."""
     notes: list[str]
 
     def _lines(self) -> Iterator[str | Line]:
@@ -76,7 +82,7 @@ class ArchiveReport(Report):
         if self.removed:
             yield f"  Removed {count_text(len(self.removed), 'original')}."
         rows = [(name, f"not archived: {cause}") for name, cause in self.skipped.items()]
-        rows += [(name, "not removed: it has changed since it was archived") for name in self.kept]
+        rows += [(name, f"not removed: {cause}") for name, cause in self.why_kept.items()]
         rows += [(name, f"its earlier version is now {old}") for name, old in self.backups.items()]
         yield from table(rows, "<<")
         yield from note_lines(self.notes, "  ")
@@ -106,8 +112,10 @@ def archive(
         force: Replace `dst` if it exists. With `add`, keep no earlier versions instead.
     """
     folder, dst = resolve(folder, storage_options), resolve(dst, storage_options)
-    Destination(dst).require_free(force or add)
     staging = Staging(dst)
+    if not (force or add):
+        staging.refuse_to_replace()
+    Destination(dst).require_free(force or add)
     with reporting(progress), ExitStack() as stack:
         top = stack.enter_context(closing(open_place(folder)))
         _check_request(top, staging, add=add, remove=remove)
@@ -120,10 +128,10 @@ def archive(
         if old and not (additions.to_code or additions.to_list or remove or old.frames.healed):
             stored = _Stored(old.items, old.source.size, [], set())
         else:
-            with staging.writing(confirm=remove) as file:
+            with staging.writing(originals.widest_mode(staging.path), confirm=remove) as file:
                 stored = _store(file, originals, additions, old, meter)
         meter.advance(2 * sum(sizes))
-    removed, kept = _remove(originals, additions, stored) if remove else ([], [])
+    removed, kept = _remove(originals, additions, stored) if remove else ([], {})
     files = [item for item in stored.items.values() if item.is_file]
     return ArchiveReport(
         folder=top.name,
@@ -133,9 +141,9 @@ def archive(
         archive_bytes=stored.size,
         added=[name for name in additions.new_files if name not in stored.changed],
         removed=removed,
-        skipped=dict.fromkeys(stored.changed, _CHANGED)
-        | dict.fromkeys(originals.special, _SPECIAL),
-        kept=kept,
+        skipped=dict.fromkeys(stored.changed, _CHANGED) | originals.skipped,
+        kept=list(kept),
+        why_kept=kept,
         backups=additions.backups,
         complete=not (stored.changed or kept),
         notes=list(_notes(originals, old)),
@@ -208,14 +216,14 @@ def _unsound(fault: str) -> UnsavableError:
 
 def _remove(
     originals: Originals, additions: Additions, stored: _Stored
-) -> tuple[list[str], list[str]]:
-    """The names that were removed, and those that were kept for having changed."""
+) -> tuple[list[str], dict[str, str]]:
+    """The files that were removed, and those that were kept, with the reasons."""
     proven = stored.equal.union(additions.present)
-    removed = remove_originals(
-        each for name, each in originals.by_name.items() if name in proven or not each.item.size
-    )
+    proven.update(name for name, each in originals.by_name.items() if not each.item.size)
     files = {name for name, each in originals.by_name.items() if not each.item.is_folder}
-    return removed, sorted(files.difference(removed, stored.changed))
+    kept = dict.fromkeys(files.difference(proven, stored.changed), CHANGED_SINCE)
+    kept |= remove_originals(each for name, each in originals.by_name.items() if name in proven)
+    return sorted((files & proven).difference(kept)), dict(sorted(kept.items()))
 
 
 def _notes(originals: Originals, old: Contents | None) -> Iterator[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import posixpath
+import re
 import stat
 import threading
 import time
@@ -12,17 +13,26 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
+from tensorkeep.archiving.streams import is_cut_short
 from tensorkeep.archiving.tka.archive import TkaArchive
 from tensorkeep.archiving.tka.chunks import FileMap
 from tensorkeep.archiving.tka.contents import EXTRACT_THE_REST, Contents, Item
 from tensorkeep.errors import CorruptError, TensorkeepError, TruncatedError, about
 from tensorkeep.files import places, system
+from tensorkeep.files.access import ANYONE, mode_for_copy
 from tensorkeep.files.folders import Entry, Folder
 from tensorkeep.files.sinks import DescriptorSink, Sink
-from tensorkeep.files.sources import Source
-from tensorkeep.files.temporary import Temporary
+from tensorkeep.files.sources import FileSource, Source
+from tensorkeep.files.temporary import HIDDEN, Temporary
+from tensorkeep.files.versions import Version, local_version
 from tensorkeep.files.walk import walk
+from tensorkeep.formats.wrong_files import is_named_as_checkpoint
+
+CHANGED_SINCE = "it has changed since it was archived"
+_SPECIAL = "it is neither a file, a folder nor a symlink"
+_UNFINISHED = re.compile(r"\.(tmp|temp|part|partial|incomplete)(/|$)|(^|/)tmp-checkpoint-\d+/")
 
 
 class ChangedError(TensorkeepError):
@@ -137,10 +147,27 @@ class LocalOriginal(Original):
 
     def is_untouched(self) -> bool:
         """The time of the last change to its inode shows even a write whose time was set back."""
-        try:
-            return _stamp(os.lstat(self.path)) == _stamp(self._seen)
-        except (FileNotFoundError, NotADirectoryError):
-            return False
+        return local_version(self.path, follow_symlinks=False) == Version.of(self._seen)
+
+    def reason_to_stay(self) -> str | None:
+        """A writer on another machine shows only by the file's name and content."""
+        if _UNFINISHED.search(self.item.name):
+            return "its name says that it is still being saved"
+        if self.item.is_file and is_named_as_checkpoint(self.item.name):
+            with suppress(ChangedError), self.reading() as source:
+                if is_cut_short(source):
+                    return "it is empty or cut short, so it may still be being saved"
+        return None if self.is_untouched() else CHANGED_SINCE
+
+    def remove(self, *, after_a_link: bool) -> str | None:
+        """Gives the reason if it stays."""
+        seen = Version.of(self._seen)
+        if after_a_link:
+            seen = seen._replace(changed_ns=local_version(self.path).changed_ns)
+        if places.remove(self.path, expected=seen):
+            return None
+        is_same = local_version(self.path, follow_symlinks=False) == seen
+        return "a process has it open for writing" if is_same else CHANGED_SINCE
 
     def _look(self) -> None:
         seen = os.lstat(self.path)
@@ -196,7 +223,8 @@ class Originals:
     """All that is below a folder, or in an archive."""
 
     by_name: dict[str, Original] = field(default_factory=dict)
-    special: list[str] = field(default_factory=list)  # pipes, sockets and devices
+    skipped: dict[str, str] = field(default_factory=dict)  # with the reasons
+    paths: list[str] = field(default_factory=list)  # the local files and folders that it is from
 
     @classmethod
     def below(cls, folder: Folder | Source, archive_path: str | None) -> Originals:
@@ -215,6 +243,18 @@ class Originals:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
         return self.by_name[name].reading()
 
+    def widest_mode(self, archive_path: str | None) -> int:
+        """For an archive that nobody can read who could not read all of these."""
+        if not archive_path or places.is_remote(archive_path):
+            return ANYONE
+        mode, folder = ANYONE, Path(archive_path).resolve().parent
+        # A folder that is above the archive too shuts the same people out of both.
+        above = {each for top in self.paths[:1] for each in Path(top).resolve().parents}
+        for path in (*self.paths, *map(str, above.difference([folder], folder.parents))):
+            with suppress(FileNotFoundError):
+                mode &= mode_for_copy([path], str(folder))
+        return mode
+
     def close(self) -> None:
         for original in self.by_name.values():
             if isinstance(original, _Elsewhere) and original.source:
@@ -225,24 +265,32 @@ class Originals:
         waiting = [(top, "")]
         while waiting:
             folder, prefix = waiting.pop()
+            self.paths.append(folder)
             for name in _names_in(folder, may_be_gone=bool(prefix)):
                 path = os.path.join(folder, name)
-                if path in ours or Temporary.is_named_like(path):
+                if path in ours:
+                    continue
+                if f"{HIDDEN}-" in name and (Temporary.is_named_like(name) or os.path.isdir(path)):
+                    self.skipped[prefix + name] = "a save keeps it only while it runs"
                     continue
                 with suppress(FileNotFoundError):
                     item = (original := LocalOriginal(path, prefix + name)).item
                     if item.is_folder:
                         waiting.append((path, f"{item.name}/"))
+                    elif item.is_file:
+                        self.paths.append(path)
                     if item.is_folder or item.is_file or item.is_link:
                         self.by_name[item.name] = original
                     else:
-                        self.special.append(item.name)
+                        self.skipped[item.name] = _SPECIAL
 
     def _add_archived(self, source: Source) -> None:
         with about(source.name):
             archive = TkaArchive(Contents(source))
         if archive.damage:
             raise archive.damage
+        if isinstance(source, FileSource) and source.path:
+            self.paths.append(source.path)
         for name, item in archive.contents.items.items():
             self.by_name[name] = _Archived(archive, item)
 
@@ -253,7 +301,7 @@ class Originals:
             for entry in listed.entries:
                 name = posixpath.join(listed.path, entry.name)
                 if entry.kind == "other":
-                    self.special.append(name)
+                    self.skipped[name] = _SPECIAL
                 elif places.child(top.name, name) != places.name_of(archive_path or ""):
                     self.by_name[name] = original = _Elsewhere(listed.folder, entry, name)
                     if entry.kind == "file" and not entry.size:  # a web listing has no sizes
@@ -275,24 +323,21 @@ def _names_of(path: str) -> set[str]:
     return {os.path.realpath(path), os.path.join(os.path.realpath(folder), name)}
 
 
-def _stamp(seen: os.stat_result) -> tuple[int, ...]:
-    return seen.st_dev, seen.st_ino, seen.st_size, seen.st_mtime_ns, seen.st_ctime_ns
-
-
-def remove_originals(proven: Iterable[Original]) -> list[str]:
-    """Delete each that is still untouched, and then the folders left empty. Gives files' names."""
+def remove_originals(proven: Iterable[Original]) -> dict[str, str]:
+    """Delete files and then the folders left empty. Gives the files that stay, with the reasons."""
     local = [each for each in proven if isinstance(each, LocalOriginal)]
     # Removing one hard link touches the file, so all of its links are looked at first.
     links: dict[object, list[LocalOriginal]] = {}
     for original in local:
         if not original.item.is_folder:
             links.setdefault(original.identity or original, []).append(original)
-    removed = []
+    kept = {}
     for same_file in links.values():
-        for original in [each for each in same_file if each.is_untouched()]:
-            system.unlink(original.path)
-            removed.append(original.item.name)
+        reasons = {each: each.reason_to_stay() for each in same_file}
+        for number, (original, reason) in enumerate(reasons.items()):
+            if reason := reason or original.remove(after_a_link=number > 0):
+                kept[original.item.name] = reason
     for path in sorted((each.path for each in local if each.item.is_folder), reverse=True):
         with suppress(OSError):  # it is not empty
             system.remove_empty_folder(path)
-    return sorted(removed)
+    return kept

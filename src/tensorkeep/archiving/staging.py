@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, contextmanager
 
 from tensorkeep.archiving.decoding import checksum_of
 from tensorkeep.archiving.originals import GrowingFile
-from tensorkeep.archiving.tka.contents import Contents, open_contents
+from tensorkeep.archiving.tka.contents import Contents, is_archive, open_contents
 from tensorkeep.core.tensors.storage import CHUNK
 from tensorkeep.errors import UnsavableError, UsageError
 from tensorkeep.files import places, system
@@ -37,6 +37,14 @@ class Staging:
             return True
         return self.exists and not places.is_remote(self.path) and not os.path.isfile(self.path)
 
+    def refuse_to_replace(self) -> None:
+        """The archive that is there may be the only copy of its files."""
+        if self.path and self.exists and not self.is_stream:
+            with closing(places.open_source(self._place)) as source:
+                if is_archive(source):
+                    advice = "Add to it with --add, or choose another name"
+                    raise UsageError("this archive exists already", advice, file=self.name)
+
     @contextmanager
     def old_contents(self) -> Iterator[Contents]:
         """The archive that is there, locked against others who would add to it."""
@@ -52,10 +60,12 @@ class Staging:
             yield contents
 
     @contextmanager
-    def writing(self, *, confirm: bool) -> Iterator[GrowingFile]:
+    def writing(self, widest_mode: int, *, confirm: bool) -> Iterator[GrowingFile]:
         """What is written is committed durably. With `confirm`, an upload is fetched to compare."""
         with ExitStack() as scratch:
-            with places.open_sink(self._place, durable=True, expected=self._seen) as sink:
+            with places.open_sink(
+                self._place, durable=True, expected=self._seen, widest_mode=widest_mode
+            ) as sink:
                 if isinstance(sink, FileSink) and _is_readable(sink):
                     yield GrowingFile(sink, self.name)
                     return
@@ -74,7 +84,7 @@ class Staging:
             if (stored.size, checksum_of(stored)) != (draft.size, checksum_of(draft)):
                 raise UnsavableError(
                     "the store gives back other bytes than were sent, so no original was removed",
-                    "Archive the folder again, with --force",
+                    "Archive the folder again, under another name",
                     file=self.name,
                 )
 

@@ -20,7 +20,7 @@ from tensorkeep.archiving.tka.encoder import Layout
 from tensorkeep.core.limits import limits
 from tensorkeep.core.tensors.dtypes import UINT8, DType
 from tensorkeep.core.tree.paths import paths_by_storage
-from tensorkeep.errors import LimitError, TensorkeepError
+from tensorkeep.errors import LimitError, TensorkeepError, TruncatedError
 from tensorkeep.files.sources import SliceSource, Source
 from tensorkeep.files.stored import StoredRange
 from tensorkeep.formats import catalog
@@ -97,6 +97,17 @@ class TensorFinder:
             for chunk, extent in entry.shards.items() if isinstance(entry, Sharded) else ():
                 label = f"{'x'.join(map(str, chunk.offsets))}:{key}"
                 self._shards.setdefault(extent.file, []).append((label, extent))
+
+
+def is_cut_short(file: Source) -> bool:
+    """Whether a checkpoint is empty, or ends too early."""
+    if file.size and not codec_of(file.peek(0, 16)):
+        try:
+            with limits(**_LIMITS):
+                list(_tensors_in(_Structure(file, 0, file.size), ""))
+        except TensorkeepError as error:
+            return isinstance(error, TruncatedError)
+    return not file.size
 
 
 def _tensors_in(source: _Structure, prefix: str) -> Iterator[StoredTensor]:

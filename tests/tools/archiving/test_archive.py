@@ -325,3 +325,46 @@ def test_add_takes_a_log_that_grows_meanwhile(tmp_path, tka, out, monkeypatch):
     assert tk.archive(run, tka, add=True).complete
     tk.extract(tka, out)
     assert contents(out) == contents(run)
+
+
+def test_an_archive_that_exists_is_to_be_added_to(run, tka):
+    tk.archive(run, tka)
+    with pytest.raises(tk.UsageError, match="--add") as refusal:
+        tk.archive(run, tka)
+    assert "--force" not in str(refusal.value)
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="it does not tell what is open")
+def test_what_is_still_being_saved_is_archived_and_stays(run, tka, out):
+    step = run / "checkpoint-50"
+    unfinished = {
+        "empty.pt": b"",
+        "cut.pt": (step / "optimizer.pt").read_bytes()[:5000],
+        "cut.safetensors": (step / "model.safetensors").read_bytes()[:-1],
+        "last.ckpt.tmp": b"1",
+        "features.pt.partial-0bbfd16a-0.tmp": b"2",
+    }
+    for name, data in {**unfinished, ".tensorkeep-0bbfd16a-0.tmp": b"3", "done": b""}.items():
+        (run / name).write_bytes(data)
+    with (run / "log").open("w"):
+        report = tk.archive(run, tka, remove=True)
+    assert (report.kept, report.complete) == (sorted([*unfinished, "log"]), False)
+    assert sorted(os.listdir(run)) == [*report.skipped, *report.kept]
+    assert "open for writing" in report.why_kept["log"]
+    tk.extract(tka, out)
+    assert unfinished.items() <= contents(out).items()
+
+
+@on_posix
+@pytest.mark.parametrize("private", ["", "..", "checkpoint-50", "checkpoint-50/state.json"])
+def test_an_archive_is_no_more_readable_than_its_files(tmp_path, tka, private):
+    run = write_run(tmp_path / "home" / "run", steps=1)
+    (run / "checkpoint-50" / "model.safetensors").chmod(0o644)
+    tk.archive(run, tka)
+    assert tka.stat().st_mode == (run / "checkpoint-50" / "state.json").stat().st_mode
+    (run / "new").write_text("1")
+    (run / private).chmod(0o700)
+    tk.archive(run, tka, add=True)
+    tk.archive(run, fresh := tmp_path / "fresh.tka")
+    tk.archive(fresh, copy := tmp_path / "copy.tka")
+    assert [each.stat().st_mode & 0o777 for each in (tka, fresh, copy)] == [0o600] * 3
