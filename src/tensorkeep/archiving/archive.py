@@ -17,7 +17,6 @@ from tensorkeep.archiving.originals import (
     Originals,
     remove_originals,
 )
-from tensorkeep.archiving.pipeline import Pipeline
 from tensorkeep.archiving.staging import Staging
 from tensorkeep.archiving.streams import WORTH_OPENING, TensorFinder, divide
 from tensorkeep.archiving.tka.archive import TkaArchive, healed_text
@@ -35,6 +34,7 @@ from tensorkeep.core.report import (
 )
 from tensorkeep.errors import CorruptError, UnsavableError, UsageError, about, listing
 from tensorkeep.files.folders import Folder
+from tensorkeep.files.pipeline import Pipeline
 from tensorkeep.files.places import Path, Place, StorageOptions, resolve
 from tensorkeep.files.sources import Source
 from tensorkeep.interop.archives.paths import open_place

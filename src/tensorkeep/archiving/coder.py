@@ -14,18 +14,18 @@ from zlib_ng.zlib_ng import crc32
 
 from tensorkeep.archiving.decoding import CopyingReader, Recent, same_bytes
 from tensorkeep.archiving.originals import ChangedError, MappedOriginal, Original
-from tensorkeep.archiving.pipeline import Pipeline
 from tensorkeep.archiving.streams import TensorFinder, ValueStream, divide
-from tensorkeep.archiving.tka import encoder
 from tensorkeep.archiving.tka.chunks import DEEPEST, ChunkRef, FileMap, Link, pack_chunk
 from tensorkeep.archiving.tka.contents import Item, Writer
 from tensorkeep.archiving.tka.frames import FrameKind
 from tensorkeep.archiving.tka.parity import FrameReader
-from tensorkeep.archiving.tka.transforms import WIDTHS
 from tensorkeep.core.progress import Meter
 from tensorkeep.errors import CorruptError
+from tensorkeep.files.pipeline import Pipeline
 from tensorkeep.files.sources import Source
 from tensorkeep.tools.folders import in_natural_order, step_in
+from tensorkeep.values.coding import encoder
+from tensorkeep.values.coding.transforms import WIDTHS
 
 _NUMBER = re.compile(r"[0-9a-f]{16,}|[0-9]+(?:\.[0-9]+)?")  # a long one is some random name
 _StreamsOfFile = dict[int, ValueStream]  # by name and dtype

@@ -10,7 +10,6 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from tensorkeep.archiving.coder import series_of, step_order
-from tensorkeep.archiving.tka import encoder
 from tensorkeep.archiving.tka.contents import Item
 from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.core.tensors.storage import Storage
@@ -19,6 +18,7 @@ from tensorkeep.errors import TensorkeepError
 from tensorkeep.files.folders import Folder
 from tensorkeep.formats.document import Document
 from tensorkeep.formats.opening import open_document
+from tensorkeep.values.coding import encoder
 
 _FILES = 4  # that are sampled among the first of their series, and again among the later ones
 _SHARE_READ = 0.02  # of a small folder

@@ -16,7 +16,6 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorkeep.archiving.tka.chunks import CHUNK_ROW, MOST_OPEN, PIECE_ROW, ChunkRef, FileMap
-from tensorkeep.archiving.tka.encoder import Layout
 from tensorkeep.core.limits import limits
 from tensorkeep.core.tensors.dtypes import UINT8, DType
 from tensorkeep.core.tree.paths import paths_by_storage
@@ -28,6 +27,7 @@ from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.opening import open_content
 from tensorkeep.interop.compression import codec_of
 from tensorkeep.sharded.dcp_index import METADATA, Extent, Sharded, read_index
+from tensorkeep.values.coding.encoder import Layout
 
 WORTH_OPENING = 16 << 10  # bytes of a file
 # Reading a file's structure takes memory, so a file with more than this is kept as bytes.

@@ -136,7 +136,7 @@ def in_reading_order(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
         return
     axes = [axis for axis, count in enumerate(tensors[0].shape) if count != 1]
     orders = [sorted(axes, key=t.strides.__getitem__, reverse=True) for t in tensors]
-    pending = [[_permuted(tensor, orders[0]) for tensor in tensors]]
+    pending = [[permuted(tensor, orders[0]) for tensor in tensors]]
     agree = all(order == orders[0] for order in orders)
     while pending:
         tiles = pending.pop()
@@ -164,7 +164,7 @@ class Workload:
             limits.check_expansion(self._stored, self._spent, what, worst.storage.file)
 
 
-def _permuted(tensor: Tensor, order: list[int]) -> Tensor:
+def permuted(tensor: Tensor, order: list[int]) -> Tensor:
     shape, strides = (
         [numbers[axis] for axis in order] for numbers in (tensor.shape, tensor.strides)
     )

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorkeep.archiving.tka import frames, transforms
+from tensorkeep.archiving.tka import frames
 from tensorkeep.archiving.tka.chunks import CHUNK_ROW, PIECE_ROW, ChunkRef, Link, pack_chunk
 from tensorkeep.archiving.tka.contents import Item, Writer
 from tensorkeep.archiving.tka.frames import FrameKind
-from tensorkeep.archiving.tka.transforms import Method, Transform
 from tensorkeep.files.sinks import StreamSink
+from tensorkeep.values.coding import transforms
+from tensorkeep.values.coding.transforms import Method, Transform
 from tests.formats.tka.decoder import Decoder
 
 FIXTURE = Path(__file__).with_name("version-1.tka")

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorkeep as tk
-from tensorkeep.archiving.tka import encoder, transforms
-from tensorkeep.archiving.tka.frames import Fields
-from tensorkeep.archiving.tka.transforms import Transform
 from tensorkeep.core.tensors.dtypes import DTYPES
+from tensorkeep.values.coding import encoder, transforms
+from tensorkeep.values.coding.fields import Fields
+from tensorkeep.values.coding.transforms import Transform
 from tests.formats.tka import handmade, runs
 from tests.formats.tka.decoder import Decoder
 from tests.formats.tka.handmade import FIXTURE

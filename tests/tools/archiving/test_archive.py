@@ -12,9 +12,9 @@ import torch
 import tensorkeep as tk
 from tensorkeep.archiving import archive as archiving
 from tensorkeep.archiving import coder
-from tensorkeep.archiving.tka import encoder
 from tensorkeep.cli.main import main
 from tensorkeep.files import system
+from tensorkeep.values.coding import encoder
 from tests.formats.tka.decoder import Decoder
 from tests.formats.tka.runs import contents, snapshot, write_run
 from tests.support import run_python

@@ -15,24 +15,18 @@ import numpy as np
 from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
-from tensorkeep.archiving.tka.frames import (
-    HEAD_SIZE,
-    Fields,
-    FrameKind,
-    Span,
-    malformed,
-    needs_upgrade,
-)
+from tensorkeep.archiving.tka.frames import HEAD_SIZE, FrameKind, Span
 from tensorkeep.archiving.tka.parity import FrameReader
-from tensorkeep.archiving.tka.transforms import (
-    WIDTHS,
+from tensorkeep.errors import CorruptError, FormatError
+from tensorkeep.files.sources import Source
+from tensorkeep.values.coding.fields import Fields, malformed
+from tensorkeep.values.coding.transforms import (
     Method,
     Transform,
     compress,
+    method_of,
     read_values,
 )
-from tensorkeep.errors import CorruptError, FormatError
-from tensorkeep.files.sources import Source
 
 MOST_BYTES = 2 << 20  # of one chunk, decoded
 DEEPEST = 7  # so a chain has at most eight chunks
@@ -105,13 +99,9 @@ class ChunkReader:
 
 def _read_header(fields: Fields, ref: ChunkRef) -> tuple[Method, int, Link]:
     number, width, depth, fork, size, crc = fields.unpack(_HEADER)
-    if number > max(Method):
-        raise needs_upgrade(f"transform {number}")
-    if width not in WIDTHS or size % width:
-        raise malformed(f"a chunk of {size:,} bytes has transform {number} and width {width}")
+    method = method_of(number, width, size)
     if (size, crc) != (ref.size, ref.crc):
         raise malformed("it is not the chunk that was referred to")
-    method = Method(number)
     base = ChunkRef(*fields.unpack(_REFERENCE)) if method.has_base else None
     if base and not (depth and base.offset < ref.offset):
         raise malformed("a chunk's base does not come before it")

@@ -14,27 +14,20 @@ from zlib_ng.zlib_ng import crc32
 
 from tensorkeep.archiving.tka import frames
 from tensorkeep.archiving.tka.chunks import FileMap
-from tensorkeep.archiving.tka.frames import (
-    HEAD_SIZE,
-    Fields,
-    FrameKind,
-    Span,
-    malformed,
-    matches,
-    needs_upgrade,
-)
+from tensorkeep.archiving.tka.frames import HEAD_SIZE, FrameKind, Span, matches
 from tensorkeep.archiving.tka.parity import GROUP, SECTOR, FrameReader, Parity
-from tensorkeep.archiving.tka.transforms import (
-    compress,
-    declared_size,
-    decompress,
-)
 from tensorkeep.core import limits
 from tensorkeep.core.limits import Budget, Limits
 from tensorkeep.core.tensors.storage import CHUNK
 from tensorkeep.errors import CorruptError, FormatError, TruncatedError, UnsafeError
 from tensorkeep.files.sinks import Sink
 from tensorkeep.files.sources import Source
+from tensorkeep.values.coding.fields import Fields, malformed, needs_upgrade
+from tensorkeep.values.coding.transforms import (
+    compress,
+    declared_size,
+    decompress,
+)
 
 _ENTRY = struct.Struct("<IqIQQIHH")
 _COST_OF_AN_ENTRY = 8  # in objects

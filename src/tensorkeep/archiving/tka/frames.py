@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import struct
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from tensorkeep.errors import CorruptError, FormatError
 from tensorkeep.files.sources import Source
 
 SIGNATURE = b"\x89TKA\r\n\x1a\n"
@@ -47,33 +46,6 @@ class Head(NamedTuple):
     kind: int
     length: int  # of the body
     crc: int  # of the body
-
-
-class Fields:
-    """Takes a frame's body apart from front to back."""
-
-    def __init__(self, data: bytes | memoryview) -> None:
-        self.rest = memoryview(data)
-
-    def take(self, size: int) -> memoryview:
-        if size > len(self.rest):
-            raise malformed("it ends before its content does")
-        taken, self.rest = self.rest[:size], self.rest[size:]
-        return taken
-
-    def unpack(self, layout: struct.Struct) -> tuple[Any, ...]:
-        return layout.unpack(self.take(layout.size))
-
-
-def malformed(fault: str) -> CorruptError:
-    """For what has the right checksum, and so was written wrong."""
-    return CorruptError(f"a frame of the archive is malformed: {fault}")
-
-
-def needs_upgrade(unknown: str) -> FormatError:
-    """For what has the right checksum and an unknown number, and so is from a later release."""
-    cause = f"the archive uses {unknown}, which this tensorkeep does not know"
-    return FormatError(cause, "Upgrade tensorkeep")
 
 
 def matches(head: bytes, source: Source) -> bool:

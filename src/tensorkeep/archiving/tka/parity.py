@@ -22,16 +22,14 @@ from tensorkeep.archiving.tka.frames import (
     HEAD_SIZE,
     MARK,
     SIGNATURE,
-    Fields,
     FrameKind,
     Head,
     Span,
-    malformed,
-    needs_upgrade,
     parse_head,
 )
 from tensorkeep.errors import CorruptError, TruncatedError
 from tensorkeep.files.sources import Source
+from tensorkeep.values.coding.fields import Fields, malformed, needs_upgrade
 
 SECTOR = 4096
 _SECTORS_IN_A_LANE = 160  # with the checksums, parity then takes 0.72% of what it covers

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorkeep.archiving.tka.transforms import (
+from tensorkeep.core.tensors.dtypes import DType
+from tensorkeep.values.coding.transforms import (
     Grid,
     Method,
     Plane,
@@ -26,9 +27,9 @@ from tensorkeep.archiving.tka.transforms import (
     rotated,
     split_planes,
 )
-from tensorkeep.core.tensors.dtypes import DType
 
 _SAMPLE = 4096  # values
+_SMALL_SAMPLE = 512
 _REPEATS_SAMPLE = 8192  # bytes in a row, in which to look for repeats
 _LEAST_ROWS = 8  # for a term for each column to pay
 _LEAST_GAIN = 0.99  # a base makes reading slower and spreads damage, so it has to pay
@@ -80,6 +81,16 @@ def encode(data: memoryview, layout: Layout, base: Base | None = None) -> Encode
     return encoded
 
 
+def encode_difference(values: Values, base: Values) -> Encoded:
+    """For the few values of a chunk that changed, where trying transforms would cost most."""
+    differences = values - base
+    sample = differences[:: len(values) // _SMALL_SAMPLE + 1]
+    transform, histograms, bits, _ = _centred(Transform(Method.DELTA, values.itemsize), sample)
+    differences -= differences.dtype.type(transform.bias)
+    planes = map(pack_sampled, split_planes(differences), histograms, bits)
+    return Encoded(transform, b"".join(planes))
+
+
 def estimate(data: memoryview, dtype: DType, base: Base | None) -> float:
     """The bytes that such values take in a chunk, judged by their entropy."""
     if base and base.data == data:
@@ -97,7 +108,7 @@ def is_float(dtype: DType) -> bool:
 
 def is_cast_of(data: memoryview, dtype: DType, wide: Base) -> bool:
     """Whether most of a sample is the wider floats, rounded."""
-    if not (rounding := _rounding(wide.dtype, dtype)):
+    if not (rounding := rounding_between(wide.dtype, dtype)):
         return False
     values = np.frombuffer(data, f"<u{dtype.word}")
     at = _sample_positions(len(values))
@@ -130,7 +141,7 @@ def _trials(values: Values, layout: Layout, base: Base | None) -> Iterator[_Tria
 
     others = np.frombuffer(base.data, f"<u{base.dtype.word}") if base else None
     if base and others is not None and others.itemsize != width:
-        if rounding := _rounding(base.dtype, layout.dtype):
+        if rounding := rounding_between(base.dtype, layout.dtype):
             cast = Transform(Method.CAST, width, rounding=rounding)
             yield _centred(cast, sample - rounding.prediction(others[at], width))
         return
@@ -207,7 +218,7 @@ def _float_facts(dtype: DType) -> tuple[int, int]:
 
 
 @cache
-def _rounding(wide: DType, narrow: DType) -> Rounding | None:
+def rounding_between(wide: DType, narrow: DType) -> Rounding | None:
     if wide.kind != "float" or narrow.kind != "float" or wide.word <= narrow.word:
         return None
     (wide_bits, wide_bias), (bits, bias) = _float_facts(wide), _float_facts(narrow)

@@ -17,7 +17,7 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
-from tensorkeep.archiving.tka.frames import Fields, malformed, needs_upgrade
+from tensorkeep.values.coding.fields import Fields, malformed, needs_upgrade
 
 Plane = NDArray[np.uint8]
 Values = NDArray[Any]  # unsigned integers: the bits of a tensor's elements
@@ -97,19 +97,22 @@ def pack_plane(plane: Plane) -> bytes:
     return _smaller(plane, compress(plane))
 
 
+def pack_noise(plane: Plane) -> bytes:
+    return _smaller(plane, compress_noise(plane))
+
+
 def pack_sampled(plane: Plane, histogram: NDArray[np.intp], bits: float) -> bytes:
     """For a plane of floats, given the histogram of a sample and its entropy for each byte."""
     if bits > _NOISE_BITS:
         return _coded(Coding.RAW, plane.data)
     usual = int(histogram.argmax())
     if histogram[usual] < _SPARSE_SHARE * histogram.sum():
-        return _smaller(plane, compress_noise(plane))
+        return pack_noise(plane)
     is_unusual = plane != usual
     if not is_unusual.any():
         return _coded(Coding.CONSTANT, bytes([usual]))
     parts = (np.packbits(is_unusual, bitorder="little"), plane.compress(is_unusual))
-    packed = (_smaller(part, compress_noise(part)) for part in parts)
-    return _coded(Coding.SPARSE, b"".join([bytes([usual]), *packed]))
+    return _coded(Coding.SPARSE, b"".join([bytes([usual]), *map(pack_noise, parts)]))
 
 
 def read_plane(fields: Fields, count: int, *, is_nested: bool = False) -> Plane:
@@ -157,6 +160,15 @@ class Method(IntEnum):
     @property
     def has_base(self) -> bool:
         return self in (Method.DELTA, Method.GRID_DELTA, Method.CAST)
+
+
+def method_of(number: int, width: int, size: int) -> Method:
+    """That of a chunk of `size` bytes, from the numbers that it declares."""
+    if number > max(Method):
+        raise needs_upgrade(f"transform {number}")
+    if width not in WIDTHS or size % width:
+        raise malformed(f"a chunk of {size:,} bytes has transform {number} and width {width}")
+    return Method(number)
 
 
 class Grid(NamedTuple):

@@ -18,8 +18,8 @@ _MOST_WORKERS = 16  # each needs up to 20 MiB
 class Pipeline:
     """Leaving its `with` block finishes all jobs, or after an error, drops them."""
 
-    def __init__(self, workers: int = 0) -> None:
-        self._wanted = min(max(workers, threads.cores()), _MOST_WORKERS)
+    def __init__(self, workers: int = 0, most: int = _MOST_WORKERS) -> None:
+        self._wanted = min(max(workers, threads.cores()), most)
         self._workers = Workers(self._wanted)
         self._in_flight: deque[tuple[Callable[[], Any], Callable[[Any], None]]] = deque()
         # Once glibc has seen a large block freed, it keeps that much for reuse. Otherwise each of

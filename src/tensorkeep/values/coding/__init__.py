@@ -1,0 +1,1 @@
+"""Lossless coding of chunks of values, which archives and deltas share."""
