@@ -70,7 +70,8 @@ def _positions_in(fields: Fields, size: int, count: int) -> NDArray[np.intp]:
     if size <= count:
         gaps = read_plane(fields, size)
         is_last = gaps != _FAR
-        ends = np.cumsum(gaps + is_last, dtype=np.intp)
-        if is_last[-1] and ends[-1] <= count:
-            return ends.compress(is_last) - 1
+        at = np.cumsum(gaps + is_last, dtype=np.intp)
+        at -= 1
+        if is_last[-1] and at[-1] < count:
+            return at[is_last]
     raise malformed("its changes lie outside their chunk")
