@@ -69,8 +69,3 @@ def test_drop_and_rename_see_the_names_below_the_key(tmp_path):
     out = tmp_path / "out.safetensors"
     tk.convert(tmp_path / "in.pt", out, key="ema", drop="1", rename={"0": "body.first"})
     assert sorted(safetensors.torch.load_file(out)) == ["body.first.bias", "body.first.weight"]
-
-
-def test_saving_a_zip_under_the_name_of_safetensors_warns(tmp_path):
-    with pytest.warns(tk.TensorkeepWarning, match="tensorkeep.convert"):
-        tk.save({"w": torch.ones(1)}, tmp_path / "model.safetensors")

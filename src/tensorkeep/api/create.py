@@ -1,17 +1,15 @@
-"""`create`: an ordinary `.pt` file that is written as it is filled."""
+"""`create`: an ordinary file that is written as it is filled."""
 
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from tensorkeep.api.named_tensors import dense_tensor, named_tensor, safetensors_file
 from tensorkeep.core.compaction import compact_with_table, on_storages
 from tensorkeep.core.progress import Progress
-from tensorkeep.core.tensors.dtypes import DTYPES
-from tensorkeep.core.tensors.storage import MemoryStorage
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import MismatchError, UnsavableError, UsageError, about, printable
@@ -32,7 +30,8 @@ def create(
 ) -> CheckpointWriter:
     """Start a checkpoint of a dict, which may grow larger than memory. Use it in a `with` block.
 
-    `f` gets the new file when the block ends, and stays as it was after an exception.
+    `f` gets the new file when the block ends, and stays as it was after an exception. Under a
+    name that ends in .safetensors it takes only tensors, and is copied into that format at the end.
 
     Args:
         durable: As for `save`.
@@ -46,6 +45,7 @@ class CheckpointWriter:
 
     def __init__(self, f: Place, durable: bool | None, progress: Progress) -> None:
         self._name, self._progress = name_of(f), progress
+        self._is_safetensors = self._name.endswith(".safetensors")
         self._owner = os.getpid()
         self._entries: dict[Any, Node | Rows] = {}
         self._failure: BaseException | None = None  # that left an entry half written
@@ -58,6 +58,7 @@ class CheckpointWriter:
         """Write whatever `save` takes. It may be changed or freed as soon as this returns."""
         with about(self._name):
             self._check(key)
+            value = named_tensor(key, value) if self._is_safetensors else value
             tree, table = compact_with_table(capture({key: value}))
             note = write_pickle(tree, table)
             with self._writing(), downloading(note.storages) as storages:
@@ -70,6 +71,7 @@ class CheckpointWriter:
         with about(self._name):
             self._check(key)
             new = _as_rows(key, rows)
+            new = named_tensor(key, new) if self._is_safetensors else new
             grown = self._entries.get(key, Rows(new.dtype, new.shape[1:]))
             if type(grown) is not Rows:
                 cause = f"{key!r} was set whole, so it cannot grow"
@@ -102,13 +104,15 @@ class CheckpointWriter:
             return
         with resources, about(self._name):
             entries = self._entries.items()
-            pickled = write_pickle({k: v.tensor() if type(v) is Rows else v for k, v in entries})
-            if self._journal.finish(pickled):
+            tree = {k: v.tensor() if type(v) is Rows else v for k, v in entries}
+            pickled = write_pickle(tree)
+            if self._journal.finish(pickled) and not self._is_safetensors:
                 self._file.commit()
             else:
                 # Rows of several tensors lie interleaved, and a .pt file has each in one piece.
                 self._journal.read_from(self._file.read_back())
-                self._file.commit_other(ZipFile(pickled).write)
+                file = safetensors_file(tree) if self._is_safetensors else ZipFile(pickled)
+                self._file.commit_other(file.write)
 
     def __enter__(self) -> CheckpointWriter:
         return self
@@ -146,20 +150,10 @@ class CheckpointWriter:
 
 
 def _as_rows(key: object, rows: Any) -> Tensor:
-    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
-    if torch and isinstance(rows, torch.Tensor):
-        rows = rows.detach().resolve_conj().resolve_neg()
-    node: Node
-    if numpy and isinstance(rows, numpy.ndarray) and (dtype := DTYPES.get(rows.dtype.name)):
-        flat = numpy.ravel(rows).astype(dtype.numpy, copy=False).view(numpy.uint8)
-        node = Tensor.contiguous(MemoryStorage(flat.data), dtype, rows.shape)
-    else:
-        node = capture(rows)
-    is_plain = type(node) is Tensor and not (node.quantizer or node.conj or node.neg)
-    if not (is_plain and node.shape) or node.is_meta:
+    if not ((node := dense_tensor(rows)) and node.shape):
         raise UnsavableError(
             f"the rows for {key!r} are not a dense tensor or array with a first dimension",
             "To add a single row, pass row[None]",
             paths=[str(key)],
         )
-    return node  # type: ignore[no-any-return]
+    return node

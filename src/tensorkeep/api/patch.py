@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorkeep.api.load import load
-from tensorkeep.api.save import save
+from tensorkeep.api.save import AS_STOCK, save
 from tensorkeep.errors import UnsafeError
 from tensorkeep.frameworks import require_supported_torch
 from tensorkeep.frameworks.gate import StockCaller
@@ -35,7 +35,8 @@ class Patch:
         require_supported_torch()
         with _lock:
             if not _active:
-                for name, ours in (("save", save), ("load", load_for_stock_caller)):
+                as_stock = functools.partial(save, target=AS_STOCK)
+                for name, ours in (("save", as_stock), ("load", load_for_stock_caller)):
                     routed = _routed(ours, getattr(torch.serialization, name))
                     for module in (torch, torch.serialization):
                         _originals.append((module, name, getattr(module, name)))

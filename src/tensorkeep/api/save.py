@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import pickle
 import sys
-import warnings
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,7 +12,7 @@ from tensorkeep.core.compaction import compact_with_table, zero_unreached
 from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.core.tree.nodes import Node, PlainData
-from tensorkeep.errors import TensorkeepWarning, UsageError, about, printable
+from tensorkeep.errors import UsageError, about
 from tensorkeep.files.places import Place, StorageOptions, name_of, open_sink, resolve
 from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.frameworks.capture import capture, downloading
@@ -21,6 +20,8 @@ from tensorkeep.pickling.writer import write_pickle
 
 if TYPE_CHECKING:
     from tensorkeep.core.tree.selection import Patterns
+
+AS_STOCK: Any = "torch.save"  # the target of callers of `torch.save`, which never looks at the name
 
 
 def save(
@@ -43,7 +44,8 @@ def save(
     """Save `obj` as `torch.save` does, in a file that stock torch opens.
 
     Args:
-        f: A path or URL, which is replaced atomically, or a binary file object.
+        f: A path or URL, which is replaced atomically, or a binary file object. A name that
+            ends in .safetensors gets that format, as `torch.load` expects of it.
         compact: Write only the bytes that the tensors reach. Sharing is kept either way.
         drop: Shell patterns over the paths to leave out. `obj` itself is not changed.
         drop_scratch: Also empty the work buffers that modules keep between calls.
@@ -58,27 +60,35 @@ def save(
     protocol = pickle.HIGHEST_PROTOCOL if protocol < 0 else protocol
     if protocol > pickle.HIGHEST_PROTOCOL:
         raise UsageError(f"pickle_protocol must be at most {pickle.HIGHEST_PROTOCOL}")
-    if target not in ("torch", "libtorch"):
+    if target not in ("torch", "libtorch", AS_STOCK):
         raise UsageError(f"target is 'torch' or 'libtorch', not {target!r}")
     if arrays not in ("pickle", "records"):
         raise UsageError(f"arrays is 'pickle' or 'records', not {arrays!r}")
-    if (name := name_of(f)).endswith(".safetensors"):
-        warnings.warn(
-            f"{printable(name)}: save writes a .pt file whatever its name, and loaders of "
-            "safetensors will refuse it. Name it .pt, and use tensorkeep.convert for safetensors",
-            TensorkeepWarning,
-            stacklevel=2,
-        )
     is_ours = pickle_module is pickle and protocol >= 2 and _use_new_zipfile_serialization
     destination = partial(open_sink, resolve(f, storage_options), durable=durable)
     alignment = 64
-    with about(name):
+    with about(name := name_of(f)):
+        if name.endswith(".safetensors") and target != AS_STOCK:
+            if target == "libtorch" or not _use_new_zipfile_serialization:
+                raise UsageError(
+                    "the name asks for safetensors, and the options for another format"
+                )
+            from tensorkeep.api.named_tensors import safetensors_file
+
+            named = safetensors_file(obj, drop)
+            with (
+                downloading(named.storages) as named.storages,
+                reporting(progress),
+                destination() as sink,
+            ):
+                named.write(sink)
+            return
         if sys.modules.get("torch") or not is_ours:
             from tensorkeep.frameworks.torch import stock
 
             alignment = stock.alignment()
             if not is_ours or stock.skips_data():
-                if drop or drop_scratch or target != "torch" or arrays != "pickle":
+                if drop or drop_scratch or target == "libtorch" or arrays != "pickle":
                     raise UsageError(
                         "drop=, drop_scratch=, arrays= and target= need the zip format, the "
                         "standard pickle module and protocol 2 or later"

@@ -212,12 +212,12 @@ class SafetensorsFile:
                 )
         header: dict[str, Any] = {METADATA: dict(metadata)} if metadata else {}
         header.update(dict.fromkeys(tensors))  # in the caller's order, whatever the bytes' order
-        self._storages: list[Storage] = []
+        self.storages: list[Storage] = []
         offset = 0
         # Padding is forbidden, but going from wide dtypes to narrow ones aligns every tensor.
         for name, tensor in sorted(tensors.items(), key=lambda named: -named[1].dtype.itemsize):
             header[name] = _describe(tensor, offset)
-            self._storages.append(_values(tensor))
+            self.storages.append(_values(tensor))
             offset += tensor.nbytes
         self._header = _encode(header)
         self.size = len(self._header) + offset
@@ -225,7 +225,7 @@ class SafetensorsFile:
     def write(self, sink: Sink) -> None:
         with Output(sink, self.size) as output:
             output.write(self._header)
-            for storage in self._storages:
+            for storage in self.storages:
                 output.copy(storage)
 
 

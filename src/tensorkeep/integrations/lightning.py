@@ -7,7 +7,7 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.api.patch import load_for_stock_caller
-from tensorkeep.api.save import save
+from tensorkeep.api.save import AS_STOCK, save
 from tensorkeep.files import places
 from tensorkeep.files.places import Path, StorageOptions
 
@@ -60,7 +60,7 @@ class CheckpointIO(_Interface):
         options = {**self._storage_options, **(storage_options or {})}
         path = places.resolve(path, options)
         places.make_folder(places.sibling(path, "") or ".")
-        save(checkpoint, path, durable=self._durable)
+        save(checkpoint, path, durable=self._durable, target=AS_STOCK)
 
     def load_checkpoint(
         self, path: Path, map_location: Any = "cpu", weights_only: bool | None = None
