@@ -119,7 +119,7 @@ INT8 = {"fc.weight": torch.ones(2, 2, dtype=torch.int8), "fc.SCB": torch.ones(2)
         ({"w": torch.ones(2).to(torch.float8_e5m2)}, {}, tk.UsageError, "quantized"),
         ({"w": torch.ones(2).to_sparse()}, {}, tk.UsageError, "sparse_coo"),
         (W, {"weights": [1]}, tk.UsageError, "1 weights for 2"),
-        (W, {"weights": [1, -1]}, tk.UsageError, "zero or more"),
+        (W, {"weights": [1, -1]}, tk.UsageError, "more than zero"),
         (W, {"key": "model"}, tk.UsageError, "key 'model'"),
     ],
 )
@@ -169,3 +169,33 @@ def test_a_mean_that_overflows_the_last_dtype_is_refused(dtype, large, tmp_path)
 def test_an_infinity_in_a_source_is_no_overflow():
     mask = {"mask": torch.tensor([0, -torch.inf])}
     assert averaged(mask, {"mask": mask["mask"].half()})["mask"].tolist() == [0, -torch.inf]
+
+
+def test_negative_weights_add_task_vectors():
+    base, one, other = (torch.tensor(each) for each in ([1.0, 1], [3.0, 1], [1.0, -4]))
+    result = averaged(*({"w": each} for each in (base, one, other)), weights=[-1, 1, 1])
+    assert_same(result["w"], base + (one - base) + (other - base))
+    with pytest.raises(tk.UsageError, match="more than zero"):
+        averaged(W, W, W, weights=[0.1, 0.2, -0.3])
+
+
+def layers(value, prefix="", **others):
+    return {f"{prefix}{name}.weight": torch.full((4,), value) for name in ("a", "b")} | others
+
+
+@pytest.mark.parametrize(
+    "prefixes", [("module.", ""), ("", "_orig_mod."), ("bert.", ""), ("", "bert.")]
+)
+def test_prefixes_are_matched_and_the_names_are_the_lasts(prefixes):
+    first, last = prefixes
+    assert_same(averaged(layers(1.0, first), layers(3.0, last)), layers(2.0, last))
+
+
+def test_a_head_that_only_one_has_is_not_averaged():
+    head = {"score.weight": torch.rand(2)}
+    for base in (layers(1.0), layers(1.0, "bert.", **{"lm.weight": torch.ones(2)})):
+        report = tk.average(saved(base, layers(3.0, "bert.", **head)), "out.pt", force=True)
+        assert_same(torch.load("out.pt"), layers(2.0, "bert.", **head))
+        assert "Only 1.pt has 'score.weight', which are kept" in str(report)
+    with pytest.raises(tk.MismatchError, match=r"no weights for 'decoder\.a"):
+        averaged(layers(1.0, "encoder."), layers(1.0, "encoder.") | layers(1.0, "decoder."))

@@ -382,3 +382,26 @@ def test_torchscript_with_the_same_weights_and_other_code_differs(tmp_path):
     paths = [each.path for each in tk.diff(tmp_path / "a", tmp_path / "b").differences]
     assert any(path.startswith("<record code/") for path in paths)
     assert "in what was compared" in str(tk.diff(tmp_path / "a", tmp_path / "b", tensors_only=True))
+
+
+def backbone(prefix, value=1.0):
+    return {f"{prefix}h.{n}.weight": torch.full((2,), value if n else 1.0) for n in range(2)}
+
+
+@pytest.mark.parametrize("prefix", ["module.", "model._orig_mod.", "transformer.", "module.bert."])
+def test_prefixes_are_matched(prefix):
+    plain, tuned = backbone(""), backbone(prefix, 2.0) | {"score.weight": torch.ones(2)}
+    assert found(plain, tuned) == {("values", "h.1.weight"), ("added", "score.weight")}
+    assert found(tuned, plain) == {("values", f"{prefix}h.1.weight"), ("removed", "score.weight")}
+    for spelling in ("h.0.*", f"{prefix}h.0.*"):
+        report = tk.diff(plain, tuned, only=spelling)
+        assert "The same, but for a prefix: 1 of 1" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [(backbone("encoder."), backbone("decoder.")), (backbone(""), backbone("x.") | backbone("y."))],
+)
+def test_a_prefix_is_not_guessed(a, b):
+    report = tk.diff(a, b)
+    assert (report.same, report.tensors) == (False, [])

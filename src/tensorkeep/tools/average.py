@@ -64,7 +64,7 @@ def average(
 
     Args:
         dst: As for `convert`.
-        weights: One for each source. They are divided by their sum.
+        weights: One for each source. They are divided by their sum, and some may be negative.
         key: Average this branch of whichever sources have it.
         force: Replace `dst` if it exists.
     """
@@ -88,6 +88,7 @@ def average(
         ]
         terms = list(map(_term, documents, trees, factors))
         tree, averaged = mean_of(terms)
+        job.notes += [note for term in terms for note in term.notes]
         if gone := tensors_by_path(trees[-1]).keys() - tensors_by_path(tree).keys():
             count = count_text(len(gone), "tensor")
             job.notes.append(
@@ -118,8 +119,11 @@ def _checked_weights(weights: Iterable[float] | None, count: int) -> list[float]
     factors = [1.0] * count if weights is None else [float(weight) for weight in weights]
     if len(factors) != count:
         raise UsageError(f"there are {len(factors):,} weights for {count_text(count, 'source')}")
-    if not (all(factor >= 0 for factor in factors) and 0 < sum(factors) < math.inf):
-        raise UsageError(f"weights are zero or more, and not all zero, unlike {factors}")
+    if not 1e-9 * sum(map(abs, factors)) < sum(factors) < math.inf:  # 0.1 + 0.2 - 0.3 is not 0
+        raise UsageError(
+            f"weights are divided by their sum, which must be more than zero, unlike {factors}",
+            "To add w times a task vector to the base, give the base 1 - w and the tuned model w",
+        )
     return factors
 
 

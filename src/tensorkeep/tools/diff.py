@@ -15,6 +15,7 @@ from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tree import keys
 from tensorkeep.core.tree.nodes import Node, Unsavable, nodes
 from tensorkeep.core.tree.paths import is_module, tensors_by_path
+from tensorkeep.core.tree.prefixes import align
 from tensorkeep.core.tree.selection import Matcher, Patterns
 from tensorkeep.errors import FormatError, UsageError, about, listing
 from tensorkeep.files.places import StorageOptions, resolve
@@ -37,6 +38,7 @@ from tensorkeep.tools.live import LIVE, open_or_capture
 from tensorkeep.tools.transforms.state_dicts import without_modules
 
 _MOST_SHOWN = 20  # of each kind
+_RESPELLED = "names were matched across a prefix"
 _HEADINGS = {
     "values": "Tensors with other values",
     "shape": "Other shapes",
@@ -92,7 +94,9 @@ class DiffReport(Report):
             facts += f"; {_shown(worst.path)} changed most"
         if self.same:
             is_partial = any(note.startswith("not compared") for note in self.notes)
-            return Line(f"The same{' in what was compared' * is_partial}: {facts}.", "good")
+            scope = " in what was compared" * is_partial
+            scope += ", but for a prefix" * any(note.startswith(_RESPELLED) for note in self.notes)
+            return Line(f"The same{scope}: {facts}.", "good")
         return Line(f"{count_text(len(self.differences), 'difference')}: {facts}.", "bad")
 
 
@@ -114,7 +118,7 @@ def diff(
     """Compare two checkpoints path by path, without torch and without running their code.
 
     Each is a path, a URL, a binary file or a live object. A live module is compared with a state
-    dict by its tensors alone.
+    dict by its tensors alone. Prefixes such as "module." are matched, and paths are those of `a`.
 
     Args:
         rtol, atol: Elements of tensors and numpy arrays may be `atol + rtol * |b|` apart. NaN
@@ -148,11 +152,14 @@ def diff(
                 sides.append(list_contents(tree) | others)
         if spare := _beside_a_state_dict(trees) if tensors_only else set():
             sides = [{at: side[at] for at in side if at[0] not in spare} for side in sides]
-        left, right = _selected(sides, Matcher(only), Matcher(ignore), tensors_only)
+        sides[1], in_b = _spelled_as(*sides)
+        left, right = _selected(sides, Matcher(only), Matcher(ignore), tensors_only, in_b)
         found = compare_contents(left, right, rtol=rtol, atol=atol)
         found = ranked(found, trees[0], left)
         notes = [*_tensor_notes(left, right), *_file_notes(first, second, is_whole)]
         notes += state_dict_order_notes(*trees)
+        for path in list(in_b)[:1]:
+            notes.append(f"{_RESPELLED}: {path!r} in A is {in_b[path]!r} in B")
         if spare:
             notes.append(
                 f"not compared, as no state dict would have them: {listing(sorted(spare))}"
@@ -207,12 +214,31 @@ def _beside_a_state_dict(trees: list[Node]) -> set[str]:
     return tensors_by_path(tree).keys() - tensors_by_path(flat) - tensors_by_path(other).keys()
 
 
+def _spelled_as(a: ItemsByPath, b: ItemsByPath) -> tuple[ItemsByPath, dict[str, str]]:
+    """`b` with the paths that its tensors have in `a`, and the old path for each new one."""
+    names_a, names_b = (
+        dict.fromkeys(item.path for item in side.values() if item.content.kind == "tensor")
+        for side in (a, b)
+    )
+    matches = align(names_b, names_a).matches(names_b).items()
+    new = {old: path for old, path in matches if (path, 0) not in b}
+    for item in b.values():
+        item.path = new.get(item.path, item.path)
+    moved = {(new.get(path, path), number): item for (path, number), item in b.items()}
+    return moved, {path: old for old, path in new.items()}
+
+
 def _selected(
-    sides: list[ItemsByPath], only: Matcher, ignore: Matcher, tensors_only: bool
+    sides: list[ItemsByPath],
+    only: Matcher,
+    ignore: Matcher,
+    tensors_only: bool,
+    in_b: dict[str, str],
 ) -> list[ItemsByPath]:
     def is_wanted(path: str) -> bool:
-        is_ignored = ignore(path)  # asked in any case, so that its patterns count as used
-        return (not only or only(path)) and not is_ignored
+        spellings = {path, in_b.get(path, path)}
+        is_ignored = sum(map(ignore, spellings))  # each is asked, so that patterns count as used
+        return bool(not only or sum(map(only, spellings))) and not is_ignored
 
     kept: list[ItemsByPath] = [
         {

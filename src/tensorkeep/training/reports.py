@@ -39,13 +39,14 @@ class LoadReport(Report):
     ignored: tuple[str, ...]
     tied: tuple[str, ...]  # not in the checkpoint, but filled through another name
     casts: tuple[DtypeChange, ...]
+    resized: tuple[str, ...] = ()  # loaded only in the part that both shapes have
 
     def _lines(self) -> list[str]:
         head = f"loaded {count_text(len(self.loaded), 'key')}" + (
             f" from {self.key!r}" if self.key else ""
         )
-        lists = {name: getattr(self, name) for name in ("missing", "unexpected", "ignored", "tied")}
-        return _summary(head, lists, self.casts)
+        names = ("missing", "unexpected", "ignored", "tied", "resized")
+        return _summary(head, {name: getattr(self, name) for name in names}, self.casts)
 
 
 @dataclass(frozen=True, repr=False)

@@ -146,7 +146,7 @@ def in_reading_order(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
             continue
         axis, count = shape.index(max(shape)), max(shape)
         for start, stop in ((count // 2, count), (0, count // 2)):
-            pending.append([_sliced(tile, axis, start, stop) for tile in tiles])
+            pending.append([sliced(tile, axis, start, stop) for tile in tiles])
 
 
 class Workload:
@@ -171,7 +171,7 @@ def permuted(tensor: Tensor, order: list[int]) -> Tensor:
     return replace(tensor, shape=tuple(shape), strides=tuple(strides))
 
 
-def _sliced(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
+def sliced(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
     shape = (*tensor.shape[:axis], stop - start, *tensor.shape[axis + 1 :])
     return replace(tensor, shape=shape, offset=tensor.offset + start * tensor.strides[axis])
 

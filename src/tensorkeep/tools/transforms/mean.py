@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -17,6 +17,7 @@ from tensorkeep.core.tensors.storage import MappedStorage, Storage
 from tensorkeep.core.tensors.views import Tensor, row_major_strides
 from tensorkeep.core.tree.nodes import Node, is_tensor
 from tensorkeep.core.tree.paths import Visit, edit
+from tensorkeep.core.tree.prefixes import align
 from tensorkeep.errors import MismatchError, UsageError, listing
 from tensorkeep.values.cast import rounded
 from tensorkeep.values.statistics import count_non_finite
@@ -30,6 +31,7 @@ class Term:
         self.file, self.tree, self.weight = file, tree, weight
         self.floats: dict[str, Visit] = {}
         self.others: list[str] = []  # integers, counters and random state
+        self.notes: list[str] = []
         used = [each for each in classify(tree) if is_tensor(each.visit.value)]
         layers, counters = QuantizedLayers([each.visit for each in used]), Counters()
         for visit, use, _ in used:
@@ -46,6 +48,13 @@ class Term:
             else:
                 self.floats[visit.path] = visit
 
+    def spell_as(self, last: Term) -> None:
+        """Give its weights their names in `last`, where a prefix is all that differs."""
+        new = align(self.floats, last.floats).matches(self.floats)
+        self.floats = {new.get(path, path): visit for path, visit in self.floats.items()}
+        for old in list(new)[:1]:
+            self.notes.append(f"In {self.file}, names such as {old!r} were taken for {new[old]!r}")
+
     def _refusal(self, visit: Visit, cause: str, step: str) -> UsageError:
         advice = f"Average dense floating-point weights, and {step} the result"
         return UsageError(f"{visit.path!r} {cause}", advice, file=self.file, paths=[visit.path])
@@ -61,6 +70,9 @@ def mean_of(terms: Sequence[Term]) -> Mean:
     last = terms[-1]
     if not last.floats:
         raise UsageError("it has no floating-point weights to average", file=last.file)
+    for term in terms[:-1]:
+        term.spell_as(last)
+    _pass_over_heads(terms)
     columns = [_counterparts(term, last) for term in terms]
     weights = [term.weight for term in terms]
     by_storage: dict[Storage, list[str]] = defaultdict(list)
@@ -73,6 +85,22 @@ def mean_of(terms: Sequence[Term]) -> Mean:
     return Mean(
         edit(last.tree, [(last.floats[path], means[path]) for path in means]), list(last.floats)
     )
+
+
+def _pass_over_heads(terms: Sequence[Term]) -> None:
+    """Where all share a backbone, a smaller part beside it that only one has is not averaged."""
+    owners = Counter(path for term in terms for path in term.floats)
+    backbone = tuple(
+        {f"{path.partition('.')[0]}." for path in owners if owners[path] == len(terms)}
+    )
+    for term in terms if len(backbone) == 1 else ():
+        tensors = {path: visit.value for path, visit in term.floats.items()}
+        inside = {t.identity: t.nbytes for p, t in tensors.items() if p.startswith(backbone)}
+        head = [p for p in tensors if owners[p] == 1 and tensors[p].identity not in inside]
+        if head and sum(tensors[path].nbytes for path in head) < sum(inside.values()):
+            term.floats = {path: term.floats[path] for path in term.floats if path not in head}
+            fate = "kept as they are" if term is terms[-1] else "left out"
+            term.notes.append(f"Only {term.file} has {listing(head, 4)}, which are {fate}")
 
 
 def _counterparts(term: Term, last: Term) -> dict[str, Tensor]:

@@ -35,6 +35,10 @@ _NEEDS_NO_VALUES = frozenset(
         *("device", "is_meta", "is_cuda", "requires_grad", "is_floating_point", "is_complex"),
     }
 )
+_OTHER_SHAPE = (
+    "In load_into, resize=[...] loads the part that both shapes have, as for a grown embedding, "
+    "and ignore=[...] passes over a key"
+)
 
 
 class Write(NamedTuple):
@@ -86,9 +90,8 @@ class DryRun(TorchFunctionMode):
                 raise
             faults = [line.strip() for line in rest.splitlines()]
             more = f" And {len(faults) - 8} more" if len(faults) > 8 else ""
-            raise MismatchError(
-                f"it does not fit the model: {' '.join(faults[:8])}{more}"
-            ) from None
+            cause = f"it does not fit the model: {' '.join(faults[:8])}{more}"
+            raise MismatchError(cause, _OTHER_SHAPE if "size mismatch" in rest else "") from None
         del given
         for reference in handed_out:  # one that is still alive was kept by a hook
             if type(kept := reference()) is Placeholder:

@@ -32,6 +32,7 @@ def load_into(
     strict: bool = True,
     rename: Mapping[str, str] | None = None,
     ignore: Patterns = (),
+    resize: Patterns = (),
     device: Device = None,
     allow: Any = (),
     storage_options: StorageOptions = None,
@@ -43,10 +44,13 @@ def load_into(
 
     Args:
         f: A path, a URL, a binary file object, or a checkpoint that is already in memory.
-        key: The dotted path of the state dict, where more than one fits the model.
+        key: The dotted path of the state dict, where more than one fits the model. It may
+            also lead to a list in the order of `parameters()`, which leaves buffers as they are.
         strict: Whether missing and unexpected keys are errors, or only reported.
         rename: `{old: new}` for saved names or branches, as they are spelled in the state dict.
         ignore: Shell patterns for saved keys that the model lacks, or has in another shape.
+        resize: Shell patterns for keys of another shape, such as a grown embedding. The part
+            that both shapes have is loaded, and the rest keeps its values.
         device: Where the model ends up. By default it stays, and what is on meta goes to the CPU.
         allow: Classes that extra state and tensor subclasses may use, beyond the model's own.
         storage_options: For fsspec, if `f` is a URL.
@@ -54,7 +58,13 @@ def load_into(
     if not isinstance(model, Module):
         raise UsageError(f"load_into takes the model first, not a {type(model).__name__}")
     loading = ModelLoading(
-        model, strict=strict, rename=rename, ignore=ignore, device=device, allow=allow
+        model,
+        strict=strict,
+        rename=rename,
+        ignore=ignore,
+        resize=resize,
+        device=device,
+        allow=allow,
     )
     if isinstance(f, Mapping | Module) or hasattr(f, "pickled"):
         return loading.run(f, key)
@@ -78,6 +88,7 @@ class ModelLoading:
         strict: bool = True,
         rename: Mapping[str, str] | None = None,
         ignore: Patterns = (),
+        resize: Patterns = (),
         device: Device = None,
         allow: Any = (),
         optional: Iterable[str] = (),
@@ -89,7 +100,7 @@ class ModelLoading:
         self._device = None if device is None else torch.device(device)
         if self._device and self._device.type == "meta":
             raise UsageError("the meta device holds no values, so nothing can be loaded onto it")
-        self._saved = SavedState(model, rename=rename, ignore=ignore, allow=allow)
+        self._saved = SavedState(model, rename=rename, ignore=ignore, allow=allow, resize=resize)
         self._dry_run = DryRun(model, lambda writes: self._write(checked_writes(writes)))
         self._writes: list[Write] = []
         self._loaded: list[str] = []
@@ -107,7 +118,7 @@ class ModelLoading:
             self._dry_run.run(self._saved.state, self._saved.metadata)
             written = {tie_key(write.target) for write in self._dry_run.writes}
             self._check_names(written)
-            pending = self._dry_run.pending.values()
+            pending = [*self._dry_run.pending.values(), self._saved.resized]
             self._writes = checked_writes(write for writes in pending for write in writes)
             if not self._dry_run.has_post_hooks:  # which might fill what no file does
                 refuse_meta(self._model, written)
@@ -150,14 +161,19 @@ class ModelLoading:
         live = call_leniently(self._model.state_dict, keep_vars=True)  # the run may have changed it
         self._removed = _of_removed_layers(self._model, state)
         unused = {*keys.unexpected_keys, *self._removed}
-        self._loaded = [name for name in state if name not in unused]
+        resized = [write.name for write in self._saved.resized]
+        self._loaded = [name for name in (*state, *resized) if name not in unused]
         if (live.keys() - self._optional or state) and not self._loaded:
             raise MismatchError(
                 "no key matches the model's",
                 f"It has {listing(self._saved.saved_names, 3) or 'none'}, and the model has "
                 f"{listing(live, 3) or 'none'}. For a part of it, pass key=",
             )
-        self._tied = [name for name in keys.missing_keys if tie_key(live.get(name)) in written]
+        filled = written | {tie_key(live[name]) for name in resized}
+        unsaved = (name for name in keys.missing_keys if name not in resized)
+        self._tied = [name for name in unsaved if tie_key(live.get(name)) in filled]
+        self._optional.update(resized)
+        self._strict &= not self._saved.is_list
         if self._strict and any(self._mismatched(keys)):
             _refuse(*self._mismatched(self._dry_run.run_post_hooks()))
 
@@ -181,9 +197,10 @@ class ModelLoading:
             tied=tuple(self._tied),
             casts=tuple(
                 DtypeChange.of(name, dtype_of(value), target.dtype)
-                for name, target, value in self._dry_run.writes
+                for name, target, value in (*self._dry_run.writes, *self._saved.resized)
                 if dtype_of(value) != target.dtype
             ),
+            resized=tuple(write.name for write in self._saved.resized),
         )
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn import Module, ModuleDict, ParameterDict
+from torch.nn import Module, ModuleDict, Parameter, ParameterDict
 from torch.nn.parameter import is_lazy
 
 from tensorkeep.core.tensors.views import Tensor, without_array_form
@@ -16,6 +17,7 @@ from tensorkeep.core.tree.children import flatten_module
 from tensorkeep.core.tree.nodes import Call, Global, is_tensor
 from tensorkeep.core.tree.opaque import Opaque
 from tensorkeep.core.tree.paths import children, is_module, tensors_by_path
+from tensorkeep.core.tree.prefixes import Alignment, ModelNames
 from tensorkeep.core.tree.selection import Matcher, Patterns
 from tensorkeep.distributed.in_place import is_dtensor
 from tensorkeep.errors import MismatchError, UsageError, listing
@@ -24,9 +26,9 @@ from tensorkeep.formats.document import Document
 from tensorkeep.frameworks.gate import Permissions
 from tensorkeep.frameworks.stand_ins import StandIn
 from tensorkeep.pickling.numpy_arrays import BY_TYPE_CODE
-from tensorkeep.training.live.names import Alignment, LiveNames
 from tensorkeep.training.live.tensors import allowed_for, can_have_placeholder, has_own_copy, read
-from tensorkeep.training.model.dry_run import call_leniently
+from tensorkeep.training.model.dry_run import Write, call_leniently
+from tensorkeep.training.model.writes import tie_key
 
 State = Mapping[str, Any]
 _USUAL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net", "weights")
@@ -38,7 +40,13 @@ class SavedState:
     """A saved state dict. `state` has the model's names, and plain tensors stay in their file."""
 
     def __init__(
-        self, model: Module, *, rename: Mapping[str, str] | None, ignore: Patterns, allow: Any
+        self,
+        model: Module,
+        *,
+        rename: Mapping[str, str] | None,
+        ignore: Patterns,
+        allow: Any,
+        resize: Patterns = (),
     ) -> None:
         if rename is not None and not isinstance(rename, Mapping):
             raise UsageError(f"rename is a dict from old names to new ones, not {rename!r:.80}")
@@ -46,13 +54,13 @@ class SavedState:
         self._live = call_leniently(model.state_dict, keep_vars=True)
         # Hugging Face saves a base model's names with this in front, or without.
         prefix = getattr(model, "base_model_prefix", None)
-        self._names = LiveNames(self._live, [prefix] if isinstance(prefix, str) else [])
+        self._names = ModelNames(self._live, [prefix] if isinstance(prefix, str) else [])
         self._adapter = _adapter_keys(model, self._live)
         self._adapter_names = set(self._adapter.values())
-        self._names_with_adapter = LiveNames([*self._adapter, *self._live])
+        self._names_with_adapter = ModelNames([*self._adapter, *self._live])
         self._renames = rename or {}
         self._trial_renamer = keys.Renamer(self._renames)  # for mappings that may not be chosen
-        self._ignore = Matcher(ignore)
+        self._ignore, self._resize = Matcher(ignore), Matcher(resize)
         self._allow = allowed_for(self._live.values(), allow)
         self._saved_as: dict[str, str] = {}
         self.key = ""
@@ -61,12 +69,15 @@ class SavedState:
         self.metadata: dict[str, Any] | None = None
         self.misfits: list[str] = []  # left out of `state`: ignored, and of another shape
         self.base: list[str] = []  # the model's other keys, if only a PEFT adapter was saved
+        self.is_list = False  # of parameters, which cannot have the model's buffers
+        self.resized: list[Write] = []  # left out of `state`: the part that both shapes have
 
     def take_from(self, root: Any, key: str | None, document: Document | None) -> None:
         """`root` is live, or part of the tree of `document`."""
         self.key, saved = (
             _find_state(root, self._score) if key is None else (key, _state_at(root, key))
         )
+        saved = self._named_by_order(saved)
         if document and document.format.holds_code and CONSTANTS in saved:
             saved = keys.rename(saved, lambda name: None if name == CONSTANTS else name)
         self.saved_names = list(saved)
@@ -88,18 +99,45 @@ class SavedState:
             rest = {name: value for name, value in state.items() if not can_have_placeholder(value)}
             rest, self.metadata = read((rest, self.metadata), document, self._allow)
             state |= rest
-        self.misfits = [name for name in state if self._is_ignored_misfit(name, state[name])]
-        for name in self.misfits:
-            del state[name]
+        misfits = [name for name in state if self._is_misfit(name, state[name])]
+        chosen = {tie_key(self._live[n]) for n in misfits if self._matches(self._resize, n)}
+        for name in misfits:
+            if self.is_ignored(name):
+                self.misfits.append(name)
+                del state[name]
+            elif tie_key(self._live[name]) in chosen:
+                self.resized.append(_overlap(name, self._live[name], state.pop(name)))
         self.state = state
         self._refuse_uninitialized()
         self._refuse_shards()
 
     def is_ignored(self, name: str) -> bool:
+        return self._matches(self._ignore, name)
+
+    def _matches(self, matcher: Matcher, name: str) -> bool:
         """A pattern may begin at any dot, so that "attn.bias" stands for every layer's."""
         spellings = [each.split(".") for each in (name, self._saved_as.get(name, name))]
         tails = (".".join(steps[at:]) for steps in spellings for at in range(len(steps)))
-        return bool(self._ignore) and any(map(self._ignore, tails))
+        return bool(matcher) and any(map(matcher, tails))
+
+    def _named_by_order(self, saved: State) -> State:
+        """An EMA is often a list in the order of `parameters()`, or of those that are trained."""
+        listed = _entries(saved["shadow_params"]) if "shadow_params" in saved else saved
+        is_list = all(
+            name == str(at) and _is_tensor(listed[name]) for at, name in enumerate(listed)
+        )
+        if not (listed and is_list) or self._score(saved):
+            return saved
+        every = dict(self._model.named_parameters())
+        trained = [name for name in every if every[name].requires_grad]
+        if len(listed) not in (len(every), len(trained)):
+            raise MismatchError(
+                f"it is a list of {len(listed):,} tensors without names, and the model has "
+                f"{len(every):,} parameters, of which {len(trained):,} are trained"
+            )
+        self.is_list = True
+        names = every if len(listed) == len(every) else trained
+        return dict(zip(names, listed.values(), strict=True))
 
     def _score(self, names: Collection[str]) -> int:
         if self._renames:
@@ -122,7 +160,7 @@ class SavedState:
         if (found := _metadata_of(saved)) is None:
             return None
         names = [name for name, _ in self._model.named_modules(remove_duplicate=False)]
-        modules = LiveNames(f"{name}." for name in names).align([f"{name}." for name in found])
+        modules = ModelNames(f"{name}." for name in names).align([f"{name}." for name in found])
         metadata: dict[str, Any] = {}
         for name, facts in found.items():
             if isinstance(facts, dict):
@@ -132,12 +170,12 @@ class SavedState:
                 metadata[alignment(f"{name}." if name else "")[:-1]] = facts
         return metadata
 
-    def _is_ignored_misfit(self, name: str, saved: Any) -> bool:
+    def _is_misfit(self, name: str, saved: Any) -> bool:
         live = self._live.get(name)
         if not isinstance(live, torch.Tensor) or is_lazy(live):
             return False
         shape = None if is_lazy(saved) else getattr(saved, "shape", None)
-        return shape != live.shape and self.is_ignored(name)
+        return shape != live.shape
 
     def _refuse_uninitialized(self) -> None:
         for name, saved in self.state.items():
@@ -155,6 +193,25 @@ class SavedState:
         for name, saved in self.state.items():
             if is_dtensor(saved) and name in self._live:
                 raise MismatchError(f"{name!r} is one rank's part of a DTensor", paths=[name])
+
+
+def _overlap(name: str, live: torch.Tensor, saved: Any) -> Write:
+    """The copy of the leading part that both have. The rest of `live` keeps its values."""
+    if len(getattr(saved, "shape", ())) != live.ndim or is_lazy(saved):
+        cause = f"{name!r} was saved with another number of dimensions, so it cannot be resized"
+        raise MismatchError(cause, "Pass over it with ignore=", paths=[name])
+    if live.is_meta or not all(
+        type(each) in (Tensor, torch.Tensor, Parameter) for each in (live, saved)
+    ):
+        raise MismatchError(
+            f"{name!r} cannot be resized, as that needs an ordinary tensor that has its values",
+            "Give that layer real parameters, and load before you shard or quantize it",
+            paths=[name],
+        )
+    shape = tuple(map(min, live.shape, saved.shape))
+    corner = tuple(map(slice, shape))
+    part = replace(saved, shape=shape) if type(saved) is Tensor else saved[corner]
+    return Write(name, live.detach()[corner], part)
 
 
 def _is_extra_state(name: str) -> bool:

@@ -14,9 +14,9 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.optim import LBFGS, Optimizer
 
+from tensorkeep.core.tree.prefixes import ModelNames
 from tensorkeep.errors import MismatchError, TensorkeepWarning, UsageError, listing
 from tensorkeep.training import OWN_KEY
-from tensorkeep.training.live.names import LiveNames
 from tensorkeep.training.optimizer.internals import (
     SCALAR_KEYS,
     TORCH_KEYS,
@@ -137,7 +137,7 @@ def match(
     by_name = {name: member for member in live for name in member.names}
     by_name |= {member.label: member for member in live if member.names}
     names = [name for member in saved for name in member.names]
-    renames = LiveNames(by_name).align(set(names)).renames(names)
+    renames = ModelNames(by_name).align(set(names)).renames(names)
     pairs: dict[LiveMember, SavedMember] = {}
     for member in saved:
         partners = (by_name.get(renames[name]) for name in member.names)

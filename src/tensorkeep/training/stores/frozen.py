@@ -15,11 +15,11 @@ from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from tensorkeep.core.tree.prefixes import ModelNames
 from tensorkeep.distributed.in_place import is_dtensor
 from tensorkeep.errors import MismatchError, listing
 from tensorkeep.frameworks.torch.accelerators import full_tensor
 from tensorkeep.frameworks.torch.digest import digests_of
-from tensorkeep.training.live.names import LiveNames
 from tensorkeep.training.model.dry_run import call_leniently
 from tensorkeep.training.stores.ranks import Ranks
 from tensorkeep.training.stores.state import LiveState
@@ -85,7 +85,7 @@ class FrozenBase:
         for name in (name for name in objects if name in self.of_models):
             parameters, base = _parameters(objects[name]), self.of_models[name]
             renames = (
-                LiveNames(parameters).align(base).renames(base)
+                ModelNames(parameters).align(base).renames(base)
             )  # it may have been wrapped since
             self.of_models[name] = {renames[key]: each for key, each in base.items()}
             for key in self.of_models[name]:
@@ -104,7 +104,7 @@ def compare_base(model: Module, recorded: Digests, strict: bool) -> tuple[Base, 
     if not recorded:
         return {}, []
     parameters = _parameters(model)
-    renames = LiveNames(parameters).align(recorded).renames(recorded)
+    renames = ModelNames(parameters).align(recorded).renames(recorded)
     wanted = {renames[key]: digest for key, digest in recorded.items()}
     real = {key: each for key, each in parameters.items() if key in wanted and not each.is_meta}
     same = {key: found for key, found in _digested(real).items() if found.digest == wanted[key]}

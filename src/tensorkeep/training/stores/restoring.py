@@ -17,9 +17,9 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer, lr_scheduler
 
 from tensorkeep.core.tree.nodes import Node
+from tensorkeep.core.tree.prefixes import ModelNames
 from tensorkeep.errors import MismatchError, TensorkeepError, listing
 from tensorkeep.formats.document import Document
-from tensorkeep.training.live.names import LiveNames
 from tensorkeep.training.live.tensors import read
 from tensorkeep.training.live.walk import (
     Items,
@@ -179,7 +179,7 @@ class Restoring:
         for name in {name for name, _ in noted - found.keys() if (name, "") in self._live}:
             # The model may have gained or lost a wrapper.
             parts = [part for owner, part in noted if owner == name and part]
-            respell = LiveNames(part for owner, part in self._live if owner == name).align(parts)
+            respell = ModelNames(part for owner, part in self._live if owner == name).align(parts)
             for part in parts:
                 if (name, respell(part)) not in self._live:
                     raise MismatchError(f"it holds {part!r} of {name!r}, which is not there now")

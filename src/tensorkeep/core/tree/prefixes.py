@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
+from itertools import filterfalse, product
 
 # What DDP, torch.compile, FSDP, activation checkpointing and Fabric put around a module.
 _WRAPPERS = frozenset(
@@ -20,7 +20,7 @@ _HOLDERS = frozenset({"model", "base_model", "net"})
 _MOST_WRAPPERS = 6
 
 
-class LiveNames:
+class ModelNames:
     """A model's names. `holders` are more names that the model goes by."""
 
     def __init__(self, names: Iterable[str], holders: Iterable[str] = ()) -> None:
@@ -72,6 +72,31 @@ class Alignment:
         while clashes := {name for name, count in Counter(new.values()).items() if count > 1}:
             new = {old: old if name in clashes else name for old, name in new.items()}
         return new
+
+    def matches(self, saved: Collection[str]) -> dict[str, str]:
+        """The new spelling of just those names that need one to meet the model's."""
+        new = self.renames(name for name in saved if name not in self.live)
+        return {old: name for old, name in new.items() if name in self.live and name not in saved}
+
+
+def align(saved: Collection[str], reference: Collection[str]) -> Alignment:
+    """For two files, neither of which says what its model calls its backbone, such as "bert".
+
+    Where no name is met without it, that is the one prefix that makes half of them meet, or more.
+    """
+    plain = ModelNames(reference).align(saved)
+    if plain.score(saved):
+        return plain
+    inner = (
+        filterfalse((_WRAPPERS | _HOLDERS).__contains__, name.split(".")[:-1])
+        for name in (*saved, *reference)
+    )
+    holders = Counter(next(steps, "") for steps in inner).most_common(_MOST_WRAPPERS)
+    ways = [ModelNames(reference, [holder]).align(saved) for holder, _ in holders]
+    scores = [way.score(saved) for way in ways]
+    top = max(scores, default=0)
+    is_clear = scores.count(top) == 1 and 2 * top >= min(len(saved), len(reference)) > 0
+    return ways[scores.index(top)] if is_clear else plain
 
 
 def _bare(name: str) -> str:
