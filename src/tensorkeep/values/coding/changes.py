@@ -73,5 +73,5 @@ def _positions_in(fields: Fields, size: int, count: int) -> NDArray[np.intp]:
         at = np.cumsum(gaps + is_last, dtype=np.intp)
         at -= 1
         if is_last[-1] and at[-1] < count:
-            return at[is_last]
+            return at[is_last]  # type: ignore[no-any-return]
     raise malformed("its changes lie outside their chunk")
