@@ -248,3 +248,12 @@ def test_allowed_classes_are_made(tmp_path, flatten):
 def test_tensors_on_a_gpu(tmp_path):
     save({"w": W.cuda().t()}, tmp_path, writer=Writer(tmp_path))
     assert_same(load({"w": torch.zeros(8, 6).cuda()}, Reader(tmp_path)), {"w": W.cuda().t()})
+
+
+@pytest.mark.skipif(os.name == "nt", reason="it has no modes")
+def test_new_shards_are_as_private_as_those_that_they_replace(tmp_path):
+    save(state(), tmp_path)
+    for file in tmp_path.iterdir():
+        file.chmod(0o600)
+    save(state(), tmp_path, writer=Writer(tmp_path))
+    assert [file.stat().st_mode & 0o777 for file in tmp_path.iterdir()] == [0o600] * 2

@@ -13,10 +13,9 @@ import os
 import pickle
 import re
 import secrets
-import time
 import uuid
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -36,7 +35,7 @@ from tensorkeep.errors import UnsavableError, UsageError, about
 from tensorkeep.files import places, system
 from tensorkeep.files.places import Path, StorageOptions
 from tensorkeep.files.sinks import Sink
-from tensorkeep.files.temporary import Temporary
+from tensorkeep.files.temporary import locked
 from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.frameworks.capture import capture, downloading
 from tensorkeep.frameworks.torch.accelerators import device_of
@@ -48,7 +47,6 @@ _LEAST_WRITE = 1 << 20
 _MOST_AHEAD = 128 << 20  # a planner may make a new tensor for each item that it is asked for
 _Batch = list[tuple[WriteItem, Pickled | io.BytesIO]]
 _DATA_FILE = re.compile(r"__\d+_[0-9a-f]+\.distcp")  # ours and stock's
-_PATIENCE = 60  # seconds; a commit takes far less, so such a lock is somebody else's
 
 
 class Writer(FolderStorage, StorageWriter):
@@ -64,6 +62,7 @@ class Writer(FolderStorage, StorageWriter):
 
     def __init__(self, path: Path, *, storage_options: StorageOptions = None) -> None:
         super().__init__(path, storage_options)
+        self._replaced: list[str] = []  # the old shards, than which the new are no more readable
         self._save_id = str(uuid.uuid4())
 
     def storage_meta(self) -> StorageMeta:
@@ -78,6 +77,8 @@ class Writer(FolderStorage, StorageWriter):
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         places.make_folder(self._path)
+        names = () if places.is_remote(self._path) else sorted(_names_in(self._path))
+        self._replaced = [places.child(self._path, n) for n in names if _DATA_FILE.fullmatch(n)]
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
@@ -89,7 +90,7 @@ class Writer(FolderStorage, StorageWriter):
         if plan.items:
             name = new_file_name(plan.storage_data)
             path = places.child(self._path, name)
-            opened = places.open_sink(path, durable=True)
+            opened = places.open_sink(path, durable=True, replaces=self._replaced)
             with about(self.checkpoint_id), opened as sink:
                 file = _DataFile(name, sink)
                 for batch in _batches(plan.items, planner):
@@ -189,11 +190,16 @@ def new_file_name(rank: int) -> str:
     return f"__{rank}_{secrets.token_hex(8)}.distcp"
 
 
+def _names_in(folder: str) -> set[str]:
+    listed = places.open_folder(folder)
+    return set(listed.names() if listed else ())
+
+
 def commit(folder: str, metadata: bytes, files: Collection[str]) -> None:
     is_local = not places.is_remote(folder)
-    with _turn(folder if is_local else None):
-        listed = places.open_folder(folder)
-        names = set(listed.names() if listed else ())
+    target = places.child(folder, METADATA)
+    with locked(target) if is_local else nullcontext():  # so that no two remove each other's files
+        names = _names_in(folder)
         for path in (places.child(folder, name) for name in files if name not in names):
             if not places.exists(path):  # a network file system's listing may lag
                 raise FileNotFoundError(
@@ -204,33 +210,9 @@ def commit(folder: str, metadata: bytes, files: Collection[str]) -> None:
                 )
         if is_local:
             system.sync_folder(os.path.dirname(os.path.abspath(folder)))  # it may be new
-        target = places.child(folder, METADATA)
         with places.open_sink(target, durable=True) as sink:
             sink.write(memoryview(metadata))
         for name in names.difference(files):
             if _DATA_FILE.fullmatch(name) or RANK_METADATA.fullmatch(name):
                 with suppress(OSError):  # the save has succeeded, and the next will try again
                     places.remove(places.child(folder, name))
-
-
-@contextmanager
-def _turn(folder: str | None) -> Iterator[None]:
-    """Keep two commits from removing each other's files, where a folder can be locked."""
-    if folder is None or os.name == "nt":
-        yield
-        return
-    fd = system.open(folder, os.O_RDONLY)
-    try:
-        deadline = time.monotonic() + _PATIENCE
-        if system.try_lock(fd) is False and _grants_locks(folder):
-            while system.try_lock(fd) is False and time.monotonic() < deadline:
-                time.sleep(0.01)
-        yield
-    finally:
-        system.close(fd)
-
-
-def _grants_locks(folder: str) -> bool:
-    """Some file systems answer that every lock is taken, even that of a new file."""
-    with Temporary(folder, 0o600) as probe:
-        return probe.is_locked

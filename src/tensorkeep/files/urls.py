@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib.parse import quote, unquote
@@ -26,6 +27,12 @@ class Url(str):
 
     def __repr__(self) -> str:
         return repr(shown(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process needs the credentials, but a checkpoint must not get them."""
+        if sys._getframe(1).f_globals.get("__name__") == "torch.serialization":
+            return str, (shown(self),)
+        return with_options, (str(self), self.options)
 
 
 def with_options(text: str, options: Mapping[str, Any]) -> Url:

@@ -17,6 +17,7 @@ from tensorkeep.core.tensors.views import Composite, Tensor, without_array_form
 from tensorkeep.core.tree.copier import DESCEND, Copier, Steps
 from tensorkeep.core.tree.nodes import Call, Global, Inert, Node, PlainData, Unsavable
 from tensorkeep.errors import TensorkeepError
+from tensorkeep.files import urls
 from tensorkeep.frameworks.stand_ins import StandIn
 from tensorkeep.pickling.containers import Containers
 from tensorkeep.pickling.interpret import NEW, NEW_WITH_KEYWORDS, Interpreter
@@ -76,7 +77,7 @@ class _Capture(Copier):
             return DESCEND if node.__dict__ else self._torch.view(node) or DESCEND
         if kind in _NODES or issubclass(kind, Storage):
             return super().leaf(node)
-        return DESCEND
+        return urls.shown(node) if kind is urls.Url else DESCEND  # without its credentials
 
     def branch(self, node: Any) -> Steps:
         kind = type(node)

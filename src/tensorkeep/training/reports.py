@@ -67,24 +67,10 @@ class OptimizerReport(Report):
         return _summary(head, {name: getattr(self, name) for name in names}, self.casts)
 
 
-class _UrlWithCredentials(str):
-    """Opens as any URL does, but its repr, and so that of what holds it, has no credentials."""
-
-    __slots__ = ()
-
-    def __repr__(self) -> str:
-        return repr(urls.shown(self))
-
-    def __reduce__(self) -> tuple[type[str], tuple[str]]:
-        return str, (str(self),)
-
-    def __deepcopy__(self, _: object) -> _UrlWithCredentials:
-        return self
-
-
 def reported(path: str) -> str:
-    """`path`, for a result that may be printed or logged."""
-    return _UrlWithCredentials(path) if urls.is_url(path) and urls.shown(path) != path else path
+    """`path` for a result: without `storage_options`, and with a repr that hides any login."""
+    has_login = urls.is_url(path) and urls.secrets_in(path)
+    return urls.with_options(path, {}) if has_login else str(path)
 
 
 @dataclass(frozen=True)

@@ -344,3 +344,20 @@ def test_results_show_no_credentials_and_their_paths_still_open(tmp_path):
     assert "step-00000002.pt" in repr(restored)
     assert tk.load(restored.path)["value"] == 1
     assert tk.load(restored.skipped[0]) == "not a checkpoint"
+
+
+@pytest.mark.parametrize("login", ["", "user:dummy-secret@"])
+def test_no_credential_reaches_a_saved_file(tmp_path, login):
+    pytest.importorskip("fsspec")
+    options = {"key": "dummy-secret"}
+    with tk.Checkpointer(f"memory://{login}{tmp_path.name}", storage_options=options) as remote:
+        remote.save(1)
+        origin = {"folder": remote.directory, "path": remote.restore().path}
+        with pytest.raises(tk.UsageError, match="credentials"):
+            remote.save(2, storage_options=options)
+    with tk.Checkpointer(tmp_path) as local:
+        local.save(1, origin=origin)
+    assert torch.load(local.list()[0].path)["origin"]["folder"] == f"memory://{tmp_path.name}"
+    tk.save(remote, tmp_path / "ours.pt")
+    torch.save([origin, remote], tmp_path / "stock.pt")
+    assert not [file for file in tmp_path.iterdir() if b"dummy-secret" in file.read_bytes()]

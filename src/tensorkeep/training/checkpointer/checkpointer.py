@@ -103,6 +103,9 @@ class Checkpointer:
         step, numbers = checked_step(step), checked_metrics(metrics, self._retention.metric)
         if OWN_KEY in objects:
             raise UsageError(f"the name {OWN_KEY!r} is taken", "Save that value under another")
+        if "storage_options" in objects:
+            cause = "storage_options would be saved as a value, with any credentials in it"
+            raise UsageError(cause, "Pass it to Checkpointer(), and not to save()")
         store = self._stores.for_writing()
         path = self._directory.path_for(step, store.suffix)
         stateful = tuple(name for name, obj in objects.items() if has_state(obj))
