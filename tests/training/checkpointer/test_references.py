@@ -116,3 +116,20 @@ def test_live_parameters_stay_live_and_the_programs_own_copies_stay_copies(check
     assert [*map(id, average.of)] == [*map(id, again.parameters())]
     assert torch.equal(average.best.weight, best.weight)
     assert not again.weight.any()
+
+
+def test_an_optimizer_that_only_a_state_holds_trains_the_live_model_with_its_state(checkpointer):
+    def run():
+        model = nn.Linear(2, 2)
+        return model, Holder(optimizer=SGD(model.parameters(), lr=1.0, momentum=0.9))
+
+    def step(model, holder):
+        holder.optimizer.zero_grad()
+        model(torch.ones(2)).sum().backward()
+        holder.optimizer.step()
+        return model.weight.tolist()
+
+    step(*(first := run()))
+    checkpointer.save(1, model=first[0], holder=first[1])
+    checkpointer.restore(model=(second := run())[0], holder=second[1])
+    assert step(*second) == step(*first)

@@ -164,12 +164,18 @@ class Restoring:
         """`state`, with the live objects where the file has copies of them."""
         root, references = [state], self._references.get(name, [])
         referents = self._referents({referent for _, referent in references})
+        originals = {}  # by the id of each copy, which is kept so that its id stays its own
         for keys, referent in references:
             if referent in referents:
                 # The object may have left that part out of its pickle.
                 with suppress(LookupError, TypeError):
-                    value_at(root, (0, *keys))
+                    copied = value_at(root, (0, *keys))
                     replace_at(root, (0, *keys), referents[referent])
+                    originals[id(copied)] = referents[referent], copied
+        for _, optimizer in _optimizers_in(root) if originals else ():
+            # One that only this state holds has the live parameters now, so its state must follow.
+            for key in [key for key in optimizer.state if id(key) in originals]:
+                optimizer.state[originals[id(key)][0]] = optimizer.state.pop(key)
         _reconnect_schedulers(self._objects[name], root, self._live.values(), bool(references))
         return root[0]
 
