@@ -15,6 +15,9 @@ Command = Callable[..., None]
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object in place of text.")]
 Force = Annotated[bool, typer.Option("--force", "-f", help="Replace DST if it exists.")]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Say what would happen, and write nothing.")
+]
 Dtypes = Annotated[
     list[str] | None,
     typer.Option(

@@ -10,6 +10,7 @@ import typer
 import tensorkeep
 from tensorkeep.cli.options import (
     Drop,
+    DryRun,
     Dtypes,
     Force,
     Json,
@@ -41,7 +42,7 @@ def shrink(
     src: Annotated[str, typer.Argument(metavar="SRC", help="The checkpoint: a path or URL.")],
     dst: Annotated[
         str | None,
-        typer.Argument(metavar="DST", help="The file to write. May be SRC if nothing is lost."),
+        typer.Argument(metavar="DST", help="The file or model folder to write. May be SRC."),
     ] = None,
     more: Annotated[
         list[str] | None, typer.Argument(metavar="[MORE...]", help="Further paths for --in-place.")
@@ -72,9 +73,7 @@ def shrink(
         bool, typer.Option("--dedupe", help="Tie large weights that are equal.")
     ] = False,
     dtype: Dtypes = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Say what would go, and write nothing.")
-    ] = False,
+    dry_run: DryRun = False,
     force: Force = False,
     as_json: Json = False,
     storage_option: StorageOption = None,
@@ -115,9 +114,7 @@ def convert(
     src: Src,
     dst: Annotated[
         str,
-        typer.Argument(
-            metavar="DST", help="A .pt or .safetensors file, or a folder for model.safetensors."
-        ),
+        typer.Argument(metavar="DST", help="A .pt or .safetensors file, or a folder."),
     ],
     key: Annotated[
         str | None, typer.Option(metavar="PATH", help="Convert just this branch.")
@@ -138,6 +135,7 @@ def convert(
         str | None,
         typer.Option(metavar="FORMAT", help="pt or safetensors, where DST does not tell."),
     ] = None,
+    dry_run: DryRun = False,
     force: Force = False,
     as_json: Json = False,
     storage_option: StorageOption = None,
@@ -154,6 +152,7 @@ def convert(
             dtype=dtype,
             max_shard_size=max_shard_size,
             to=to,  # type: ignore[arg-type]
+            dry_run=dry_run,
             force=force,
             progress=progress,
             storage_options=storage_options(storage_option),
@@ -169,7 +168,9 @@ def convert(
 )
 def edit(
     src: Src,
-    dst: Annotated[str | None, typer.Argument(metavar="DST", help="The file to write.")] = None,
+    dst: Annotated[
+        str | None, typer.Argument(metavar="DST", help="The file or model folder to write.")
+    ] = None,
     rename: Rename = None,
     rename_regex: RenameRegex = None,
     values: Annotated[
@@ -188,9 +189,7 @@ def edit(
             help="Put another checkpoint, or one branch of it, at PATH. May be repeated.",
         ),
     ] = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Say what would change, and write nothing.")
-    ] = False,
+    dry_run: DryRun = False,
     force: Force = False,
     as_json: Json = False,
     storage_option: StorageOption = None,
@@ -241,6 +240,7 @@ def average(
     key: Annotated[
         str | None, typer.Option(metavar="PATH", help="Average this branch of whichever has it.")
     ] = None,
+    dry_run: DryRun = False,
     force: Force = False,
     as_json: Json = False,
     storage_option: StorageOption = None,
@@ -256,6 +256,7 @@ def average(
             output,
             weights=numbers,
             key=key,
+            dry_run=dry_run,
             force=force,
             progress=progress,
             storage_options=storage_options(storage_option),
@@ -270,6 +271,7 @@ def average(
 def recover(
     src: Annotated[str, typer.Argument(metavar="SRC", help="The damaged checkpoint.")],
     dst: Annotated[str, typer.Argument(metavar="DST", help="The file to write. Never SRC.")],
+    dry_run: DryRun = False,
     force: Force = False,
     as_json: Json = False,
     storage_option: StorageOption = None,
@@ -282,6 +284,7 @@ def recover(
         report = tensorkeep.recover(
             src,
             dst,
+            dry_run=dry_run,
             force=force,
             progress=progress,
             storage_options=storage_options(storage_option),

@@ -92,6 +92,7 @@ class Document:
     notes: list[str] = field(default_factory=list)  # what its reader has to tell of the tree
     lacks: list[str] = field(default_factory=list)  # why a set that was salvaged is incomplete
     piece_note: str | None = None  # among the notes, if it is one rank's file of a larger whole
+    record: dict[str, Node] = field(default_factory=dict)  # Lightning's, around "state_dict"
     python: bool = field(init=False)  # whether its classes are Python's, and so may be allowed
 
     def __post_init__(self) -> None:
@@ -104,6 +105,11 @@ class Document:
     @property
     def has_unused_optimizer(self) -> bool:
         return any(each.kind == "optimizer" for each in self.unused)
+
+    @property
+    def is_several_files(self) -> bool:
+        is_folder = self.folder not in (None, self.archive)
+        return is_folder or len({source.name for source in self.sources}) > 1
 
     @property
     def name(self) -> str:

@@ -34,7 +34,8 @@ _RANKS = (
     re.compile(rf"[^.].*\.safetensors|(?!\.){_INDEX.pattern}"),
 )
 
-_CONFIG = "config.json"
+CONFIG = "config.json"
+NAMED_WEIGHTS = "transformers_weights"  # in a config: the file to load in place of the usual one
 # What a config counts: its keys for that, and where the names of tensors have the number.
 _COUNTED = {
     "layer": (("num_hidden_layers", "n_layer"), r"(?:^|\.)(?:layers?|h|blocks?)\.(\d{1,9})\."),
@@ -65,7 +66,7 @@ def has_model(names: list[str]) -> bool:
 
 
 def read_folder(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Document:
-    name = _choose(folder)
+    name = choose(folder, folder.names())
     with ExitStack() as on_failure:
         source = folder.open(name)
         on_failure.callback(source.close)
@@ -110,14 +111,27 @@ def lack_of_index(names: list[str]) -> CorruptError | None:
     )
 
 
+def is_index_name(name: str) -> bool:
+    return bool(_INDEX.fullmatch(name))
+
+
+def indexed_name(name: str) -> str:
+    """The one file that an index stands for. Any other name stays."""
+    return re.sub(r"(\.safetensors|\.bin)\.index(\.\w+)?\.json$", r"\2\1", name)
+
+
 def read_config(folder: Folder) -> dict[str, Any]:
     """That of the language model in a Hugging Face folder. Empty if there is none to be read."""
+    config = _whole_config(folder)
+    return text if isinstance(text := config.get("text_config"), dict) else config
+
+
+def _whole_config(folder: Folder) -> dict[str, Any]:
     with (
         suppress(FileNotFoundError, IsADirectoryError, PermissionError, CorruptError),
-        closing(folder.whole().open(_CONFIG)) as source,
+        closing(folder.whole().open(CONFIG)) as source,
     ):
-        config = read_json(source, 0, source.size, _CONFIG)
-        return text if isinstance(text := config.get("text_config"), dict) else config
+        return read_json(source, 0, source.size, CONFIG)
     return {}
 
 
@@ -130,24 +144,31 @@ def lack_by_config(config: dict[str, Any], keys: Iterable[object]) -> CorruptErr
         absent = next(number for number in range(len(found) + 1) if number not in found)
         if found and absent < count:
             return CorruptError(
-                f"{kind} {absent} is missing, of the {count:,} that its {_CONFIG} counts",
-                f"Fetch the files of all ranks and stages, or correct the {_CONFIG}",
+                f"{kind} {absent} is missing, of the {count:,} that its {CONFIG} counts",
+                f"Fetch the files of all ranks and stages, or correct the {CONFIG}",
             )
     return None
 
 
-def _choose(folder: Folder) -> str:
-    """The one file that stands for the folder."""
-    names = folder.names()
+def choose(folder: Folder, names: list[str]) -> str:
+    """The one file that stands for a folder of these, as its library would choose it."""
+    if CONFIG in names and type(named := _whole_config(folder).get(NAMED_WEIGHTS)) is str:
+        if named.partition("/")[0] not in names:
+            cause = f"its {CONFIG} names the weights {named!r:.200}, which are missing"
+            raise CorruptError(cause, "Fetch them, or pass the path of the file you mean")
+        return named
     if error := lack_of_index(names):
         raise error
     found = _candidates(names)
     indexes = list(filter(_INDEX.fullmatch, found))
+    if len(found) == 2 and len(indexes) == 1 and (whole := indexed_name(indexes[0])) in found:
+        # A save leaves the other behind. diffusers prefers the index, and transformers does not.
+        return indexes[0] if whole.startswith("diffusion_") else whole
     if len(found) > 1 and len(indexes) == 1:  # the other files may be its shards
         index = folder.open(indexes[0])
         try:
             with about(index.name):
-                shards = set(_weight_map(index).values())
+                shards = set(weight_map(index).values())
         finally:
             index.close()
         found = [name for name in found if name in indexes or name not in shards]
@@ -158,7 +179,7 @@ def _choose(folder: Folder) -> str:
     return found[0]
 
 
-def _weight_map(index: Source) -> dict[str, str]:
+def weight_map(index: Source) -> dict[str, str]:
     """The name of the shard that holds each key."""
     homes = read_json(index, 0, index.size, "index").get("weight_map")
     if not (homes and isinstance(homes, dict) and all(type(v) is str for v in homes.values())):
@@ -170,7 +191,7 @@ def _weight_map(index: Source) -> dict[str, str]:
 
 
 def _read_shards(index: Source, folder: Folder, read_file: ReadFile) -> Document:
-    homes = _weight_map(index)
+    homes = weight_map(index)
     shards: dict[str, Document] = {}
     with ExitStack() as on_failure:
         for name in _with_numbered_siblings(dict.fromkeys(sorted(homes.values()))):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tensorkeep.core.progress import Progress, reporting
-from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
+from tensorkeep.core.report import Line, count_text, size_text, table
 from tensorkeep.core.tree import keys
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.core.tree.paths import tensors_by_path
@@ -15,37 +15,31 @@ from tensorkeep.errors import UsageError, about, listing
 from tensorkeep.files.places import Place, StorageOptions, path_of, resolve
 from tensorkeep.formats.document import Document
 from tensorkeep.tools.compare.tensors import lost_ties
-from tensorkeep.tools.rewrite import Rewrite
+from tensorkeep.tools.rewrite import Rewrite, RewriteReport
 from tensorkeep.tools.transforms.mean import Term, mean_of
 from tensorkeep.tools.transforms.optimizers import OptimizerState
-from tensorkeep.tools.transforms.state_dicts import LeftOut, without_modules
-from tensorkeep.tools.write.conversion import Conversion, left_out_lines
-from tensorkeep.tools.write.target import Target
+from tensorkeep.tools.transforms.state_dicts import without_modules
 
 
 @dataclass(frozen=True, repr=False)
-class AverageReport(Report):
+class AverageReport(RewriteReport):
     sources: list[str]
     weights: list[float]
     """The share of each source. They add up to 1."""
-    format: str
-    files: list[str]
     file_bytes: int
     averaged: list[str]
     from_last: list[str]
     """Tensors that are not weights, such as integers and counters."""
-    left_out: list[LeftOut]
-    notes: list[str]
 
     def _lines(self) -> Iterator[str | Line]:
         what = f"{count_text(len(self.averaged), 'tensor')} into {self.files[-1]}"
-        yield Line(f"Averaged {what} ({self.format}, {size_text(self.file_bytes)})", "heading")
+        verb = "Would average" if self.dry_run else "Averaged"
+        yield Line(f"{verb} {what} ({self.format}, {size_text(self.file_bytes)})", "heading")
         shares = zip(self.weights, self.sources, strict=True)
         yield from table([(f"{weight:.1%}", source) for weight, source in shares], "><")
         if self.from_last:
             yield f"Not weights, and so taken from the last: {listing(self.from_last, 4)}"
-        yield from left_out_lines(self.left_out)
-        yield from note_lines(self.notes)
+        yield from super()._lines()
 
 
 def average(
@@ -54,6 +48,7 @@ def average(
     *,
     weights: Iterable[float] | None = None,
     key: str | None = None,
+    dry_run: bool = False,
     force: bool = False,
     progress: Progress = False,
     storage_options: StorageOptions = None,
@@ -74,14 +69,11 @@ def average(
     if not places:
         raise UsageError("average takes a list of checkpoints")
     factors = _checked_weights(weights, len(places))
-    target = Target(resolve(dst, storage_options), None, False)
-    with reporting(progress), Rewrite(places[-1]) as job:
-        for place in places:
-            target.require_free(place, force)
+    dst = resolve(dst, storage_options)
+    with reporting(progress), Rewrite(places[-1], dst, force=force, dry_run=dry_run) as job:
         documents = [*map(job.read, places[:-1]), job.source]
-        job.require_whole(target.name)
+        conversion = job.convert()
         *earlier, last = keys.branch_of_each([document.tree for document in documents], key or "")
-        conversion = Conversion(job.source, target.format)
         trees = [
             *(without_modules(tree).tree for tree in earlier),
             conversion.without_modules(last),
@@ -98,20 +90,14 @@ def average(
             job.notes.append(
                 f"These no longer share memory, as the sources differ: {listing(untied)}"
             )
-        drafts = conversion.drafts(conversion.flattened(tree, sharded=False), None)
-        if copied := target.carry_companions(places[-1], None, force):
-            job.notes.append(f"Copied beside it: {listing(copied, 20)}")
-        files, size = job.write(drafts, target)
+        job.tree = tree
         return AverageReport(
+            **vars(job.write()),
             sources=[document.name for document in documents],
             weights=[factor / sum(factors) for factor in factors],
-            format=target.format.name,
-            files=files,
-            file_bytes=size,
+            file_bytes=job.nbytes,
             averaged=averaged,
             from_last=terms[-1].others,
-            left_out=conversion.left_out,
-            notes=[*job.notes, *conversion.notes, *target.notes()],
         )
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tensorkeep.core.progress import Progress, reporting
-from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
+from tensorkeep.core.report import Line, count_text, size_text, table
 from tensorkeep.core.tree import keys
 from tensorkeep.core.tree.nodes import Table
 from tensorkeep.core.tree.paths import tensors_by_path
@@ -15,18 +15,9 @@ from tensorkeep.core.tree.selection import Patterns, select
 from tensorkeep.errors import UsageError, about, listing
 from tensorkeep.files import places
 from tensorkeep.files.places import Place, StorageOptions, resolve
-from tensorkeep.formats.catalog import Format
-from tensorkeep.tools.rewrite import Rewrite
+from tensorkeep.tools.rewrite import Rewrite, RewriteReport
 from tensorkeep.tools.transforms.edits import Changed, Dropped, dropped_lines, graft, set_values
 from tensorkeep.tools.transforms.renaming import Renamed, Renames, renamed_lines
-from tensorkeep.tools.write.destination import Destination
-from tensorkeep.tools.write.draft import Draft
-from tensorkeep.tools.write.like_source import (
-    annex_for,
-    format_for,
-    lossless_format,
-    prepare_destination,
-)
 
 Addition = Place | tuple[Place, str]  # a checkpoint, or one with the key of a branch in it
 
@@ -40,17 +31,14 @@ class Added:
 
 
 @dataclass(frozen=True, repr=False)
-class EditReport(Report):
+class EditReport(RewriteReport):
     source: str
     destination: str | None
-    format: str
     file_bytes: int
-    dry_run: bool
     dropped: list[Dropped]
     changed: list[Changed]
     renamed: list[Renamed]
     added: list[Added]
-    notes: list[str]
 
     def _lines(self) -> Iterator[str | Line]:
         into = f" into {self.destination}" if self.destination else ""
@@ -67,8 +55,7 @@ class EditReport(Report):
             branch = f"{each.key!r} of " if each.key else ""
             where = repr(each.path) if each.path else "the top"
             yield f"Added {branch}{each.source} at {where}: {count_text(each.tensors, 'tensor')}"
-        yield from note_lines(self.notes)
-        yield "Dry run: nothing was written" if self.dry_run else "Read back and checked"
+        yield from super()._lines()
 
 
 def edit(
@@ -89,7 +76,7 @@ def edit(
     `drop`, `set` and `rename` use the paths of `src`, and `add` those of the result.
 
     Args:
-        dst: Only a dry run can do without it.
+        dst: A file, or a folder for a model's folder. Only a dry run can do without it.
         rename: New paths for branches or names. A key may also be a compiled regular expression
             over whole paths, with its replacement.
         set: New plain values, by path or by a shell pattern for several.
@@ -97,48 +84,33 @@ def edit(
         add: Checkpoints to put at these paths. `(file, key)` or "file#key" is one branch of one.
         force: Replace `dst` if it exists, even if it is `src`.
     """
-    if dst is None and not dry_run:
-        raise UsageError("name the file to write", "Or ask for a dry run")
     drop = [drop] if isinstance(drop, str) else list(drop)
     if not (rename or set or drop or add):
         raise UsageError("there is nothing to do", "Give --rename, --set, --drop or --add")
     src, dst = resolve(src, storage_options), resolve(dst, storage_options)
-    destination = None if dst is None else Destination(dst)
-    with reporting(progress), Rewrite(src) as job:
-        format = format_for(lossless_format(job.source, "edit"), job.source, destination)
-        job.settle_unused()
-        if destination:
-            prepare_destination(destination, src, job.source, force=force or dry_run, lossy=True)
+    with reporting(progress), Rewrite(src, dst, force=force, dry_run=dry_run) as job:
+        job.keep("edit")
         if drop:
             job.remove("pattern", partial(select, drop=drop))
         job.tree, changed = set_values(job.tree, set or {})
         job.rename(rename or {})
-        added = [_add(job, format, *entry, storage_options) for entry in (add or {}).items()]
-        annex = annex_for(format, job.source)
-        if destination:
-            job.require_whole(destination.name, job.tree, annex)
-        draft = Draft(format, job.tree, annex)
-        size = job.write([draft], destination).nbytes if destination and not dry_run else None
+        added = [_add(job, *entry, storage_options) for entry in (add or {}).items()]
         return EditReport(
+            **vars(job.write()),
             source=job.source.name,
-            destination=destination.name if destination else None,
-            format=format.name,
-            file_bytes=size or draft.file.size,
-            dry_run=dry_run,
+            destination=job.destination,
+            file_bytes=job.nbytes,
             dropped=job.dropped,
             changed=changed,
             renamed=job.renamed,
             added=added,
-            notes=job.notes,
         )
 
 
-def _add(
-    job: Rewrite, format: Format, path: str, addition: Addition, options: StorageOptions
-) -> Added:
+def _add(job: Rewrite, path: str, addition: Addition, options: StorageOptions) -> Added:
     place, key = _place_and_key(resolve(addition, options))
     place = resolve(place, options)
-    document = job.read(place)
+    document, format = job.read(place), job.formats[0]
     with about(document.name):
         part = keys.branch(document.tree, key)
     job.tree, unregistered = graft(job.tree, path, part, flat=not format.holds_trees)

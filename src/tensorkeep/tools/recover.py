@@ -37,7 +37,6 @@ from tensorkeep.tools.doubts import (
 )
 from tensorkeep.tools.rewrite import Rewrite
 from tensorkeep.tools.write.destination import Destination
-from tensorkeep.tools.write.draft import Draft
 
 _LARGEST = 1 << 58  # bytes of a meta storage; a damaged file may declare more than torch can count
 
@@ -70,6 +69,7 @@ class RecoverReport(Report):
     """The ranks or files that a set of shards lacks, with whatever only they held."""
     left_out: list[str] = field(default_factory=list)
     """What the source holds beside its tree and the new file lacks, such as optimizer pieces."""
+    dry_run: bool = False
 
     @property
     def complete(self) -> bool:
@@ -80,7 +80,8 @@ class RecoverReport(Report):
         total = count_text(len(self.recovered) + len(self.lost) + len(self.doubtful), "tensor")
         where = f"{self.destination} ({size_text(self.file_bytes)})"
         style: Style = "good" if self.complete else "heading"
-        yield Line(f"Recovered {len(self.recovered):,} of {total} into {where}", style)
+        verb = "Would recover" if self.dry_run else "Recovered"
+        yield Line(f"{verb} {len(self.recovered):,} of {total} into {where}", style)
         if self.lost:
             fate = "replaced by meta tensors" if self.format == ZIP.name else "left out"
             yield Line(f"Lost, and {fate}:", "bad")
@@ -95,12 +96,15 @@ class RecoverReport(Report):
         if self.left_out:
             yield Line(f"Not carried over, so keep the source: {listing(self.left_out)}", "bad")
         yield from note_lines(self.notes)
+        if self.dry_run:
+            yield "Dry run: nothing was written"
 
 
 def recover(
     src: Place,
     dst: Place,
     *,
+    dry_run: bool = False,
     force: bool = False,
     progress: Progress = False,
     storage_options: StorageOptions = None,
@@ -116,13 +120,13 @@ def recover(
         force: Replace `dst` if it exists. `src` is never replaced.
     """
     src, dst = resolve(src, storage_options), resolve(dst, storage_options)
-    destination = Destination(dst)
     unfinished = partial.left_beside(src)
     if unfinished and not places.exists(src):  # type: ignore[arg-type]
         src = unfinished.pop(0)
-    with reporting(progress), Rewrite(src, salvage=True) as job:
-        document = job.source
-        _require_suitable(src, destination, document, force)
+    with reporting(progress), Rewrite(src, dst, force=force, dry_run=dry_run, salvage=True) as job:
+        assert job.target
+        document, destination = job.source, job.target.file
+        _require_suitable(src, destination, document, force or dry_run)
         stored = [*document.table.by_storage(), *document.extras.values()]
         damage = Damage(stored, checksums_only=True)
         losses = _Losses(document.table, damage)
@@ -153,13 +157,15 @@ def recover(
         if doubts := list(_doubts(document, damage, doubtful, lost)):
             annex = with_recovery_mark(annex, format, doubts)
             notes.append('The new file is marked as recovered, so `verify` calls it "readable"')
-        size = job.write([Draft(format, tree, annex)], destination).nbytes
+        job.tree = tree
+        job.use_format(format)
+        job.write(annex=lambda _: annex)
         return RecoverReport(
             source=document.name,
             destination=destination.name,
             source_format=document.format.name,
             format=format.name,
-            file_bytes=size,
+            file_bytes=job.nbytes,
             recovered=recovered,
             lost=lost,
             lost_records=[name for name in document.extras if name not in extras],
@@ -167,6 +173,7 @@ def recover(
             doubtful=doubtful,
             missing=document.lacks,
             left_out=left_out,
+            dry_run=dry_run,
         )
 
 

@@ -3,63 +3,334 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import Protocol
+from dataclasses import dataclass
 
-from tensorkeep.core.progress import Meter
+from tensorkeep.core import limits
+from tensorkeep.core.report import Line, Report, note_lines
+from tensorkeep.core.tree import keys
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.errors import UsageError, listing
+from tensorkeep.files import places
 from tensorkeep.files.places import Place
-from tensorkeep.formats.catalog import Annex
+from tensorkeep.formats.catalog import SAFETENSORS, ZIP, Annex, Format
 from tensorkeep.formats.document import Document, ReadOptions, keep_both
-from tensorkeep.formats.opening import open_document
 from tensorkeep.formats.shards import passes_for_model
 from tensorkeep.formats.single_piece import is_named_as_piece, lack_in, lack_of
 from tensorkeep.tools.doubts import doubt_notes, foreign_code_notes
 from tensorkeep.tools.transforms import dtypes, edits, renaming
-from tensorkeep.tools.write.destination import Written
+from tensorkeep.tools.transforms.state_dicts import LeftOut
+from tensorkeep.tools.write.conversion import Conversion, left_out_lines
 from tensorkeep.tools.write.draft import Draft
+from tensorkeep.tools.write.like_source import annex_for, format_for, lossless_format
+from tensorkeep.tools.write.model_folder import ModelFolder, Part, open_model
+from tensorkeep.tools.write.shards import as_before, by_size, parse_size
+from tensorkeep.tools.write.target import Output, Target
 
 
-class Writable(Protocol):
-    def write(
-        self,
-        drafts: Sequence[Draft],
-        meter: Meter,
-        last_use: Callable[[], None],
-        sources: Sequence[str],
-    ) -> Written: ...
+@dataclass(frozen=True, repr=False, kw_only=True)
+class RewriteReport(Report):
+    """What every command that writes a checkpoint has to tell."""
+
+    format: str
+    files: list[str]
+    """The files of the weights, with each index after its shards."""
+    dry_run: bool
+    copied: list[str]
+    """The configs, vocabularies and code that were written beside them."""
+    left_behind: list[str]
+    """The other files of the source's folder, such as its training state."""
+    left_out: list[LeftOut]
+    """What the new format cannot carry."""
+    notes: list[str]
+
+    def _lines(self) -> Iterator[str | Line]:
+        if self.copied:
+            yield f"Beside the weights: {listing(self.copied, 20)}"
+        if self.left_behind:
+            yield f"Left behind, as no part of the model: {listing(self.left_behind, 20)}"
+        yield from left_out_lines(self.left_out)
+        yield from note_lines(self.notes)
+        yield "Dry run: nothing was written" if self.dry_run else "Read back and checked"
 
 
 class Rewrite(ExitStack):
-    """Holds the sources open, the tree as it is edited, and the account of those edits."""
+    """Holds the sources open, the tree as it is edited, and the account of those edits.
+
+    Choose the format with `keep`, `convert`, `keep_or_convert` or `use_format`, which refuse a
+    destination that is taken. Then change `tree`, and `write`.
+    """
 
     def __init__(
         self,
         src: Place,
+        dst: Place | None,
         *,
+        force: bool = False,
+        dry_run: bool = False,
+        to: str | None = None,
+        max_shard_size: int | str | None = None,
         salvage: bool = False,
     ) -> None:
         super().__init__()
+        if dst is None and not dry_run:
+            raise UsageError("name the file or folder to write", "Or ask for a dry run")
+        self._src, self._force, self._dry_run = src, force or dry_run, dry_run
+        self._most = None if max_shard_size is None else parse_size(max_shard_size)
+        self.target = None if dst is None else Target(dst, to, bool(self._most), self._force)
         self._options = ReadOptions(salvage=salvage)
         self._documents: list[Document] = []
+        self._claims: list[tuple[Part, Format, str]] = []  # with the name of each one's file
+        self._is_flat = False
+        self.keeps_shards = True  # or else a sharded model becomes one file
+        self.conversion: Conversion | None = None
         self.dropped: list[edits.Dropped] = []
         self.casts: list[dtypes.Cast] = []
         self.renamed: list[renaming.Renamed] = []
         self.notes: list[str] = []
-        self.source = self.read(src)
+        self.nbytes = 0  # of the weights' files, once they are drafted
+        with ExitStack() as on_failure:
+            on_failure.push(self)
+            self.model = self.open(src)
+            self.source = self.model.document
+            if self.target and not salvage:
+                self.target.fit(self.model)
+            on_failure.pop_all()
         self.tree: Node = self.source.tree
+        self.record = self.source.record
+
+    @property
+    def to_folder(self) -> bool:
+        return bool(self.target and self.target.is_folder)
+
+    @property
+    def keeps_layout(self) -> bool:
+        """Or else one file gets all the parts of a model."""
+        return self.to_folder or (not self.target and self.model.is_laid_out)
+
+    @property
+    def destination(self) -> str | None:
+        return self.target.file.name if self.target else None
+
+    @property
+    def formats(self) -> list[Format]:
+        return [format for _, format, _ in self._claims]
+
+    def open(self, src: Place) -> ModelFolder:
+        """Open a source, until the new checkpoint is written."""
+        model = open_model(src, self, self._options)
+        model.document.verify_files()
+        self._documents.append(model.document)
+        return model
 
     def read(self, src: Place) -> Document:
-        """Open a source, until the new checkpoint is written."""
-        document = self.enter_context(open_document(src, self._options))
-        document.verify_files()
-        self._documents.append(document)
-        self.notes += document.passed_over_notes
-        return document
+        return self.open(src).document
 
-    def require_whole(self, dst: str, tree: Node = None, annex: Annex | None = None) -> None:
+    def keep(self, command: str, *, lossy: bool = True, drop_optimizer: bool = False) -> None:
+        """Write the source again as what it is, or refuse. Without loss it may replace itself."""
+        self._keep(self._own_formats(command, drop_optimizer), lossy)
+
+    def convert(self) -> Conversion:
+        """Write the format that the destination asks for, with whatever that can hold."""
+        assert self.target
+        self.use_format(format := self.target.asked_format())
+        self.conversion = Conversion(self.source, format)
+        for _, _, name in self._claims:
+            self._require_whole(name)
+        return self.conversion
+
+    def keep_or_convert(self) -> None:
+        try:
+            formats = self._own_formats("this", drop_optimizer=False)
+        except UsageError:
+            self.convert()
+        else:
+            self._keep(formats, lossy=True)
+
+    def use_format(self, format: Format) -> None:
+        self._claim([format] * len(self._parts), replace=False)
+
+    def remove(self, reason: str, selector: edits.Selector) -> None:
+        self.tree, dropped, notes = edits.remove(self.tree, reason, selector)
+        # "Nothing to drop" is untrue if it was beside the tree, or in another file of the folder.
+        is_elsewhere = any(each.reason == reason for each in self.dropped)
+        self.notes += notes if dropped or not (is_elsewhere or self.source.passed_over) else []
+        self.dropped += dropped
+
+    def cast(self, rules: dtypes.Rules) -> None:
+        lua = self.source.format.language == "lua"
+        self.tree, casts, notes = dtypes.cast(self.tree, rules, lua=lua)
+        self.casts += casts
+        self.notes += notes
+
+    def rename(self, renames: renaming.Renames) -> None:
+        tree, renamed, new_paths = renaming.rename_paths(self.tree, renames)
+        self.tree, notes = renaming.follow_edits(self.tree, tree, new_paths)
+        self.renamed += renamed
+        self.notes += notes
+
+    def flatten(self) -> None:
+        """Reduce the tree to what a conversion can write. `write` does, if nobody has."""
+        if self.conversion and not self._is_flat:
+            tree = self.conversion.without_modules(self.tree)
+            self.tree, self._is_flat = self.conversion.flattened(tree, bool(self._most)), True
+
+    def write(
+        self, *, annex: Callable[[Annex], Annex] = lambda same: same, untied: Node = None
+    ) -> RewriteReport:
+        """Each file is read back and compared with its draft before any takes its name.
+
+        Args:
+            annex: Changes the metadata and the records of each file.
+            untied: The tree before its equal tensors were tied, if that was done.
+        """
+        self.flatten()
+        split = self.model.split if self.keeps_layout else lambda tree: [tree]
+        trees = split(self.tree)
+        expected = [None] * len(trees) if untied is None else split(untied)
+        outputs = [
+            self._output(*claim, tree, before, annex)
+            for claim, tree, before in zip(self._claims, trees, expected, strict=True)
+        ]
+        drafts = [draft for output in outputs for draft in output.drafts]
+        self.nbytes = sum(draft.file.size for draft in drafts)
+        if self.conversion:
+            limits.check_expansion(self.source.file_bytes, self.nbytes, "converted, it")
+        target = self.target
+        copied = target.plan(self.model, outputs) if target else []
+        is_copy = target and self.to_folder and not target.is_source(self.model.folder)
+        left_behind = self.model.left_behind() if is_copy else []
+        notes = [*self._notes(drafts), *(target.notes if target else ())]
+        if target and not self._dry_run:
+            paths = (s.path or each.archive for each in self._documents for s in each.sources)
+            self.nbytes = target.write(outputs, self._close_sources, list(filter(None, paths)))
+        left_out = self.conversion.left_out if self.conversion else []
+        return RewriteReport(
+            format=drafts[0].format.name,
+            files=target.planned(outputs) if target else [],
+            dry_run=self._dry_run,
+            copied=copied,
+            left_behind=left_behind,
+            left_out=sorted(left_out, key=lambda each: not each.is_tensor),
+            notes=notes,
+        )
+
+    @property
+    def _parts(self) -> list[Part]:
+        return self.model.parts if self.keeps_layout else [Part("", self.source)]
+
+    def _own_formats(self, command: str, drop_optimizer: bool) -> list[Format]:
+        file = self.target.file if self.target and not self.to_folder else None
+        formats = [
+            format_for(lossless_format(each, command, drop_optimizer=drop_optimizer), each, file)
+            for each in (part.document for part in self._parts)
+        ]
+        is_model = (self.model.is_laid_out or self.source.folder) and {*formats} <= {
+            ZIP,
+            SAFETENSORS,
+        }
+        if self.target and self.to_folder and not is_model:
+            raise UsageError("it is a folder", "Name the file to write", file=self.target.file.name)
+        return formats
+
+    def _keep(self, formats: list[Format], lossy: bool) -> None:
+        self._settle_unused()
+        in_place = False
+        if self.target and self.to_folder:
+            in_place = self.target.is_source(self.model.folder)
+        elif self.target:
+            in_place = self.target.file.is_part_of(self._src, self.source)
+        if self.target and in_place:
+            self._require_replaceable(self.target, lossy)
+        self._claim(formats, replace=in_place)
+
+    def _require_replaceable(self, target: Target, lossy: bool) -> None:
+        """In place, a file stays compressed as it was."""
+        document = self.source
+        if places.path_of(target.file.place) is None:
+            raise UsageError("a file object cannot be replaced safely", "Give its path")
+        if document.archive:
+            raise UsageError(
+                "this would replace the archive by one of the files in it",
+                "Choose another name, outside the archive",
+            )
+        if not document.format.same_loader or (document.is_several_files and not self.to_folder):
+            raise UsageError(
+                "the new file would be of another kind, which what reads this one may not expect",
+                "Choose another name",
+            )
+        if lossy and not self._force:
+            raise UsageError(
+                "this would replace the source, and what it changes could not be had back",
+                "Choose another name, or insist with --force",
+            )
+        target.file.codec = document.codec
+
+    def _claim(self, formats: list[Format], *, replace: bool) -> None:
+        place = self.target.file.place if self.target else ""
+        if places.path_of(place) is None and places.same_file(self._src, place):
+            raise UsageError("a file object cannot be both the source and the destination")
+        for part, format in zip(self._parts, formats, strict=True):
+            name = self.target and self.target.claim(self.model, part, format, replace=replace)
+            self._claims.append((part, format, name or ""))
+
+    def _settle_unused(self) -> None:
+        """Of what a set's files hold beside its tree, keep the unknown and drop optimizer state."""
+        unused = self.source.unused
+        for each in unused:
+            if each.kind == "optimizer":
+                size = sum(storage.nbytes for storage in each.storages)
+                self.dropped.append(edits.Dropped(each.path, each.kind, len(each.storages), size))
+        others = {
+            e.path: e.value for e in unused if e.kind == "other" and e.path not in self.record
+        }
+        if others:
+            self.tree = copy.copy(self.tree) if isinstance(self.tree, dict) else {"tree": self.tree}
+            for path, value in others.items():
+                keep_both(self.tree, path, value, "unused")
+            self.notes.append(f"Its files also hold {listing(others, 4)}, kept under those keys")
+
+    def _output(
+        self,
+        part: Part,
+        format: Format,
+        name: str,
+        tree: Node,
+        untied: Node,
+        change: Callable[[Annex], Annex],
+    ) -> Output:
+        if self.conversion:
+            tree, annex = self.conversion.fitted(tree, part.document)
+        else:
+            annex = annex_for(format, part.document)
+        annex = change(annex)
+        if name and not (self.conversion or self._options.salvage):
+            self._require_whole(name, tree, annex)
+        groups: list[list[str]] = []
+        library = self.model.library_of(part) if self.to_folder else None
+        if self._most and library and not library.reads_shards:
+            self.notes.append(f"{library.title} reads no shards, so its weights are one file")
+        elif self._most:
+            groups = by_size(tree, self._most)
+        elif part.homes and self.keeps_shards and isinstance(tree, dict):
+            groups = as_before(tree, part)
+        if len(groups) > 1:
+            drafts = [Draft(format, _only(tree, set(names)), annex) for names in groups]
+        elif self.record and format.holds_trees and not (self._most or self.to_folder):
+            before = None if untied is None else {**self.record, "state_dict": untied}
+            drafts = [Draft(format, {**self.record, "state_dict": tree}, annex, untied=before)]
+            if self.conversion:
+                kept = {f"<{key}>" for key in self.record}
+                self.conversion.left_out = [
+                    e for e in self.conversion.left_out if e.path not in kept
+                ]
+        else:
+            drafts = [Draft(format, tree, annex, untied=untied)]
+        inside = f"{part.path}." if part.path else ""
+        return Output(part, drafts, any(each.path.startswith(inside) for each in self.casts))
+
+    def _require_whole(self, dst: str, tree: Node = None, annex: Annex | None = None) -> None:
         """Refuse to write a piece as a model, unless `dst` or `tree` shows that it is a piece."""
         for document in self._documents:
             lack = lack_of(document)
@@ -76,53 +347,21 @@ class Rewrite(ExitStack):
                     file=document.name,
                 )
 
-    def remove(self, reason: str, selector: edits.Selector) -> None:
-        self.tree, dropped, notes = edits.remove(self.tree, reason, selector)
-        if dropped or all(each.reason != reason for each in self.dropped):
-            self.notes += notes  # "nothing to drop" is untrue after `settle_unused` did
-        self.dropped += dropped
-
-    def settle_unused(self) -> None:
-        """Of what a set's files hold beside its tree, keep the unknown and drop optimizer state."""
-        unused = self.source.unused
-        for each in unused:
-            if each.kind == "optimizer":
-                size = sum(storage.nbytes for storage in each.storages)
-                self.dropped.append(edits.Dropped(each.path, each.kind, len(each.storages), size))
-        if others := {each.path: each.value for each in unused if each.kind == "other"}:
-            self.tree = copy.copy(self.tree) if isinstance(self.tree, dict) else {"tree": self.tree}
-            for path, value in others.items():
-                keep_both(self.tree, path, value, "unused")
-            self.notes.append(f"Its files also hold {listing(others, 4)}, kept under those keys")
-
-    def cast(self, rules: dtypes.Rules) -> None:
-        lua = self.source.format.language == "lua"
-        self.tree, casts, notes = dtypes.cast(self.tree, rules, lua=lua)
-        self.casts += casts
-        self.notes += notes
-
-    def rename(self, renames: renaming.Renames) -> None:
-        tree, renamed, new_paths = renaming.rename_paths(self.tree, renames)
-        self.tree, notes = renaming.follow_edits(self.tree, tree, new_paths)
-        self.renamed += renamed
-        self.notes += notes
-
-    def note_doubts(self, drafts: Sequence[Draft]) -> None:
-        """What a new file with new checksums would otherwise hide. `recover` tells it itself."""
+    def _notes(self, drafts: Sequence[Draft]) -> Iterator[str]:
+        """With what a new file with new checksums would hide. `recover` tells that itself."""
+        for document in () if self.to_folder else self._documents:
+            yield from document.passed_over_notes
+        yield from self.notes
         for document in () if self._options.salvage else self._documents:
-            self.notes += doubt_notes(document)
-        pickled = (draft.expected for draft in drafts if draft.format.language == "python")
-        self.notes += foreign_code_notes(pickled)
-
-    def write(self, drafts: Sequence[Draft], destination: Writable) -> Written:
-        """Each file is read back and compared with its draft before it takes its name."""
-        self.note_doubts(drafts)
-        written_and_read = 2 * sum(draft.file.size for draft in drafts)
-        meter = Meter(written_and_read, "writing and checking")
-        files = [s.path or each.archive for each in self._documents for s in each.sources]
-        return destination.write(drafts, meter, self._close_sources, list(filter(None, files)))
+            yield from doubt_notes(document)
+        yield from foreign_code_notes(d.expected for d in drafts if d.format.language == "python")
+        yield from self.conversion.notes if self.conversion else ()
 
     def _close_sources(self) -> None:
         """Some systems cannot replace a file that is open."""
         for document in self._documents:
             document.close()
+
+
+def _only(tree: dict[str, Node], names: set[str]) -> Node:
+    return keys.rename(tree, lambda name: name if name in names or name[-1:] in ("", ".") else None)

@@ -11,9 +11,7 @@ from tensorkeep.core.compaction import compact
 from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.core.report import (
     Line,
-    Report,
     count_text,
-    note_lines,
     share_text,
     size_text,
     table,
@@ -25,20 +23,10 @@ from tensorkeep.core.tree.scratch import without_scratch
 from tensorkeep.core.tree.selection import Patterns, select
 from tensorkeep.errors import UsageError
 from tensorkeep.files.places import Place, StorageOptions, resolve
-from tensorkeep.formats.document import Codec, Document
-from tensorkeep.tools.rewrite import Rewrite
+from tensorkeep.tools.rewrite import Rewrite, RewriteReport
 from tensorkeep.tools.transforms.dtypes import Cast, Rules, cast_lines
 from tensorkeep.tools.transforms.edits import Dropped, dropped_lines
 from tensorkeep.tools.transforms.optimizers import Kept, OptimizerState, kept_lines
-from tensorkeep.tools.write.destination import Destination
-from tensorkeep.tools.write.draft import Draft
-from tensorkeep.tools.write.like_source import (
-    annex_for,
-    format_for,
-    is_several_files,
-    lossless_format,
-    prepare_destination,
-)
 
 
 @dataclass(frozen=True)
@@ -49,14 +37,12 @@ class Tied:
 
 
 @dataclass(frozen=True, repr=False)
-class ShrinkReport(Report):
+class ShrinkReport(RewriteReport):
     source: str
     destination: str | None
     source_format: str
-    format: str
     before_bytes: int
     after_bytes: int
-    dry_run: bool
     lossless: bool
     """Whether nothing was dropped, tied or cast."""
     unreachable_bytes: int
@@ -64,7 +50,6 @@ class ShrinkReport(Report):
     dropped: list[Dropped]
     tied: list[Tied]
     cast: list[Cast]
-    notes: list[str]
     kept: list[Kept] = field(default_factory=list)
     """What `drop_optimizer` left, since it may be the only copy of some weights."""
 
@@ -85,14 +70,10 @@ class ShrinkReport(Report):
             yield "Tied equal tensors. They now share memory, so changing one changes the others:"
             yield from table([(size_text(t.bytes), " = ".join(t.paths)) for t in self.tied], "><")
         yield from cast_lines(self.cast)
-        yield from note_lines(self.notes)
         if self.lossless:
-            yield Line("Lossless: every tensor and value is kept", "good")
-        yield (
-            "Dry run: nothing was written"
-            if self.dry_run
-            else "Read back and compared with the source"
-        )
+            whose = " of the model" if self.left_behind else ""
+            yield Line(f"Lossless: every tensor and value{whose} is kept", "good")
+        yield from super()._lines()
 
 
 def shrink(
@@ -115,7 +96,8 @@ def shrink(
     The new file is read back and compared with the source before it takes its name.
 
     Args:
-        dst: May be `src` itself. Only a dry run can do without it.
+        dst: A file, or a folder for a model's folder. May be `src` itself.
+            Only a dry run can do without it.
         drop, only: Shell patterns over the paths to leave out, or to keep.
         drop_scratch: Empty the work buffers that modules keep between calls.
         drop_optimizer: Leave out optimizer state, so that training cannot resume. Master weights
@@ -131,19 +113,14 @@ def shrink(
     drop, only = ([each] if isinstance(each, str) else list(each) for each in (drop, only))
     lossy = bool(drop or only or drop_scratch or drop_optimizer or dedupe or rules)
     src, dst = resolve(src, storage_options), resolve(dst, storage_options)
-    destination = None if dst is None else Destination(dst)
-    with reporting(progress), Rewrite(src) as job:
+    with reporting(progress), Rewrite(src, dst, force=force, dry_run=dry_run) as job:
         document = job.source
-        format = lossless_format(document, "shrink", drop_optimizer=drop_optimizer)
-        format = format_for(format, document, destination)
-        job.settle_unused()
-        if dedupe and not format.holds_ties:
+        job.keep("shrink", lossy=lossy, drop_optimizer=drop_optimizer)
+        for format in (each for each in job.formats if dedupe and not each.holds_ties):
             raise UsageError(
                 f"{format.title} cannot tie tensors",
                 "Drop one of the copies, or convert the file to .pt and dedupe that",
             )
-        if destination:
-            prepare_destination(destination, src, document, force=force or dry_run, lossy=lossy)
         if drop or only:
             job.remove("pattern", partial(select, drop=drop, only=only))
         if drop_scratch:
@@ -152,32 +129,22 @@ def shrink(
         if optimizers:
             job.remove("optimizer", lambda _: optimizers.removed())
         job.cast(rules)
-        tree, tied = _deduplicated(job.tree) if dedupe else (job.tree, [])
-        annex = annex_for(format, document)
-        if destination:
-            job.require_whole(destination.name, tree, annex)
-        draft = Draft(format, tree, annex, untied=job.tree if tied else None)
-        size = draft.file.size
-        if destination and not dry_run:
-            size = job.write([draft], destination).nbytes
-        else:
-            job.note_doubts([draft])
-        codec = destination.codec if destination else None
+        untied = job.tree
+        job.tree, tied = _deduplicated(untied) if dedupe else (untied, [])
+        job.notes += _notes(job, dry_run)
         return ShrinkReport(
+            **vars(job.write(untied=untied if tied else None)),
             source=document.name,
-            destination=destination.name if destination else None,
+            destination=job.destination,
             source_format=document.format.name,
-            format=format.name,
             before_bytes=document.stored_bytes,
-            after_bytes=size,
-            dry_run=dry_run,
+            after_bytes=job.nbytes,
             lossless=not (job.dropped or tied or job.casts),
             unreachable_bytes=_stored(document.tree)
             - _stored(compact(document.tree, zero_gaps=False)),
             dropped=job.dropped,
             tied=tied,
             cast=job.casts,
-            notes=[*job.notes, *_notes(document, job.casts, codec, dry_run)],
             kept=optimizers.kept() if optimizers else [],
         )
 
@@ -197,16 +164,16 @@ def _stored(tree: Node) -> int:
     return sum(s.nbytes for s in Table.of(tree).by_storage() if type(s) is not MetaStorage)
 
 
-def _notes(
-    document: Document, casts: list[Cast], codec: Codec | None, dry_run: bool
-) -> Iterator[str]:
+def _notes(job: Rewrite, dry_run: bool) -> Iterator[str]:
+    document, casts = job.source, job.casts
+    codec = job.target.file.codec if job.target else None
     if document.format.language == "lua" and any(each.new == "float16" for each in casts):
         yield "It has half tensors now, which Python's `torchfile` cannot read"
     if codec:
         yield ("The size is before " if dry_run else "It is compressed with ") + codec.name
     elif document.codec:
         yield f"The source is compressed with {document.codec.name}, and the new file is not"
-    if is_several_files(document):
+    if document.is_several_files and not job.keeps_layout:
         yield "Its files became one. `tensorkeep convert --max-shard-size` writes shards"
     if document.extras:
         yield f"{count_text(len(document.extras), 'extra zip record')} carried over"

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
-from tensorkeep.core import limits
 from tensorkeep.core.report import Line, table
 from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor, emptied
 from tensorkeep.core.tree.copier import substitute
@@ -21,8 +20,6 @@ from tensorkeep.tools.compare.tensors import lost_ties
 from tensorkeep.tools.doubts import RECOVERY_MARK, recovery_marks, with_recovery_mark
 from tensorkeep.tools.transforms import state_dicts
 from tensorkeep.tools.transforms.state_dicts import LeftOut
-from tensorkeep.tools.write.draft import Draft
-from tensorkeep.tools.write.shards import group
 from tensorkeep.values.sparse import Densifier
 
 
@@ -104,23 +101,15 @@ class Conversion:
             )
         return carried
 
-    def drafts(self, tree: Node, most: int | None) -> list[Draft]:
-        """One for each file, of a tree that is `flattened`. A shard has at most `most` bytes."""
+    def fitted(self, tree: Node, document: Document) -> tuple[Node, Annex]:
+        """What to write of the `flattened` tree of `document`, which is the source or a part."""
         if not self._format.holds_trees:
             tree = self._for_safetensors(tree)
-        self.tensors = len(tensors_by_path(tree))
-        drafts = [self._draft(part) for part in ([tree] if most is None else _split(tree, most))]
-        size = sum(draft.file.size for draft in drafts)
-        limits.check_expansion(self._document.file_bytes, size, "converted, it")
-        return drafts
-
-    def _draft(self, tree: Node) -> Draft:
+        self.tensors += len(tensors_by_path(tree))
         # transformers refuses safetensors that do not name their framework.
-        metadata = {} if self._format.holds_trees else {"format": "pt", **self._document.metadata}
-        annex = Annex(metadata=metadata)
-        if marks := recovery_marks(self._document):
-            annex = with_recovery_mark(annex, self._format, marks)
-        return Draft(self._format, tree, annex)
+        metadata = {} if self._format.holds_trees else {"format": "pt", **document.metadata}
+        annex, marks = Annex(metadata=metadata), recovery_marks(document)
+        return tree, with_recovery_mark(annex, self._format, marks) if marks else annex
 
 
 def _refuse_losses(lost: list[LeftOut]) -> None:
@@ -173,8 +162,3 @@ def _beside_the_tree(document: Document, format: Format) -> Iterator[LeftOut]:
         yield LeftOut("<rest>", f"{document.trailing_bytes:,} bytes follow the first checkpoint")
     for call in document.reading.side_effects:
         yield LeftOut(f"<call {call.name}>", "the pickle makes it for its effect alone")
-
-
-def _split(tensors: dict[str, AnyTensor], most: int) -> list[dict[str, AnyTensor]]:
-    groups = group({name: tensor.nbytes for name, tensor in tensors.items()}, most)
-    return [{name: tensors[name] for name in names} for names in groups]

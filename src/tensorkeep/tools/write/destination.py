@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 from tensorkeep.core.progress import Meter
 from tensorkeep.core.tensors.storage import CHUNK
@@ -15,16 +15,13 @@ from tensorkeep.files.access import ANYONE, mode_for_copy
 from tensorkeep.files.places import Place
 from tensorkeep.files.sinks import FileSink, Sink, StreamSink
 from tensorkeep.files.versions import ABSENT
-from tensorkeep.formats.catalog import SAFETENSORS, ZIP, Format
+from tensorkeep.formats.catalog import NPY, NPZ, SAFETENSORS, T7, ZIP, Format
 from tensorkeep.formats.document import Codec, Document
 from tensorkeep.interop.archives.paths import refuse_inside_archive
 from tensorkeep.interop.compression import codec_named_in
 from tensorkeep.tools.write.draft import Draft
 
-
-class Written(NamedTuple):
-    files: list[str]
-    nbytes: int
+WRITTEN = (ZIP, SAFETENSORS, T7, NPY, NPZ)
 
 
 class Destination:
@@ -43,6 +40,10 @@ class Destination:
         name = self.name.lower().removesuffix(self.codec.suffix if self.codec else "")
         return next((each for each in (SAFETENSORS, ZIP) if name.endswith(each.suffixes)), None)
 
+    @property
+    def is_named_as_file(self) -> bool:
+        return bool(self.codec) or any(self.name.lower().endswith(f.suffixes) for f in WRITTEN)
+
     def is_part_of(self, src: Place, document: Document) -> bool:
         files = [source.path for source in document.sources if source.path]
         files += [document.archive] if document.archive else []
@@ -60,37 +61,25 @@ class Destination:
             advice = "Choose another name. With --force, what it holds now is lost"
             raise UsageError("a file of this name exists already", advice, file=self.name)
 
-    def write(
-        self,
-        drafts: Sequence[Draft],
-        meter: Meter,
-        last_use: Callable[[], None] | None,
-        sources: Sequence[str],
-        replaces: Sequence[str] = (),
-    ) -> Written:
-        """The file is synced, since its local `sources` may be deleted next.
+    def sink(
+        self, sources: Sequence[str], replaces: Sequence[str] = ()
+    ) -> AbstractContextManager[Sink]:
+        """The file is synced, since its local `sources` may be deleted next."""
+        mode = ANYONE if replaces else self._widest_mode(sources)
+        return places.open_sink(
+            self.place, durable=True, expected=self._seen, widest_mode=mode, replaces=replaces
+        )
 
-        `last_use` is called once they are no longer needed.
-        """
-        (draft,) = drafts
-        with places.open_sink(
-            self.place,
-            durable=True,
-            expected=self._seen,
-            widest_mode=ANYONE if replaces else self._widest_mode(sources),
-            replaces=replaces,
-        ) as sink:
-            if isinstance(sink, FileSink) and not self.codec:
-                size, sink.will_be_read = draft.file.size, True
-                with meter.part(size):
-                    draft.file.write(sink)
-                with meter.part(size):
-                    draft.check(sink.read_back())
-            else:
-                size = _write_through_a_file(draft, sink, meter, self.codec)
-            if last_use:
-                last_use()
-        return Written([self.name], size)
+    def fill(self, sink: Sink, draft: Draft, meter: Meter) -> int:
+        """Write the draft and read it back. Gives the size of the file."""
+        if self.codec or not isinstance(sink, FileSink):
+            return _write_through_a_file(draft, sink, meter, self.codec)
+        sink.will_be_read = True
+        with meter.part(draft.file.size):
+            draft.file.write(sink)
+        with meter.part(draft.file.size):
+            draft.check(sink.read_back())
+        return draft.file.size
 
     def _widest_mode(self, sources: Sequence[str]) -> int:
         """As with `cp`, a new file is as private as its sources, and an old one keeps its mode."""

@@ -8,14 +8,11 @@ from dataclasses import replace
 
 from tensorkeep.core.tensors.storage import MemoryStorage
 from tensorkeep.errors import UsageError
-from tensorkeep.files.places import Place, path_of
-from tensorkeep.formats.catalog import NPY, NPZ, SAFETENSORS, T7, ZIP, Annex, Format
+from tensorkeep.formats.catalog import ZIP, Annex, Format
 from tensorkeep.formats.document import Document
 from tensorkeep.interop.compression import codec_named_in
 from tensorkeep.tools.doubts import recovery_marks, with_recovery_mark
-from tensorkeep.tools.write.destination import Destination
-
-_WRITTEN = (ZIP, SAFETENSORS, T7, NPY, NPZ)
+from tensorkeep.tools.write.destination import WRITTEN, Destination
 
 
 def lossless_format(document: Document, command: str, *, drop_optimizer: bool = False) -> Format:
@@ -50,7 +47,7 @@ def format_for(own: Format, document: Document, destination: Destination | None)
     """The source's own, unless the name of the destination asks for what can stand for that."""
     if destination is None or _suffix(destination.name) == _suffix(document.name):
         return own
-    named = next((each for each in _WRITTEN if _suffix(destination.name) in each.suffixes), own)
+    named = next((each for each in WRITTEN if _suffix(destination.name) in each.suffixes), own)
     if named in (own, own.successor) or (named is ZIP and not own.holds_trees):
         return named
     raise UsageError(
@@ -77,35 +74,3 @@ def _suffix(name: str) -> str:
     """Inside any compression."""
     codec = codec_named_in(name)
     return os.path.splitext(name.lower().removesuffix(codec.suffix if codec else ""))[1]
-
-
-def prepare_destination(
-    destination: Destination, src: Place, document: Document, *, force: bool, lossy: bool
-) -> None:
-    """Raise unless the new file may go there. In place, it stays compressed as it was."""
-    in_place = destination.is_part_of(src, document)
-    if in_place and path_of(destination.place) is None:
-        raise UsageError("a file object cannot be replaced safely", "Give its path")
-    if in_place and document.archive:
-        raise UsageError(
-            "this would replace the archive by one of the files in it",
-            "Choose another name, outside the archive",
-        )
-    if in_place and (is_several_files(document) or not document.format.same_loader):
-        raise UsageError(
-            "the new file would be of another kind, which what reads this one may not expect",
-            "Choose another name",
-        )
-    if in_place and lossy and not force:
-        raise UsageError(
-            "this would replace the source, and what it changes could not be had back",
-            "Choose another name, or insist with --force",
-        )
-    destination.require_free(force or in_place)
-    if in_place:
-        destination.codec = document.codec
-
-
-def is_several_files(document: Document) -> bool:
-    is_folder = document.folder not in (None, document.archive)
-    return is_folder or len({source.name for source in document.sources}) > 1

@@ -12,22 +12,25 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
+from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import UsageError
 from tensorkeep.files import places, system
 from tensorkeep.files.temporary import locked
 from tensorkeep.files.versions import ABSENT, Version, superseded
 from tensorkeep.tools.write.destination import Destination
+from tensorkeep.tools.write.model_folder import Part, index_name
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 class Shard(NamedTuple):
     sizes: dict[str, int]  # of its tensors
-    write: Callable[[Destination, Sequence[str]], object]  # in the stead of these local files
+    # Commits at the end of its block, in the stead of these local files.
+    writing: Callable[[Destination, Sequence[str]], AbstractContextManager[object]]
 
 
 def parse_size(size: int | str) -> int:
@@ -39,11 +42,11 @@ def parse_size(size: int | str) -> int:
     return count
 
 
-def group(sizes: dict[str, int], most: int) -> list[list[str]]:
+def by_size(tensors: Mapping[str, Node], most: int) -> list[list[str]]:
     """The names in order, in groups of at most `most` bytes. A larger tensor is a group alone."""
     groups: list[list[str]] = [[]]
     used = 0
-    for name, size in sizes.items():
+    for name, size in sizes_of(tensors).items():
         if groups[-1] and used + size > most:
             groups.append([])
             used = 0
@@ -52,111 +55,138 @@ def group(sizes: dict[str, int], most: int) -> list[list[str]]:
     return groups
 
 
+def as_before(tensors: Mapping[str, Node], part: Part) -> list[list[str]]:
+    """In the groups of a sharded `part`. With new names, in groups no larger than those."""
+    if not tensors.keys() <= part.homes.keys():
+        return by_size(tensors, max(source.size for source in part.document.sources))
+    groups: dict[str, list[str]] = {}
+    for name in tensors:
+        groups.setdefault(part.homes[name], []).append(name)
+    return [groups[home] for home in sorted(groups)]
+
+
+def sizes_of(tensors: Mapping[str, Node]) -> dict[str, int]:
+    return {name: getattr(value, "nbytes", 0) for name, value in tensors.items()}
+
+
 class ShardSet:
     """The files that stand for `model.safetensors`: itself, or an index and numbered shards.
 
-    Make it before the source is opened: what is there then is all that it will replace.
+    `seen` is what the folder held before the source was opened, and all that it will replace.
     """
 
-    def __init__(self, folder: str, name: str) -> None:
-        self._folder, self._single = folder, name
-        self._index = f"{name}.index.json"
+    def __init__(self, folder: str, name: str, seen: Mapping[str, Version | None]) -> None:
+        self._folder, self.name = folder, name
+        self._index = index_name(name)
         self._stem, self._suffix = os.path.splitext(name)
         self._shard_name = re.compile(
             rf"{re.escape(self._stem)}-\d{{5,}}-of-\d{{5,}}(\.\d+)?{re.escape(self._suffix)}"
         )
-        self._alone = Destination(self._at(name))
-        self._seen = self._versions()
+        own = (name, self._index)
+        self._seen = {n: seen[n] for n in seen if n in own or self._shard_name.fullmatch(n)}
+        self._written: list[str] = []
 
     def existing(self) -> list[str]:
         """Its files that are there now, in the order in which a loader looks for them."""
         folder = places.open_folder(self._folder)
         names = folder.names() if folder else []
-        heads = [name for name in (self._single, self._index) if name in names]
+        heads = [name for name in (self.name, self._index) if name in names]
         return heads + [name for name in names if self._shard_name.fullmatch(name)]
 
-    def replace(self, shards: Sequence[Shard]) -> list[str]:
-        """Write `shards` in place of whatever is there, and return the names of the new files."""
+    def planned(self, count: int) -> list[str]:
+        """The names of its new files, with the index last."""
+        shards = self._written or self._names(count, "")
+        return [*shards, self._index] if count > 1 else [self.name]
+
+    @contextmanager
+    def replacing(self, shards: Sequence[Shard]) -> Iterator[None]:
+        """Write `shards`. At the end of the block they take the place of whatever is there."""
         is_local = not places.is_remote(self._folder)
         with locked(self._at(self._index)) if is_local else nullcontext():
+            alone = Destination(self._at(self.name))
             self._require_unchanged()
             old = self.existing()
             replaced = [self._at(name) for name in old if is_local]
             if len(shards) > 1:
-                return self._replace_by_several(shards, old, replaced)
-            self._replace_by_one(shards[0], old, replaced)
-            return [self._single]
+                yield from self._replace_by_several(shards, old, replaced)
+            else:
+                yield from self._replace_by_one(shards[0].writing(alone, replaced), old)
 
     def _replace_by_several(
         self, shards: Sequence[Shard], old: list[str], replaced: list[str]
-    ) -> list[str]:
+    ) -> Iterator[None]:
         plain = self._names(len(shards), "")
         tags = itertools.chain([""], (f".{number}" for number in itertools.count(1)))
         choices = (self._names(len(shards), tag) for tag in tags)
         names = next(choice for choice in choices if set(old).isdisjoint(choice))
 
         def write(number: int) -> None:
-            shards[number].write(Destination(self._at(names[number])), replaced)
-            if number == len(shards) - 1:
-                self._require_unchanged()
+            with shards[number].writing(Destination(self._at(names[number])), replaced):
+                pass
 
         def link(number: int) -> None:
             system.link(self._at(names[number]), self._at(plain[number]))
 
-        self._switch(shards, names, write, [name for name in old if name != self._index])
+        with self._switching(shards, names, write, [name for name in old if name != self._index]):
+            yield
+            self._require_unchanged()
         if names != plain and not places.is_remote(self._folder):
             # The usual names are free now. Should this fail, the checkpoint is whole all the same.
-            with suppress(OSError):
-                self._switch(shards, plain, link, names)
+            with suppress(OSError), self._switching(shards, plain, link, names):
+                pass
             names = plain if self._stored_index() == _index(shards, plain) else names
-        return [*names, self._index]
+        self._written = names
 
-    def _replace_by_one(self, shard: Shard, old: list[str], replaced: list[str]) -> None:
+    def _replace_by_one(
+        self, writing: AbstractContextManager[object], old: list[str]
+    ) -> Iterator[None]:
         try:
-            shard.write(self._alone, replaced)
+            with writing:
+                yield
         except BaseException as error:
             # Unless it is another writer's, the new file would hide the old shards.
-            if self._single not in old and not isinstance(error, UsageError):
-                self._discard([self._single])
+            if self.name not in old and not isinstance(error, UsageError):
+                self._discard([self.name])
             raise
-        self._discard(name for name in old if name != self._single)
+        if self._index in old:  # diffusers prefers it to the one file
+            places.remove(self._at(self._index))
+        self._discard(name for name in old if name not in (self.name, self._index))
 
-    def _switch(
+    @contextmanager
+    def _switching(
         self,
         shards: Sequence[Shard],
         names: list[str],
         create: Callable[[int], None],
         stale: list[str],
-    ) -> None:
+    ) -> Iterator[None]:
         index, before = _index(shards, names), self._stored_index()
         may_have_switched = False
         try:
             for number in range(len(shards)):
                 create(number)
+            yield
             at = self._at(self._index)
             like = [] if places.is_remote(at) else [self._at(names[0])]
             with places.open_sink(at, durable=True, replaces=like) as sink:
                 sink.write(memoryview(index))
                 may_have_switched = True
-            if self._single in stale:  # loaders prefer it to an index, so its removal is the switch
-                places.remove(self._at(self._single))
+            if self.name in stale:  # loaders prefer it to an index, so its removal is the switch
+                places.remove(self._at(self.name))
         except BaseException:
             with suppress(OSError):  # if there is no telling which set is in use, both stay
                 now = self._stored_index() if may_have_switched else before
                 if may_have_switched and now == index:
-                    is_hidden = self._single in stale and self._single in self.existing()
+                    is_hidden = self.name in stale and self.name in self.existing()
                     self._discard([self._index, *names] if is_hidden else stale)
                 elif now == before:
                     self._discard(names)
             raise
         self._discard(stale)
 
-    def _versions(self) -> dict[str, Version | None]:
-        return {name: places.version_of(self._at(name)) for name in self.existing()}
-
     def _require_unchanged(self) -> None:
         """Another library's save takes no lock."""
-        for name in {self._single, self._index, *self._seen}:
+        for name in {self.name, self._index, *self._seen}:
             now = places.version_of(self._at(name))
             if now not in (None, self._seen.get(name, ABSENT)):
                 raise superseded(places.name_of(self._at(name)))

@@ -1,144 +1,282 @@
-"""What the destination of `convert` stands for: a format, and one file or a set of shards."""
+"""What a destination stands for: one file, a set of shards, or the folder of a model."""
 
 from __future__ import annotations
 
 import os
+import posixpath
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
+from typing import NamedTuple
 
 from tensorkeep.core.progress import Meter
-from tensorkeep.errors import UsageError, listing
+from tensorkeep.core.tree.paths import tensors_by_path
+from tensorkeep.errors import TensorkeepError, UsageError, listing
 from tensorkeep.files import places, system
+from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Place
+from tensorkeep.files.versions import Version
+from tensorkeep.formats import shards
 from tensorkeep.formats.catalog import SAFETENSORS, ZIP, Format
-from tensorkeep.tools.write import companions
-from tensorkeep.tools.write.destination import Destination, Written
+from tensorkeep.formats.shards import CONFIG
+from tensorkeep.tools.write.destination import Destination
 from tensorkeep.tools.write.draft import Draft
-from tensorkeep.tools.write.shards import Shard, ShardSet
+from tensorkeep.tools.write.model_folder import (
+    PIPELINE,
+    TRANSFORMERS,
+    ModelFolder,
+    Part,
+    library_named,
+    main_dtype,
+)
+from tensorkeep.tools.write.shards import Shard, ShardSet, sizes_of
 
 _FORMATS = {"pt": ZIP, "safetensors": SAFETENSORS}  # as `--to` spells them
-_NAMES_IN_A_FOLDER = {SAFETENSORS: "model.safetensors", ZIP: "pytorch_model.bin"}
+
+
+class Output(NamedTuple):
+    """The new weights of one part."""
+
+    part: Part
+    drafts: Sequence[Draft]  # several hold flat tensors
+    is_cast: bool
 
 
 class Target:
-    def __init__(self, dst: Place, to: str | None, sharded: bool) -> None:
-        self._file = Destination(dst)
-        path = places.path_of(dst)
-        is_folder = path is not None and bool(
-            path.endswith(("/", os.sep))
-            or (sharded and not self._file.format)
-            or places.open_folder(path)
-        )
-        self.format = self._chosen_format(to, is_folder)
-        self._folder: str | None = None
-        self._companions: dict[str, bytes] = {}
-        if path is not None and is_folder:
-            self._folder, self._name = path, _NAMES_IN_A_FOLDER[self.format]
-        elif sharded and path is not None and not self._file.codec:
-            self._folder, self._name = places.sibling(path, "") or ".", places.base_name(path)
-        elif sharded:
-            cause = "shards need a path or URL, and cannot be compressed"
-            raise UsageError(cause, file=self._file.name)
-        if self._folder is not None:
-            self._shards = ShardSet(self._folder, self._name)
+    """Make it before the source is opened: what is there then is all that it will replace."""
 
-    @property
-    def name(self) -> str:
-        """Of the one file, or of that which its shards stand for."""
-        if self._folder is None:
-            return self._file.name
-        return places.name_of(places.child(self._folder, self._name))
-
-    def _chosen_format(self, to: str | None, is_folder: bool) -> Format:
+    def __init__(self, dst: Place, to: str | None, sharded: bool, force: bool) -> None:
         if to is not None and to not in _FORMATS:
             raise UsageError(f"the format to convert to is 'pt' or 'safetensors', not {to!r}")
-        asked, named = _FORMATS.get(to or ""), self._file.format
-        if is_folder:
+        self.file, self._path = Destination(dst), places.path_of(dst)
+        self._asked, self._sharded, self._force = _FORMATS.get(to or ""), sharded, force
+        if sharded and (self._path is None or self.file.codec):
+            cause = "shards need a path or URL, and cannot be compressed"
+            raise UsageError(cause, file=self.file.name)
+        self.is_folder = self._path is not None and bool(
+            self._path.endswith(("/", os.sep))
+            or (sharded and not self.file.format)
+            or places.open_folder(self._path)
+        )
+        self._seen = {"": self._versions("")} if self.is_folder or sharded else {}
+        self._sets: dict[str, ShardSet] = {}
+        self._shadows: list[str] = []  # old weights that loaders would prefer
+        self._companions: dict[str, tuple[Destination, bytes, str]] = {}
+        self.notes: list[str] = []
+
+    def fit(self, model: ModelFolder) -> None:
+        """A new name that is no file's stands for a folder, if the source is a model's."""
+        if self._path and not (self.is_folder or self._asked or self.file.is_named_as_file):
+            self.is_folder = model.is_laid_out and not places.exists(self._path)
+        for part in model.parts if self.is_folder else ():
+            if part.path not in self._seen:
+                self._seen[part.path] = self._versions(part.path)
+
+    def asked_format(self) -> Format:
+        """To convert to."""
+        asked, named = self._asked, self.file.format
+        if self.is_folder:
             return asked or SAFETENSORS
         if asked and named and asked is not named:
-            cause = f"loaders go by this name, and would not expect {to}"
-            raise UsageError(cause, file=self._file.name)
+            cause = f"loaders go by this name, and would not expect {asked.title}"
+            raise UsageError(cause, file=self.file.name)
         if chosen := asked or named:
             return chosen
         raise UsageError(
             "the name does not say which format to write",
             "End it in .pt or .safetensors, or in / for a folder, or give --to",
-            file=self._file.name,
+            file=self.file.name,
         )
 
-    def require_free(self, src: Place, force: bool) -> None:
-        if self._folder is None:
-            place = self._file.place
-            if places.path_of(place) is None and places.same_file(src, place):
-                raise UsageError("a file object cannot be both the source and the destination")
-            self._file.require_free(force)
-        elif not force and (old := self._shards.existing()):
+    def claim(self, model: ModelFolder, part: Part, format: Format, *, replace: bool) -> str:
+        """Raise unless the weights of `part` may go here. Gives the name of their file."""
+        replace |= self._force
+        if not (self.is_folder or self._sharded):
+            self.file.require_free(replace)
+            return self.file.name
+        at = self._at(part.path)
+        name = self._name_in_folder(model, part, format) if self.is_folder else self._base_name
+        self._sets[part.path] = weights = ShardSet(at, name, self._seen[part.path])
+        if not replace and (old := weights.existing()):
             raise UsageError(
                 f"it already holds {listing(old, 3)}",
                 "Choose another place, or let --force replace those weights",
-                file=places.name_of(self._folder),
+                file=places.name_of(at),
             )
-        elif not force and (rival := self._rival()) and not self._is_in_folder(src):
+        return places.name_of(places.child(at, name))
+
+    def plan(self, model: ModelFolder, outputs: Sequence[Output]) -> list[str]:
+        """Settle what else changes in the folder. Gives the companions that will be written."""
+        new = ModelFolder([], dict(model.companions) if self.is_folder else {})
+        for part, drafts, is_cast in outputs if self._path else ():
+            weights, tree = self._sets.get(part.path), [draft.expected for draft in drafts]
+            name = weights.name if weights else self._base_name
+            dtype = main_dtype(tree)
+            dtype = dtype if is_cast or dtype != main_dtype(part.document.tree) else None
+            if self.is_folder:
+                self._find_shadows(part, name, is_changed=bool(dtype) or not _is_all(part, drafts))
+            # A config that is there already has to be true of the new weights too.
+            if self.is_folder or (dtype and self._would_load(name)):
+                for file, content in self._model(part).companions.items():
+                    new.companions.setdefault(posixpath.join(part.path, file), content)
+            head = weights.planned(len(drafts))[-1] if weights else name
+            new.record(Part(part.path, part.document, name), head, dtype)
+        clashes = []
+        for path, content in new.companions.items():
+            destination = Destination(self._at(path))
+            if (old := self._content(path)) != content:
+                self._companions[path] = destination, content, model.originals.get(path, "")
+                if self.is_folder and old not in (None, model.companions.get(path, old)):
+                    clashes.append(path)
+        if clashes and not self._force:
             raise UsageError(
-                f"it holds {rival!r}, which loaders would read in place of the new weights",
-                "Choose another place. If those are the same weights, insist with --force",
-                file=places.name_of(self._folder),
+                f"it already holds another {listing(clashes, 3)}",
+                "Choose another place, or let --force replace that",
+                file=self.file.name,
             )
+        return list(self._companions)
 
-    def _is_in_folder(self, src: Place) -> bool:
-        """Whether the source is the folder or its safetensors, so that both hold one model."""
-        assert self._folder is not None
-        own = (self._folder, places.child(self._folder, self._rival() or ""))
-        return any(places.same_file(src, each) for each in own)
-
-    def _rival(self) -> str | None:
-        """The safetensors in a folder that is to get a `.bin` file."""
-        if self._folder is None or self._name != _NAMES_IN_A_FOLDER[ZIP]:
-            return None
-        shards = ShardSet(self._folder, _NAMES_IN_A_FOLDER[SAFETENSORS])
-        return next(iter(shards.existing()), None)
-
-    def carry_companions(self, src: Place, dtype: str | None, force: bool) -> list[str]:
-        """If both are folders, have `write` copy what a model needs beside its weights."""
-        source = places.open_folder(src)
-        if source is None or self._folder is None:
-            return []
-        found = companions.read_companions(source, dtype)
-        names = companions.changed_by(found, places.open_folder(self._folder), force)
-        self._companions = {name: found[name] for name in names}
-        return names
-
-    def notes(self) -> Iterator[str]:
-        if rival := self._rival():
-            yield f"The folder also holds {rival!r}, which loaders will read instead"
+    def planned(self, outputs: Sequence[Output]) -> list[str]:
+        """The names of the weights' files, each index after its shards."""
+        return [
+            places.name_of(self._at(part.path, name))
+            for part, drafts, _ in (outputs if self._sets else ())
+            for name in self._sets[part.path].planned(len(drafts))
+        ] or [self.file.name]
 
     def write(
-        self,
-        drafts: Sequence[Draft],
-        meter: Meter,
-        last_use: Callable[[], None],
-        sources: Sequence[str],
-    ) -> Written:
-        """Several drafts hold flat tensors."""
-        if self._folder is None:
-            return self._file.write(drafts, meter, last_use, sources)
+        self, outputs: Sequence[Output], last_use: Callable[[], None], sources: Sequence[str]
+    ) -> int:
+        """All files are written and read back before the first takes its name. Gives the size.
 
-        def write(draft: Draft, destination: Destination, replaces: Sequence[str]) -> None:
-            done = last_use if draft is drafts[-1] else None
-            destination.write([draft], meter, done, sources, replaces)
+        `last_use` is called once the local `sources` are no longer needed.
+        """
+        size = sum(draft.file.size for output in outputs for draft in output.drafts)
+        meter = Meter(2 * size, "writing and checking")
+        with ExitStack() as commits:  # in reverse, so a new folder gets its configs last
+            paths = [*self._sets, *map(posixpath.dirname, self._companions)]
+            for path in sorted(set(paths)):
+                commits.enter_context(_made(self._at(path)))
+            for destination, content, original in self._companions.values():
+                commits.enter_context(destination.sink([original])).write(memoryview(content))
+            for part, drafts, _ in outputs:
+                writers = [partial(_writing, draft, meter, sources) for draft in drafts]
+                if weights := self._sets.get(part.path):
+                    sizes = (
+                        sizes_of(draft.expected) if len(drafts) > 1 else {} for draft in drafts
+                    )
+                    commits.enter_context(weights.replacing(list(map(Shard, sizes, writers))))
+                else:
+                    size = commits.enter_context(writers[0](self.file, ()))
+            last_use()
+        for place in self._shadows:
+            places.remove(place)
+        return size
 
-        shards = [Shard(_sizes(draft, len(drafts)), partial(write, draft)) for draft in drafts]
-        with _made(self._folder):
-            names = self._shards.replace(shards)
-            for name, content in self._companions.items():
-                companions.write_companion(self._folder, name, content)
-        files = [places.name_of(places.child(self._folder, name)) for name in names]
-        return Written(files, sum(draft.file.size for draft in drafts))
+    def is_source(self, folder: Folder | None) -> bool:
+        if not (folder and self.is_folder and self._path):
+            return False
+        if places.is_remote(self._path):
+            return folder.name.rstrip("/") == self.file.name.rstrip("/")
+        return places.same_file(folder.name, self._path)
+
+    def _name_in_folder(self, model: ModelFolder, part: Part, format: Format) -> str:
+        """Weights that come without a config take the name of those that they replace."""
+        there = self._model(part)
+        ours, theirs = model.library_of(part), library_named(there.parts[0].name)
+        is_bare = ours in (None, TRANSFORMERS) and not model.config(part.path)
+        other = theirs.title if theirs and theirs is not ours and not is_bare else None
+        if PIPELINE not in model.companions and self._content(PIPELINE) is not None:
+            other = "a pipeline"
+        if other and not self.is_source(model.folder):
+            raise UsageError(
+                f"it holds another kind of model, for {other}, which loaders would still read",
+                "Choose another place",
+                file=places.name_of(self._at(part.path)),
+            )
+        if is_bare and there.library_of(there.parts[0]):
+            return there.file_name(there.parts[0], format)
+        return model.file_name(part, format)
+
+    def _find_shadows(self, part: Part, name: str, *, is_changed: bool) -> None:
+        """The library's other names: it prefers safetensors, and reads a variant on request."""
+        if (library := library_named(name)) is None:
+            return
+        at, seen = self._at(part.path), self._seen[part.path]
+        order = [library.file_name(SAFETENSORS), library.file_name(ZIP), name]
+        before = order[: order.index(name)]
+        old = [file for each in before for file in ShardSet(at, each, seen).existing()]
+        read = {source.name for source in part.document.sources}
+        if old and not is_changed and places.name_of(places.child(at, old[0])) in read:
+            self.notes.append(f"The folder also holds {old[0]!r}, which loaders will read instead")
+        elif old and not self._force:
+            raise UsageError(
+                f"it holds {old[0]!r}, which loaders would read in place of the new weights",
+                "Choose another place, or let --force delete those weights",
+                file=places.name_of(at),
+            )
+        elif old:
+            self._shadows += [places.child(at, file) for file in old]
+            self.notes.append(f"Loaders would prefer {listing(old, 3)}, so that is deleted")
+        gone = {*old, *self._sets[part.path].existing()}
+        stale = [each for each in seen if each not in gone and library_named(each) is library]
+        if stale and not (read & {places.name_of(places.child(at, each)) for each in stale}):
+            self.notes.append(f"Older weights stay in {places.name_of(at)}: {listing(stale, 3)}")
+
+    def _model(self, part: Part) -> ModelFolder:
+        """What the destination holds for `part`: the name of its weights, and its config."""
+        old = (library_named(shards.indexed_name(name)) for name in self._seen.get(part.path, ()))
+        name = next((library.file_name(SAFETENSORS) for library in old if library), "")
+        config = self._content(part.path, CONFIG)
+        return ModelFolder([Part("", part.document, name)], {CONFIG: config} if config else {})
+
+    def _would_load(self, name: str) -> bool:
+        """Whether the one new file is that which its folder stands for."""
+        folder = places.open_folder(self._at())
+        with suppress(TensorkeepError, PermissionError):
+            return bool(folder and shards.choose(folder, [*{*folder.names(), name}]) == name)
+        return False
+
+    @property
+    def _base_name(self) -> str:
+        return places.base_name(self._path or "")
+
+    def _at(self, *paths: str) -> str:
+        assert self._path is not None
+        place = self._path if self.is_folder else places.sibling(self._path, "") or "."
+        for step in filter(None, "/".join(paths).split("/")):
+            place = places.child(place, step)
+        return place
+
+    def _content(self, *paths: str) -> bytes | None:
+        absent = (FileNotFoundError, NotADirectoryError, PermissionError)
+        with suppress(*absent), closing(places.open_source(self._at(*paths))) as source:
+            return source.read(0, source.size)
+        return None
+
+    def _versions(self, path: str) -> dict[str, Version | None]:
+        """Of the files that new weights could replace."""
+        folder = places.open_folder(self._at(path))
+        own = () if self.is_folder else os.path.splitext(self._base_name)[0]
+        marks = (".safetensors", ".bin")
+        return {
+            name: places.version_of(self._at(path, name))
+            for name in (folder.names() if folder else ())
+            if name.startswith(own) or (self.is_folder and any(mark in name for mark in marks))
+        }
 
 
-def _sizes(draft: Draft, count: int) -> dict[str, int]:
-    return {name: tensor.nbytes for name, tensor in draft.expected.items()} if count > 1 else {}
+@contextmanager
+def _writing(
+    draft: Draft, meter: Meter, sources: Sequence[str], to: Destination, replaces: Sequence[str]
+) -> Iterator[int]:
+    with to.sink(sources, replaces) as sink:
+        yield to.fill(sink, draft, meter)
+
+
+def _is_all(part: Part, drafts: Sequence[Draft]) -> bool:
+    names = {name for draft in drafts for name in tensors_by_path(draft.expected)}
+    return names == tensors_by_path(part.document.tree).keys()
 
 
 @contextmanager
