@@ -87,8 +87,8 @@ def test_an_index_of_the_one_file_beside_it(tmp_path):
 
 
 def test_an_ambiguous_folder_says_what_to_pass(folder):
-    save_file(STATE, folder / "model.safetensors")
-    with pytest.raises(tk.FormatError, match=f"'model.safetensors', '{INDEX}'. Pass the path"):
+    save_file(STATE, folder / "adapter_model.safetensors")
+    with pytest.raises(tk.FormatError, match=f"model.safetensors', '{INDEX}'. Pass the path"):
         tk.open(folder)
 
 

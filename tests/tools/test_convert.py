@@ -323,7 +323,7 @@ def test_many_plain_values_of_one_branch_are_listed_in_one_row(tmp_path):
     )
     report = tk.convert(tmp_path / "a.pt", tmp_path / "a.safetensors")
     assert len(report.left_out) == 5
-    assert str(report).splitlines()[-2:] == [
+    assert str(report).splitlines()[-3:-1] == [
         "  epoch    it is not a tensor: 1",
         "  model.*  4 values that are not tensors",
     ]

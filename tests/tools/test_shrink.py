@@ -203,7 +203,7 @@ def test_only_a_lossless_shrink_replaces_its_source_unasked(src, dst, lossy):
     assert src.stat().st_size < 6000
 
 
-@pytest.mark.parametrize("kind", ["pickle", *sorted(FOLDERS)])
+@pytest.mark.parametrize("kind", ["pickle", *sorted({*FOLDERS} - {"safetensors-shards"})])
 def test_a_source_is_not_replaced_by_another_kind_of_file(kind, tmp_path):
     source = FIXTURES[kind](tmp_path)
     with pytest.raises(tk.UsageError, match="another kind"):

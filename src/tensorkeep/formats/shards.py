@@ -161,9 +161,6 @@ def choose(folder: Folder, names: list[str]) -> str:
         raise error
     found = _candidates(names)
     indexes = list(filter(_INDEX.fullmatch, found))
-    if len(found) == 2 and len(indexes) == 1 and (whole := indexed_name(indexes[0])) in found:
-        # A save leaves the other behind. diffusers prefers the index, and transformers does not.
-        return indexes[0] if whole.startswith("diffusion_") else whole
     if len(found) > 1 and len(indexes) == 1:  # the other files may be its shards
         index = folder.open(indexes[0])
         try:
@@ -172,6 +169,9 @@ def choose(folder: Folder, names: list[str]) -> str:
         finally:
             index.close()
         found = [name for name in found if name in indexes or name not in shards]
+    if len(found) == 2 and len(indexes) == 1 and (whole := indexed_name(indexes[0])) in found:
+        # A save leaves the other behind. diffusers prefers the index, and transformers does not.
+        return indexes[0] if whole.startswith("diffusion_") else whole
     if len(found) > 1:
         raise FormatError(
             f"it holds several checkpoints: {listing(found)}", "Pass the path of the one you mean"

@@ -255,7 +255,8 @@ class Rewrite(ExitStack):
                 "this would replace the archive by one of the files in it",
                 "Choose another name, outside the archive",
             )
-        if not document.format.same_loader or (document.is_several_files and not self.to_folder):
+        is_model = self.to_folder and all(part.name for part in self.model.parts)
+        if not document.format.same_loader or (document.is_several_files and not is_model):
             raise UsageError(
                 "the new file would be of another kind, which what reads this one may not expect",
                 "Choose another name",

@@ -116,7 +116,7 @@ class Target:
             if self.is_folder:
                 self._find_shadows(part, name, is_changed=bool(dtype) or not _is_all(part, drafts))
             # A config that is there already has to be true of the new weights too.
-            if self.is_folder or (dtype and self._would_load(name)):
+            if self.is_folder or (dtype and library_named(name) and self._would_load(name)):
                 for file, content in self._model(part).companions.items():
                     new.companions.setdefault(posixpath.join(part.path, file), content)
             head = weights.planned(len(drafts))[-1] if weights else name
