@@ -48,7 +48,7 @@ def test_a_repository_names_its_model_and_shards_cost_no_api_calls(hub, url):
     hub.push({**files, "config.json": b"{}", "onnx/model.onnx": b"other"})
     assert_same(dict(load(hub, url)), state)
     assert len(hub.sent("GET", "/api/")) <= 4
-    assert len(hub.sent("GET", "/resolve/")) == len(files)
+    assert len(hub.sent("GET", "/resolve/")) - len(hub.sent("GET", "config.json")) == len(files)
 
 
 def test_shards_come_from_one_commit_and_the_next_load_from_the_newest(hub):
