@@ -1,4 +1,4 @@
-"""The one commit of a local file, and the one way to delete.
+"""The one commit of a local file or folder, and the one way to delete.
 
 A file is replaced by rename, so that its path always shows all of the old or all of the new. Where
 the system refuses that, `without_rename.py` has the next best ways. The last look at the old file
@@ -10,6 +10,7 @@ from __future__ import annotations
 import errno
 import os
 import stat
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import NamedTuple
@@ -18,6 +19,9 @@ from tensorkeep.files import access, system, without_rename
 from tensorkeep.files.sinks import DescriptorSink, FileSink, Sink
 from tensorkeep.files.temporary import HIDDEN, Temporary, locked
 from tensorkeep.files.versions import ABSENT, Version, local_version, superseded
+
+REMOVED = f"{HIDDEN}-removed"  # a folder while it is deleted; the next deletion there finishes it
+_REPLACED = ".replaced"  # beside a staged folder, the one that it is taking the place of
 
 
 class Terms(NamedTuple):
@@ -50,6 +54,63 @@ def commit(temporary: Temporary, sink: FileSink, path: str, terms: Terms) -> Non
         _commit(temporary, sink, os.path.realpath(path), terms, path)
 
 
+def commit_folder(staged: str, path: str, last: str) -> None:
+    """Sync the folder `staged`, and put it in the place of `path`.
+
+    Folders cannot be renamed over each other, so an old one steps aside first. If the process dies
+    just then, `restore_replaced` brings it back. Where folders cannot be renamed at all, the files
+    are copied, and the one named `last`, without which no reader takes the folder, is the last.
+    """
+    _sync_all(staged)
+    aside, parent = staged + _REPLACED, os.path.dirname(os.path.abspath(path))
+    try:
+        if os.path.lexists(path):
+            system.replace(path, aside)
+        system.replace(staged, path)
+    except OSError as error:
+        restore_replaced(os.path.dirname(staged), parent)
+        if error.errno not in system.REFUSALS:
+            raise
+        _copy_folder(staged, path, last)
+    system.sync_folder(parent)
+    remove(aside)
+    remove(staged)
+
+
+def restore_replaced(staging: str, folder: str) -> None:
+    """Put back into `folder` what a commit from `staging` had moved aside and never replaced."""
+    with suppress(FileNotFoundError):  # nothing is staged, or another process was quicker
+        for name in os.listdir(staging):
+            path = os.path.join(folder, name.removesuffix(_REPLACED))
+            if name.endswith(_REPLACED) and not os.path.lexists(path):
+                system.replace(os.path.join(staging, name), path)
+
+
+def _sync_all(folder: str) -> None:
+    for top, _, names in os.walk(folder):
+        for path in filter(os.path.isfile, (os.path.join(top, name) for name in names)):
+            fd = system.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+            try:
+                system.sync(fd)
+            finally:
+                system.close(fd)
+        system.sync_folder(top)
+
+
+def _copy_folder(staged: str, path: str, last: str) -> None:
+    import shutil
+
+    remove(os.path.join(path, last))
+    remove(path)
+    names = (os.path.relpath(file, staged) for file in _files_below(staged))
+    for name in sorted(names, key=lambda name: name == last):
+        if name == last:
+            _sync_all(path)
+        system.make_folders(os.path.dirname(copy := os.path.join(path, name)))
+        shutil.copyfile(os.path.join(staged, name), copy)
+    _sync_all(path)
+
+
 def remove(path: str, expected: Version | None = None) -> bool:
     """Delete a file, a symlink, or a folder with all in it, and say whether it is gone.
 
@@ -57,7 +118,7 @@ def remove(path: str, expected: Version | None = None) -> bool:
     """
     with suppress(FileNotFoundError):
         if expected is None:
-            _remove_all(path)
+            _remove_whole(path)
             return True
         with locked(path):
             files = [each for each in _files_below(path) if not os.path.islink(each)]
@@ -66,13 +127,25 @@ def remove(path: str, expected: Version | None = None) -> bool:
             # A symlink may have been seen as itself, or as what it leads to.
             if all(local_version(path, follow_symlinks=each) != expected for each in (True, False)):
                 return not os.path.lexists(path)
-            _remove_all(path)
+            _remove_whole(path)
     return not os.path.lexists(path)
 
 
 def _files_below(path: str) -> list[str]:
     tree = () if os.path.islink(path) else os.walk(path)
     return [os.path.join(top, name) for top, _, names in tree for name in names] or [path]
+
+
+def _remove_whole(path: str) -> None:
+    """A folder loses its name first, so that a kill never leaves half of it under that name."""
+    if os.path.isdir(path) and not os.path.islink(path):
+        hidden = os.path.join(os.path.dirname(os.path.abspath(path)), REMOVED)
+        with suppress(OSError):  # then it goes file by file
+            with suppress(FileNotFoundError):
+                _remove_all(hidden)
+            system.replace(path, hidden)
+            path = hidden
+    _remove_all(path)
 
 
 def _remove_all(path: str) -> None:
