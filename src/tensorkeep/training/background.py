@@ -244,3 +244,31 @@ class Termination:
         self.requested = True
         if os.getpid() != self._owner:  # a forked worker has no loop that would notice
             self.close()
+        elif hasattr(signal, "SIGCHLD"):
+            # A loader's workers may die of the same signal, for which torch would raise mid-step.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+
+def _shield_loader_worker() -> None:
+    """torchrun and Slurm signal every process of a job, but the last step may need its data.
+
+    So a DataLoader's worker that is forked under a `Termination` heeds only its parent's SIGTERM.
+    """
+    if not isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), Termination):
+        return
+    callers = (
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    if "torch.utils.data.dataloader" in callers:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        Workers(1).submit(_exit_when_parent_asks)
+
+
+def _exit_when_parent_asks() -> None:
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+        pass
+    os._exit(0)
+
+
+if hasattr(signal, "sigwaitinfo"):
+    os.register_at_fork(after_in_child=_shield_loader_worker)

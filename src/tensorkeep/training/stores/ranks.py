@@ -56,14 +56,15 @@ class Ranks:
         return self._gather(value, self.storage_group)
 
     @contextmanager
-    def all_or_none(self) -> Iterator[None]:
+    def all_or_none(self, *, in_background: bool = False) -> Iterator[None]:
         """If one rank fails all do, or else the others would wait for it later."""
+        gather = self.gather_in_background if in_background else self.gather
         try:
             yield
         except Exception as error:
-            self.gather(self._sendable(error))
+            gather(self._sendable(error))
             raise
-        _raise_first(self.gather(None))
+        _raise_first(gather(None))
 
     def lead(self, decide: Callable[[], _T], perform: Callable[[Any], None]) -> _T:
         """Rank 0's decision or its error, on every rank, since each may see other files.
