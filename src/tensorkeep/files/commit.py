@@ -140,11 +140,14 @@ def _remove_whole(path: str) -> None:
     """A folder loses its name first, so that a kill never leaves half of it under that name."""
     if os.path.isdir(path) and not os.path.islink(path):
         hidden = os.path.join(os.path.dirname(os.path.abspath(path)), REMOVED)
-        with suppress(OSError):  # then it goes file by file
+        with suppress(OSError):  # then it goes, or fails to, under its own name
             with suppress(FileNotFoundError):
                 _remove_all(hidden)
             system.replace(path, hidden)
-            path = hidden
+            try:
+                _remove_all(hidden)
+            except OSError:
+                system.replace(hidden, path)
     _remove_all(path)
 
 
