@@ -33,6 +33,14 @@ def test_the_weights_are_those_of_zero_to_fp32(root, run):
     assert got.keys() - want.keys() == ({"frozen.weight", "frozen.bias"} if "1" in run else set())
 
 
+@pytest.mark.parametrize("step", ["", "global_step2"])
+@pytest.mark.parametrize("run", zero_ranks.UNPARTITIONED)
+def test_stage_0_gives_the_masters_that_the_engine_had(root, run, step):
+    got, want = tk.load(root / run / step), torch.load(root / f"{run}.pt")
+    assert_same({name: got[name] for name in want}, want)
+    assert got["head.weight"].data_ptr() == got["embed.weight"].data_ptr()
+
+
 @every_run
 def test_a_converted_step_loads(root, run, tmp_path):
     tk.convert(root / run / "global_step1", tmp_path / "model.pt")

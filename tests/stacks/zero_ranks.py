@@ -1,6 +1,7 @@
 """Trains with real DeepSpeed on three CPU ranks, and converts with its own `zero_to_fp32`."""
 
 import os
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 RANKS = 3
 BF16 = {"bf16": {"enabled": True}}
+UNPARTITIONED = {"stage0": ({"stage": 0}, BF16), "stage0-float32": ({"stage": 0}, {})}
 RUNS = {  # the ZeRO settings, and the others
     "stage1": ({"stage": 1}, BF16),
     "stage2": ({"stage": 2}, BF16),
@@ -45,7 +47,7 @@ def train(rank, root):
     torch.distributed.init_process_group(
         "gloo", f"file://{root}/store", rank=rank, world_size=RANKS
     )
-    for name, (zero, others) in RUNS.items():
+    for name, (zero, others) in (RUNS | UNPARTITIONED).items():
         torch.manual_seed(0)
         model = Network()
         learned = [each for each in model.parameters() if each.requires_grad]
@@ -60,6 +62,12 @@ def train(rank, root):
             engine.backward(engine(torch.randint(23, (4,))))
             engine.step()
             engine.save_checkpoint(root / name)
+        if name in UNPARTITIONED and rank == 0:
+            halves = getattr(engine.optimizer, "fp16_groups", [learned])
+            masters = getattr(engine.optimizer, "fp32_groups", halves)
+            master_of = dict(zip(chain(*halves), chain(*masters), strict=True))
+            state = {key: master_of.get(p, p).detach() for key, p in model.named_parameters()}
+            torch.save(state, root / f"{name}.pt")
 
 
 def main(folder):

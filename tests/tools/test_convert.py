@@ -251,25 +251,13 @@ def test_traced_and_compiled_modules_become_their_state_dicts(convert, wrap, is_
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_packed_weights_are_weights_and_are_carried(convert):
-    model = torch.nn.Sequential(torch.nn.Linear(64, 64))
+def test_packed_weights_that_no_model_would_load_are_refused(convert):
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.LayerNorm(64))
     model = torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear})
-    state, report = convert(model, ".pt")
-    assert_same(list(state.values()), [model[0].weight(), model[0].bias()])
-    assert "load_state_dict will not take it" in str(report)
+    with pytest.raises(tk.UsageError, match="packed '0"):
+        convert(model, ".pt")
+    assert list(convert(model, ".pt", drop="0.*")[0]) == ["1.weight", "1.bias"]
     assert not tk.explain(model).findings
-    with pytest.raises(tk.MismatchError, match=r"'0\.scale'"):
-        tk.load_into(model, state)
-
-    halved, _ = convert(model.state_dict(), ".pt", dtype="bfloat16", force=True)
-    assert_same(halved, model.state_dict())
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_an_observer_keeps_what_depends_on_its_version(convert):
-    saved, fresh = (torch.ao.quantization.MinMaxObserver(eps=eps) for eps in (0.25, 0.5))
-    fresh.load_state_dict(convert(saved, ".pt")[0])
-    assert fresh.eps == 0.25
 
 
 def test_a_schedule_is_not_cast(convert):

@@ -251,7 +251,9 @@ ZERO = Format(
     "zero", "a DeepSpeed checkpoint", Files(".*zero_pp_rank_.*"), "sharded.zero",
     successor=ZIP, same_loader=False,
 )
-ZERO_RUN = Format("zero run", "a DeepSpeed run", Files("latest"), "sharded.zero_run")
+ZERO_RUN = Format(
+    "zero run", "a DeepSpeed run", Files(r"latest|mp_rank_00_model_states\.pt"), "sharded.zero_run"
+)
 SAFETENSORS_PIECES = Format(
     "safetensors pieces", "the safetensors of several ranks", Files(r"shard-.*\.safetensors"),
     "sharded.safetensors_pieces",

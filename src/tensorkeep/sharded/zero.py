@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,6 +10,8 @@ from dataclasses import replace
 from itertools import accumulate
 from math import prod
 from typing import Any
+
+import numpy as np
 
 from tensorkeep.core.tensors.dtypes import DTYPES
 from tensorkeep.core.tensors.storage import MappedStorage
@@ -23,9 +26,17 @@ from tensorkeep.sharded.assembly import Chunk, stores_its_values
 from tensorkeep.sharded.incomplete import require_each_rank
 from tensorkeep.sharded.piece_set import Block, PieceSet, interpreting, mismatch, missing_ranks
 from tensorkeep.sharded.zero_files import ModelFile, OptimizerFile, flat_tensor
+from tensorkeep.values.cast import rounded
+from tensorkeep.values.stream import same_bits
 
 _FLOAT32 = DTYPES["float32"]
 _FOR_RESUMING = ("optimizer", "lr_scheduler", "data_sampler", "random_ltd")
+_DEEPSPEEDS_OWN = re.compile(
+    r"module|buffer_names|shared_params|(frozen_)?param_\w+|ds_\w+|\w+_tensor_module_names"
+    r"|(skipped|global)_steps|global_samples|[dm]p_world_size|checkpoint_parallel_dimensions"
+    r"|universal_checkpoint_info"
+)
+_SAMPLE = 4096  # values by which a master without a name is recognised
 
 
 def find_sets(folder: Folder, names: list[str]) -> list[list[str]]:
@@ -47,15 +58,23 @@ def _read_step(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Doc
     zero_files.require_data_parallel(names)
     with PieceSet(folder, options, read_file) as pieces:
         ranks, models = _read_ranks(pieces, names)
-        model = models[0]
-        if ranks[0].is_stage_3:
+        model, is_stage_3 = models[0], bool(ranks) and ranks[0].is_stage_3
+        if not ranks:
+            with interpreting(model.name):
+                weights = _unpartitioned(pieces, model)
+        elif is_stage_3:
             weights = dict(_frozen_shares(pieces, models))
             weights.update(_by_parameters(pieces, model, ranks))
         else:
             weights = {**model.frozen, **dict(_by_groups(pieces, model, ranks))}
-        tree = _state_dict(pieces, model, weights, ranks[0].is_stage_3)
+        tree = _state_dict(pieces, model, weights, is_stage_3)
         _set_rest_aside(pieces, ranks, models)
-        return pieces.document(catalog.ZERO, tree)
+        document = pieces.document(catalog.ZERO, tree)
+    if "pytorch-lightning_version" in model.fields:
+        for key, value in model.fields.items():
+            if type(key) is str and not (key in _FOR_RESUMING or _DEEPSPEEDS_OWN.fullmatch(key)):
+                document.record[key] = value
+    return document
 
 
 def _read_ranks(pieces: PieceSet, names: list[str]) -> tuple[list[OptimizerFile], list[ModelFile]]:
@@ -68,6 +87,8 @@ def _read_ranks(pieces: PieceSet, names: list[str]) -> tuple[list[OptimizerFile]
     for name in optimizer_names.values():
         with interpreting(name):
             ranks.append(OptimizerFile.of(name, pieces.read(name).tree))
+    if not ranks and names == [zero_files.WHOLE_FILE] and not models[0].groups:
+        return [], models  # stage 0
     if not ranks:
         raise missing_ranks(model_names, "the weights are in '*_optim_states.pt', and none is here")
     zero_files.require_ranks(optimizer_names, ranks[0].ranks, "optim")
@@ -155,6 +176,55 @@ class _Joined:
             if end > start:
                 yield Block(file, replace(flat, shape=(end - start,), offset=offset))
             start, index = end, index + 1
+
+
+def _unpartitioned(pieces: PieceSet, model: ModelFile) -> dict[Any, Node]:
+    """Stage 0 keeps its float32 masters without names, each group in the order of the model.
+
+    A weight's master is the next one of the only group in which that rounds to the weight.
+    """
+    optimizer = zero_files.mapping(model.fields.get("optimizer") or {})
+    groups = optimizer.get("fp32_groups") or [[f] for f in optimizer.get("fp32_groups_flat", ())]
+    if not groups:  # it trained in float32
+        return {}
+    flats = [[_flattened(master) for master in group] for group in groups]
+    joined = [_Joined(Block(model.name, flat) for flat in group) for group in flats]
+    starts, found, seen = [0] * len(joined), dict[Any, Node](), set()
+    for name, weight in model.module.items():
+        is_weight = type(weight) is Tensor and weight.dtype.kind == "float" and weight.nbytes
+        if not is_weight or name in model.buffers or weight.identity in seen:
+            continue
+        seen.add(weight.identity)
+        pieces.budget.spend(len(joined))
+        size, sample = prod(weight.shape), _sample(weight)
+        nexts = [[*group.between(at, at + size)] for group, at in zip(joined, starts, strict=True)]
+        fitting = [
+            number
+            for number, parts in enumerate(nexts)
+            if [part.values.shape for part in parts] == [(size,)]
+            and same_bits(rounded(_sample(parts[0].values), weight.dtype), sample)
+        ]
+        for number in fitting if len(fitting) == 1 else ():
+            found[name] = _parameter(pieces, weight.shape, nexts[number], weight)
+            starts[number] += size
+    if starts == [group.size for group in joined]:
+        return found
+    pieces.notes.append("Its float32 masters have no names, so these are the 16-bit weights")
+    pieces.set_aside("other", "fp32_groups", groups)
+    return {}
+
+
+def _flattened(master: Node) -> Tensor:
+    if not stores_its_values(master) or master.is_meta or master.fault():
+        raise TypeError("a master weight is not a tensor")
+    return Tensor.contiguous(master.row_major(), master.dtype, (prod(master.shape),))
+
+
+def _sample(tensor: Tensor) -> Any:
+    flat = _flattened(tensor)
+    start = bytearray(min(flat.nbytes, _SAMPLE * flat.dtype.itemsize))
+    flat.storage.read_into(0, memoryview(start))
+    return np.frombuffer(start, flat.dtype.numpy)
 
 
 def _by_groups(

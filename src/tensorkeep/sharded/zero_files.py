@@ -20,6 +20,7 @@ from tensorkeep.sharded.piece_set import mismatch, missing_ranks
 
 OPTIMIZER_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_(\d{1,6})_?mp_rank_\d+_optim_states\.pt")
 MODEL_FILE = re.compile(r"(?:zero_pp_rank_(\d{1,6})_?)?mp_rank_\d+_model_states\.pt")
+WHOLE_FILE = "mp_rank_00_model_states.pt"  # all that stage 0 writes
 _OTHER_FILES = {
     "expert": re.compile(r"(expp_rank|(layer_\d+_)?expert)_\d+_mp_rank_\d+_\w+_states\.pt"),
     "pipeline": re.compile(r"layer_\d+(-model_\d+)?-model_states\.pt"),
@@ -90,7 +91,7 @@ class ModelFile:
     def of(cls, name: str, tree: Node) -> ModelFile:
         fields = mapping(tree)
         _require_data_parallel_fields(fields)
-        groups = fields["param_shapes"]
+        groups = fields["param_shapes"] or []
         ties = mapping(fields.get("shared_params") or {})
         return cls(
             name,

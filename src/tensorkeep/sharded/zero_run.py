@@ -1,4 +1,7 @@
-"""The folder of a DeepSpeed run stands for the step that its file `latest` names."""
+"""The folder of a DeepSpeed run stands for the step that its file `latest` names.
+
+A step of stage 0 is read here too: it is one file, and so no set to the commands that search.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,8 @@ _TAG = re.compile(r"\w[\w.=+, -]{0,254}")
 
 
 def find_sets(folder: Folder, names: list[str]) -> list[list[str]]:
+    if list(filter(zero_files.is_step_file, names)) == [zero_files.WHOLE_FILE]:
+        return [[zero_files.WHOLE_FILE]]
     if _LATEST not in names or not (tag := _tag(folder)):
         return []
     is_deepspeed = tag.startswith("global_step") or "zero_to_fp32.py" in names
@@ -23,6 +28,8 @@ def find_sets(folder: Folder, names: list[str]) -> list[list[str]]:
 
 
 def read_folder(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Document:
+    if _LATEST not in folder.names():
+        return zero.read_folder(folder, options, read_file)
     tag = _tag(folder)
     if not (names := _step_files(folder, tag)):
         raise CorruptError(
@@ -30,12 +37,6 @@ def read_folder(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Do
             "Fetch that folder, or name the folder of another step",
         )
     with folder.child(tag) as step, about(step.name):
-        if not zero.find_sets(step, names):
-            zero_files.require_data_parallel(names)
-            raise CorruptError(
-                "it has no '*_optim_states.pt', where ZeRO keeps each rank's float32 weights",
-                f"Fetch those, or open {names[0]!r} for the weights that it has",
-            )
         return zero.read_folder(RecordingFolder(step, names), options, read_file)
 
 

@@ -31,6 +31,7 @@ class Conversion:
         self._format = format
         self.left_out = list(_beside_the_tree(document, format))
         self.notes: list[str] = []
+        self._packed: set[AnyTensor] = set()
         self.tensors = 0  # in the drafts
 
     def without_modules(self, source: Node) -> Node:
@@ -47,7 +48,10 @@ class Conversion:
             self.notes.append(
                 f"{'The' if is_module(source) else 'Each'} module became its state dict"
             )
-        if packed:
+        if packed and self._document.python:
+            tensors = tensors_by_path(tree)
+            self._packed = {tensors[path] for path in packed if path in tensors}
+        elif packed:  # there is no other way to get at them
             self.notes.append(
                 f"load_state_dict will not take it: layers pack {listing(packed, 3)} in a form of "
                 "their own, and their plain values, such as scale and zero_point, are left out. "
@@ -61,6 +65,12 @@ class Conversion:
 
     def flattened(self, tree: Node, sharded: bool) -> Node:
         """Just the tensors by name, unless the new file can hold the tree."""
+        tensors = tensors_by_path(tree) if self._packed else {}
+        if packed := [path for path, tensor in tensors.items() if tensor in self._packed]:
+            raise UsageError(
+                f"only their class can make a state dict of the packed {listing(packed, 3)}",
+                "Load the real module and save its state_dict(), or leave them out by --drop",
+            )
         # The names of Lua's or TorchScript's classes would mean something else to Python.
         foreign = not self._document.python and Table.of(tree).others
         if sharded or foreign or not self._format.holds_trees:

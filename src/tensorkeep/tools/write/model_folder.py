@@ -26,6 +26,7 @@ from tensorkeep.formats.catalog import SAFETENSORS, Format
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.opening import open_content, open_document
 from tensorkeep.formats.shards import CONFIG, NAMED_WEIGHTS
+from tensorkeep.formats.wrong_files import likely_checkpoints
 from tensorkeep.interop.archives.folder import ArchiveFolder
 from tensorkeep.interop.archives.paths import open_place
 from tensorkeep.interop.search import only_checkpoint
@@ -279,6 +280,10 @@ def _record(library: Library, head: str, dtype: str | None, config: dict[str, An
 def _named_subfolders(folder: Folder) -> list[str]:
     """The components of a diffusers pipeline, and the modules of sentence-transformers."""
     names, found = folder.names(), []
+    if PIPELINE in names:  # a second VAE, say, is loaded by hand and goes unlisted
+        folders = (entry for entry in folder.entries() if entry.kind == "folder")
+        inside = {entry.name: folder.child(entry).names() for entry in folders}
+        found += [n for n in inside if CONFIG in inside[n] and not likely_checkpoints([n])]
     for name, kind in ((PIPELINE, dict), (_MODULES, list)):
         if name in names:
             with about(folder.name), closing(folder.open(name)) as source:
