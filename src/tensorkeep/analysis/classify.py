@@ -17,7 +17,7 @@ from tensorkeep.analysis.optimizer_state import (
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tree.children import is_packed
 from tensorkeep.core.tree.keys import OWN_KEY, is_optimizer_state
-from tensorkeep.core.tree.nodes import ATOMS, Call, Node, is_array, is_tensor
+from tensorkeep.core.tree.nodes import ATOMS, Call, Node, expect_dict, is_array, is_tensor
 from tensorkeep.core.tree.paths import Visit, is_module, walk
 from tensorkeep.core.tree.scratch import Scratch, is_lua_module
 
@@ -85,7 +85,7 @@ def classify(root: Node) -> list[Used]:
 def optimizer_fields(node: Node) -> dict[Any, Node]:
     """The dict with `state` and `param_groups`, of a state dict or of a whole optimizer."""
     fields = node.state if type(node) is Call else node
-    return fields if isinstance(fields, dict) and is_optimizer_state(fields) else {}
+    return expect_dict(fields) if isinstance(fields, dict) and is_optimizer_state(fields) else {}
 
 
 def _with_verdicts(found: list[Used], flat_states: list[str]) -> list[Used]:
@@ -239,7 +239,7 @@ class Counters:
         self._state_dicts: dict[int, bool] = {}
 
     def __contains__(self, visit: Visit) -> bool:
-        tensor, holder = visit.value, visit.child.holder
+        tensor, holder = visit.tensor, visit.child.holder
         is_single = tensor.layout != "nested" and prod(tensor.shape) == 1
         if not is_single or tensor.parameter or visit.child.role == "parameter":
             return False

@@ -50,7 +50,7 @@ def _safe_to_tie(root: Node) -> list[Storage]:
     large: dict[Storage, None] = {}
     unsafe: set[Storage] = set()
     for visit, use, _ in classify(root):
-        tensor = visit.value
+        tensor = visit.stored
         if isinstance(tensor, Storage):
             unsafe.add(tensor)
         elif type(tensor) is not Tensor or use != "weight" or visit.path.endswith(_STATISTICS):

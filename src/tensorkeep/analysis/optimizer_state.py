@@ -175,7 +175,7 @@ class _Paths:
         for at, step in enumerate(steps):
             if partner := _PARTNERS.get(step):
                 other = self._visits.get(".".join([*steps[:at], partner, *steps[at + 1 :]]))
-                return other is not None and other.value.shape == visit.value.shape
+                return other is not None and other.tensor.shape == visit.tensor.shape
         return False
 
 
@@ -188,4 +188,4 @@ def _is_in_state_dict(visit: Visit) -> bool:
 
 
 def _elements(visit: Visit) -> int:
-    return prod(visit.value.shape)
+    return prod(visit.tensor.shape)

@@ -60,7 +60,7 @@ class QuantizedLayers:
         return layer if is_part else None
 
     def _learn(self, visit: Visit) -> None:
-        tensor, path = visit.value, _outer_path(visit)
+        tensor, path = visit.tensor, _outer_path(visit)
         layer, _, name = path.rpartition(".")
         if name == "zero_point" or (tensor.dtype.kind == "quantized" and name.isdigit()):
             self._torch_layers.add(layer)

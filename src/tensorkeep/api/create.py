@@ -11,7 +11,7 @@ from tensorkeep.api.named_tensors import dense_tensor, named_tensor, safetensors
 from tensorkeep.core.compaction import compact_with_table, on_storages
 from tensorkeep.core.progress import Progress
 from tensorkeep.core.tensors.views import Tensor
-from tensorkeep.core.tree.nodes import Node
+from tensorkeep.core.tree.nodes import Node, expect_dict
 from tensorkeep.errors import MismatchError, UnsavableError, UsageError, about, printable
 from tensorkeep.files.partial import PartialFile
 from tensorkeep.files.places import Place, StorageOptions, name_of, resolve
@@ -64,7 +64,7 @@ class CheckpointWriter:
             with self._writing(), downloading(note.storages) as storages:
                 written = self._journal.add_entry(note.data, storages)
             moved = on_storages(tree, table, dict(zip(note.storages, written, strict=True)))
-            self._entries[key] = moved[key]
+            self._entries[key] = expect_dict(moved)[key]
 
     def append(self, key: str | int, rows: object) -> None:
         """Add a tensor's or an array's rows to the tensor `key`, which the first call makes."""
@@ -104,7 +104,7 @@ class CheckpointWriter:
             return
         with resources, about(self._name):
             entries = self._entries.items()
-            tree = {k: v.tensor() if type(v) is Rows else v for k, v in entries}
+            tree = {k: v.tensor() if isinstance(v, Rows) else v for k, v in entries}
             pickled = write_pickle(tree)
             if self._journal.finish(pickled) and not self._is_safetensors:
                 self._file.commit()

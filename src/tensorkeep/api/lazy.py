@@ -136,7 +136,7 @@ class LazyTensor(StandIn):
 
     def _is_gathered(self, tensor: Tensor) -> bool:
         whole = flat_view(self._whole) if isinstance(self._whole, Storage) else self._whole
-        return tensor.storage is not whole.storage
+        return type(whole) is Tensor and tensor.storage is not whole.storage
 
     def _read(self, **options: Any) -> Any:
         tensor = replace(self._tensor, attributes=None)
@@ -148,7 +148,7 @@ class LazyTensor(StandIn):
             return realize(narrow(without_array_form(tensor)), **options)
 
 
-def lazy_node(file: OpenFile, node: Node) -> LazyTensor:
+def lazy_node(file: OpenFile, node: AnyTensor | Storage) -> LazyTensor:
     """For a tensor or a bare storage of the file."""
     tensor = flat_view(node) if isinstance(node, Storage) else node
     return LazyTensor(file, tensor, node, ())

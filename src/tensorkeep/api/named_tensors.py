@@ -10,7 +10,7 @@ from typing import Any
 from tensorkeep.core.tensors.dtypes import DTYPES
 from tensorkeep.core.tensors.storage import MemoryStorage
 from tensorkeep.core.tensors.views import Tensor
-from tensorkeep.core.tree.nodes import Call
+from tensorkeep.core.tree.nodes import Call, expect_dict
 from tensorkeep.core.tree.selection import Patterns, select
 from tensorkeep.errors import UnsavableError
 from tensorkeep.formats.safetensors import SafetensorsFile, why_not
@@ -52,6 +52,6 @@ def safetensors_file(obj: object, drop: Patterns = ()) -> SafetensorsFile:
     """Each name of a tied tensor gets a copy, so that `load_state_dict` finds them all."""
     if not isinstance(obj, Mapping):
         raise UnsavableError(f"safetensors cannot hold a {type(obj).__name__}", _ADVICE)
-    kept = select(capture(dict(obj)), drop=drop).tree if drop else obj
+    kept = expect_dict(select(capture(dict(obj)), drop=drop).tree) if drop else obj
     tensors = {name: named_tensor(name, obj[name]) for name in kept}
     return SafetensorsFile(tensors, {"format": "pt"})  # without which transformers refuses it

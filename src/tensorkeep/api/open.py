@@ -13,6 +13,7 @@ from tensorkeep.api.lazy import LazyTensor, lazy_node
 from tensorkeep.api.open_file import OpenFile
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor, Tensor
+from tensorkeep.core.tree.nodes import is_tensor
 from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.errors import about, printable
 from tensorkeep.files.places import Place, StorageOptions, resolve
@@ -92,7 +93,9 @@ class _LazyMaterializer(Materializer):
 
     def set_tensor_attributes(self, tensor: LazyTensor, attributes: dict[str, Any]) -> None:
         # They may share objects with the rest of the tree, which saving it must keep shared.
-        tensor._standing_for_(replace(tensor._saved_as_(), attributes=attributes))
+        node = tensor._saved_as_()
+        assert is_tensor(node)
+        tensor._standing_for_(replace(node, attributes=attributes))
 
     def make_storage(self, node: Storage) -> LazyTensor:
         return lazy_node(self._file, node)

@@ -8,6 +8,8 @@ import sys
 from functools import cached_property
 from typing import Any
 
+from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tensors.views import AnyTensor
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.errors import CorruptError, UnsavableError, about
 from tensorkeep.files.places import Place, is_remote, path_of
@@ -30,7 +32,7 @@ class OpenFile:
             return open_held(self.document).tree
 
     @cached_property
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[AnyTensor | Storage]:
         """Its tensors and bare storages, in an order that every opening agrees on."""
         table = Table.of([self.document.tree, self.listed_tree])
         return [*table.views, *table.composites, *table.bare]

@@ -13,7 +13,7 @@ from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.limits import Budget
 from tensorkeep.core.tensors.storage import CHUNK, MaskedStorage, Origin, Storage
 from tensorkeep.core.tensors.views import Tensor
-from tensorkeep.core.tree.nodes import Table
+from tensorkeep.core.tree.nodes import Table, expect
 from tensorkeep.core.tree.paths import paths_by_storage
 from tensorkeep.errors import CorruptError, about, listing
 from tensorkeep.files.sources import MemorySource
@@ -23,7 +23,7 @@ from tensorkeep.frameworks.capture import capture
 from tensorkeep.frameworks.gate import Trust
 from tensorkeep.frameworks.torch.table import flat_tensor, offer_as_buffer, storage_of
 from tensorkeep.pickling.reader import Reading, read_pickle
-from tensorkeep.pickling.torch_reading import expect, storage_dtype
+from tensorkeep.pickling.torch_reading import storage_dtype
 from tensorkeep.pickling.writer import write_pickle
 
 _T = TypeVar("_T")

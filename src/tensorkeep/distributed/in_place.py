@@ -22,7 +22,7 @@ from tensorkeep.errors import CorruptError
 from tensorkeep.files.chunk_sums import ChunkCheckedStorage
 from tensorkeep.files.filling import fill
 from tensorkeep.files.memory import fresh_memory_at
-from tensorkeep.frameworks.capture import capture
+from tensorkeep.frameworks.capture import capture_tensor
 from tensorkeep.frameworks.torch import to_torch
 from tensorkeep.frameworks.torch.accelerators import copy_in, queues_copies
 from tensorkeep.frameworks.torch.transfers import Upload, upload
@@ -140,7 +140,7 @@ def _as_plain_pairs(
             yield from parts
             torch.autograd.graph.increment_version(target)
         elif isinstance(saved, torch.Tensor) and _is_small_upload(target, saved):
-            yield target, capture(saved.detach())
+            yield target, capture_tensor(saved.detach())
         else:
             yield target, saved
 

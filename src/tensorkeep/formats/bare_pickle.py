@@ -15,7 +15,7 @@ from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.legacy import PickleCursor, embedded_storages
 from tensorkeep.pickling.interpret import Maker
 from tensorkeep.pickling.reader import Reading
-from tensorkeep.pickling.torch_reading import STORAGE_CLASSES
+from tensorkeep.pickling.torch_reading import RECORD_CALL, STORAGE_CLASSES
 
 _STRUCT_CODES: dict[str | None, str] = {
     "Double": "d", "Float": "f", "Half": "e",
@@ -51,10 +51,10 @@ def _listed_storages(reading: Reading) -> dict[Global, Maker]:
 
     def make(dtype: DType, *args: Node) -> Node:
         if len(args) != 1 or type(values := args[0]) is not list:
-            return NotImplemented
+            return RECORD_CALL
         reading.budget.spend(len(values) // 2)
         if not {int, float}.issuperset(map(type, values)):
-            return NotImplemented
+            return RECORD_CALL
         packed = struct.pack(f"<{len(values)}{_STRUCT_CODES[dtype.storage_class]}", *values)
         return MemoryStorage(memoryview(packed), dtype=dtype)
 

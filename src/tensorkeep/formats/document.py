@@ -143,7 +143,7 @@ class Document:
                 from tensorkeep.core.tree.paths import walk
 
                 tensors = (visit for visit in walk(self.tree) if is_tensor(visit.value))
-                path = next((visit.path for visit in tensors if view in visit.value.views()), "")
+                path = next((visit.path for visit in tensors if view in visit.tensor.views()), "")
                 raise CorruptError(fault, paths=[path])
         for storage in self.table.by_storage():
             if type(storage) is LostStorage:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from tensorkeep.core.limits import Budget
 from tensorkeep.core.tree.copier import substitute
-from tensorkeep.core.tree.nodes import Call, Node, nodes
+from tensorkeep.core.tree.nodes import Call, Node, expect_dict, nodes
 from tensorkeep.core.tree.paths import walk
 from tensorkeep.errors import CorruptError, FormatError, UnsafeError, listing
 from tensorkeep.files.sources import MemorySource
@@ -46,7 +46,8 @@ def open_held(document: Document, depth: int = 1) -> Held:
     trees: dict[int, Node] = {}  # by the id of their bytes
     for visit in walk(document.tree) if unread else ():
         # load_state_dict hands a module its extra state as it is, so its form must not change.
-        if id(data := visit.value) not in unread or "_extra_state" in visit.path:
+        data = visit.value
+        if type(data) is not bytes or id(data) not in unread or "_extra_state" in visit.path:
             continue
         unread.remove(id(data))
         try:
@@ -116,8 +117,10 @@ def _read(data: bytes, name: str, outer: Document, depth: int) -> Document | Non
 def _with_trees(holder: Node, trees: dict[int, Node]) -> Node:
     if type(holder) is tuple:
         return tuple(trees.get(id(value), value) for value in holder)
-    edited = copy.copy(holder)
-    for key, value in enumerate(holder) if type(holder) is list else holder.items():
+    if type(holder) is list:
+        return [trees.get(id(value), value) for value in holder]
+    edited = copy.copy(expect_dict(holder))
+    for key, value in edited.items():
         if type(value) is bytes:
             edited[key] = trees.get(id(value), value)
     return edited

@@ -11,7 +11,7 @@ from typing import Any
 
 from tensorkeep.core.tensors.dtypes import BY_STORAGE_CLASS, UINT8, DType
 from tensorkeep.core.tensors.storage import LostStorage, MemoryStorage, Storage, WindowStorage
-from tensorkeep.core.tree.nodes import Global, Node
+from tensorkeep.core.tree.nodes import Global, Node, expect
 from tensorkeep.errors import CorruptError, FormatError, TruncatedError
 from tensorkeep.files.sources import MemorySource, Source
 from tensorkeep.files.stored import StoredRange
@@ -19,7 +19,7 @@ from tensorkeep.formats import catalog
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.pickling.interpret import Maker
 from tensorkeep.pickling.reader import Reading, read_pickle
-from tensorkeep.pickling.torch_reading import expect, storage_dtype, text
+from tensorkeep.pickling.torch_reading import RECORD_CALL, storage_dtype, text
 
 _VERSION = 1001
 _USUAL_SYSTEM = {
@@ -92,7 +92,8 @@ class LegacyStream:
     def _persistent(self, identity: Any) -> Node:
         tag, *fields = expect(identity, tuple, "a persistent id")[:7]
         if text(tag) == "module":  # a class, with its source code as it was then
-            return fields[0]
+            saved_class: Node = fields[0]
+            return saved_class
         if text(tag) != "storage":
             raise TypeError("a persistent id describes neither a storage nor a class")
         storage_class, key, location, count, view = fields if len(fields) > 4 else (*fields, None)
@@ -258,7 +259,7 @@ def embedded_storage(reading: Reading, *args: Node) -> Node:
     """Outside `torch.save`, a storage pickles itself as a whole legacy stream in a byte string."""
     data = args[0] if len(args) == 1 else None
     if not isinstance(data, str | bytes):
-        return NotImplemented
+        return RECORD_CALL
     reading.budget.spend_bytes(len(data))
     if isinstance(data, str):  # Python 2's, which cannot have been UTF-8 and so is Latin-1
         data = data.encode("latin-1")
@@ -279,12 +280,12 @@ def _usual_storage(data: bytes) -> MemoryStorage | None:
 def _any_storage(data: bytes, reading: Reading) -> Node:
     """Read without makers, so that nesting ends here. What is no storage stays a recorded call."""
     if not catalog.LEGACY.matches(data, source := MemorySource(data)):
-        return NotImplemented
+        return RECORD_CALL
     inner = LegacyStream(source, reading, {}, {})
     for cause in inner.lost.values():
         raise CorruptError(f"a storage inside the pickle is damaged: {cause}")
     if not isinstance(stored := inner.tree, StoredRange) or reading.side_effects:
-        return NotImplemented
+        return RECORD_CALL
     return MemoryStorage(
         memoryview(data)[stored.start : stored.high], stored.location, stored.dtype
     )

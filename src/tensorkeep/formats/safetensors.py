@@ -12,7 +12,7 @@ from tensorkeep.core import limits
 from tensorkeep.core.tensors.dtypes import DTYPES, DType
 from tensorkeep.core.tensors.storage import LostStorage, MappedStorage, Storage
 from tensorkeep.core.tensors.views import MOST_DIMS, AnyTensor, Shape, Tensor
-from tensorkeep.core.tree.nodes import Node
+from tensorkeep.core.tree.nodes import Node, expect_dict
 from tensorkeep.errors import (
     FETCH_OR_RECOVER,
     CorruptError,
@@ -269,4 +269,5 @@ def _values(tensor: Tensor) -> Storage:
 
 
 def lay_out(tree: Node, annex: Annex) -> SafetensorsFile:
-    return SafetensorsFile(tree, annex.metadata)
+    tensors: dict[str, Any] = expect_dict(tree)  # the caller has flattened it
+    return SafetensorsFile(tensors, annex.metadata)

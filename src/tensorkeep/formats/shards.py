@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from tensorkeep.core import limits
-from tensorkeep.core.tree.nodes import Node
+from tensorkeep.core.tree.nodes import Node, expect_dict
 from tensorkeep.errors import CorruptError, FormatError, about, listing
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import base_name, folder_of
@@ -204,7 +204,7 @@ def _read_shards(index: Source, folder: Folder, read_file: ReadFile) -> Document
                 if not isinstance(shards[name].tree, dict):
                     raise CorruptError("it is named as a shard, but holds no mapping of tensors")
         document = _joined(index, _joined_tree(homes, shards), shards)
-        if error := lack_by_config(read_config(folder), document.tree):
+        if error := lack_by_config(read_config(folder), expect_dict(document.tree)):
             raise error
         index.consumed(index.size)
         on_failure.pop_all()
@@ -239,22 +239,23 @@ def _open_shard(folder: Folder, name: str, homes: dict[str, str]) -> Source:
 
 
 def _joined_tree(homes: dict[str, str], shards: dict[str, Document]) -> dict[Any, Node]:
-    if lacking := [key for key, name in homes.items() if key not in shards[name].tree]:
+    trees = {name: expect_dict(shard.tree) for name, shard in shards.items()}
+    if lacking := [key for key, name in homes.items() if key not in trees[name]]:
         name = homes[lacking[0]]
         raise CorruptError(
             f"the index promises {listing(key for key in lacking if homes[key] == name)} in the "
             f"shard {name!r}, which lacks that",
             "They may be of different saves: fetch both again",
         )
-    ordered = any(type(shard.tree) is OrderedDict for shard in shards.values())
+    ordered = any(type(shard) is OrderedDict for shard in trees.values())
     tree: dict[Any, Node] = OrderedDict() if ordered else {}
-    tree.update((key, shards[name].tree[key]) for key, name in homes.items())
-    for name, shard in shards.items():
-        for key, value in shard.tree.items():
+    tree.update((key, trees[name][key]) for key, name in homes.items())
+    for name, shard in trees.items():
+        for key, value in shard.items():
             if homes.get(key) != name:
                 keep_both(tree, key, value, name)
-        if type(shard.tree) is OrderedDict:
-            _add_attributes(vars(tree), vars(shard.tree), name)
+        if type(shard) is OrderedDict:
+            _add_attributes(vars(tree), vars(shard), name)
     return tree
 
 

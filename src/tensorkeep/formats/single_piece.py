@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Mapping
 from math import prod
-from typing import Any
+from typing import Any, TypeGuard
 
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Call, Node, Table
@@ -81,7 +81,7 @@ def is_named_as_piece(name: str) -> bool:
     return bool(_rank_in(name) or _lack_by_name(name))
 
 
-def is_sharded(node: Node) -> bool:
+def is_sharded(node: Node) -> TypeGuard[Call]:
     if type(node) is not Call or node.state is None:
         return False
     name = node.name
@@ -114,7 +114,7 @@ def _attributes(node: Node) -> dict[Any, Node]:
     return {key: value for part in parts if isinstance(part, dict) for key, value in part.items()}
 
 
-def _is_zero_model(tree: Node) -> bool:
+def _is_zero_model(tree: Node) -> TypeGuard[dict[Any, Node]]:
     return isinstance(tree, dict) and "module" in tree and bool(tree.get("param_shapes"))
 
 

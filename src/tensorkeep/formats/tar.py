@@ -7,20 +7,20 @@ import tarfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorkeep.core import limits
 from tensorkeep.core.tensors.dtypes import BY_STORAGE_CLASS, UINT8
 from tensorkeep.core.tensors.storage import LostStorage, MemoryStorage, Storage, WindowStorage
 from tensorkeep.core.tensors.views import MOST_DIMS, Tensor
-from tensorkeep.core.tree.nodes import Global, Node
+from tensorkeep.core.tree.nodes import Global, Node, expect
 from tensorkeep.errors import CorruptError, TruncatedError
 from tensorkeep.files.sources import SliceSource, Source
 from tensorkeep.files.stored import StoredRange
 from tensorkeep.formats import catalog
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.legacy import PickleCursor
-from tensorkeep.pickling.torch_reading import expect, storage_dtype, text
+from tensorkeep.pickling.torch_reading import storage_dtype, text
 
 BLOCK = tarfile.BLOCKSIZE
 _LONGEST_EXTENSION = 16 * BLOCK
@@ -189,9 +189,10 @@ class _Objects:
                 tensor = Tensor.on(storage, storage.dtype or dtype, shape, strides, offset)
             self._tensors[_key(key)] = tensor
 
-    def persistent(self, identity: Any) -> Node:
+    def persistent(self, identity: Node) -> Node:
         if type(identity) is tuple:  # a class, with its source code as it was then
-            return identity[0]
+            saved_class: Node = identity[0]
+            return saved_class
         key = _key(identity)
         if key in self._tensors:
             return self._tensors[key]
@@ -201,7 +202,8 @@ class _Objects:
 
 
 def _key(key: Node) -> int:
-    return int(text(key)) if type(key) in (str, bytes) else expect(key, int, "a key")
+    key = text(key)
+    return int(key) if type(key) is str else expect(key, int, "a key")
 
 
 def list_members(source: Source, options: ReadOptions) -> TarListing:

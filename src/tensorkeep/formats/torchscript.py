@@ -5,19 +5,28 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from tensorkeep.core import limits
 from tensorkeep.core.limits import Budget
 from tensorkeep.core.tensors.dtypes import DTYPES
 from tensorkeep.core.tensors.views import Quantizer, Tensor, element_span
 from tensorkeep.core.tree.copier import Copier
-from tensorkeep.core.tree.nodes import Call, Global, Node, Table, is_tensor, nodes
+from tensorkeep.core.tree.nodes import (
+    Call,
+    Global,
+    Node,
+    Table,
+    expect,
+    expect_dict,
+    is_tensor,
+    nodes,
+)
 from tensorkeep.core.tree.paths import is_module
 from tensorkeep.errors import CorruptError, TensorkeepError
 from tensorkeep.formats.zip.records import TorchZip
 from tensorkeep.pickling.reader import Reading, read_pickle
-from tensorkeep.pickling.torch_reading import expect, ints
+from tensorkeep.pickling.torch_reading import ints
 
 _CLASS = re.compile(
     r"^class (\w+)(\(Module\))?.*\n"
@@ -72,7 +81,7 @@ class _Classes:
         self._salvage = salvage
         self._files: dict[str, dict[str, _Declaration]] = {}
 
-    def is_module(self, node: Node) -> bool:
+    def is_module(self, node: Node) -> TypeGuard[Call]:
         return (
             type(node) is Call
             and node.how == "new"
@@ -83,11 +92,11 @@ class _Classes:
         )
 
     def sorted_state(self, module: Call) -> dict[str, Node]:
-        fields = module.state
-        _, parameters, buffers = self._declaration(module.callee)
-        tensors = frozenset(name for name, value in fields.items() if is_tensor(value))
+        fields = expect_dict(module.state)
+        _, parameters, buffers = self._declaration(expect(module.callee, Global, "a class"))
+        tensors = {name: value for name, value in fields.items() if is_tensor(value)}
         if parameters is None:
-            parameters = frozenset(name for name in tensors if fields[name].requires_grad)
+            parameters = frozenset(name for name in tensors if tensors[name].requires_grad)
         inner = {name for name, value in fields.items() if self.is_module(value)}
         # Before buffers were declared, every other tensor was one.
         return _module_state(fields, parameters, tensors if buffers is None else buffers, inner)
@@ -163,7 +172,7 @@ def _tensor(archive: TorchZip, entry: dict[str, Any]) -> Tensor:
     return tensor
 
 
-def _modules(main: dict[str, Any], tensors: list[Tensor], values: Node) -> Call:
+def _modules(main: dict[str, Any], tensors: list[Tensor], values: Any) -> Call:
     root = Call(_MODULE, "new")
     waiting = [(root, main)]
     while waiting:
@@ -179,9 +188,9 @@ def _modules(main: dict[str, Any], tensors: list[Tensor], values: Node) -> Call:
             fields[_name(parameter)] = _numbered(tensors, parameter.get("tensorId", 0))
             (buffers if parameter.get("isBuffer") else parameters).add(_name(parameter))
         for child in entry.get("submodules", ()):
-            fields[_name(child)] = Call(_MODULE, "new")
+            fields[_name(child)] = submodule = Call(_MODULE, "new")
             inner.add(_name(child))
-            waiting.append((fields[_name(child)], child))
+            waiting.append((submodule, child))
         if (index := int(entry.get("getStateAttributeId", -1))) >= 0:
             fields.setdefault("state", values[index])
         module.state = _module_state(fields, parameters, buffers, inner)
@@ -227,7 +236,7 @@ def _module_state(
     for name, value in fields.items():
         home = next((key for key, names in registries.items() if name in names), None)
         if home:
-            state[home][name] = value
+            expect_dict(state[home])[name] = value
         else:
             state[_unused(name, fields) if name in registries else name] = value
     return state

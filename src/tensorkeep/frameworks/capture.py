@@ -15,7 +15,16 @@ from tensorkeep.core.limits import Budget
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import Composite, Tensor, without_array_form
 from tensorkeep.core.tree.copier import DESCEND, Copier, Steps
-from tensorkeep.core.tree.nodes import Call, Global, Inert, Node, PlainData, Unsavable
+from tensorkeep.core.tree.nodes import (
+    Call,
+    Global,
+    Inert,
+    Node,
+    PlainData,
+    Unsavable,
+    expect,
+    is_tensor,
+)
 from tensorkeep.errors import TensorkeepError
 from tensorkeep.files import urls
 from tensorkeep.frameworks.stand_ins import StandIn
@@ -30,6 +39,11 @@ _UNORDERED: list[Any] = [(kind.__reduce__, kind.__iter__) for kind in (set, froz
 _SINGLETON_TYPES = {type(None): None, type(...): ..., type(NotImplemented): NotImplemented}
 
 
+def capture_tensor(tensor: object) -> Tensor:
+    """Of a plain, strided tensor."""
+    return expect(capture(tensor), Tensor, "a captured tensor")
+
+
 def capture(
     obj: object, *, protocol: int = 2, array_records: bool = False, shared: PlainData | None = None
 ) -> Node:
@@ -38,10 +52,11 @@ def capture(
     Args:
         shared: Finds plain data that the tree may use without a copy, if it is written at once.
     """
+    live: Any = obj  # `_Capture` takes any object where a Copier takes a node
     try:
-        return _Capture(protocol, array_records, shared).copy(obj)
+        return _Capture(protocol, array_records, shared).copy(live)
     except _MayChange:
-        return _Capture(protocol, array_records, None).copy(obj)
+        return _Capture(protocol, array_records, None).copy(live)
 
 
 def downloading(storages: list[Storage]) -> AbstractContextManager[list[Storage]]:
@@ -109,7 +124,7 @@ class _Capture(Copier):
         copy = described if type(described) is Unsavable else (yield described)
         return self.copies.setdefault(id(node), copy)
 
-    def _describe(self, obj: Any) -> Node:
+    def _describe(self, obj: Any) -> Any:
         """A node for `obj`, whose parts are still live objects."""
         kind = type(obj)
         if issubclass(kind, Inert):
@@ -124,7 +139,8 @@ class _Capture(Copier):
             if record := as_record(obj):
                 return record
         if kind is type and obj in _SINGLETON_TYPES:
-            return Call(type, args=(_SINGLETON_TYPES[obj],))
+            live: Any = type, "call", (_SINGLETON_TYPES[obj],)
+            return Call(*live)
         reducer = copyreg.dispatch_table.get(kind)
         if kind is types.FunctionType or (issubclass(kind, type) and not reducer):
             return _name(obj, obj.__qualname__)
@@ -152,11 +168,7 @@ class _Capture(Copier):
                 raise
             except (LookupError, TypeError, ValueError) as error:  # a reader would refuse it too
                 made = Unsavable(error)
-        if (
-            type(made) in (Tensor, Composite)
-            and self._torch
-            and (fault := self._torch.fault(obj, made))
-        ):
+        if is_tensor(made) and self._torch and (fault := self._torch.fault(obj, made)):
             made = Unsavable(ValueError(fault))
         has_more = live.items or live.entries or live.state is not None
         if made is None or (has_more and type(made) not in (Call, Unsavable)):

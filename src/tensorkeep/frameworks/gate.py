@@ -21,7 +21,7 @@ from dataclasses import is_dataclass
 from functools import cache, cached_property, reduce
 from typing import IO, Any, NamedTuple, NoReturn
 
-from tensorkeep.core.tree.nodes import CLASS_HELPERS, Call, Global, Inert, Table
+from tensorkeep.core.tree.nodes import CLASS_HELPERS, Call, Global, Inert, Table, expect
 from tensorkeep.errors import (
     CorruptError,
     OpaqueWarning,
@@ -374,7 +374,7 @@ class Gate:
         return _constructors("torch").real_names(self.move_tensor)  # type: ignore[no-any-return]
 
     def _create_ordinary(self, constructor: Constructor, call: Call) -> Any:
-        args = call.args
+        args: tuple[Any, ...] = call.args  # live objects by now
         if call.callee == _RECONSTRUCTOR:  # protocols 0 and 1: (class, base class, base value)
             args = () if args[1:2] == (object,) else args[2:]
         self._containers.pay_for_copies(args)
@@ -400,6 +400,7 @@ class Gate:
         return made
 
     def _create_allowed(self, name: Global | None, call: Call) -> Any:
+        target: Any
         if name is None:  # it calls the result of another call, which no allow list can vouch for
             target = call.callee if self._permissions.everything else REFUSED
         else:
@@ -410,7 +411,8 @@ class Gate:
             return _create_tensor(target, call)
         if name is not None and name is not call.callee:  # the callee is one of CLASS_HELPERS
             is_class = isinstance(target, type) and _has_own_base(call, target)
-            return _imported(call.callee)(target, *call.args[1:]) if is_class else REFUSED
+            helper = expect(call.callee, Global, "a helper")
+            return _imported(helper)(target, *call.args[1:]) if is_class else REFUSED
         if call.how == "new":
             if not isinstance(target, type):
                 return REFUSED
@@ -432,7 +434,8 @@ class Gate:
                     "That is a function, which the file would call with arguments of its choice. "
                     f"Leave {call.name} inert, unless you trust both",
                 )
-            call.setter(made, call.state)
+            setter: Any = call.setter  # a live function by now
+            setter(made, call.state)
         elif call.state is not None:
             _set_state(made, call.state)
 
@@ -456,7 +459,8 @@ def _has_own_base(call: Call, cls: type) -> bool:
     """`copyreg._reconstructor` also runs the base class that it is given."""
     if call.callee != _RECONSTRUCTOR:
         return True
-    return len(call.args) == 3 and any(call.args[1] is base for base in cls.__mro__)
+    args: tuple[object, ...] = call.args
+    return len(args) == 3 and any(args[1] is base for base in cls.__mro__)
 
 
 def _create_tensor(target: Any, call: Call) -> Any:

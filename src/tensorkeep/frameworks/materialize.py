@@ -42,13 +42,16 @@ class Materializer(Copier):
     def set_tensor_attributes(self, tensor: Any, attributes: dict[str, Any]) -> None:
         """Where the framework's arrays can have any."""
 
+    def copy(self, root: Node) -> Any:
+        """Live objects, which are no nodes."""
+        return super().copy(root)
+
     def leaf(self, node: Node) -> Any:
-        kind = type(node)
-        if kind is Tensor and node.array:
+        if type(node) is Tensor and node.array:
             return self.make_array(node)
-        if kind is Tensor or kind is Composite:
+        if type(node) is Tensor or type(node) is Composite:
             return DESCEND if node.attributes else self.make_tensor(node)
-        if kind is Global:
+        if type(node) is Global:
             return self.gate.reference(node)
         return self.make_storage(node) if isinstance(node, Storage) else super().leaf(node)
 

@@ -16,7 +16,15 @@ from typing import Any
 from tensorkeep.core.tensors.dtypes import DTYPES, DType
 from tensorkeep.core.tensors.storage import MetaStorage, Storage
 from tensorkeep.core.tensors.views import Tensor, element_span
-from tensorkeep.core.tree.nodes import Call, Global, Node, is_tensor
+from tensorkeep.core.tree.nodes import (
+    Call,
+    Global,
+    Node,
+    expect,
+    expect_dict,
+    expect_sequence,
+    is_tensor,
+)
 from tensorkeep.errors import CorruptError, FormatError
 from tensorkeep.files.sources import MemorySource
 from tensorkeep.formats import catalog
@@ -30,7 +38,7 @@ from tensorkeep.formats.zip.directory import Record, ZipListing
 from tensorkeep.formats.zip.records import TorchZip, has_header
 from tensorkeep.interop.archives.zip import StorageSource
 from tensorkeep.pickling.reader import Reading, read_pickle
-from tensorkeep.pickling.torch_reading import expect, ints
+from tensorkeep.pickling.torch_reading import ints
 
 _BOOKKEEPING = (
     *("version", "archive_format", "archive_version", ".data/version", ".data/serialization_id"),
@@ -136,8 +144,12 @@ def _read_programs(
 
 
 def _program(weights: Node, constants: Node) -> dict[str, Node]:
-    plain = {"parameter": False, "requires_grad": False}  # as `state_dict()` gives them
-    detached = {id(each): replace(each, **plain) for each in weights.values() if is_tensor(each)}
+    weights = expect_dict(weights, "the weights")
+    detached = {  # as `state_dict()` gives them
+        id(each): replace(each, parameter=False, requires_grad=False)
+        for each in weights.values()
+        if is_tensor(each)
+    }
     state = {name: detached.get(id(each), each) for name, each in weights.items()}
     if constants and state.setdefault(catalog.CONSTANTS, constants) is not constants:
         raise FormatError(f"it has a weight named {catalog.CONSTANTS}", "Use torch.export.load")
@@ -158,7 +170,7 @@ class _Payloads:
         data = self._archive.read(f"{folder}{model}_{kind}_config.json")
         config = read_json(MemorySource(data), 0, len(data), f"list of {kind}")["config"]
         self._document.reading.budget.spend(8 * len(config))
-        found = {}
+        found: dict[str, Node] = {}
         for name, payload in config.items():
             record = folder + expect(payload["path_name"], str, "a record's name")
             if not payload["use_pickle"]:
@@ -269,4 +281,4 @@ class _Pickles:
             module, constants = (self.read(f"{folder}{part}.pkl") for part in ("data", "constants"))
         finally:
             self._reading.torchscript = False
-        return with_constants(module, dict(enumerate(constants)))
+        return with_constants(module, dict(enumerate(expect_sequence(constants, "the constants"))))

@@ -18,7 +18,7 @@ from tensorkeep.core.tensors.storage import (
     Storage,
     SwappedStorage,
 )
-from tensorkeep.core.tensors.views import ArrayForm
+from tensorkeep.core.tensors.views import ArrayForm, Tensor
 from tensorkeep.core.tree.nodes import Node, is_array
 from tensorkeep.errors import CorruptError, FormatError, UnsavableError
 from tensorkeep.files.output import Output
@@ -163,7 +163,7 @@ class NpyFile:
 
 def npy_content(path: str, node: Node) -> Storage:
     """The bytes of a `.npy` file of `node`."""
-    if is_array(node) and node.dtype in numpy_arrays.TYPE_CODES:
+    if type(node) is Tensor and node.array and node.dtype in numpy_arrays.TYPE_CODES:
         order = ">" if node.array.big_endian else "<" if node.dtype.itemsize > 1 else "|"
         descr = order + numpy_arrays.TYPE_CODES[node.dtype]
         header = NpyHeader(descr, numpy_arrays.is_fortran(node), node.shape)

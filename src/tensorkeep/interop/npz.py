@@ -9,7 +9,7 @@ from zlib_ng import zlib_ng
 
 from tensorkeep.core.tensors.boxes import Box
 from tensorkeep.core.tensors.storage import GatheredStorage, LostStorage, Storage
-from tensorkeep.core.tree.nodes import Node
+from tensorkeep.core.tree.nodes import Node, expect_dict
 from tensorkeep.errors import CorruptError
 from tensorkeep.files.output import Output
 from tensorkeep.files.sinks import Sink
@@ -31,17 +31,18 @@ def read_listing(listed: ZipListing, options: ReadOptions) -> Document | None:
     if not all(name.endswith(SUFFIX) or name.startswith(_OUR_RECORDS) for name in listed.names):
         return None
     source, records = listed.source, Records(listed.source)
-    document = Document(catalog.NPZ, {}, [source, records], options.reading(source), True)
+    arrays: dict[str, Node] = {}
+    document = Document(catalog.NPZ, arrays, [source, records], options.reading(source), True)
     try:
         for name, record in zip(listed.names, listed.records, strict=True):
             stored = records.storage(record)
             document.checksummed &= stored.checksummed or type(stored) is LostStorage
             if not name.endswith(SUFFIX):
                 document.extras[name] = stored
-            elif (key := name.removesuffix(SUFFIX)) in document.tree:
+            elif (key := name.removesuffix(SUFFIX)) in arrays:
                 raise CorruptError(f"the zip has two records named {name!r:.200}")
             else:
-                document.tree[key] = _array_or_loss(key, record, stored, document, options)
+                arrays[key] = _array_or_loss(key, record, stored, document, options)
     except BaseException:
         records.close()
         raise
@@ -98,7 +99,8 @@ class NpzFile:
     """Its records are stored, and aligned so that they can be mapped."""
 
     def __init__(self, tree: Node, extras: Mapping[str, Storage]) -> None:
-        records = {f"{key}{SUFFIX}": npy_content(key, node) for key, node in tree.items()}
+        arrays = expect_dict(tree, "the arrays")
+        records = {f"{key}{SUFFIX}": npy_content(key, node) for key, node in arrays.items()}
         self._records = [(name.encode(), each) for name, each in {**records, **extras}.items()]
         self.size = stream_size(self._records)
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, repeat
 from typing import Any
 
-from tensorkeep.core.tree.nodes import ATOMS, Node
+from tensorkeep.core.tree.nodes import ATOMS
 
 _WIDEST, _DEEPEST = 64, 3
 _SIMPLE = ATOMS - {bytes}
@@ -34,7 +34,7 @@ class Columns:
         self._spellers = spellers  # of the values that get no memo slot
         self._keys: set[Any] = set()
 
-    def add(self, values: Sequence[Node], depth: int = 0) -> bool:
+    def add(self, values: Sequence[Any], depth: int = 0) -> bool:
         """Add the columns of one value from each row, or say that they are not alike and plain."""
         kinds, kind = set(map(type, values)), type(values[0])
         if len(kinds) == 1 and kind in self._spellers:
@@ -55,7 +55,7 @@ class Columns:
             return self._add_tuples(values) if kind is tuple else self._add_filled(values, depth)
         return True
 
-    def _add_filled(self, values: Sequence[Node], depth: int) -> bool:
+    def _add_filled(self, values: Sequence[Any], depth: int) -> bool:
         empty, fill = _OPCODES[type(values[0])]
         if not self._add_maker(empty, list(map(id, values))):
             return False
@@ -69,7 +69,7 @@ class Columns:
         self.pieces.append([fill] * len(values))
         return True
 
-    def _add_tuples(self, values: Sequence[Node]) -> bool:
+    def _add_tuples(self, values: Sequence[Any]) -> bool:
         opcode = _TUPLES.get(len(values[0]))
         if not opcode or not _SIMPLE.issuperset(map(type, chain.from_iterable(values))):
             return False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import OrderedDict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import chain
 from typing import Any
 
@@ -30,19 +30,20 @@ class Containers:
         self._hashes: dict[tuple[int, int], int] = {}  # how many keys of a container have a hash
         self._counted: dict[int, Node] = {}  # alive, so that their ids stay theirs
 
-    def make(self, kind: type, values: Sequence[Node]) -> Node:
+    def make(self, kind: type, values: Sequence[Any]) -> Node:
         """A container of `values`, which for a mapping are its entries."""
         self.budget.spend(1 + len(values) // 8)
         if kind is list or kind is tuple:
             return kind(values)
-        made = self.empty(set if kind is frozenset else kind)
+        made: Any = self.empty(set if kind is frozenset else kind)
         if isinstance(made, dict):
             self.add_entries(made, values)
         else:
             self.add_items(made, values)
-        return frozenset(made) if kind is frozenset else made
+        container: Node = frozenset(made) if kind is frozenset else made
+        return container
 
-    def empty(self, kind: type) -> Node:
+    def empty(self, kind: Callable[[], Node]) -> Node:
         self.budget.spend(8 if kind is set else 1)  # one byte of pickle, but 216 of memory
         return kind()
 
@@ -61,6 +62,8 @@ class Containers:
             target.update(entries)
         elif type(target) is list:  # no pickler writes this, but every unpickler takes it
             for index, value in entries:
+                if not isinstance(index, int):
+                    raise TypeError("the index of a list is not an integer")
                 target[index] = value
         elif entries:
             raise TypeError(f"a {type(target).__name__} takes no entries")
@@ -105,12 +108,12 @@ class Containers:
         """Text is hashed only once, but it is compared whenever it is a key already."""
         present, added = target if isinstance(target, dict | set) else (), set()
         for key in keys:
-            if type(key) in _TEXT and len(key) > _SHORT_TEXT:
+            if isinstance(key, (str, bytes)) and len(key) > _SHORT_TEXT:
                 if key in added or key in present:
                     self.budget.spend_bytes(len(key))
                 added.add(key)
 
-    def _pay_for_hashing(self, keys: list[Node]) -> int:
+    def _pay_for_hashing(self, keys: list[Any]) -> int:
         """A level at a time, since a few shared tuples can stand for billions. Returns the cost."""
         level, before = keys, self.budget.left
         for _ in range(_DEEPEST_KEY):
@@ -127,7 +130,7 @@ class Containers:
         raise LimitError(f"a key is nested {_DEEPEST_KEY} or more deep, too deep to hash safely")
 
 
-def are_cheap_keys(keys: Collection[Node]) -> bool:
+def are_cheap_keys(keys: Collection[Any]) -> bool:
     """Whether all are short text or all small integers, which no file can make collide."""
     kinds = set(map(type, keys))
     if kinds <= _TEXT:
@@ -142,9 +145,10 @@ def _is_hook(name: str) -> bool:
 
 def hidden_method(kind: type, names: Collection[Node]) -> str | None:
     """An attribute that hides a method would let a file choose what our callers call."""
-    if any(type(name) is not str for name in names):
+    texts = [name for name in names if type(name) is str]
+    if len(texts) < len(names):
         raise TypeError("the name of an attribute is not text")
-    return next((n for n in names if _is_hook(n) or callable(getattr(kind, n, None))), None)
+    return next((n for n in texts if _is_hook(n) or callable(getattr(kind, n, None))), None)
 
 
 def hides_tensor_method(kind: type, name: Node, value: object) -> bool:

@@ -11,12 +11,12 @@ from functools import partial
 from typing import Any
 
 from tensorkeep.core.limits import Budget
-from tensorkeep.core.tree.nodes import SEQUENCES, Call, Global, How, Node
+from tensorkeep.core.tree.nodes import SEQUENCES, Call, Global, How, Node, is_sequence
 from tensorkeep.pickling import torch_reading
 from tensorkeep.pickling.containers import Containers
-from tensorkeep.pickling.torch_reading import TENSOR_FUNCTION, as_rebuilt
+from tensorkeep.pickling.torch_reading import RECORD_CALL, TENSOR_FUNCTION, as_rebuilt
 
-Maker = Callable[..., Node]  # returns NotImplemented to have the call recorded after all
+Maker = Callable[..., Node]  # may return RECORD_CALL
 NEW = Global("copyreg", "__newobj__")
 NEW_WITH_KEYWORDS = Global("copyreg", "__newobj_ex__")
 ENCODE = Global("_codecs", "encode")
@@ -65,7 +65,7 @@ class Interpreter:
             GETATTR: self._attribute,
             Global("dill._dill", "_load_type"): _dills_type,
             Global("dill._dill", "_create_array"): self._dills_array,
-            Global("builtins", "bytes"): lambda *args: NotImplemented if args else b"",
+            Global("builtins", "bytes"): lambda *args: RECORD_CALL if args else b"",
             **(makers or {}),
         }
         self._depth = 0
@@ -81,7 +81,7 @@ class Interpreter:
                 if callee is not TENSOR_FUNCTION:
                     self._pay_for_copies(args)
                 made = maker(*args)
-                if made is not NotImplemented:
+                if made is not RECORD_CALL:
                     return made
         elif type(callee) is not Call:
             raise TypeError(f"a {type(callee).__name__} cannot be called")
@@ -132,26 +132,26 @@ class Interpreter:
     def _container(self, kind: type, *args: Node) -> Node:
         if not args:
             return self._containers.empty(kind)
-        if len(args) > 1 or not (type(args[0]) in SEQUENCES or isinstance(args[0], dict)):
-            return NotImplemented
         values = args[0]
+        if len(args) > 1 or not (isinstance(values, dict) or is_sequence(values)):
+            return RECORD_CALL
         self._budget.spend(len(values) // 2)
         if not issubclass(kind, dict):
             return self._containers.make(kind, list(values))
-        pairs = list(values.items() if isinstance(values, dict) else values)
+        pairs: list[Any] = list(values.items() if isinstance(values, dict) else values)
         if not all(type(pair) in (list, tuple) and len(pair) == 2 for pair in pairs):
-            return NotImplemented
+            return RECORD_CALL
         return self._containers.make(kind, self._strings.kept_apart(pairs))
 
     def _dills_array(self, *args: Node) -> Node:
         """numpy's own reduction, and then the attributes of a subclass."""
         if len(args) != 4 or args[3] or type(made := self._inner_call(*args[:2])) is not Call:
-            return NotImplemented
+            return RECORD_CALL
         return self.set_state(made, args[2])
 
     def _attribute(self, *args: Node) -> Node:
         name = _nested_name(*args)
-        if name is not NotImplemented and name not in (
+        if name is not RECORD_CALL and name not in (
             torch_reading.TO_CPU,
             torch_reading.TO_NUMPY,
         ):
@@ -161,23 +161,23 @@ class Interpreter:
     def _encode(self, *args: Node) -> Node:
         """How protocols 0 to 2 spell bytes. Any other codec would be looked up by importing it."""
         if len(args) != 2 or type(args[0]) is not str or args[1] not in ("latin1", "latin-1"):
-            return NotImplemented
+            return RECORD_CALL
         self._budget.spend_bytes(len(args[0]))
         self._spells_bytes_as_text = True
         return args[0].encode("latin-1")
 
 
 def _dills_type(*args: Node) -> Node:
-    is_known = len(args) == 1 and type(args[0]) is str and args[0] in _DILLS_TYPES
-    return Global("builtins", args[0]) if is_known else NotImplemented
+    name = args[0] if len(args) == 1 else None
+    return Global("builtins", name) if type(name) is str and name in _DILLS_TYPES else RECORD_CALL
 
 
 def _nested_name(*args: Node) -> Node:
     """How protocols 0 to 3 spell a class inside a class. It stays a name: nothing is looked up."""
     if len(args) != 2 or type(args[0]) is not Global or type(args[1]) is not str:
-        return NotImplemented
+        return RECORD_CALL
     if len(args[0].name) + len(args[1]) > 1000 or not args[1].isidentifier():
-        return NotImplemented
+        return RECORD_CALL
     return Global(args[0].module, f"{args[0].name}.{args[1]}")
 
 
@@ -206,10 +206,10 @@ class Python2Strings:
         return [(self._as_key(key), value) for key, value in entries] if self._raw else entries
 
     def _as_key(self, key: Node) -> Node:
-        if id(key) not in self._raw or key.isascii() or len(key) > _LONGEST_KEY:
+        text, raw = self._raw.get(id(key), ("", b""))
+        if text.isascii() or len(text) > _LONGEST_KEY:
             return key
-        raw = self._raw[id(key)][1]
-        is_first = self._keys.setdefault(key, raw) == raw
+        is_first = self._keys.setdefault(text, raw) == raw
         return key if is_first else _escaped(raw)
 
     def restore_arguments(self, call: Call) -> None:

@@ -14,7 +14,7 @@ from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.core.tensors.storage import GatheredStorage, Storage
 from tensorkeep.core.tensors.views import Composite, Tensor
 from tensorkeep.core.tree.copier import DESCEND, Copier, Steps
-from tensorkeep.core.tree.nodes import Call, Global, Node, Unsavable
+from tensorkeep.core.tree.nodes import Call, Global, Node, Unsavable, parts
 from tensorkeep.core.tree.paths import walk
 from tensorkeep.errors import TensorkeepWarning, UnsavableError, listing
 
@@ -27,7 +27,7 @@ _MOST_NAMED = 8
 def for_libtorch(tree: Node) -> Node:
     """The tree with plain dicts. Only the versions of a state dict's modules are left out."""
     fitter = _Fitter()
-    fitted = fitter.copy(tree)
+    fitted: Node = fitter.copy(tree)
     if fitter.refused:
         causes = [f"{path} {cause}" for path, cause in _by_path(tree, fitter.refused)]
         more = f"; and {len(causes) - _MOST_NAMED} more" if len(causes) > _MOST_NAMED else ""
@@ -55,13 +55,12 @@ class _Fitter(Copier):
         self._storages: dict[Storage, tuple[Storage, DType]] = {}
 
     def leaf(self, node: Node) -> Any:
-        kind = type(node)
-        if kind is Tensor:
+        if type(node) is Tensor:
             return DESCEND
-        if kind is Call and node.callee == _DEVICE:
+        if type(node) is Call and node.callee == _DEVICE:
             # libtorch reads the first argument alone, and so would lose an index.
             return Call(_DEVICE, args=(":".join(map(str, node.args)),))
-        if kind is not Unsavable and not (kind is Call and node.callee == _COMPLEX):
+        if type(node) is not Unsavable and not (type(node) is Call and node.callee == _COMPLEX):
             self.refused[id(node)] = f"is {_described(node)}"
         return node
 
@@ -73,13 +72,12 @@ class _Fitter(Copier):
         if type(node) in (set, frozenset):
             self.refused[id(node)] = "is a set"
             return self.copies.setdefault(id(node), node)
-        is_dict = isinstance(node, dict)
         self._open.add(id(node))
-        for value in chain(node, node.values() if is_dict else ()):
+        for value in chain(node, node.values()) if isinstance(node, dict) else parts(node):
             self._check_atom(value)
             if id(value) in self._open:
                 self.refused[id(value)] = "contains itself"
-        if is_dict:
+        if isinstance(node, dict):
             for key in node:
                 if type(key) not in _KEYS:
                     self.refused[id(node)] = f"has a key of type {type(key).__name__}"

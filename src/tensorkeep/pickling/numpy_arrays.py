@@ -10,11 +10,11 @@ import re
 from dataclasses import replace
 from functools import cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from tensorkeep.core.tensors.dtypes import DTYPES, DType
 from tensorkeep.core.tensors.storage import MemoryStorage, Storage, SwappedStorage
-from tensorkeep.core.tensors.views import ArrayForm, Tensor, row_major_strides
+from tensorkeep.core.tensors.views import ArrayForm, Shape, Tensor, row_major_strides
 from tensorkeep.core.tree.copier import Copier
 from tensorkeep.core.tree.nodes import Call, Global, Node
 
@@ -54,7 +54,7 @@ ARRAY_MAKERS = RECONSTRUCT | FROM_BUFFER
 DATA_NAMES = ARRAY_MAKERS | SCALAR | {DTYPE, NDARRAY, FROM_DESCR}
 
 
-def calls(node: Node, names: frozenset[Global]) -> bool:
+def calls(node: Node, names: frozenset[Global]) -> TypeGuard[Call]:
     return type(node) is Call and type(node.callee) is Global and node.callee in names
 
 
@@ -75,7 +75,7 @@ def as_array(call: Node, *, as_text: bool = False) -> Tensor | None:
         return None
     if call.setter or call.effects:
         return None
-    axes = None
+    axes: Node = None
     match call.callee in RECONSTRUCT, call.args, call.state:
         case True, (Global("numpy", "ndarray"), *_), (1, shape, described, fortran, data):
             keeps_byte_order = False  # numpy swaps the bytes as it unpickles them
@@ -92,7 +92,7 @@ def as_array(call: Node, *, as_text: bool = False) -> Tensor | None:
     if prod(shape) * dtype.itemsize != len(data):
         return None
     storage: Storage = MemoryStorage(memoryview(data), dtype=dtype, owner=data)
-    package = call.callee.module.rpartition(".")[0]
+    package = call.name.rsplit(".", 2)[0]
     form = ArrayForm(package, is_big_endian and keeps_byte_order, as_text)
     storage = SwappedStorage(storage) if is_big_endian else storage
     array = array_on(storage, dtype, shape, form, fortran=bool(fortran))
@@ -115,8 +115,8 @@ def array_call(array: Tensor) -> Call:
         args = (data, dtype, array.shape, "F" if fortran else "C")
         return Call(Global(f"{package}.numeric", "_frombuffer"), args=args)
     owner = stored.owner if type(stored) is MemoryStorage else None
-    is_whole = type(owner) is bytes and len(owner) == stored.nbytes
-    state = (1, array.shape, dtype, fortran, owner if is_whole else stored.read())
+    raw = owner if type(owner) is bytes and len(owner) == stored.nbytes else stored.read()
+    state = (1, array.shape, dtype, fortran, raw)
     callee = Global(f"{package}.multiarray", "_reconstruct")
     return Call(callee, args=(NDARRAY, (0,), b"b"), state=state)
 
@@ -174,7 +174,7 @@ def _bytes_of(data: Node) -> bytes | None:
     return data if type(data) is bytes else None
 
 
-def are_counts(values: Node) -> bool:
+def are_counts(values: Node) -> TypeGuard[Shape]:
     return (
         type(values) is tuple
         and len(values) <= NUMPY_MOST_DIMS

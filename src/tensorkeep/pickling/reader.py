@@ -20,7 +20,7 @@ from tensorkeep.core.limits import Budget
 from tensorkeep.core.tensors.dtypes import UINT8
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import Shape, Tensor
-from tensorkeep.core.tree.nodes import ATOMS, Call, Global, How, Node, nodes
+from tensorkeep.core.tree.nodes import ATOMS, Call, Global, How, Node, expect_dict, nodes
 from tensorkeep.errors import FormatError, ProgramError
 from tensorkeep.pickling import torch_reading
 from tensorkeep.pickling.containers import Containers
@@ -180,11 +180,12 @@ class _Reader(Scanner):
             self._marks.pop()
             return
         top = self._stack.pop()
-        if type(top) is Call and self._is_state_setter(top):
-            top.args[0].setter, top.args[0].state = top.callee, top.args[1]
-        elif type(top) is Call and self._top_is_a_call() and _is_completion(top):
-            self._spend(len(self._stack[-1].effects) // 8)
-            self._stack[-1].effects += (top,)
+        below = self._stack[-1] if self._stack else None
+        if type(top) is Call and type(below) is Call and _is_state_setter(top, below):
+            below.setter, below.state = top.callee, top.args[1]
+        elif type(top) is Call and type(below) is Call and _is_completion(top):
+            self._spend(len(below.effects) // 8)
+            below.effects += (top,)
         elif not self.data.startswith((b"g", b"h", b"j"), self.position):
             # Followed by a GET, it is the pickler's own second copy of an object in a cycle.
             self._discarded.append(top)
@@ -261,7 +262,7 @@ class _Reader(Scanner):
         for text in (module, name):
             if type(text) is not str or len(text) > _LONGEST_NAME or "\n" in text:
                 raise ValueError("a class name is not a line of text")
-        self._stack.append(self._global(module, name))
+        self._stack.append(self._global(str(module), str(name)))
 
     def do_reduce(self, how: How) -> None:
         args = self._stack.pop()
@@ -353,19 +354,10 @@ class _Reader(Scanner):
 
     def _add_late_entries(self, target: dict[Node, Node], entries: list[Any]) -> None:
         if len(self._stack) > 1 and type(self._stack[-2]) is Call:
-            self._stack[-1] = _late_entries(target, self._containers.make(dict, entries))
+            late = expect_dict(self._containers.make(dict, entries))
+            self._stack[-1] = _late_entries(target, late)
         else:
             self._containers.add_entries(target, entries)
-
-    def _is_state_setter(self, call: Call) -> bool:
-        target = self._stack[-1] if self._stack else None
-        return (
-            type(target) is Call
-            and target.state is None
-            and len(call.args) == 2
-            and call.args[0] is target
-            and call.how == "call"
-        )
 
 
 def _modern(module: str, name: str) -> tuple[str, str]:
@@ -385,6 +377,11 @@ def _no_storages(key: Any) -> Node:
         f"the pickle refers to {shown!s:.80}, which is kept outside it",
         "If it was unpacked from a checkpoint, open the whole checkpoint",
     )
+
+
+def _is_state_setter(call: Call, target: Call) -> bool:
+    is_of_target = len(call.args) == 2 and call.args[0] is target
+    return is_of_target and target.state is None and call.how == "call"
 
 
 def _is_completion(call: Call) -> bool:

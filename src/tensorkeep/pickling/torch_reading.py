@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeGuard
 
 from tensorkeep.core.tensors.dtypes import BY_STORAGE_CLASS, DTYPES, UINT8, DType
 from tensorkeep.core.tensors.storage import MemoryStorage, MetaStorage, Storage
@@ -26,9 +26,10 @@ from tensorkeep.core.tensors.views import (
     Tensor,
     element_span,
 )
-from tensorkeep.core.tree.nodes import Call, Global, Node, is_tensor
+from tensorkeep.core.tree.nodes import Call, Global, Node, expect, expect_dict, is_tensor
 
-_T = TypeVar("_T")
+# What a maker returns, compared by identity, to have the call recorded after all.
+RECORD_CALL = Global("", "<record the call>")
 TENSOR = Global("torch", "Tensor")
 PARAMETER = Global("torch.nn.parameter", "Parameter")
 TENSOR_FUNCTION = Global("torch._utils", "_rebuild_tensor_v2")
@@ -76,19 +77,11 @@ def storage_dtype(storage_class: Node) -> DType | None:
     raise TypeError("a storage is of no known class")
 
 
-def expect(value: Node, kind: type[_T], what: str) -> _T:
-    if type(value) is not kind:
-        raise TypeError(f"{what} should be of type {kind.__name__}, not {type(value).__name__}")
-    if kind is int and value.bit_length() > 64:  # type: ignore[attr-defined]
-        raise ValueError(f"{what} is absurdly large")
-    return value
-
-
 def ints(value: Node) -> Shape:
     """A shape or strides."""
     if type(value) is Call and value.callee == SIZE and len(value.args) == 1:
         value = value.args[0]
-    if type(value) not in (tuple, list) or len(value) > MOST_DIMS:
+    if (type(value) is not tuple and type(value) is not list) or len(value) > MOST_DIMS:
         raise TypeError(f"a shape is not a tuple of at most {MOST_DIMS} numbers")
     if not _ONLY_INT.issuperset(map(type, value)) or (value and max(map(abs, value)) >> 64):
         raise TypeError("a shape holds something other than 64-bit integers")
@@ -146,25 +139,26 @@ def _tensor_v3(*args: Node) -> Tensor:
 
 
 def _meta(dtype: Node, shape: Node, strides: Node, requires_grad: Node) -> Tensor:
-    dtype, shape, strides = _dtype(dtype), ints(shape), ints(strides)
-    storage = MetaStorage(element_span(shape, strides) * dtype.itemsize)
-    return Tensor(storage, dtype, shape, strides, 0, bool(requires_grad))
+    element, shape, strides = _dtype(dtype), ints(shape), ints(strides)
+    storage = MetaStorage(element_span(shape, strides) * element.itemsize)
+    return Tensor(storage, element, shape, strides, 0, bool(requires_grad))
 
 
 def _parameter(data: Node, requires_grad: Node, _hooks: Node = None, state: Node = None) -> Node:
     if not _is_torch_tensor(data):
-        return NotImplemented
+        return RECORD_CALL
     parameter = replace(data, parameter=True, requires_grad=bool(requires_grad))
     return _with_state(parameter, state)
 
 
-def _is_torch_tensor(node: Node) -> bool:
+def _is_torch_tensor(node: Node) -> TypeGuard[AnyTensor]:
     return type(node) is Composite or (type(node) is Tensor and not node.array)
 
 
 def _with_state(tensor: AnyTensor, state: Node) -> AnyTensor:
     if type(state) is tuple and len(state) == 2:  # (__dict__, __slots__)
-        state = {**(state[0] or {}), **(state[1] or {})} if state[1] else state[0]
+        own, slots = state
+        state = {**expect_dict(own or {}), **expect_dict(slots)} if slots else own
     if state is not None:
         attributes = expect(state, dict, "a tensor's attributes")
         if "requires_grad" in attributes and len(attributes) == 1:
@@ -226,7 +220,8 @@ def _sparse(layout: Node, data: Node, *rest: Node) -> Composite:
         parts = dict(zip(PARTS[name], map(_plain, rest[1:-1]), strict=True))
         return Composite(name, ints(data), parts, requires_grad=bool(rest[0]))
     data = expect(data, tuple, "a sparse tensor")
-    if expect(layout, Call, "a layout").callee != LAYOUT:
+    layout = expect(layout, Call, "a layout")
+    if layout.callee != LAYOUT:
         raise TypeError("a sparse tensor has no layout")
     name = expect(layout.args[0], str, "a layout").removeprefix("torch.")
     if not name.startswith("sparse_") or name not in PARTS:
@@ -240,7 +235,7 @@ def _sparse(layout: Node, data: Node, *rest: Node) -> Composite:
 
 def _nested(*parts: Node) -> Composite:
     named = dict(zip(PARTS["nested"], map(_plain, parts), strict=True))
-    return Composite("nested", (), named, requires_grad=parts[0].requires_grad)
+    return Composite("nested", (), named, requires_grad=_plain(parts[0]).requires_grad)
 
 
 def _blank(dtype: DType, parameter: bool, *args: Node) -> Node:
@@ -248,7 +243,7 @@ def _blank(dtype: DType, parameter: bool, *args: Node) -> Node:
     if parameter and args and is_tensor(args[0]):
         return _parameter(args[0], args[1] if len(args) > 1 else True)
     if args:
-        return NotImplemented
+        return RECORD_CALL
     return Tensor(MemoryStorage(memoryview(b"")), dtype, (0,), (1,), parameter=parameter)
 
 
@@ -286,15 +281,13 @@ def _can_be_an_array(args: tuple[Node, ...]) -> bool:
 
 
 def _to_cpu(*args: Node) -> Node:
-    return args[0] if _can_be_an_array(args) else NotImplemented
+    return args[0] if _can_be_an_array(args) else RECORD_CALL
 
 
 def _to_numpy(*args: Node) -> Node:
-    return (
-        replace(args[0], array=ArrayForm(in_record=True))
-        if _can_be_an_array(args)
-        else NotImplemented
-    )
+    if not _can_be_an_array(args):
+        return RECORD_CALL
+    return replace(expect(args[0], Tensor, "an array"), array=ArrayForm(in_record=True))
 
 
 MAKERS: dict[Global, Any] = {
@@ -324,7 +317,7 @@ MAKERS: dict[Global, Any] = {
 
 def text(value: Node) -> Node:
     """A name that the format defines, even if Python 2 strings are being read as bytes."""
-    if type(value) in (str, bytes) and len(value) > _LONGEST_NAME:
+    if isinstance(value, (str, bytes)) and len(value) > _LONGEST_NAME:
         raise ValueError("a storage's key or device is absurdly long")
     return value.decode("latin-1") if type(value) is bytes else value
 
@@ -381,12 +374,12 @@ def _starts_a_tensor(argument: Node) -> bool:
     return argument in _REBUILDERS if type(argument) is Global else isinstance(argument, Storage)
 
 
-def _called(args: tuple[Node, ...], at: int) -> tuple[Node, tuple[int, ...]]:
+def _called(args: tuple[Any, ...], at: int) -> tuple[Node, tuple[int, ...]]:
     (later,) = (place for place in range(at + 1, len(args)) if type(args[place]) is tuple)
     return _REBUILDERS[args[at]](*args[later]), (at, later)
 
 
-def _from_view(args: tuple[Node, ...], at: int) -> tuple[Tensor | None, tuple[int, ...]]:
+def _from_view(args: tuple[Any, ...], at: int) -> tuple[Tensor | None, tuple[int, ...]]:
     """Nothing names these arguments, so they count only if they make a sound tensor."""
     tensor = _REBUILDERS[rebuild("tensor_v2")](*args[at : at + _VIEW])
     is_sound = args[at].dtype and not tensor.is_meta and not tensor.fault()

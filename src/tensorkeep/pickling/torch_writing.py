@@ -8,8 +8,8 @@ from functools import cache
 
 from tensorkeep.core.tensors.dtypes import UINT8, DType
 from tensorkeep.core.tensors.storage import MetaStorage, Storage
-from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor
-from tensorkeep.core.tree.nodes import Call, Global, Node, Table
+from tensorkeep.core.tensors.views import Composite, Tensor
+from tensorkeep.core.tree.nodes import Call, Global, Node, Table, expect
 from tensorkeep.errors import UnsavableError
 from tensorkeep.pickling.torch_reading import (
     FROM_TYPE,
@@ -67,7 +67,7 @@ class TensorSpelling:
     def storage_class(dtype: DType | None) -> Global:
         return Global("torch", f"{dtype.storage_class}Storage") if dtype else UNTYPED_STORAGE
 
-    def call(self, node: AnyTensor | Call) -> Call:
+    def call(self, node: Node) -> Call:
         """The call that makes a tensor, or an instance of a subclass."""
         if isinstance(node, Call) and node.how == "rebuilt":
             return self._through_its_function(node)
@@ -75,6 +75,7 @@ class TensorSpelling:
             inner = node.args[0]
             made = inner if type(inner) is Call and inner.how == "call" else self.call(inner)
             return _from_type(made, node.callee, node.state)
+        assert isinstance(node, (Tensor, Composite))
         if isinstance(node, Tensor) and node.array:
             return self._array(node)
         if node.parameter:
@@ -100,7 +101,7 @@ class TensorSpelling:
         if takes_a_view(node.args) and made.callee != rebuild("tensor_v2"):
             raise UnsavableError(
                 f"{node.name} takes a tensor's dtype from its storage, and no storage can be "
-                f"declared as {node.args[0].dtype} here",
+                f"declared as {expect(node.args[0], Tensor, 'a view').dtype} here",
                 "Leave that tensor's dtype as it is",
             )
         return replace(node, how="call", args=original_arguments(node.args, made.callee, made.args))
@@ -112,21 +113,21 @@ class TensorSpelling:
         geometry = (tensor.offset, Unshared(tensor.shape), Unshared(tensor.strides))
         bits = {name: True for name in ("conj", "neg") if getattr(tensor, name)}
         if tensor.is_meta:
-            alone = len(self._groups[storage]) == 1 and tensor.end == storage.nbytes
+            alone = len(self._groups[tensor.storage]) == 1 and tensor.end == tensor.storage.nbytes
             if alone and not tensor.offset and not bits:
                 args = (dtype, tensor.shape, tensor.strides, tensor.requires_grad)
                 return Call(rebuild("meta_tensor_no_storage"), args=args), True
-            declared: DType | None = self._groups[storage][0].dtype
-            storage = self._meta_stand_in(storage)
+            declared: DType | None = self._groups[tensor.storage][0].dtype
+            storage = self._meta_stand_in(tensor.storage)
         else:
-            declared = self.declared_dtypes[storage]
+            declared = self.declared_dtypes[tensor.storage]
         if quantizer := tensor.quantizer:
             axis = () if quantizer.axis is None else (quantizer.axis,)
             how = (Global("torch", quantizer.scheme), quantizer.scale, quantizer.zero_point, *axis)
             return Call(rebuild("qtensor"), args=(storage, *geometry, how, False, NO_HOOKS)), True
         extra = (bits,) if bits else ()
         if tensor.dtype is declared:
-            rest = (tensor.requires_grad, NO_HOOKS, *extra)
+            rest: tuple[Node, ...] = (tensor.requires_grad, NO_HOOKS, *extra)
             return Call(rebuild("tensor_v2"), args=(storage, *geometry, *rest)), True
         # Stock's v3 sets requires_grad before the storage, and then fails on its own flag.
         rest = (False, NO_HOOKS, dtype, *extra)
@@ -156,7 +157,7 @@ def _composite(tensor: Composite) -> Call:
     parts = tuple(tensor.parts.values())
     if tensor.layout == "nested":
         return Call(rebuild("nested_tensor"), args=parts)
-    data = (*parts, Call(SIZE, args=(tensor.shape,)))
+    data: tuple[Node, ...] = (*parts, Call(SIZE, args=(tensor.shape,)))
     data += () if tensor.coalesced is None else (tensor.coalesced,)
     layout = Call(LAYOUT, args=(f"torch.{tensor.layout}",))
     return Call(rebuild("sparse_tensor"), args=(layout, data))

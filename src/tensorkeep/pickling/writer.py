@@ -202,7 +202,7 @@ class _Writer:
             Composite: self._rebuilt,
         }
         out, written, unshared, other = self._out, self._written, UNSHARED, self._storage
-        stack: list[_Steps] = [iter((root,))]
+        stack: list[Iterator[Any]] = [iter((root,))]  # mypy cannot follow the dispatch on `kind`
         while stack:
             for node in stack[-1]:
                 kind = type(node)
@@ -268,7 +268,7 @@ class _Writer:
         else:
             self._emit(name, spell_name(name), name)
 
-    def _tuple(self, values: tuple[Node, ...]) -> _Steps | None:
+    def _tuple(self, values: tuple[Any, ...]) -> _Steps | None:
         if len(values) > 64 or not ATOMS.issuperset(map(type, values)):
             return self._new_tuple(values, None)
         key = marshal.dumps(values, 2)  # by value, since Python shares these as it likes
@@ -316,7 +316,7 @@ class _Writer:
         self._note_keys(mapping, mapping)
         return self._call(mapping, Call(NO_HOOKS.callee, entries=[*mapping.items()], state=state))
 
-    def _set(self, values: Collection[Node]) -> _Steps:
+    def _set(self, values: set[Node] | frozenset[Node]) -> _Steps:
         name = Global("builtins", type(values).__name__)
         self._note_keys(values, values)
         # EMPTY_SET alone is one byte for a large object, of which a reader allows only so many.
@@ -440,8 +440,8 @@ class _Writer:
         else:
             self._templates[kind] = None
 
-    def _storage(self, storage: Node) -> None:
-        if type(storage) is Unsavable:
+    def _storage(self, storage: Storage | Unsavable) -> None:
+        if isinstance(storage, Unsavable):
             raise _Refused(storage, storage.cause)
         if type(storage) is MetaStorage:
             raise _Refused(storage, TypeError("a meta storage can only be saved inside a tensor"))

@@ -24,7 +24,6 @@ from tensorkeep.core.tensors.boxes import Box
 from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.core.tensors.storage import CHUNK, Origin, Storage
 from tensorkeep.core.tensors.views import Shape, Tensor, row_major_strides
-from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import CorruptError
 
 
@@ -150,11 +149,6 @@ class AssembledStorage(Storage):
 
 def shard_failure(chunk: Chunk, file: str, error: CorruptError) -> str:
     return f"in its shard at {list(chunk.offsets)} in {file!r:.200}, {error.cause}"
-
-
-def stores_its_values(node: Node) -> bool:
-    """Whether the stored elements are the values."""
-    return type(node) is Tensor and not (node.conj or node.neg or node.quantizer)
 
 
 class _PlacedShard:

@@ -15,7 +15,7 @@ from zlib_ng.zlib_ng import crc32
 from tensorkeep.core.limits import Budget, check_expansion
 from tensorkeep.core.tensors.storage import LostStorage
 from tensorkeep.core.tensors.views import Tensor
-from tensorkeep.core.tree.nodes import Call, Node, is_tensor
+from tensorkeep.core.tree.nodes import Call, Node, expect_dict, is_tensor, stores_its_values
 from tensorkeep.errors import CorruptError, FormatError, TruncatedError
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.sources import SliceSource, Source
@@ -30,7 +30,6 @@ from tensorkeep.sharded.assembly import (
     Shard,
     coverage_fault,
     shard_failure,
-    stores_its_values,
 )
 from tensorkeep.sharded.dcp_index import (
     METADATA,
@@ -57,7 +56,8 @@ def read_folder(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Do
     document, index = read_flat(folder, names, options)
     with ExitStack() as on_failure:
         on_failure.enter_context(document)
-        document.tree = nested(document.tree, index.planner_data, document.reading.budget)
+        flat = expect_dict(document.tree)
+        document.tree = nested(flat, index.planner_data, document.reading.budget)
         for name in _UNSHARDED_PARTS:
             if name in names:
                 document.sources.append(source := folder.open(name))
@@ -157,12 +157,13 @@ def _value(
 def _add_part(document: Document, name: str, part: Document) -> None:
     """Its entries go beside the sharded ones, or under its own name if any would clash."""
     document.absorb(part, name)
-    if isinstance(part.tree, dict) and document.tree.keys().isdisjoint(part.tree):
-        document.tree.update(part.tree)
+    tree = expect_dict(document.tree)
+    if isinstance(part.tree, dict) and tree.keys().isdisjoint(part.tree):
+        tree.update(part.tree)
     else:
-        while name in document.tree:
+        while name in tree:
             name += "_"
-        document.tree[name] = part.tree
+        tree[name] = part.tree
 
 
 def assembled(tensor: Sharded, contents: DataFiles) -> Tensor:
@@ -274,7 +275,7 @@ class DataFiles(Source):
         """What `torch.save` wrote in the extent. Its storages are still in the file."""
         options = _SharedReading(shared=reading or Reading(self.budget))
         try:
-            document = catalog.ZIP.read(self._slice(extent), options)
+            document: Document = catalog.ZIP.read(self._slice(extent), options)
         except FormatError as error:
             raise CorruptError(error.cause) from None
         self._opened += document.sources[1:]

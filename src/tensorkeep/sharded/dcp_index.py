@@ -14,12 +14,12 @@ from tensorkeep.core.limits import Budget
 from tensorkeep.core.tensors.dtypes import DTYPES, DType
 from tensorkeep.core.tensors.views import Shape
 from tensorkeep.core.tree.keys import is_optimizer_state
-from tensorkeep.core.tree.nodes import Call, Global, Node
+from tensorkeep.core.tree.nodes import Call, Global, Node, expect
 from tensorkeep.errors import CorruptError, FormatError
 from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import checksum_failure
 from tensorkeep.pickling.reader import Reading, read_pickle
-from tensorkeep.pickling.torch_reading import expect, ints
+from tensorkeep.pickling.torch_reading import ints
 from tensorkeep.sharded.assembly import Chunk
 
 METADATA = ".metadata"
@@ -218,10 +218,10 @@ def _containers(root: _Branch, budget: Budget) -> dict[str, Node]:
     return tree
 
 
-def _number_parameters(optimizer: dict[Any, Node]) -> None:
+def _number_parameters(branch: dict[Any, Node]) -> None:
     """The planner makes text of all keys, and an optimizer silently ignores state under "0"."""
-    if is_optimizer_state(optimizer) and type(state := optimizer["state"]) is dict:
+    if is_optimizer_state(optimizer := branch) and type(state := optimizer["state"]) is dict:
         listed = (group["params"] for group in optimizer["param_groups"])
         keys = (key for params in listed if type(params) is list for key in params)
         numbers = {str(key): key for key in keys if type(key) is int and 0 <= key < 1 << 32}
-        optimizer["state"] = {numbers.get(key, key): value for key, value in state.items()}
+        branch["state"] = {numbers.get(key, key): value for key, value in state.items()}

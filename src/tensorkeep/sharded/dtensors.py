@@ -12,11 +12,19 @@ from typing import Any, NamedTuple
 from tensorkeep.core.limits import Budget
 from tensorkeep.core.tensors.dtypes import DTYPES, DType
 from tensorkeep.core.tensors.views import Shape, Tensor, row_major_strides
-from tensorkeep.core.tree.nodes import Call, Global, Node, Table
+from tensorkeep.core.tree.nodes import (
+    Call,
+    Global,
+    Node,
+    Table,
+    expect,
+    expect_sequence,
+    stores_its_values,
+)
 from tensorkeep.formats.document import NotAssembledError
 from tensorkeep.formats.single_piece import is_sharded
-from tensorkeep.pickling.torch_reading import expect, ints
-from tensorkeep.sharded.assembly import Chunk, stores_its_values
+from tensorkeep.pickling.torch_reading import ints
+from tensorkeep.sharded.assembly import Chunk
 
 Indices = list[range]  # along one axis, in the order in which the rank has them
 
@@ -103,7 +111,7 @@ def _blocks(local: Tensor, shape: Shape, cuts: list[Cut]) -> dict[Chunk, Tensor]
 def _cuts(spec: dict[Any, Node], mesh: Shape, coordinate: Shape, axes: int) -> Iterator[Cut]:
     """In the order in which they are made."""
     cuts = {}
-    listed = zip(spec["placements"], mesh, coordinate, strict=True)
+    listed = zip(expect_sequence(spec["placements"], "placements"), mesh, coordinate, strict=True)
     for number, (placement, ranks, at) in enumerate(listed):
         kind = expect(placement, Call, "a placement").name.rpartition(".")[2]
         if kind in ("Shard", "_StridedShard"):
@@ -113,7 +121,8 @@ def _cuts(spec: dict[Any, Node], mesh: Shape, coordinate: Shape, axes: int) -> I
             cuts[number] = Cut(axis, ranks, at, factor)
         elif kind != "Replicate":
             raise _not_assembled(f"a DTensor with the placement {kind:.80}")
-    entries = (expect(entry, Call, "an order").args for entry in spec.get("shard_order") or ())
+    orders = expect_sequence(spec.get("shard_order") or (), "the order of shards")
+    entries = (expect(entry, Call, "an order").args for entry in orders)
     order = [number for _, numbers in entries for number in ints(numbers)]
     is_plain = all(cut.split_factor == 1 for cut in cuts.values())
     return map(cuts.__getitem__, order if is_plain and sorted(order) == list(cuts) else cuts)
@@ -139,8 +148,8 @@ class _Mesh:
             return
         budget.spend(prod(self.shape))
         own = sum(axis[at] for axis, at in zip(axes, self.coordinate, strict=True))
-        if type(fields.get("_rank")) is int:
-            first = job.index(fields["_rank"]) - own
+        if type(rank := fields.get("_rank")) is int:
+            first = job.index(rank) - own
         elif len(job) == prod(self.shape):
             first = 0
         else:  # it is a slice of the job, and does not say which
@@ -152,7 +161,8 @@ class _Mesh:
 def _axes(layout: dict[Any, Node], budget: Budget) -> list[Sequence[int]]:
     """For each dimension of a mesh, how far into the job's ranks each coordinate leads."""
     if "axes" in layout:
-        pairs = [(_fields(axis)["shape"], _fields(axis)["stride"]) for axis in layout["axes"]]
+        listed = map(_fields, expect_sequence(layout["axes"], "a mesh's axes"))
+        pairs = [(axis["shape"], axis["stride"]) for axis in listed]
     else:
         pairs = list(zip(_tuple(layout["shape"]), _tuple(layout["stride"]), strict=True))
     axes: list[Sequence[int]] = []

@@ -14,7 +14,7 @@ from typing import Any
 from tensorkeep.core.tensors.storage import LostStorage, Storage
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.copier import Copier
-from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Node, is_tensor
+from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Node, expect_dict, is_tensor
 from tensorkeep.core.tree.paths import children, tensors_by_path
 from tensorkeep.errors import CorruptError, TensorkeepError, listing
 from tensorkeep.files.folders import Folder
@@ -218,7 +218,7 @@ class _Merger(Copier):
                 inside.setdefault(child.name or "", {})[rank] = child.value
         if isinstance(first, dict):
             self._extended[id(first)] = extended = copy.copy(first)
-            for other in others:
+            for other in map(expect_dict, others):
                 extended.update({key: value for key, value in other.items() if key not in extended})
             return inside
         values = (value for each in inside.values() for value in each.values())
@@ -305,13 +305,13 @@ def _is_same(first: Node, second: Node) -> bool:
     """False where it cannot be told."""
     if type(first) is not type(second):
         return False
-    if type(first) is Tensor:
+    if type(first) is Tensor and type(second) is Tensor:
         return _has_same_values(first, second)
     if type(first) in ATOMS or type(first) is Global:
         return bool(first == second or (first != first and second != second))
     if is_tensor(first) or isinstance(first, Storage):
         return False
-    if type(first) is Call and first.name != second.name:
+    if type(first) is Call and type(second) is Call and first.name != second.name:
         return False
     values, others = ([child.value for child in children(node)] for node in (first, second))
     if not ATOMS.issuperset(map(type, [*values, *others])):

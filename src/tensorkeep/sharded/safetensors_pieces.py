@@ -14,13 +14,14 @@ from typing import Any
 
 from tensorkeep.core.tensors.storage import LostStorage
 from tensorkeep.core.tensors.views import Shape, Tensor
+from tensorkeep.core.tree.nodes import expect, expect_dict
 from tensorkeep.errors import CorruptError, listing
 from tensorkeep.files.folders import Folder
 from tensorkeep.formats import catalog
 from tensorkeep.formats.document import Document, ReadFile, ReadOptions
 from tensorkeep.formats.shards import lack_by_config, read_config
 from tensorkeep.formats.single_piece import SHARDING
-from tensorkeep.pickling.torch_reading import expect, ints
+from tensorkeep.pickling.torch_reading import ints
 from tensorkeep.sharded.assembly import Chunk
 from tensorkeep.sharded.piece_set import (
     GATHER,
@@ -53,7 +54,7 @@ def read_folder(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Do
             piece = pieces.read(name)
             with interpreting(name):
                 for key, offsets in _saved_offsets(piece).items():
-                    values = expect(piece.tree[key], Tensor, "a shard")
+                    values = expect(expect_dict(piece.tree)[key], Tensor, "a shard")
                     chunk = Chunk(offsets, values.shape)
                     tensors.setdefault(key, {}).setdefault(chunk, Block(name, values))
             piece.metadata = {k: v for k, v in piece.metadata.items() if not k.startswith("DCP_")}
@@ -74,9 +75,10 @@ def _saved_offsets(piece: Document) -> dict[str, Shape]:
         described = json.loads(piece.metadata[SHARDING])
     except RecursionError:
         raise ValueError(f"its {SHARDING} is nested too deeply") from None
-    offsets = {key: ints(described[key]["saved_offsets"]) for key in piece.tree}
-    for key, tensor in piece.tree.items():
-        if len(offsets[key]) != len(tensor.shape):
+    tensors = expect_dict(piece.tree)
+    offsets = {key: ints(described[key]["saved_offsets"]) for key in tensors}
+    for key, tensor in tensors.items():
+        if len(offsets[key]) != len(expect(tensor, Tensor, "a shard").shape):
             raise ValueError(f"{key!r:.200} has the offsets {list(offsets[key])}")
     return offsets
 

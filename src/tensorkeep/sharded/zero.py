@@ -16,13 +16,13 @@ import numpy as np
 from tensorkeep.core.tensors.dtypes import DTYPES
 from tensorkeep.core.tensors.storage import MappedStorage
 from tensorkeep.core.tensors.views import Shape, Tensor
-from tensorkeep.core.tree.nodes import Node
+from tensorkeep.core.tree.nodes import Node, expect_dict, stores_its_values
 from tensorkeep.errors import CorruptError, listing
 from tensorkeep.files.folders import Folder
 from tensorkeep.formats import catalog
 from tensorkeep.formats.document import Document, NotAssembledError, ReadFile, ReadOptions
 from tensorkeep.sharded import zero_files
-from tensorkeep.sharded.assembly import Chunk, stores_its_values
+from tensorkeep.sharded.assembly import Chunk
 from tensorkeep.sharded.incomplete import require_each_rank
 from tensorkeep.sharded.piece_set import Block, PieceSet, interpreting, mismatch, missing_ranks
 from tensorkeep.sharded.zero_files import ModelFile, OptimizerFile, flat_tensor
@@ -58,6 +58,7 @@ def _read_step(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Doc
     zero_files.require_data_parallel(names)
     with PieceSet(folder, options, read_file) as pieces:
         ranks, models = _read_ranks(pieces, names)
+        weights: dict[Any, Node]
         model, is_stage_3 = models[0], bool(ranks) and ranks[0].is_stage_3
         if not ranks:
             with interpreting(model.name):
@@ -183,7 +184,7 @@ def _unpartitioned(pieces: PieceSet, model: ModelFile) -> dict[Any, Node]:
 
     A weight's master is the next one of the only group in which that rounds to the weight.
     """
-    optimizer = zero_files.mapping(model.fields.get("optimizer") or {})
+    optimizer = expect_dict(model.fields.get("optimizer") or {})
     groups = optimizer.get("fp32_groups") or [[f] for f in optimizer.get("fp32_groups_flat", ())]
     if not groups:  # it trained in float32
         return {}

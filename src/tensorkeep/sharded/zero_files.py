@@ -11,11 +11,10 @@ from typing import Any, TypeVar
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import Shape, Tensor
 from tensorkeep.core.tree.keys import is_optimizer_state
-from tensorkeep.core.tree.nodes import Node
+from tensorkeep.core.tree.nodes import Node, expect, expect_dict, expect_sequence, stores_its_values
 from tensorkeep.formats.document import NotAssembledError
 from tensorkeep.formats.single_piece import ZERO_2_WEIGHTS, ZERO_3_WEIGHTS
-from tensorkeep.pickling.torch_reading import expect, ints
-from tensorkeep.sharded.assembly import stores_its_values
+from tensorkeep.pickling.torch_reading import ints
 from tensorkeep.sharded.piece_set import mismatch, missing_ranks
 
 OPTIMIZER_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_(\d{1,6})_?mp_rank_\d+_optim_states\.pt")
@@ -56,7 +55,7 @@ class OptimizerFile:
 
     @classmethod
     def of(cls, name: str, tree: Node) -> OptimizerFile:
-        state = mapping(mapping(tree)["optimizer_state_dict"])
+        state = expect_dict(expect_dict(tree)["optimizer_state_dict"])
         is_stage_3 = ZERO_3_WEIGHTS in state
         flats = expect(state[ZERO_3_WEIGHTS if is_stage_3 else ZERO_2_WEIGHTS], list, "weights")
         counts = state["partition_count"]
@@ -67,7 +66,8 @@ class OptimizerFile:
             raise ValueError(f"it counts {max(counts):,} ranks")
         paddings = None
         if (listed := state.get("param_alignment_paddings")) is not None:
-            paddings = [[expect(n, int, "a padding") for n in group] for group in listed]
+            groups = (expect_sequence(g, "paddings") for g in expect_sequence(listed, "paddings"))
+            paddings = [[expect(n, int, "a padding") for n in group] for group in groups]
         inner = state.get("optimizer_state_dict" if is_stage_3 else "base_optimizer_state")
         flats = list(map(flat_tensor, flats))
         return cls(name, is_stage_3, max(counts), flats, paddings, _holds(tree), _step(inner))
@@ -89,31 +89,28 @@ class ModelFile:
 
     @classmethod
     def of(cls, name: str, tree: Node) -> ModelFile:
-        fields = mapping(tree)
+        fields = expect_dict(tree)
         _require_data_parallel_fields(fields)
-        groups = fields["param_shapes"] or []
-        ties = mapping(fields.get("shared_params") or {})
+        shapes = fields["param_shapes"] or []
+        groups = [shapes] if isinstance(shapes, dict) else expect_sequence(shapes, "param_shapes")
+        ties = expect_dict(fields.get("shared_params") or {})
         return cls(
             name,
             fields,
-            mapping(fields["module"]),
-            list(map(_shapes, [groups] if isinstance(groups, dict) else groups)),
+            expect_dict(fields["module"]),
+            list(map(_shapes, groups)),
             _shapes(fields.get("frozen_param_shapes") or {}),
-            mapping(fields.get("frozen_param_fragments") or {}),
-            set(map(_name, fields.get("buffer_names") or ())),
+            expect_dict(fields.get("frozen_param_fragments") or {}),
+            set(map(_name, expect_sequence(fields.get("buffer_names") or (), "buffer_names"))),
             {_name(alias): _name(first) for alias, first in ties.items()},
             expect(fields.get("global_steps", 0), int, "the step"),
         )
 
 
-def mapping(node: Node) -> dict[Any, Node]:
-    return node if isinstance(node, dict) else expect(node, dict, "a record")
-
-
 def flat_tensor(node: Node) -> Tensor:
     if not stores_its_values(node) or node.is_meta or len(node.shape) != 1:
         raise TypeError("a partition is not a flat tensor")
-    return expect(node, Tensor, "a partition")
+    return node
 
 
 def _name(node: Node) -> str:
@@ -121,7 +118,7 @@ def _name(node: Node) -> str:
 
 
 def _shapes(node: Node) -> dict[str, Shape]:
-    shapes = {_name(name): ints(shape) for name, shape in mapping(node).items()}
+    shapes = {_name(name): ints(shape) for name, shape in expect_dict(node).items()}
     if any(size < 0 for shape in shapes.values() for size in shape):
         raise ValueError("a parameter has a negative size")
     return shapes
@@ -129,12 +126,12 @@ def _shapes(node: Node) -> dict[str, Shape]:
 
 def _holds(tree: Node) -> list[list[str]] | None:
     """With round-robin gradients, some versions record these for another order of parameters."""
-    config = tree.get("ds_config")
+    config = expect_dict(tree).get("ds_config")
     settings = config.get("zero_optimization") if isinstance(config, dict) else None
-    mappings = tree["optimizer_state_dict"].get("param_slice_mappings")
+    mappings = expect_dict(expect_dict(tree)["optimizer_state_dict"]).get("param_slice_mappings")
     if not (mappings and isinstance(settings, dict)) or settings.get("round_robin_gradients"):
         return None
-    return [list(map(_name, mapping(group))) for group in mappings]
+    return [list(map(_name, expect_dict(group))) for group in expect_sequence(mappings, "slices")]
 
 
 def _step(optimizer: Node) -> float | None:
@@ -151,7 +148,7 @@ def _step(optimizer: Node) -> float | None:
 
 
 def _require_data_parallel_fields(fields: dict[Any, Node]) -> None:
-    degrees = mapping(fields.get("checkpoint_parallel_dimensions") or {})
+    degrees = expect_dict(fields.get("checkpoint_parallel_dimensions") or {})
     evidence = {
         "expert": (fields, ("ds_autoep_layers", "autoep_layers", "num_experts")),
         "pipeline": (degrees, ("pp_degree",)),

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Collection
 from contextlib import suppress
+from typing import Any
 
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor
-from tensorkeep.core.tree.nodes import ATOMS, SEQUENCES, Call, Global, Node, is_array
+from tensorkeep.core.tree.nodes import ATOMS, SEQUENCES, Call, Global, Node, is_array, is_sequence
 from tensorkeep.pickling.numpy_arrays import NDARRAY, RECONSTRUCT, SCALAR, Described, calls
 
 Texts = dict[tuple[int, int], str | None]  # by a node's id and the depth left
@@ -49,24 +51,24 @@ def _value_text(node: Node, known: Texts, depth: int) -> str | None:
         return shortened(str(node))
     if isinstance(node, dict):
         return None if node else "{}"
-    if kind in SEQUENCES:
+    if is_sequence(node):
         if len(node) > _MOST_INLINE and ATOMS.issuperset(map(type, node)):
             return f"{kind.__name__} of {len(node):,} values"
         inner = _inline(node, known, depth)
         return None if inner is None else inner.join(_BRACKETS[kind])
-    if kind is not Call:
+    if type(node) is not Call:
         return None
     if text := numpy_text(node):
         return text
     if node.items or node.entries or node.kwargs or node.state is not None:
         return None
     if node.name.startswith("pathlib.") and all(type(step) is str for step in node.args):
-        return f"Path({_atom_text('/'.join(node.args).replace('//', '/', 1))})"
+        return f"Path({_atom_text('/'.join(map(str, node.args)).replace('//', '/', 1))})"
     inner = _inline(node.args, known, depth)
     return None if inner is None else f"{shortened(node.name)}({inner})"
 
 
-def object_text(value: object) -> str:
+def object_text(value: Any) -> str:
     """As `value_text`, but also for a value that was built from its node, such as a date."""
     if type(value) in ATOMS or type(value) in SEQUENCES or type(value) is Global:
         return value_text(value) or kind_text(value)
@@ -78,17 +80,19 @@ def numpy_text(node: Node) -> str | None:
     if type(node) is not Call or not node.name.startswith("numpy."):
         return None
     with suppress(TypeError, ValueError, LookupError, AttributeError, struct.error):
+        args: Any = node.args  # what has another form than numpy's fails, and is suppressed
+        state: Any = node.state
         if calls(node, SCALAR):
-            dtype, data = node.args
+            dtype, data = args
             order = ">" if dtype.state[1] == ">" else "<"
             raw = data.encode("latin1") if type(data) is str else data
             return f"{struct.unpack(order + _NUMPY_CODES[_code(dtype)], raw)[0]:.9g}"
         if described := Described.of(node):
             return shortened(f"numpy {described.descr!s:.40}{list(described.shape[:16])}")
         if calls(node, RECONSTRUCT):
-            shape, dtype, _, data = node.state[-4:]
+            shape, dtype, _, data = state[-4:]
         else:
-            data, dtype, shape, _ = node.args
+            data, dtype, shape, _ = args
         if type(data) is not list and all(type(n) is int and 0 <= n < 1 << 63 for n in shape):
             code = _code(dtype)
             name = f"{_NUMPY_KINDS[code[0]]}{int(code[1:]) * 8}" if code[0] in "fiuc" else code
@@ -127,7 +131,7 @@ def _atom_text(atom: Node) -> str:
     return repr(atom)
 
 
-def _inline(values: Node, known: Texts, depth: int) -> str | None:
+def _inline(values: Collection[Node], known: Texts, depth: int) -> str | None:
     if len(values) > _MOST_INLINE or (values and not depth):
         return None
     texts = []

@@ -227,7 +227,7 @@ class _Listing:
             if not (in_lua_layer or (self._brief and is_module(holder))):
                 item = self._item(visit)
                 item.text, item.gist = text, "value"
-        elif info:
+        elif info and is_tensor(value):
             if not info.shape and self._scalars_left:
                 self._scalars_left -= 1
                 info = replace(info, value=_scalar_value(value))
@@ -272,7 +272,7 @@ class _Listing:
         return item
 
     def _tensor_info(self, visit: Visit) -> TensorInfo:
-        tensor: AnyTensor = visit.value
+        tensor = visit.tensor
         tied_to = sharer = None
         if tensor.nbytes:
             tied_to = self._earlier(tensor.identity, visit.path)

@@ -21,7 +21,7 @@ from tensorkeep.core.tensors.dtypes import DTYPES, UINT8
 from tensorkeep.core.tensors.storage import MetaStorage, Storage
 from tensorkeep.core.tensors.views import AnyTensor, Tensor, flat_view, row_major_strides
 from tensorkeep.core.tree.copier import substitute
-from tensorkeep.core.tree.nodes import Node, Table, is_tensor
+from tensorkeep.core.tree.nodes import Node, Table, expect_dict, is_tensor
 from tensorkeep.core.tree.paths import walk
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.files import partial, places
@@ -139,12 +139,11 @@ def recover(
         if unfinished:
             notes.append(f"An unfinished `create` left {listing(unfinished)}, which is not in this")
         if destination.format is SAFETENSORS:
-            tree = {name: tensor for name, tensor in tree.items() if not tensor.is_meta}
+            tree = {k: t for k, t in expect_dict(tree).items() if is_tensor(t) and not t.is_meta}
             format, annex = SAFETENSORS, Annex(metadata=document.metadata)
         elif document.format is NPZ and destination.name.lower().endswith(NPZ.suffixes):
-            tree = {
-                k: tree[k] for k, old in document.tree.items() if id(old) not in losses.stand_ins
-            }
+            new, old = expect_dict(tree), expect_dict(document.tree)
+            tree = {key: new[key] for key in old if id(old[key]) not in losses.stand_ins}
             format, annex = NPZ, Annex(extras)
         else:
             # Records that no tensor uses may bear the names that the new file's tensors get.
@@ -202,7 +201,7 @@ class _Losses:
             node = visit.value
             if cause := self._causes.get(id(node)):
                 shape = node.shape if is_tensor(node) else self.stand_ins[id(node)].shape
-                lost.append(Lost(visit.path, (node.dtype or UINT8).name, shape, cause))
+                lost.append(Lost(visit.path, (visit.stored.dtype or UINT8).name, shape, cause))
             elif is_tensor(node) or isinstance(node, Storage):
                 storages = [view.storage for view in node.views()] if is_tensor(node) else [node]
                 (doubtful if any(map(zeros.reach, storages)) else recovered).append(visit.path)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tensorkeep.core import limits
 from tensorkeep.core.report import Line, Report, note_lines
 from tensorkeep.core.tree import keys
-from tensorkeep.core.tree.nodes import Node, Table
+from tensorkeep.core.tree.nodes import Node, Table, expect_dict
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.files import places
 from tensorkeep.files.places import Place
@@ -313,11 +313,13 @@ class Rewrite(ExitStack):
         if self._most and library and not library.reads_shards:
             self.notes.append(f"{library.title} reads no shards, so its weights are one file")
         elif self._most:
-            groups = by_size(tree, self._most)
+            groups = by_size(expect_dict(tree), self._most)
         elif part.homes and self.keeps_shards and isinstance(tree, dict):
             groups = as_before(tree, part)
         if len(groups) > 1:
-            drafts = [Draft(format, _only(tree, set(names)), annex) for names in groups]
+            drafts = [
+                Draft(format, _only(expect_dict(tree), set(names)), annex) for names in groups
+            ]
         elif self.record and format.holds_trees and not (self._most or self.to_folder):
             before = None if untied is None else {**self.record, "state_dict": untied}
             drafts = [Draft(format, {**self.record, "state_dict": tree}, annex, untied=before)]

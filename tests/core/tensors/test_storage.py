@@ -27,8 +27,7 @@ from tensorkeep.formats.zip.journal import SegmentedStorage
 from tensorkeep.frameworks.capture import capture
 from tensorkeep.frameworks.torch.accelerators import DeviceStorage
 from tensorkeep.frameworks.torch.transfers import DownloadedStorage
-from tensorkeep.interop.npy import _AfterHeader
-from tensorkeep.training.stores.base import Header
+from tensorkeep.interop.npy import NpyHeader, _AfterHeader
 from tensorkeep.values.cast import cast_storage
 from tensorkeep.values.sparse import Densifier
 from tests.formats.fixtures import FIXTURES
@@ -61,7 +60,7 @@ def computed_storages():
     for start, size in ((5, 10), (15, 3), (40, 0), (100, 50)):
         segmented.extend(start, size, None)
     yield segmented
-    yield _AfterHeader(Header("<i2", False, BASE.shape), raw())
+    yield _AfterHeader(NpyHeader("<i2", False, BASE.shape), raw())
     yield storage.WindowStorage(raw(), 7, 100)
     yield storage.UncheckedStorage(raw(), BASE.nbytes)
     sums = [zlib.crc32(raw().read()[:end]) for end in range(16, BASE.nbytes + 16, 16)]
@@ -69,6 +68,7 @@ def computed_storages():
     yield storage.SwappedStorage(raw(DTYPES["int32"]))
     yield compact(capture([matrix[1:, 2:5], matrix[0, 7:]]))[0].storage
     yield capture(matrix.T).row_major()
+    yield compact(capture([matrix[:, ::2], matrix[0]]))[0].storage  # with zeros in its gaps
     yield cast_storage(capture(matrix).storage, DTYPES["float32"], DTYPES["float64"])
     yield MappedStorage([(raw(), 2), (raw(), 2)], 2, lambda a, b: a.view("i2") + b.view("i2"))
     yield Densifier().dense("sparse", capture(matrix.to_sparse())).storage
@@ -94,7 +94,7 @@ def every_storage(tmp_path_factory):
 def test_any_range_equals_that_slice_of_the_whole(every_storage, monkeypatch):
     chance = random.Random(0)
     wholes = [each.read() for each in every_storage]
-    monkeypatch.setattr(storage, "_PIECE", 3)
+    monkeypatch.setattr(storage, "PIECE", 3)
     monkeypatch.setattr(storage, "_BLOCK", 50)
     for each, whole in zip(every_storage, wholes, strict=True):
         assert len(whole) == each.nbytes, type(each)

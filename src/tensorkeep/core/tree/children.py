@@ -8,11 +8,21 @@ from __future__ import annotations
 
 import re
 from collections import OrderedDict
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeGuard
 
 from tensorkeep.core import limits
 from tensorkeep.core.tensors.views import Tensor
-from tensorkeep.core.tree.nodes import ATOMS, SEQUENCES, Call, Global, Inert, Node, is_tensor
+from tensorkeep.core.tree.nodes import (
+    ATOMS,
+    SEQUENCES,
+    Call,
+    Global,
+    Inert,
+    Node,
+    expect_dict,
+    is_tensor,
+)
 
 # A "key" is a dict key, or another part of its holder that edits leave alone.
 Role = Literal["root", "entry", "key", "item", "attribute", "parameter", "buffer", "module"]
@@ -54,11 +64,17 @@ class Child(NamedTuple):
         """The same for every path that leads through this place."""
         return id(self.holder), (self.role == "key", self.key)
 
+    @property
+    def entry_key(self) -> Node:
+        """The key of an entry, of a dict or of an object."""
+        key: Node = self.holder.entries[self.key[1]][0] if type(self.holder) is Call else self.key
+        return key
+
 
 class Slot(NamedTuple):
     """The place `holder[key]`."""
 
-    holder: Node
+    holder: Mapping[Any, Node] | Sequence[Node]
     key: Any
 
     @property
@@ -86,12 +102,12 @@ def module_fields(node: Node) -> dict[Any, Node]:
     if _is_compiled(node):
         return {"_parameters": {}, "_modules": {"_orig_mod": node.args[0]}}
     if is_module_dict(node.state):
-        return node.state  # type: ignore[no-any-return]
+        return node.state
     slot = module_slot(node) if node.args else None
-    return slot.value if slot else {}
+    return expect_dict(slot.value) if slot else {}
 
 
-def is_module(node: Node) -> bool:
+def is_module(node: Node) -> TypeGuard[Call]:
     return bool(module_fields(node))
 
 
@@ -109,7 +125,10 @@ def contents(call: Call) -> list[Child] | None:
 def _named(mapping: dict[Any, Node], role: Role) -> list[Child]:
     found: list[Child] = []
     for index, (key, value) in enumerate(mapping.items()):
-        found += _entry(index, key, Child(key, value, role, mapping, key))
+        if type(key) is str:
+            found.append(Child(key, value, role, mapping, key))
+        else:
+            found += _entry(index, key, Child(None, value, role, mapping, key))
     if type(mapping) is OrderedDict:
         extra = [(name, value) for name, value in vars(mapping).items() if name != "_metadata"]
         found += [Child(name, value, "key", mapping, name) for name, value in extra]
@@ -118,9 +137,7 @@ def _named(mapping: dict[Any, Node], role: Role) -> list[Child]:
 
 def _entry(index: int, key: Node, child: Child) -> tuple[Child, ...]:
     """Name an entry by its key. A key that is no plain value gets a path of its own."""
-    if type(key) is str:
-        return (child,)
-    if (name := _key_name(key)) is not None:
+    if (name := key if type(key) is str else _key_name(key)) is not None:
         return (child._replace(name=name),)
     own_path = child._replace(name=f"<key {index}>", value=key, role="key")
     return own_path, child._replace(name=f"<{index}>")
@@ -162,7 +179,7 @@ def _call_children(call: Call) -> list[Child]:
     found += _named(call.kwargs or {}, "attribute")
     found += [Child(str(at), v, "item", call, ("items", at)) for at, v in enumerate(call.items)]
     for at, (key, value) in enumerate(call.entries):
-        found += _entry(at, key, Child(key, value, "entry", call, ("entries", at)))
+        found += _entry(at, key, Child(None, value, "entry", call, ("entries", at)))
     for attributes in attribute_dicts:
         found += [child for child in _attributes(attributes, module) if not _is_at(child, tensor)]
     if call.state is not None and not attribute_dicts:
@@ -187,7 +204,7 @@ def _other_arguments(call: Call, taken: Slot) -> list[Child]:
     found: list[Child] = []
     for child in _numbered(call.args[2:] if call.how == "rebuilt" else call.args, "args."):
         if child.value is taken.holder:
-            inside = _named(child.value, "attribute")
+            inside = _named(expect_dict(child.value), "attribute")
             found += [each._replace(name=f"{child.name}.{each.name}") for each in inside]
         elif call.how == "rebuilt":
             found.append(child._replace(holder=call.args, key=child.key + 2))
@@ -204,8 +221,9 @@ def _container_children(call: Call) -> list[Child] | None:
     """Its contents, and then its private attributes, such as a batch size."""
     if not (slot := contents_slot(call)):
         return None
-    private = [name for name in slot.holder if name != slot.key and name not in _LINKS]
-    own = [Child(name, slot.holder[name], "key", slot.holder, name) for name in private]
+    fields = expect_dict(slot.holder)
+    private = [name for name in fields if name != slot.key and name not in _LINKS]
+    own = [Child(name, fields[name], "key", fields, name) for name in private]
     return [*(contents(call) or ()), *own] or [Child(None, slot.value, "key", *slot)]
 
 
@@ -235,8 +253,7 @@ def tensor_slot(call: Call) -> Slot | None:
 
 def wrapper_form(node: Node) -> tuple[str, tuple[int, ...]] | None:
     """The dtype and shape that a wrapper subclass declares. It has no values but its parts'."""
-    is_subclass = type(node) is Call and node.how == "subclass" and node.args
-    inner = node.args[0] if is_subclass else node
+    inner = node.args[0] if type(node) is Call and node.how == "subclass" and node.args else node
     if type(inner) is not Call or inner.callee != WRAPPER_SUBCLASS or len(inner.args) < 3:
         return None
     dtype, shape = inner.args[1:3]
@@ -262,7 +279,7 @@ def module_slot(call: Call) -> Slot | None:
     return None
 
 
-def is_module_dict(fields: Node) -> bool:
+def is_module_dict(fields: Node) -> TypeGuard[dict[Any, Node]]:
     return (
         isinstance(fields, dict)
         and isinstance(fields.get("_parameters"), dict)

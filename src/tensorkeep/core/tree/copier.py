@@ -10,7 +10,7 @@ from typing import Any
 
 from tensorkeep.core import limits
 from tensorkeep.core.tensors.views import Composite, Tensor
-from tensorkeep.core.tree.nodes import ATOMS, CONTAINERS, Call, Node, PlainData
+from tensorkeep.core.tree.nodes import ATOMS, CONTAINERS, Call, Node, PlainData, expect, is_tensor
 
 # A step yields each node that it needs a copy of, is sent that copy, and returns its own.
 Steps = Generator[Node, Any, Any]
@@ -24,25 +24,23 @@ class Copier:
     def __init__(self) -> None:
         self.copies: dict[int, Any] = {}
         self._originals: list[Node] = []  # alive, so that their ids stay theirs
-        self.shared: PlainData | None = (
-            None  # the containers that it includes are shared, and not copied
-        )
+        self.shared: PlainData | None = None  # finds containers to share instead of copying
 
     def leaf(self, node: Node) -> Any:
         """The copy of `node` if it needs no other copies, or else `DESCEND`."""
-        kind = type(node)
-        if kind is Tensor:
+        if type(node) is Tensor:
             return DESCEND if node.attributes or node.quantizer else node
-        return DESCEND if kind is Call or kind is Composite else node
+        return DESCEND if type(node) is Call or type(node) is Composite else node
 
     def branch(self, node: Node) -> Steps:
         """Copy what `leaf` left."""
-        return self.call(node) if type(node) is Call else self.tensor(node)
+        return self.tensor(node) if is_tensor(node) else self.call(expect(node, Call, "a branch"))
 
-    def copy(self, root: Node) -> Any:
+    def copy(self, root: Node) -> Node:
         token = COPYING.set(True)
         try:
-            return self._run(root)
+            copied: Node = self._run(root)
+            return copied
         finally:
             COPYING.reset(token)
 
@@ -81,8 +79,8 @@ class Copier:
                 if len(stack) > deepest:
                     raise limits.exceeded("nesting", "its objects are nested too deeply")
 
-    def contents(self, node: Node) -> Node:
-        """Where to read the contents of `node` from: a chance to copy an edited version."""
+    def contents(self, node: Node) -> Any:
+        """Where to read the contents of `node` from: itself, or an edited node of its type."""
         return node
 
     def as_key(self, container: Any, key: Any) -> Any:
@@ -98,7 +96,8 @@ class Copier:
         return copied
 
     def container(self, node: Node) -> Steps:
-        kind, source = type(node), self.contents(node)
+        kind: Any = type(node)  # one of CONTAINERS
+        source = self.contents(node)
         if kind is tuple or kind is frozenset:
             # If a cycle leads back here, the inner visit has already shared it or made the copy.
             values = yield from self.each(source)

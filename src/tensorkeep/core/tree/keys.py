@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from tensorkeep.core.tree.children import contents, flatten_module
 from tensorkeep.core.tree.nodes import Call, Node
@@ -162,7 +162,7 @@ def _merged(parts: list[Node], key: str, entries_of: EntriesOf) -> OrderedDict[s
     return merged
 
 
-def is_optimizer_state(state: object) -> bool:
+def is_optimizer_state(state: object) -> TypeGuard[Mapping[str, Any]]:
     """Whether it has `state` and `param_groups`, as `Optimizer.state_dict()` does."""
     if not isinstance(state, Mapping):
         return False

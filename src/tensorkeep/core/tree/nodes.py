@@ -9,15 +9,24 @@ from __future__ import annotations
 
 import gc
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from itertools import chain, compress
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeGuard, TypeVar
 
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import Composite, Tensor
 
-Node = Any
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
+
+# The containers are those of `CONTAINERS`. They have their read-only types here, so that a
+# `dict[str, Tensor]` is a node too, and so that nothing changes a node before it knows its type.
+Node: TypeAlias = (
+    "bool | int | float | str | bytes | Sequence[Node] | Set[Node] | Mapping[Any, Node]"
+    "| Tensor | Composite | Storage | Global | Call | Inert | Unsavable | None"
+)
+_T = TypeVar("_T")
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 SEQUENCES = (list, tuple, set, frozenset)
 CONTAINERS = frozenset({dict, OrderedDict, *SEQUENCES})
@@ -79,11 +88,10 @@ class Call:
 
     def attribute_dicts(self) -> list[dict[Any, Node]]:
         """The parts of the state that read as attributes: `__dict__` and `__slots__`."""
-        both = type(self.state) is tuple and len(self.state) == 2
-        parts = self.state if both else (self.state,)
-        if all(part is None or isinstance(part, dict) for part in parts):
-            return [part for part in parts if part is not None]
-        return []
+        state = self.state
+        parts = state if type(state) is tuple and len(state) == 2 else (state,)
+        dicts = [part for part in parts if isinstance(part, dict)]
+        return dicts if all(part is None or isinstance(part, dict) for part in parts) else []
 
     def __repr__(self) -> str:
         return f"Call({self.name})"
@@ -105,20 +113,19 @@ class Unsavable:
 
 def parts(node: Node) -> Iterable[Node]:
     """Every node that `node` refers to directly, whether or not it has a path."""
-    kind = type(node)
-    if kind is Tensor:
+    if type(node) is Tensor:
         return (node.attributes, *node.views()) if node.attributes or node.quantizer else ()
-    if kind is dict:
+    if type(node) is dict:
         return chain(node, node.values())
-    if kind is OrderedDict:
+    if type(node) is tuple or type(node) is list or type(node) is set or type(node) is frozenset:
+        return node
+    if type(node) is OrderedDict:
         return chain(node, node.values(), vars(node).values())
-    if kind in SEQUENCES:
-        return node  # type: ignore[no-any-return]
-    if kind is Call:
+    if type(node) is Call:
         made_from = (node.callee, node.args, node.kwargs)
         contents = (*node.items, *chain(*node.entries))
         return (*made_from, *contents, node.state, node.setter, *node.effects)
-    if kind is Composite:
+    if type(node) is Composite:
         return (node.attributes, *node.views())
     return ()
 
@@ -178,10 +185,6 @@ class Table:
         return self._groups
 
 
-def is_tensor(node: Node) -> bool:
-    return type(node) is Tensor or type(node) is Composite
-
-
 class PlainData:
     """Finds the large containers of plain data in one tree, which a walk can pass over in one step.
 
@@ -227,5 +230,38 @@ class PlainData:
         return max(map(self._failures.__getitem__, failed), default=0) >= _MOST_FAILURES
 
 
-def is_array(node: Node) -> bool:
+def is_tensor(node: object) -> TypeIs[Tensor | Composite]:
+    return type(node) is Tensor or type(node) is Composite
+
+
+def is_array(node: Node) -> TypeGuard[Tensor]:
     return type(node) is Tensor and node.array is not None
+
+
+def stores_its_values(node: Node) -> TypeGuard[Tensor]:
+    """Whether it is a strided tensor whose stored elements are its values."""
+    return type(node) is Tensor and not (node.conj or node.neg or node.quantizer)
+
+
+def is_sequence(node: Node) -> TypeGuard[Collection[Node]]:
+    """Not `isinstance(node, tuple)`, which a `Global` is too."""
+    return type(node) in SEQUENCES
+
+
+def expect(node: Node, kind: type[_T], what: str) -> _T:
+    """`node`, where a file must have one of exactly that type."""
+    if type(node) is not kind:
+        raise TypeError(f"{what} should be of type {kind.__name__}, not {type(node).__name__}")
+    if kind is int and node.bit_length() > 64:  # type: ignore[attr-defined]
+        raise ValueError(f"{what} is absurdly large")
+    return node
+
+
+def expect_dict(node: Node, what: str = "a record") -> dict[Any, Node]:
+    """As `expect`, for a dict that may be ordered."""
+    return node if isinstance(node, dict) else expect(node, dict, what)
+
+
+def expect_sequence(node: Node, what: str) -> Collection[Node]:
+    """As `expect`, for a list, a tuple or a set."""
+    return node if is_sequence(node) else expect(node, list, what)

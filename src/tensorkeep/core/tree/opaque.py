@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from tensorkeep.core.tree.children import Slot, boxed_slot, contents_slot, flatten_module
 from tensorkeep.core.tree.copier import COPYING
-from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Inert
+from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Inert, expect_dict
 from tensorkeep.core.tree.paths import MODULE_REGISTRIES, is_module, module_fields
 from tensorkeep.errors import UnsafeError, UsageError, listing, printable
 
@@ -89,6 +89,7 @@ class Opaque(Inert):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if slot := contents_slot(self.pickled):
+            holder: Any  # it holds live objects
             holder, key = _entry_slots(slot.value).get(key, (slot.value, key))
             holder[key] = value
             return
@@ -224,7 +225,7 @@ class Opaque(Inert):
             return call.items
         if fields := module_fields(call):
             inside = _registered(call)
-            is_numbered = "0" in fields["_modules"] and not self._is_mapping()
+            is_numbered = "0" in expect_dict(fields["_modules"]) and not self._is_mapping()
             return list(inside.values()) if is_numbered or call.name in _MODULE_LISTS else None
         # One argument is as likely the value of a subclass of int, str or tuple.
         is_named_tuple = call.how == "new" and len(call.args) > 1
@@ -284,7 +285,7 @@ def _registered(module: Call) -> dict[Any, Any]:
     registry = (
         "_parameters" if module.name.endswith(("ParameterList", "ParameterDict")) else "_modules"
     )
-    return module_fields(module)[registry]  # type: ignore[no-any-return]
+    return expect_dict(module_fields(module)[registry])
 
 
 def _entry_slots(contents: Any) -> dict[Any, Slot]:

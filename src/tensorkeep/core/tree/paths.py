@@ -19,7 +19,15 @@ from tensorkeep.core.tree.children import (
     module_fields,
 )
 from tensorkeep.core.tree.copier import substitute
-from tensorkeep.core.tree.nodes import ATOMS, Call, Node, is_tensor
+from tensorkeep.core.tree.nodes import (
+    ATOMS,
+    Call,
+    Global,
+    Node,
+    expect_dict,
+    is_sequence,
+    is_tensor,
+)
 
 __all__ = [
     "GONE", "MODULE_REGISTRIES", "Child", "Visit", "children", "edit", "is_module", "module_fields",
@@ -27,7 +35,7 @@ __all__ = [
 ]  # fmt: skip
 
 _SPARE_REVISITS = 20_000
-GONE: Any = object()
+GONE: Node = Global("", "<gone>")  # compared by identity
 
 
 class Visit(NamedTuple):
@@ -40,6 +48,20 @@ class Visit(NamedTuple):
     @property
     def value(self) -> Node:
         return self.child.value
+
+    @property
+    def tensor(self) -> AnyTensor:
+        """The value, of a visit that is known to be to a tensor."""
+        value = self.child.value
+        assert is_tensor(value)
+        return value
+
+    @property
+    def stored(self) -> AnyTensor | Storage:
+        """The value, of a visit that is known to be to a tensor or a bare storage."""
+        value = self.child.value
+        assert is_tensor(value) or isinstance(value, Storage)
+        return value
 
 
 def walk(root: Node) -> Iterator[Visit]:
@@ -113,9 +135,9 @@ def _edited(holder: Node, edits: dict[Any, Node]) -> Node:
         entries = [(k, edits.get(("entries", at), v)) for at, (k, v) in enumerate(holder.entries)]
         entries = [entry for entry in entries if entry[1] is not GONE]
         return replace(holder, items=items, entries=entries, state=edits.get("state", holder.state))
-    if not isinstance(holder, dict):
+    if is_sequence(holder):
         return [edits.get(index, item) for index, item in enumerate(holder)]
-    edited = copy.copy(holder)
+    edited = copy.copy(expect_dict(holder))
     for key, value in edits.items():
         if value is GONE:
             del edited[key]

@@ -64,10 +64,12 @@ class Scratch:
         self._names: dict[int, Collection[str]] = {}  # by the id of the dict that has them
         self._held: list[Node] = []  # so that those ids stay theirs
         for node in nodes(root):
+            if type(node) is not Call:
+                continue
             if fields := module_fields(node):
                 self._held.append(fields)
                 self._names[id(fields)] = PYTORCH_NAMES | _declared(node)
-            elif type(node) is not Call or not isinstance(node.state, dict):
+            elif not isinstance(node.state, dict):
                 continue
             elif node.name in ("nngraph.Node", "graph.Node"):
                 self._names[id(node.state.get("data"))] = _GRAPH_NODE_NAMES
@@ -96,7 +98,7 @@ def without_scratch(root: Node) -> Selection:
     places: dict[object, Visit] = {}
     removed: dict[object, Visit] = {}
     for visit in walk(root):
-        if (place := scratch.place_of(visit)) and visit.value.nbytes:
+        if (place := scratch.place_of(visit)) and visit.stored.nbytes:
             places.setdefault(place.child.slot, place)
             removed.setdefault((place.child.slot, visit.child.slot), visit)
     # Each place gets a copy, so that a list which something else holds too stays whole there.

@@ -167,7 +167,7 @@ class _Mark:
             return value
         # Inside an attribute or item that lost its tensors, the structure stays.
         outermost = parent is not None and parent.wanted and not parent.dropped
-        if role == "entry" and (outermost or is_tensor(self._key())):
+        if role == "entry" and (outermost or is_tensor(self.visit.child.entry_key)):
             return GONE
         if is_tensor(value):
             return emptied(value)
@@ -176,10 +176,6 @@ class _Mark:
         if self.named and outermost and not self.holds_tensors:
             return value if role == "module" and type(value) is Call else None
         return value
-
-    def _key(self) -> Node:
-        holder, key = self.visit.child.holder, self.visit.child.key
-        return holder.entries[key[1]][0] if type(holder) is Call else key
 
 
 def _mark(

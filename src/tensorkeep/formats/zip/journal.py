@@ -172,7 +172,7 @@ class JournalWriter(ExitStack):
 
 def replay(source: Source, archive: TorchZip, reading: Reading) -> dict[Any, Node]:
     """The entries as they were when the writer stopped. Rows end where the first are missing."""
-    entries: dict[Any, Node] = {}
+    entries: dict[Any, Node | Rows] = {}
     cut: set[Rows] = set()
     names = list(takewhile(archive.__contains__, (f"{FOLDER}{number}" for number in count())))
     first = 0  # the number of the next record in `data/`
@@ -198,7 +198,7 @@ def replay(source: Source, archive: TorchZip, reading: Reading) -> dict[Any, Nod
                     rows.count += added
             case _:
                 raise CorruptError(f"the record {name!r} does not describe an entry")
-    return {key: value.tensor() if type(value) is Rows else value for key, value in entries.items()}
+    return {key: each.tensor() if isinstance(each, Rows) else each for key, each in entries.items()}
 
 
 def _parse(note: bytes, archive: TorchZip, reading: Reading, first: int) -> tuple[Node, int]:

@@ -50,6 +50,7 @@ def read_listing(listed: ZipListing, options: ReadOptions) -> Document | None:
 def _read_archive(source: Source, archive: TorchZip, options: ReadOptions) -> Document:
     archive.big_endian = _is_big_endian(source, archive, options)
     reading, scripted = options.reading(source), True
+    tree: Node
     if "data.pkl" not in archive and options.salvage and _FIRST_NOTE in archive:
         from tensorkeep.formats.zip.journal import replay
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch.nn import Parameter
 
@@ -93,16 +95,18 @@ class TorchCapture:
             return None
         view = self.view(tensor)
         state = tensor.__reduce_ex__(2)[1][3]
-        return Call(type(tensor), "subclass", (view,), state=state) if view else None
+        live_class: Any = type(tensor)
+        return Call(live_class, "subclass", (view,), state=state) if view else None
 
     def _typed_storage(self, live: torch.TypedStorage) -> Storage:
         untyped, dtype = live._untyped_storage, FROM_TORCH[live.dtype]
-        storage: Storage = self.describe(untyped)
+        storage = self._storage(untyped, untyped.device.type == "cpu")
         if storage.dtype not in (None, dtype):
             if storage.nbytes and untyped.device.type != "meta":
                 raise TypeError("one storage is saved as two element types; clone one of them")
             # It has no bytes to share, so another like it can carry the second type.
-            storage = self.describe(torch.UntypedStorage(storage.nbytes, device=untyped.device))
+            other = torch.UntypedStorage(storage.nbytes, device=untyped.device)
+            storage = self._storage(other, other.device.type == "cpu")
         storage.dtype = dtype
         return storage
 

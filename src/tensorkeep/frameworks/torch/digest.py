@@ -23,7 +23,7 @@ from tensorkeep.core.tensors.dtypes import UINT8
 from tensorkeep.core.tensors.storage import GatheredStorage, MemoryStorage, Storage
 from tensorkeep.core.tensors.views import Composite, Tensor, flat_view
 from tensorkeep.core.tree.copier import substitute
-from tensorkeep.core.tree.nodes import Node, Table
+from tensorkeep.core.tree.nodes import Node, Table, expect
 from tensorkeep.files.memory import memory_at
 from tensorkeep.frameworks.capture import capture
 from tensorkeep.frameworks.torch.accelerators import copy_out, device_of
@@ -72,7 +72,7 @@ def _reduce(values: list[object]) -> list[_Reduced]:
     trees = capture([_values_of(v) if isinstance(v, torch.Tensor) else v for v in values])
     parts = [
         _tensor_parts(tree) if isinstance(value, torch.Tensor) else _value_parts(tree)
-        for value, tree in zip(values, trees, strict=True)
+        for value, tree in zip(values, expect(trees, list, "the values"), strict=True)
     ]
     stored = [view for _, views in parts for view in views if view.nbytes and not view.is_meta]
     places = dict.fromkeys((view.storage, view.box) for view in stored)

@@ -8,11 +8,12 @@ from collections.abc import Callable, Collection, Generator
 from dataclasses import dataclass, field
 from functools import partial
 from types import GeneratorType
+from typing import Any
 
 from tensorkeep.core import limits
 from tensorkeep.core.tensors.storage import MemoryStorage, Storage
 from tensorkeep.core.tensors.views import MOST_DIMS, Tensor
-from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Node
+from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Node, expect, expect_dict
 from tensorkeep.errors import CorruptError, TruncatedError
 from tensorkeep.files.sources import Source
 from tensorkeep.formats import catalog
@@ -25,7 +26,10 @@ from tensorkeep.pickling.reader import Reading
 _PLAIN_VALUES = 32  # at the start of a file, that are taken as proof enough
 _LONGEST_NAME = 256
 _MOST_GUESSES = 3  # at classes that write a second table
-_Steps = Generator[None, Node, Node]  # yields to be sent the next object, and returns its own
+_Unsettled = Any  # a node, or a RawTable that stands in for one until `settle`
+_Steps = Generator[
+    None, _Unsettled, _Unsettled
+]  # yields to be sent the next object, and returns its own
 _VERSION_TEXT = re.compile(rb"V (-?\d{1,9})(\.0)?")
 _TENSORS = {f"{family}Tensor": elements for family, elements in FAMILIES.items()}
 _STORAGES = {f"{family}Storage": elements for family, elements in FAMILIES.items()}
@@ -149,7 +153,7 @@ class Parser:
         self.last_class: str | None = None  # the latest that is not a tensor's or a storage's
         self.suspect: str | None = None  # the first class that seemed to write a second table
         self._headed = {**dict.fromkeys(headed, 0), **_HEADED}
-        self._known: dict[int, tuple[int, Node]] = {}
+        self._known: dict[int, tuple[int, _Unsettled]] = {}
         self._tables: list[RawTable] = []
         self._calls: list[Call] = []
         self._ended = (-1, "")  # where an object last ended, and the class of the innermost one
@@ -162,7 +166,7 @@ class Parser:
         settle(self._tables, self._calls)
         return settled(roots[0]) if len(roots) == 1 else tuple(map(settled, roots))
 
-    def _whole_object(self) -> Node:
+    def _whole_object(self) -> _Unsettled:
         deepest = limits.current().nesting
         stack: list[_Steps] = []
         while True:
@@ -182,7 +186,7 @@ class Parser:
             else:
                 return value
 
-    def _begin(self) -> Node:
+    def _begin(self) -> _Unsettled | _Steps:
         """The next object, or the steps that read it if it has others inside."""
         cursor = self.cursor
         self.reading.budget.spend(1)
@@ -213,7 +217,7 @@ class Parser:
             return self._tensor(index, name)
         return self._instance(index, name, version)
 
-    def _again(self, tag: int, index: int) -> Node:
+    def _again(self, tag: int, index: int) -> _Unsettled:
         first_tag, node = self._known[index]
         if first_tag != tag:
             raise self.cursor.damaged(f"two different objects have the number {index}")
@@ -237,11 +241,12 @@ class Parser:
 
     def _function(self, tag: int, index: int | None) -> _Steps:
         name = layout.FUNCTION if tag == Tag.FUNCTION else layout.LEGACY_FUNCTION
-        call = Call(name, state={"bytecode": self.cursor.string()})
+        state: dict[str, Node] = {"bytecode": self.cursor.string()}
+        call = Call(name, state=state)
         self._calls.append(call)
         if index is not None:
             self._known[index] = (tag, call)
-        call.state["upvalues"] = yield
+        state["upvalues"] = yield
         return call
 
     def _class(self) -> tuple[str, int]:
@@ -254,12 +259,12 @@ class Parser:
         return name, version
 
     def _instance(self, index: int, name: str, version: int) -> _Steps:
-        call = Call(Global.parse(name), "new")
-        if version != layout.usual_version(call.callee):
+        call = Call(callee := Global.parse(name), "new")
+        if version != layout.usual_version(callee):
             call.kwargs = {layout.VERSION: version}
         self._known[index] = (Tag.OBJECT, call)
         self._calls.append(call)
-        self.reading.names.add(call.callee)
+        self.reading.names.add(callee)
         self.last_class = name
         if call.callee == layout.VEC:
             for _ in range(self.cursor.count(self.cursor.long())):
@@ -318,7 +323,7 @@ def _text(data: bytes) -> str | bytes:
 
 @dataclass(eq=False, slots=True, repr=False)
 class RawTable:
-    pairs: list[tuple[Node, Node]] = field(default_factory=list)
+    pairs: list[tuple[_Unsettled, _Unsettled]] = field(default_factory=list)
     is_key: bool = False
     settled: Node = None
 
@@ -334,13 +339,14 @@ def settle(tables: list[RawTable], calls: list[Call]) -> None:
         call.items = [settled(item) for item in call.items]
         call.entries = [(settled(key), settled(value)) for key, value in call.entries]
         if call.how == "call":
-            call.state["upvalues"] = settled(call.state["upvalues"])
+            state = expect_dict(call.state)
+            state["upvalues"] = settled(state["upvalues"])
         else:
             call.state = settled(call.state)
 
 
-def settled(node: Node) -> Node:
-    return node.settled if type(node) is RawTable else node
+def settled(node: Node | RawTable) -> Node:
+    return node.settled if isinstance(node, RawTable) else node
 
 
 def _empty_form(table: RawTable) -> Node:
@@ -362,12 +368,12 @@ def _is_sequence(table: RawTable) -> bool:
 
 def _fill(table: RawTable) -> None:
     form = table.settled
-    pairs = [(settled(key), settled(value)) for key, value in table.pairs]
+    pairs: list[tuple[Any, Node]] = [(settled(key), settled(value)) for key, value in table.pairs]
     if type(form) is dict:
         form.update(pairs)
-    elif type(form) is list or _is_sequence(table):
-        items = form if type(form) is list else form.items
-        items += [value for _, value in sorted(pairs, key=lambda pair: pair[0])]
-    else:
+    elif type(form) is Call and not _is_sequence(table):
         form.entries = pairs
+    else:
+        items = form.items if type(form) is Call else expect(form, list, "a table")
+        items += [value for _, value in sorted(pairs, key=lambda pair: pair[0])]
     table.pairs = []

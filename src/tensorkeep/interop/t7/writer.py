@@ -10,7 +10,7 @@ from typing import Any
 from tensorkeep.core.tensors.dtypes import UINT8, DType
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import Tensor
-from tensorkeep.core.tree.nodes import Call, Global, Node, Table
+from tensorkeep.core.tree.nodes import Call, Global, Node, Table, expect
 from tensorkeep.core.tree.paths import walk
 from tensorkeep.errors import UnsavableError
 from tensorkeep.files.output import Output
@@ -115,7 +115,8 @@ class _Encoder:
         return iter((call.state.get("upvalues"),))
 
     def _instance(self, call: Call) -> _Steps:
-        version = (call.kwargs or {}).get(layout.VERSION, layout.usual_version(call.callee))
+        usual = layout.usual_version(expect(call.callee, Global, "a class"))
+        version = (call.kwargs or {}).get(layout.VERSION, usual)
         if type(version) is not int:
             raise _Stuck(call, "the object has lost the version of its class")
         self._introduce_object(call, str(call.callee), version)
@@ -163,18 +164,17 @@ def _family(node: Node, storage: Storage, dtype: DType) -> str:
 
 
 def _atom(value: Node) -> bytes:
-    kind = type(value)
-    if kind is str:
+    if type(value) is str:
         return _ints(Tag.STRING) + _string(value.encode("utf-8", "surrogateescape"))
-    if kind is bytes:
+    if type(value) is bytes:
         return _ints(Tag.STRING) + _string(value)
-    if kind is float or (kind is int and abs(value) <= layout.EXACT):
+    if type(value) is float or (type(value) is int and abs(value) <= layout.EXACT):
         return struct.pack("<id", Tag.NUMBER, value)
-    if kind is bool:
+    if type(value) is bool:
         return _ints(Tag.BOOLEAN, value)
     if value is None:
         return _ints(Tag.NIL)
-    raise _Stuck(value, f"no Lua value equals this {kind.__name__}")
+    raise _Stuck(value, f"no Lua value equals this {type(value).__name__}")
 
 
 def _string(data: bytes) -> bytes:

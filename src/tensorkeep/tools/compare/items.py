@@ -7,11 +7,11 @@ import decimal
 import fractions
 import pathlib
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -20,7 +20,18 @@ from tensorkeep.core.limits import Budget
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import Tensor, flat_view
 from tensorkeep.core.tree.copier import Copier, Steps
-from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Node, is_array, is_tensor, nodes, parts
+from tensorkeep.core.tree.nodes import (
+    ATOMS,
+    Call,
+    Global,
+    Node,
+    expect_dict,
+    is_array,
+    is_sequence,
+    is_tensor,
+    nodes,
+    parts,
+)
 from tensorkeep.core.tree.paths import children, module_fields, walk
 from tensorkeep.errors import TensorkeepError
 from tensorkeep.frameworks.gate import ordinary_names
@@ -86,7 +97,7 @@ def list_contents(root: Node) -> dict[tuple[str, int], Item]:
         items.append(Item(visit.path, content, parent, type(visit.child.key) if is_entry else None))
         ancestors.append(items[-1])
         if content.kind == "branch":
-            items[-1].layers = list(module_fields(visit.value).get("_modules", ()))
+            items[-1].layers = list(expect_dict(module_fields(visit.value).get("_modules", {})))
     taken: Counter[str] = Counter()
     by_path = {}
     for item in items:
@@ -150,13 +161,13 @@ class _Classifier:
             return Content("tensor", "tensor", node)
         if isinstance(node, Storage):
             return Content("tensor", "storage", flat_view(node))
-        if kind is Global:
+        if type(node) is Global:
             return Content("value", "name", modern_name(node))
-        if kind is Call:
+        if type(node) is Call:
             return self._ordinary(node) or Content("branch", _class_name(node), None)
         if isinstance(node, dict):
             return Content("branch", "dict", None)
-        if kind in (list, tuple) and node and ATOMS.issuperset(map(type, node)):
+        if is_sequence(node) and node and ATOMS.issuperset(map(type, node)):
             return Content("value", kind.__name__, node)
         if kind in (set, frozenset):
             return Content("value", kind.__name__, node)
@@ -180,7 +191,7 @@ class _Classifier:
     def _maker(self) -> Materializer:
         """Its budget stops a file from having one buffer copied into array after array."""
         inside = (part for node in nodes(self._root) for part in parts(node))
-        sizes = {id(part): len(part) for part in inside if type(part) in (bytes, str)}
+        sizes = {id(part): len(part) for part in inside if isinstance(part, bytes | str)}
         return Materializer(budget=Budget(sum(sizes.values())))
 
 
@@ -214,8 +225,8 @@ class _Orderer(Copier):
         return copy
 
 
-def _needs_order(node: Node) -> bool:
-    return type(node) in _SETS and not all(map(_equals_its_copy, node))
+def _needs_order(node: Node) -> TypeGuard[Collection[Node]]:
+    return isinstance(node, _SETS) and not all(map(_equals_its_copy, node))
 
 
 def _equals_its_copy(member: Node) -> bool:
@@ -247,7 +258,7 @@ def _sort_key(member: Node) -> list[str]:
 def _sort_text(node: Node) -> str:
     if type(node) is int:
         return hex(node % (1 << 256))
-    if type(node) in (str, bytes):
+    if type(node) is str or type(node) is bytes:
         return repr(node[:256])
     if type(node) in ATOMS or type(node) is Global:
         return repr(node)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
-from typing import Literal
+from typing import Literal, TypeGuard
 
 from tensorkeep.analysis.classify import USES, Use, Used
 from tensorkeep.analysis.duplicates import identical_storages
@@ -76,7 +76,7 @@ def tensor_entries(tree: Node, used: Sequence[Used], copies: bool = True) -> lis
     users: dict[Storage, list[tuple[Used, Tensor | None]]] = {}
     plain_data = _plain_data(used)
     for user in used:
-        value = user.visit.value
+        value = user.visit.stored
         if value in plain_data:
             continue
         if isinstance(value, Storage):
@@ -150,15 +150,14 @@ def _base(storage: Storage) -> Storage:
     return storage.roots()[0]
 
 
-def _is_pickled(value: Node) -> bool:
+def _is_pickled(value: Node) -> TypeGuard[Tensor]:
     return type(value) is Tensor and value.is_pickled_array
 
 
 def _plain_data(used: Sequence[Used]) -> set[Tensor]:
     """The pickled arrays that have no use but as data. They are told like any pickled value."""
-    arrays = [each for each in used if _is_pickled(each.visit.value)]
-    otherwise_used = {each.visit.value for each in arrays if each.use != "array"}
-    return {each.visit.value for each in arrays} - otherwise_used
+    arrays = [(visit.value, use) for visit, use, _ in used if _is_pickled(visit.value)]
+    return {array for array, _ in arrays} - {array for array, use in arrays if use != "array"}
 
 
 def wasted_as_text(used: Sequence[Used]) -> int:
@@ -174,7 +173,9 @@ def _size_in_file(view: Tensor | None, base: Storage) -> int:
 
 
 def _storage_of(user: Used, view: Tensor | None) -> Storage:
-    return view.storage if view else user.visit.value
+    stored = view.storage if view else user.visit.value
+    assert isinstance(stored, Storage)
+    return stored
 
 
 def _storage_entries(
@@ -196,7 +197,7 @@ def _storage_entries(
         sizes = [min(view.nbytes, whole) if view else whole for view, _ in members]
         for (_, aliases), share in zip(members, _shares(sizes, reached - done), strict=True):
             visit = aliases[0].visit
-            yield ByteEntry(use, visit.path, share, tensor_text(visit.value), aliases)
+            yield ByteEntry(use, visit.path, share, tensor_text(visit.stored), aliases)
         done = reached
     if done < whole:
         on_it = [user for user, _ in users]
@@ -207,7 +208,9 @@ def _storage_entries(
 
 def _reached(views: Iterable[Tensor | None], most: int) -> int:
     bare = [view and replace(view, attributes=None, quantizer=None) for view in views]
-    return most if None in bare else int(compact(bare, zero_gaps=False)[0].storage.nbytes)
+    return (
+        most if None in bare else Table.of(compact(bare, zero_gaps=False)).views[0].storage.nbytes
+    )
 
 
 @dataclass(slots=True)

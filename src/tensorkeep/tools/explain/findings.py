@@ -123,7 +123,7 @@ class Findings:
             visit = entry.users[0].visit
             is_castable = is_tensor(visit.value) and not is_array(visit.value)
             if is_castable and quantized.layer_of(visit) is None:
-                sizes[visit.value.dtype.name] += entry.nbytes
+                sizes[visit.tensor.dtype.name] += entry.nbytes
         saving = sizes["float32"] // 2 + sizes["float64"] * 3 // 4
         if saving < max(self._total // 10, _LEAST_WORTH_TELLING):
             return None
@@ -229,7 +229,7 @@ class Findings:
 
     def _too_small(self) -> Iterator[Finding]:
         weights = [u.visit for u in self._used if u.use == "weight" and is_tensor(u.visit.value)]
-        meta = [visit for visit in weights if visit.value.is_meta]
+        meta = [visit for visit in weights if visit.tensor.is_meta]
         if not self._used and any(
             entry.kind == "trailing" and entry.nbytes for entry in self._entries
         ):
@@ -251,7 +251,7 @@ class Findings:
                 "Load or initialize the weights, and bring back any that are offloaded, before "
                 "you save.",
             )  # fmt: skip
-        elif weights and all(not visit.value.nbytes for visit in weights):
+        elif weights and all(not visit.tensor.nbytes for visit in weights):
             yield _warning(
                 "all_empty", "", "All its tensors are empty.",
                 "Under ZeRO-3 or FSDP, gather the full state dict before you save.",

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from math import prod
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from tensorkeep.core.tensors.storage import MemoryStorage
 from tensorkeep.core.tensors.views import AnyTensor, Tensor
 from tensorkeep.core.tree import keys
 from tensorkeep.core.tree.copier import substitute
-from tensorkeep.core.tree.nodes import Call, Node, Table, is_tensor
+from tensorkeep.core.tree.nodes import Call, Node, Table, expect_dict, is_tensor
 from tensorkeep.core.tree.paths import Visit, edit, is_module, tensors_by_path, walk
 from tensorkeep.core.tree.selection import Matcher, Selection, suggestion
 from tensorkeep.errors import UsageError, listing
@@ -107,8 +107,8 @@ def set_values(root: Node, values: Mapping[str, object]) -> tuple[Node, list[Cha
 def _like(visit: Visit, value: object) -> Node:
     """`value` in the form that the code which loads it expects."""
     old, new = visit.value, with_arrays(capture(value))
-    if _is_scalar(old) and type(new) in (bool, int, float):
-        return _scalar(visit, new)
+    if _is_scalar(old) and isinstance(new, int | float):
+        return _scalar(visit.path, old, new)
     if type(old) is Tensor and type(new) is Tensor and old.shape == new.shape:
         form = {name: getattr(old, name) for name in ("parameter", "requires_grad", "array")}
         return replace(new, **form)
@@ -121,21 +121,21 @@ def _like(visit: Visit, value: object) -> Node:
     return float(new) if type(old) is float and type(new) is int else new
 
 
-def _is_scalar(node: Node) -> bool:
+def _is_scalar(node: Node) -> TypeGuard[Tensor]:
     """Optimizers keep their step, and sometimes their learning rate, as such a tensor."""
-    is_numeric = type(node) is Tensor and node.dtype.kind in ("float", "int", "bool")
-    return is_numeric and prod(node.shape) == 1 and not node.is_meta
+    if type(node) is not Tensor or node.dtype.kind not in ("float", "int", "bool"):
+        return False
+    return prod(node.shape) == 1 and not node.is_meta
 
 
-def _scalar(visit: Visit, number: float) -> Tensor:
-    old: Tensor = visit.value
+def _scalar(path: str, old: Tensor, number: float) -> Tensor:
     with np.errstate(all="ignore"):
         made = np.array([number], np.float64 if abs(number) >= 1 << 63 else None)
         made = made.astype(old.dtype.numpy)
     stored = made.tolist()[0]
     if stored != number and not (old.dtype.kind == "float" and 0 < abs(stored) < np.inf):
-        cause = f"{visit.path!r} is a {old.dtype} tensor, which cannot hold {number!r}"
-        raise UsageError(cause, paths=[visit.path])
+        cause = f"{path!r} is a {old.dtype} tensor, which cannot hold {number!r}"
+        raise UsageError(cause, paths=[path])
     storage = MemoryStorage(made.view(np.uint8).data, old.device)
     return replace(old, storage=storage, offset=0, neg=False)
 
@@ -154,7 +154,7 @@ def graft(root: Node, path: str, part: Node, *, flat: bool = False) -> tuple[Nod
     """
     home = _home(root, path)
     name = path.removeprefix(f"{home.path}." if home.path else "")
-    holder = home.value
+    holder = expect_dict(home.value)
     unregistered: list[str] = []
     spreads = flat or not name or _is_state_dict(holder)
     if spreads and is_module(part):

@@ -29,24 +29,25 @@ class Term:
 
     def __init__(self, file: str, tree: Node, weight: float) -> None:
         self.file, self.tree, self.weight = file, tree, weight
-        self.floats: dict[str, Visit] = {}
+        self.floats: dict[str, Tensor] = {}
+        self.visits: dict[str, Visit] = {}  # of those
         self.others: list[str] = []  # integers, counters and random state
         self.notes: list[str] = []
         used = [each for each in classify(tree) if is_tensor(each.visit.value)]
         layers, counters = QuantizedLayers([each.visit for each in used]), Counters()
         for visit, use, _ in used:
-            tensor, is_weight = visit.value, use in ("weight", "uncertain")
+            tensor, is_weight = visit.tensor, use in ("weight", "uncertain")
             if use == "weight" and (tensor.layout == "quantized" or layers.is_codes(visit)):
                 raise self._refusal(
                     visit, "is quantized, and a mean of codes is no code", "quantize"
                 )
             if not is_weight or tensor.dtype.kind not in ("float", "complex") or visit in counters:
                 self.others.append(visit.path)
-            elif tensor.layout != "strided" or tensor.is_meta:
+            elif not isinstance(tensor, Tensor) or tensor.quantizer or tensor.is_meta:
                 kind = "meta" if tensor.is_meta else tensor.layout
                 raise self._refusal(visit, f"is a {kind} tensor", "convert")
             else:
-                self.floats[visit.path] = visit
+                self.floats[visit.path], self.visits[visit.path] = tensor, visit
 
     def spell_as(self, last: Term) -> None:
         """Give its weights their names in `last`, where a prefix is all that differs."""
@@ -76,14 +77,14 @@ def mean_of(terms: Sequence[Term]) -> Mean:
     columns = [_counterparts(term, last) for term in terms]
     weights = [term.weight for term in terms]
     by_storage: dict[Storage, list[str]] = defaultdict(list)
-    for path, visit in last.floats.items():
-        by_storage[visit.value.storage].append(path)
+    for path, tensor in last.floats.items():
+        by_storage[tensor.storage].append(path)
     means: dict[str, Tensor] = {}
     for paths in by_storage.values():
         rows = {path: [column[path] for column in columns] for path in paths}
         means |= _of_storages(rows, weights) if _lie_alike(rows) else _of_tensors(rows, weights)
     return Mean(
-        edit(last.tree, [(last.floats[path], means[path]) for path in means]), list(last.floats)
+        edit(last.tree, [(last.visits[path], means[path]) for path in means]), list(last.floats)
     )
 
 
@@ -94,7 +95,7 @@ def _pass_over_heads(terms: Sequence[Term]) -> None:
         {f"{path.partition('.')[0]}." for path in owners if owners[path] == len(terms)}
     )
     for term in terms if len(backbone) == 1 else ():
-        tensors = {path: visit.value for path, visit in term.floats.items()}
+        tensors = term.floats
         inside = {t.identity: t.nbytes for p, t in tensors.items() if p.startswith(backbone)}
         head = [p for p in tensors if owners[p] == 1 and tensors[p].identity not in inside]
         if head and sum(tensors[path].nbytes for path in head) < sum(inside.values()):
@@ -106,17 +107,16 @@ def _pass_over_heads(terms: Sequence[Term]) -> None:
 def _counterparts(term: Term, last: Term) -> dict[str, Tensor]:
     """Its tensor for each path of `last`. safetensors may have only one of a tensor's names."""
     aliases = {
-        visit.value.identity: term.floats[path].value
-        for path, visit in last.floats.items()
+        tensor.identity: term.floats[path]
+        for path, tensor in last.floats.items()
         if path in term.floats
     }
     found: dict[str, Tensor] = {}
-    for path, visit in last.floats.items():
-        own = term.floats.get(path)
-        if tensor := own.value if own else aliases.get(visit.value.identity):
+    for path, wanted in last.floats.items():
+        if tensor := term.floats.get(path) or aliases.get(wanted.identity):
             found[path] = tensor
     taken = {tensor.identity for tensor in found.values()}
-    spare = [p for p, v in term.floats.items() if p not in found and v.value.identity not in taken]
+    spare = [p for p, v in term.floats.items() if p not in found and v.identity not in taken]
     advice = "Average checkpoints of one model, or choose the model in them with --key"
     if lacking := [path for path in last.floats if path not in found]:
         cause = f"it has no weights for {listing(lacking, 4)}, which {last.file} has"
@@ -125,7 +125,7 @@ def _counterparts(term: Term, last: Term) -> dict[str, Tensor]:
         cause = f"it has weights for {listing(spare, 4)}, which {last.file} lacks"
         raise MismatchError(cause, advice, file=term.file, paths=spare)
     for path, tensor in found.items():
-        wanted = last.floats[path].value
+        wanted = last.floats[path]
         if (tensor.shape, tensor.dtype.kind) != (wanted.shape, wanted.dtype.kind):
             cause = f"{path!r} is {_form(tensor)} here, and {_form(wanted)} in {last.file}"
             raise MismatchError(cause, advice, file=term.file, paths=[path])

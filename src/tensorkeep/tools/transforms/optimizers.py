@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -70,7 +70,7 @@ class OptimizerState:
             paths = list(dict.fromkeys(places))
             is_short = len(paths) > 1 and covered[pattern] == len(members)
             drop = [pattern] if is_short else [glob.escape(path) for path in paths]
-            distinct = {each.visit.value for each in members}
+            distinct = {each.visit.stored for each in members}
             size = sum(bytes_behind(each) if is_tensor(each) else each.nbytes for each in distinct)
             found.append(Kept(pattern if len(paths) > 1 else paths[0], len(distinct), size, drop))
         return sorted(found, key=lambda each: -each.bytes)
@@ -198,7 +198,7 @@ def _identity(visit: Visit) -> object:
 
 
 def _is_data(node: Node) -> bool:
-    if type(node) in (list, tuple):
+    if type(node) is list or type(node) is tuple:
         return sum(type(item) is float for item in node) > _MOST_FLOATS
     return type(node) in (Call, bytes)
 
@@ -216,10 +216,11 @@ class _StoredWeights:
         Tensors that all hold one value prove nothing: any two fresh biases are equal.
         """
         others = [master for master in masters if not self._has(master)]
-        if not (self._weights and all(map(_is_comparable, others))):
+        comparable = list(filter(_is_comparable, others))
+        if not self._weights or len(comparable) < len(others):
             return False
-        is_telling = len(others) < len(masters) or any(map(_varies, others))
-        return is_telling and all(map(self._cover, others))
+        is_telling = len(others) < len(masters) or any(map(_varies, comparable))
+        return is_telling and all(map(self._cover, comparable))
 
     def _has(self, master: Node) -> bool:
         return type(master) is Tensor and master in self._weights
@@ -262,7 +263,7 @@ class _StoredWeights:
         return True
 
 
-def _is_comparable(node: Node) -> bool:
+def _is_comparable(node: Node) -> TypeGuard[Tensor]:
     """Eight bits are too few to stand in for a master weight."""
     if type(node) is not Tensor or node.is_meta:
         return False

@@ -12,7 +12,7 @@ from tensorkeep.core.report import Line, count_text, table
 from tensorkeep.core.tree import keys
 from tensorkeep.core.tree.copier import substitute
 from tensorkeep.core.tree.keys import OWN_KEY, joined
-from tensorkeep.core.tree.nodes import Call, Node, is_tensor
+from tensorkeep.core.tree.nodes import Call, Node, expect_dict, is_tensor
 from tensorkeep.core.tree.paths import Child, Visit, children, tensors_by_path, walk
 from tensorkeep.errors import UsageError, listing
 
@@ -185,7 +185,7 @@ def _home(step: _Step, parent: _Step, mappings: dict[str, _Step]) -> _Step:
 def _require_renamable(step: _Step, name: str | None) -> None:
     """`name` is its new one in the same holder, or None if it leaves that."""
     child, path = step.visit.child, step.visit.path
-    key = child.holder.entries[child.key[1]][0] if _is_entry_of_call(child) else child.key
+    key = child.entry_key if _is_entry_of_call(child) else child.key
     if type(key) is not str or child.role == "key" or not _is_in_mapping(child):
         raise UsageError(f"{path!r} cannot be renamed, as its key is not text", paths=[path])
     if child.role != "entry" and (name is None or "." in name):
@@ -217,7 +217,7 @@ def _changed(change: _Change, rules: _Rules) -> Node:
 
     if type(holder) is Call:
         return replace(holder, entries=list(keys.rename(dict(holder.entries), new_name).items()))
-    renamed = keys.rename(holder, new_name)
+    renamed = keys.rename(expect_dict(holder), new_name)
     renamed.update(change.arrivals)
     return renamed
 
@@ -246,12 +246,13 @@ def follow_edits(old: Node, new: Node, new_paths: Mapping[str, str]) -> tuple[No
                 versions |= _with_names(visit.value, renamed)
                 where = f"{visit.path!r}" if visit.path else "The optimizer"
                 notes.append(f"{where} now has the new names of {count:,} of its parameters")
-    if isinstance(objects := _own_record(new).get("objects"), tuple):
+    record = _own_record(new)
+    if isinstance(new, dict) and isinstance(objects := record.get("objects"), tuple):
         # A Checkpointer lists which of its entries hold the state of objects.
         names = [new_paths.get(name, name) for name in objects if type(name) is str]
         kept = tuple(name for name in names if name in new)
         if kept != objects:
-            versions[id(new[OWN_KEY])] = {**new[OWN_KEY], "objects": kept}
+            versions[id(record)] = {**record, "objects": kept}
     return substitute(new, versions), notes
 
 
@@ -272,7 +273,7 @@ def _holders_of_names(optimizer: dict[Any, Node]) -> Iterator[tuple[dict[Any, No
 
 def _parameter_names(optimizer: dict[Any, Node]) -> Iterator[str]:
     for holder, key in _holders_of_names(optimizer):
-        names = holder[key] if type(holder[key]) is list else [holder[key]]
+        names = held if type(held := holder[key]) is list else [held]
         yield from (name for name in names if type(name) is str)
 
 

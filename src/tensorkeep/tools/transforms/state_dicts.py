@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import methodcaller
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from tensorkeep.analysis.classify import ArrayWeights
 from tensorkeep.core.report import size_text
@@ -45,7 +45,7 @@ def without_modules(root: Node) -> Flattened:
     """The tree with each outermost module as its `state_dict()`."""
     detacher = _Detacher()
     changes: list[tuple[Visit, Node]] = []
-    states: dict[int, Node] = {}
+    states: dict[int, dict[str, Node]] = {}
     unregistered, packed = [], []
     module: Visit | None = None
     pack: Visit | None = None
@@ -110,10 +110,10 @@ def with_torch_weights(root: Node) -> tuple[Node, list[str]]:
     Those of a .npy or .npz file become tensors too, since a pickle would hold them in memory.
     """
     weights = ArrayWeights()
-    arrays = [visit for visit in walk(root) if is_array(visit.value)]
-    chosen = [visit for visit in arrays if visit in weights or _is_from_numpys_file(visit.value)]
-    versions = {id(visit.value): without_array_form(visit.value) for visit in chosen}
-    return substitute(root, versions), [visit.path for visit in chosen]
+    arrays = [(visit, visit.value) for visit in walk(root) if is_array(visit.value)]
+    chosen = [(v.path, array) for v, array in arrays if v in weights or _is_from_numpys_file(array)]
+    versions = {id(array): without_array_form(array) for _, array in chosen}
+    return substitute(root, versions), [path for path, _ in chosen]
 
 
 def _is_from_numpys_file(array: Tensor) -> bool:
@@ -137,7 +137,7 @@ def without_prefixes(root: Node, prefixes: Sequence[str]) -> Node:
     return root
 
 
-def _stands_for_a_dict(node: Node) -> bool:
+def _stands_for_a_dict(node: Node) -> TypeGuard[Call]:
     slot = contents_slot(node) if type(node) is Call else None
     return slot is not None and isinstance(slot.value, dict)
 
@@ -161,11 +161,13 @@ def unknown_bytes(root: Node) -> list[LeftOut]:
     for visit in walk(root):
         del makers[visit.depth :]
         value, maker = visit.value, makers[-1] if makers else None
-        is_object = type(value) is Call and not _stands_for_a_dict(value)
-        makers.append((None if is_module(value) else value) if is_object else maker)
+        if type(value) is Call and not _stands_for_a_dict(value):
+            makers.append(None if is_module(value) else value)
+        else:
+            makers.append(maker)
         # As an argument it has only a position, where an attribute would have a name.
-        is_argument = isinstance(value, Storage) and type(visit.child.holder) is tuple
-        if maker and is_argument and value.nbytes:
+        is_argument = type(visit.child.holder) is tuple
+        if maker and is_argument and isinstance(value, Storage) and value.nbytes:
             reason = (
                 f"only {maker.name:.200} knows what its {size_text(value.nbytes)} of bytes mean"
             )
@@ -175,7 +177,7 @@ def unknown_bytes(root: Node) -> list[LeftOut]:
 
 def _wrappers_of_parts(root: Node) -> Iterator[LeftOut]:
     for visit in walk(root):
-        if form := _form_of_several_parts(value := visit.value):
+        if type(value := visit.value) is Call and (form := _form_of_several_parts(value)):
             reason = f"only {value.name:.200} knows how its parts, which are kept, make a {form}"
             yield LeftOut(visit.path, reason, True)
 
@@ -208,10 +210,10 @@ class _Detacher:
         return id(visit.value) not in self._plain
 
     def _detached(self, value: Node) -> Node:
-        if id(value) not in self._plain:
-            plain = {"parameter": False, "requires_grad": False, "attributes": None}
-            self._plain[id(value)] = replace(value, **plain) if is_tensor(value) else value
-        return self._plain[id(value)]
+        if is_tensor(value) and id(value) not in self._plain:
+            plain = replace(value, parameter=False, requires_grad=False, attributes=None)
+            self._plain[id(value)] = plain
+        return self._plain.get(id(value), value)
 
 
 def _is_weight(value: Node) -> bool:

@@ -22,6 +22,7 @@ from tensorkeep.frameworks.materialize import Materializer
 from tensorkeep.pickling import interpret, torch_reading
 from tensorkeep.pickling.reader import Reading, Transcript
 from tensorkeep.pickling.scanner import Scanner
+from tensorkeep.pickling.torch_reading import RECORD_CALL
 from tensorkeep.sharded.dcp_index import sealed
 
 Embedded = dict[bytes | str, None]  # in order, each once
@@ -88,8 +89,8 @@ class _Transcribed(ReadOptions):
 
 def _load_from_bytes(embedded: Embedded, *args: Node) -> Node:
     """torch hands the argument of this function to `torch.load`, with full trust."""
-    if len(args) != 1 or type(args[0]) not in (bytes, str):
-        return NotImplemented
+    if len(args) != 1 or not isinstance(args[0], bytes | str):
+        return RECORD_CALL
     embedded[args[0]] = None
     return MetaStorage(0)
 

@@ -9,7 +9,7 @@ from itertools import groupby
 from tensorkeep.core.report import Line, table
 from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor, emptied
 from tensorkeep.core.tree.copier import substitute
-from tensorkeep.core.tree.nodes import Node, Table
+from tensorkeep.core.tree.nodes import Node, Table, expect
 from tensorkeep.core.tree.paths import is_module, tensors_by_path
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.formats.catalog import Annex, Format
@@ -114,7 +114,7 @@ class Conversion:
     def fitted(self, tree: Node, document: Document) -> tuple[Node, Annex]:
         """What to write of the `flattened` tree of `document`, which is the source or a part."""
         if not self._format.holds_trees:
-            tree = self._for_safetensors(tree)
+            tree = self._for_safetensors(expect(tree, dict, "the tensors"))
         self.tensors += len(tensors_by_path(tree))
         # transformers refuses safetensors that do not name their framework.
         metadata = {} if self._format.holds_trees else {"format": "pt", **document.metadata}

@@ -119,11 +119,14 @@ class ModelFolder:
         first = self.parts[0].document
         if not self.parts[-1].path:
             return first
-        joined = Document(first.format, {}, [], Reading(first.reading.budget), checksummed=True)
+        branches: dict[str, Node] = {}
+        joined = Document(
+            first.format, branches, [], Reading(first.reading.budget), checksummed=True
+        )
         joined.folder, joined.archive = self.folder.name if self.folder else None, first.archive
         for part in self.parts:
             tree = part.document.tree
-            joined.tree.update({part.path: tree} if part.path else keys.entries(tree))
+            branches.update({part.path: tree} if part.path else keys.entries(tree))
             joined.absorb(part.document, part.path)
             joined.notes += part.document.notes
         return joined

@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tensorkeep.core.progress import Meter
+from tensorkeep.core.tree.nodes import expect_dict
 from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.errors import TensorkeepError, UsageError, listing
 from tensorkeep.files import places, system
@@ -163,7 +164,8 @@ class Target:
                 writers = [partial(_writing, draft, meter, sources) for draft in drafts]
                 if weights := self._sets.get(part.path):
                     sizes = (
-                        sizes_of(draft.expected) if len(drafts) > 1 else {} for draft in drafts
+                        sizes_of(expect_dict(draft.expected)) if len(drafts) > 1 else {}
+                        for draft in drafts
                     )
                     commits.enter_context(weights.replacing(list(map(Shard, sizes, writers))))
                 else:

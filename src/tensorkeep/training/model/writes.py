@@ -27,7 +27,7 @@ from tensorkeep.distributed.in_place import (
     read_tensor,
 )
 from tensorkeep.errors import MismatchError, listing
-from tensorkeep.frameworks.capture import capture
+from tensorkeep.frameworks.capture import capture_tensor
 from tensorkeep.training.live.tensors import duplicate, inner_tensors, is_custom
 from tensorkeep.training.model.dry_run import Write, parameters_and_buffers
 from tensorkeep.values.stream import same_values
@@ -160,11 +160,11 @@ def _written_values(write: Write, cast: torch.dtype | None) -> list[Tensor]:
     elif is_custom(saved):
         with torch._C.DisableTorchFunctionSubclass():
             parts = inner_tensors(read_tensor(saved))
-            return [capture(part.detach().as_subclass(torch.Tensor)) for part in parts]
+            return [capture_tensor(part.detach().as_subclass(torch.Tensor)) for part in parts]
     else:
         value: Any = read_tensor(saved).detach()
         value = value.full_tensor() if is_dtensor(value) else value.to_dense()
-        node = capture(value.to(cast or value.dtype).as_subclass(torch.Tensor))
+        node = capture_tensor(value.to(cast or value.dtype).as_subclass(torch.Tensor))
     if not is_strided(target):
         return [node]
     strides, shape = target.stride(), target.shape

@@ -177,7 +177,7 @@ class OptimizerLoading:
                 f"an optimizer's state has 'state' and 'param_groups', and this has "
                 f"{listing(map(str, saved)) or 'nothing'}"
             )
-        return saved
+        return dict(saved)
 
     def _refuse_positional_extras(self) -> None:
         """Only the optimizer's own code knows whether they are in the order of its parameters."""

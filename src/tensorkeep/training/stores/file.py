@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from tensorkeep.core.tensors.storage import Storage
+from tensorkeep.core.tree.nodes import expect_dict
 from tensorkeep.errors import FormatError, TensorkeepError
 from tensorkeep.files.places import open_sink, remove
 from tensorkeep.formats.document import Document, ReadOptions
@@ -37,9 +38,9 @@ class FileStore(CheckpointStore):
         copied, weights = self._snapshots.begin(plain_tree(entries)), live.weights
 
         def write() -> NonFinite:
-            tree = copied()
+            tree = expect_dict(copied())
             found = NonFinite.among((name, tree[name]) for name in weights)
-            tree[OWN_KEY]["non_finite"] = found.count
+            expect_dict(tree[OWN_KEY])["non_finite"] = found.count
             file = ZipFile.of(tree)
             with open_sink(path, durable=True) as sink:
                 file.write(sink)
@@ -78,9 +79,9 @@ class FileStore(CheckpointStore):
     ) -> StoredState:
         if Header.of(document.tree) is None:
             raise FormatError("a Checkpointer did not write it", "Read it with tensorkeep.load")
-        states = dict(document.tree)
+        states = dict(expect_dict(document.tree))
         del states["step"], states["metrics"]
-        own = states.pop(OWN_KEY)
+        own = expect_dict(states.pop(OWN_KEY))
         return StoredState(states, own.get("notes"), own.get("random"))
 
 

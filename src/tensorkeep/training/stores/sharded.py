@@ -23,7 +23,7 @@ from torch.distributed.tensor import DTensor
 
 from tensorkeep.api.realize import realize
 from tensorkeep.core.tensors.views import Tensor
-from tensorkeep.core.tree.nodes import Node, Table
+from tensorkeep.core.tree.nodes import Node, Table, expect_dict
 from tensorkeep.distributed.folder import existing_folder
 from tensorkeep.distributed.in_place import local_parts
 from tensorkeep.distributed.reader import LoadPlanner, Reader
@@ -122,7 +122,8 @@ class ShardedStore(CheckpointStore):
         self, path: str, document: Document, objects: Mapping[str, Any], strict: bool
     ) -> StoredState:
         """The objects' states come with this rank's shards in them."""
-        tree, rank = document.tree, self._ranks.rank
+        tree: dict[str, Any] = expect_dict(document.tree)
+        rank = self._ranks.rank
         ranks, outlines = _outlines(tree, rank)
         if ranks == self._ranks.count:
             tree = tree | filled(tree.get(_name(rank, "replaced"), {}), tree)
@@ -199,7 +200,7 @@ class ShardedStore(CheckpointStore):
         return found
 
     def _check_redistribution(
-        self, tree: dict[str, Node], ranks: int, objects: Mapping[str, Any], strict: bool
+        self, tree: dict[str, Any], ranks: int, objects: Mapping[str, Any], strict: bool
     ) -> None:
         """State that differed between ranks has no exact counterpart on another number of them."""
         saved_objects = tree.get(f"{OWN_KEY}.objects", ())
@@ -235,7 +236,7 @@ def _name(rank: int, part: str) -> str:
     return ".".join(map(str, _path(rank, part)))
 
 
-def _outlines(tree: dict[str, Node], rank: int) -> tuple[int, dict[str, Node]]:
+def _outlines(tree: dict[str, Any], rank: int) -> tuple[int, dict[str, Node]]:
     """How many ranks saved, and the outline of each name for this one."""
     try:
         ranks = tree[f"{OWN_KEY}.world_size"]

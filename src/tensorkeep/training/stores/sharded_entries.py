@@ -27,7 +27,7 @@ from torch.distributed.tensor import DTensor
 
 from tensorkeep.api.save import save
 from tensorkeep.core.tree.copier import Copier, Steps
-from tensorkeep.core.tree.nodes import Node
+from tensorkeep.core.tree.nodes import Node, expect, expect_dict, expect_sequence
 from tensorkeep.distributed.objects import holds_sharded_tensor
 from tensorkeep.distributed.writer import capture_shard
 from tensorkeep.errors import CorruptError, UnsavableError
@@ -78,7 +78,7 @@ class Entries:
 
 def filled(outline: Any, entries: Mapping[str, Any]) -> Any:
     """The state that was spread."""
-    return _Filler(entries).copy([outline])[0]
+    return expect(_Filler(entries).copy([outline]), list, "an outline")[0]
 
 
 class _Filler(Copier):
@@ -229,7 +229,8 @@ class SnapshotPlanner(DefaultSavePlanner):
         stock = DefaultSavePlanner(flatten_state_dict=False)
         stock.set_up_planner({name: tensors.get(name) for name in entries.values})
         self._plan = replace(stock.create_local_plan(), planner_data=entries.paths)
-        rest = plain_tree({k: v for k, v in entries.values.items() if k not in tensors})
+        others = {name: value for name, value in entries.values.items() if name not in tensors}
+        rest = expect_dict(plain_tree(others))
         _refuse_hidden_shards(rest)
         trees = [
             rest[item.index.fqn]
@@ -238,7 +239,8 @@ class SnapshotPlanner(DefaultSavePlanner):
             for item in self._plan.items
         ]
         indices = (item.index for item in self._plan.items)
-        self._copies = dict(zip(indices, snapshots.take(trees), strict=True))
+        copies = expect_sequence(snapshots.take(trees), "a snapshot")
+        self._copies = dict(zip(indices, copies, strict=True))
 
     def copies_of(self, names: Container[str]) -> list[tuple[str, Node]]:
         return [(index.fqn, tree) for index, tree in self._copies.items() if index.fqn in names]
