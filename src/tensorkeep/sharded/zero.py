@@ -184,7 +184,7 @@ def _unpartitioned(pieces: PieceSet, model: ModelFile) -> dict[Any, Node]:
 
     A weight's master is the next one of the only group in which that rounds to the weight.
     """
-    optimizer = expect_dict(model.fields.get("optimizer") or {})
+    optimizer: dict[str, Any] = expect_dict(model.fields.get("optimizer") or {})
     groups = optimizer.get("fp32_groups") or [[f] for f in optimizer.get("fp32_groups_flat", ())]
     if not groups:  # it trained in float32
         return {}
@@ -192,8 +192,9 @@ def _unpartitioned(pieces: PieceSet, model: ModelFile) -> dict[Any, Node]:
     joined = [_Joined(Block(model.name, flat) for flat in group) for group in flats]
     starts, found, seen = [0] * len(joined), dict[Any, Node](), set()
     for name, weight in model.module.items():
-        is_weight = type(weight) is Tensor and weight.dtype.kind == "float" and weight.nbytes
-        if not is_weight or name in model.buffers or weight.identity in seen:
+        if type(weight) is not Tensor or weight.dtype.kind != "float" or not weight.nbytes:
+            continue
+        if name in model.buffers or weight.identity in seen:
             continue
         seen.add(weight.identity)
         pieces.budget.spend(len(joined))
