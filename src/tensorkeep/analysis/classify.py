@@ -15,10 +15,10 @@ from tensorkeep.analysis.optimizer_state import (
     suggests_optimizer,
 )
 from tensorkeep.core.tensors.storage import Storage
-from tensorkeep.core.tree.children import is_packed
+from tensorkeep.core.tree.children import is_module, is_packed
 from tensorkeep.core.tree.keys import OWN_KEY, is_optimizer_state
 from tensorkeep.core.tree.nodes import ATOMS, Call, Node, expect_dict, is_array, is_tensor
-from tensorkeep.core.tree.paths import Visit, is_module, walk
+from tensorkeep.core.tree.paths import Visit, walk_with
 from tensorkeep.core.tree.scratch import Scratch, is_lua_module
 
 # In order of precedence, for what is used in several ways.
@@ -61,15 +61,9 @@ def classify(root: Node) -> list[Used]:
     scratch = Scratch(root)
     found: list[Used] = []
     flat_states: dict[str, None] = {}
-    inherited: list[tuple[Use, Visit] | None] = []
-    for visit in walk(root):
+    for visit, branch in walk_with(root, _branch):
         if "param_groups." in (visit.child.name or ""):
             flat_states[visit.path.rpartition("param_groups.")[0] + "state."] = None
-        if type(visit.value) in ATOMS:
-            continue
-        del inherited[visit.depth :]
-        branch = _branch(visit, inherited[-1] if inherited else None)
-        inherited.append(branch)
         if is_tensor(visit.value) or isinstance(visit.value, Storage):
             use, place = branch or ("weight", visit)
             if holder := scratch.place_of(visit):
@@ -121,6 +115,8 @@ def _with_data_arrays(found: list[Used]) -> list[Used]:
 
 def _branch(visit: Visit, outer: tuple[Use, Visit] | None) -> tuple[Use, Visit] | None:
     """The use of all that lies below `visit`, and where that branch begins."""
+    if type(visit.child.value) in ATOMS:
+        return None
     child, holder = visit.child, visit.parent.value if visit.parent else None
     if is_module(visit.value) or is_lua_module(visit.value):
         return None

@@ -11,6 +11,7 @@ from tensorkeep.core import limits
 from tensorkeep.core.limits import Budget
 from tensorkeep.core.tensors.dtypes import DTYPES
 from tensorkeep.core.tensors.views import Quantizer, Tensor, element_span
+from tensorkeep.core.tree.children import is_module
 from tensorkeep.core.tree.copier import Copier
 from tensorkeep.core.tree.nodes import (
     Call,
@@ -22,7 +23,6 @@ from tensorkeep.core.tree.nodes import (
     is_tensor,
     nodes,
 )
-from tensorkeep.core.tree.paths import is_module
 from tensorkeep.errors import CorruptError, TensorkeepError
 from tensorkeep.formats.zip.records import TorchZip
 from tensorkeep.pickling.reader import Reading, read_pickle

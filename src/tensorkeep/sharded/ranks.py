@@ -13,9 +13,10 @@ from typing import Any
 
 from tensorkeep.core.tensors.storage import LostStorage, Storage
 from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.core.tree.children import children
 from tensorkeep.core.tree.copier import Copier
 from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Node, expect_dict, is_tensor
-from tensorkeep.core.tree.paths import children, tensors_by_path
+from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.errors import CorruptError, TensorkeepError, listing
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.sources import Source

@@ -13,8 +13,9 @@ from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tree import keys
+from tensorkeep.core.tree.children import is_module
 from tensorkeep.core.tree.nodes import Node, Unsavable, nodes
-from tensorkeep.core.tree.paths import is_module, tensors_by_path
+from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.core.tree.prefixes import align
 from tensorkeep.core.tree.selection import Matcher, Patterns
 from tensorkeep.errors import FormatError, UsageError, about, listing

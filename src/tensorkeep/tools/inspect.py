@@ -23,8 +23,9 @@ from tensorkeep.core.report import (
 )
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor, Tensor
+from tensorkeep.core.tree.children import is_module
 from tensorkeep.core.tree.nodes import Call, Global, Node, Table, is_tensor
-from tensorkeep.core.tree.paths import Visit, is_module, walk
+from tensorkeep.core.tree.paths import Visit, walk
 from tensorkeep.core.tree.scratch import is_lua_module
 from tensorkeep.core.tree.selection import Matcher, Patterns
 from tensorkeep.errors import CorruptError, UsageError
@@ -211,13 +212,11 @@ class _Listing:
     @staticmethod
     def _outside_values(tree: Node) -> Iterator[tuple[Visit, str | None]]:
         """Each visit that is not within a plain value, with its text if it is one itself."""
-        within: int | None = None
         known: Texts = {}
         for visit in walk(tree):
-            if within is None or visit.depth <= within:
-                text = value_text(visit.value, known)
-                within = None if text is None else visit.depth
-                yield visit, text
+            text = value_text(visit.value, known)
+            visit.pruned = text is not None
+            yield visit, text
 
     def _add(self, visit: Visit, text: str | None, info: TensorInfo | None) -> None:
         value, holder = visit.value, visit.parent.value if visit.parent else None

@@ -6,9 +6,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
 
-from tensorkeep.core.tree.children import contents, flatten_module
+from tensorkeep.core.tree.children import children, contents, flatten_module, is_module
 from tensorkeep.core.tree.nodes import Call, Node
-from tensorkeep.core.tree.paths import children, is_module, tensors_by_path, walk
+from tensorkeep.core.tree.paths import tensors_by_path, walk
 from tensorkeep.core.tree.selection import Branches, suggestion
 from tensorkeep.errors import UsageError, listing
 

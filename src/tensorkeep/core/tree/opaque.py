@@ -7,10 +7,17 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
-from tensorkeep.core.tree.children import Slot, boxed_slot, contents_slot, flatten_module
+from tensorkeep.core.tree.children import (
+    MODULE_REGISTRIES,
+    Slot,
+    boxed_slot,
+    contents_slot,
+    flatten_module,
+    is_module,
+    module_fields,
+)
 from tensorkeep.core.tree.copier import COPYING
 from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Inert, expect_dict
-from tensorkeep.core.tree.paths import MODULE_REGISTRIES, is_module, module_fields
 from tensorkeep.errors import UnsafeError, UsageError, listing, printable
 
 _OWN_FIELDS = ("name", "args", "kwargs", "state")

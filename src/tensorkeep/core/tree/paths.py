@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from tensorkeep.core import limits
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor
 from tensorkeep.core.tree.children import (
-    MODULE_REGISTRIES,
     Child,
     children,
-    is_module,
-    module_fields,
 )
 from tensorkeep.core.tree.copier import substitute
 from tensorkeep.core.tree.nodes import (
@@ -29,21 +26,19 @@ from tensorkeep.core.tree.nodes import (
     is_tensor,
 )
 
-__all__ = [
-    "GONE", "MODULE_REGISTRIES", "Child", "Visit", "children", "edit", "is_module", "module_fields",
-    "paths_by_storage", "tensors_by_path", "walk",
-]  # fmt: skip
-
+_S = TypeVar("_S")
 _SPARE_REVISITS = 20_000
 GONE: Node = Global("", "<gone>")  # compared by identity
 
 
-class Visit(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Visit:
     path: str
     child: Child
     parent: Visit | None
     depth: int
     entered: bool  # False for a container whose contents are listed under another path only
+    pruned: bool = False  # set it to have the walk pass over the contents
 
     @property
     def value(self) -> Node:
@@ -92,13 +87,21 @@ def walk(root: Node) -> Iterator[Visit]:
             entered = not inside or home or (revisits > 0 and graph.may_repeat(child.value))
             visit = Visit(path, child, parent, len(stack) - 1, entered)
             yield visit
-            if inside and entered:
+            if inside and entered and not visit.pruned:
                 if len(stack) > now.nesting:
                     raise limits.exceeded("nesting", "its objects are nested too deeply")
                 stack.append((visit, home, iter(inside)))
                 break
         else:
             stack.pop()
+
+
+def walk_with(root: Node, inherit: Callable[[Visit, _S | None], _S]) -> Iterator[tuple[Visit, _S]]:
+    """As `walk`, with a state for each visit: `inherit(visit, the state of its parent)`."""
+    states: dict[int, _S] = {}  # of the latest visit at each depth
+    for visit in walk(root):
+        state = states[visit.depth] = inherit(visit, states.get(visit.depth - 1))
+        yield visit, state
 
 
 def tensors_by_path(root: Node) -> dict[str, AnyTensor]:

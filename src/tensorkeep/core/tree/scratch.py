@@ -12,9 +12,10 @@ from types import ModuleType
 from typing import Any
 
 from tensorkeep.core.tensors.views import emptied
+from tensorkeep.core.tree.children import is_module, module_fields
 from tensorkeep.core.tree.copier import Copier
 from tensorkeep.core.tree.nodes import SEQUENCES, Call, Global, Node, is_tensor, nodes
-from tensorkeep.core.tree.paths import Visit, edit, is_module, module_fields, walk
+from tensorkeep.core.tree.paths import Visit, edit, walk
 from tensorkeep.core.tree.selection import Selection
 
 DECLARATION = "_scratch_attributes"

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tensorkeep.core.tensors.storage import MemoryStorage, Storage
 from tensorkeep.core.tensors.views import emptied
 from tensorkeep.core.tree.nodes import Call, Node, is_tensor
-from tensorkeep.core.tree.paths import GONE, Visit, edit, walk
+from tensorkeep.core.tree.paths import GONE, Visit, edit, walk_with
 from tensorkeep.errors import UsageError, listing
 
 Patterns = str | Iterable[str]
@@ -182,11 +182,8 @@ def _mark(
     root: Node, dropping: Matcher, keeping: Matcher, also_drop: Callable[[Visit], bool] | None
 ) -> list[_Mark]:
     marks: list[_Mark] = []
-    ancestors: list[_Mark] = []
-    for visit in walk(root):
-        del ancestors[visit.depth :]
-        parent = ancestors[-1] if ancestors else None
-        mark = _Mark(visit, parent)
+    for visit, mark in walk_with(root, _Mark):
+        parent = mark.parent
         if parent or is_tensor(root):
             mark.named = dropping(visit.path) or bool(parent and parent.named)
             mark.kept = keeping(visit.path) or bool(parent and parent.kept)
@@ -194,7 +191,6 @@ def _mark(
         mark.dropped |= bool(also_drop and parent and also_drop(visit))
         mark.wanted = mark.kept or not keeping
         marks.append(mark)
-        ancestors.append(mark)
     for mark in reversed(marks):
         if mark.parent:
             mark.parent.wanted |= mark.wanted

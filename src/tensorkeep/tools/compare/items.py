@@ -19,6 +19,7 @@ from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.limits import Budget
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import Tensor, flat_view
+from tensorkeep.core.tree.children import children, module_fields
 from tensorkeep.core.tree.copier import Copier, Steps
 from tensorkeep.core.tree.nodes import (
     ATOMS,
@@ -32,7 +33,7 @@ from tensorkeep.core.tree.nodes import (
     nodes,
     parts,
 )
-from tensorkeep.core.tree.paths import children, module_fields, walk
+from tensorkeep.core.tree.paths import Visit, walk_with
 from tensorkeep.errors import TensorkeepError
 from tensorkeep.frameworks.gate import ordinary_names
 from tensorkeep.frameworks.materialize import Materializer
@@ -77,12 +78,8 @@ def list_contents(root: Node) -> dict[tuple[str, int], Item]:
     items: list[Item] = []
     homes: dict[int, str] = {}
     listings: Counter[int] = Counter()
-    ancestors: list[Item] = []
-    for visit in walk(root):
-        del ancestors[visit.depth :]
-        parent = ancestors[-1] if ancestors else None
-        if len(ancestors) < visit.depth or (parent and _is_leaf(parent)):
-            continue
+
+    def item_of(visit: Visit, parent: Item | None) -> Item:
         content = classifier.content_of(visit.value)
         if content.kind == "branch":
             listings[id(visit.value)] += 1
@@ -94,10 +91,13 @@ def list_contents(root: Node) -> dict[tuple[str, int], Item]:
         if parent and visit.child.name is None:  # the tensor of a subclass keeps the path
             parent.path = f"{parent.path}.__class__".removeprefix(".")
         is_entry = visit.child.role == "entry" and isinstance(visit.child.holder, dict)
-        items.append(Item(visit.path, content, parent, type(visit.child.key) if is_entry else None))
-        ancestors.append(items[-1])
-        if content.kind == "branch":
-            items[-1].layers = list(expect_dict(module_fields(visit.value).get("_modules", {})))
+        return Item(visit.path, content, parent, type(visit.child.key) if is_entry else None)
+
+    for visit, item in walk_with(root, item_of):
+        items.append(item)
+        visit.pruned = _is_leaf(item)
+        if item.content.kind == "branch":
+            item.layers = list(expect_dict(module_fields(visit.value).get("_modules", {})))
     taken: Counter[str] = Counter()
     by_path = {}
     for item in items:

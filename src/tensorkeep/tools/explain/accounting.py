@@ -243,14 +243,11 @@ def _large_values(tree: Node, least: int, plain_data: set[Tensor]) -> list[ByteE
                 tallies[-1].nbytes += done.nbytes
                 tallies[-1].has_tensors |= done.has_tensors
 
-    repeated: int | None = None  # the depth of a shared branch that was counted already
     for visit in walk(tree):
-        if repeated is not None and visit.depth > repeated:
-            continue
         close(visit.depth)
-        value, size, repeated = visit.value, _BYTES_PER_NODE.get(type(visit.value)), None
+        value, size = visit.value, _BYTES_PER_NODE.get(type(visit.value))
         if size is None and (id(value) in counted or not visit.entered):
-            size, repeated = 2, visit.depth
+            size, visit.pruned = 2, True  # a shared branch, which was counted already
         elif size is None:
             counted.add(id(value))
             size = _pickled_size(value, plain_data)

@@ -16,9 +16,10 @@ from tensorkeep.core.report import Line, count_text, size_text, table
 from tensorkeep.core.tensors.storage import MemoryStorage
 from tensorkeep.core.tensors.views import AnyTensor, Tensor
 from tensorkeep.core.tree import keys
+from tensorkeep.core.tree.children import is_module
 from tensorkeep.core.tree.copier import substitute
 from tensorkeep.core.tree.nodes import Call, Node, Table, expect_dict, is_tensor
-from tensorkeep.core.tree.paths import Visit, edit, is_module, tensors_by_path, walk
+from tensorkeep.core.tree.paths import Visit, edit, tensors_by_path, walk, walk_with
 from tensorkeep.core.tree.selection import Matcher, Selection, suggestion
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.frameworks.capture import capture
@@ -44,11 +45,11 @@ def remove(root: Node, reason: str, selector: Selector) -> tuple[Node, list[Drop
     """The tree that `selector` leaves, what it took, and notes on that."""
     tree, removed = selector(root)
     taken: dict[object, set[AnyTensor]] = {visit.child.slot: set() for visit in removed}
-    inside: list[set[AnyTensor] | None] = []
-    for visit in walk(root):
-        del inside[visit.depth :]
-        place = inside[-1] if inside and inside[-1] is not None else taken.get(visit.child.slot)
-        inside.append(place)
+
+    def outermost_taken(visit: Visit, outer: set[AnyTensor] | None) -> set[AnyTensor] | None:
+        return taken.get(visit.child.slot) if outer is None else outer
+
+    for visit, place in walk_with(root, outermost_taken):
         if place is not None and is_tensor(visit.value):
             place.add(visit.value)
     dropped = [

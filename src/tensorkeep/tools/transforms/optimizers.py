@@ -21,8 +21,9 @@ from tensorkeep.core.report import Line, size_text, table
 from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.core.tree.children import is_module
 from tensorkeep.core.tree.nodes import Call, Node, is_tensor
-from tensorkeep.core.tree.paths import Visit, is_module, walk
+from tensorkeep.core.tree.paths import Visit, walk_with
 from tensorkeep.core.tree.selection import Matcher, Selection, select
 from tensorkeep.pickling.numpy_arrays import ARRAY_MAKERS, calls
 from tensorkeep.values.cast import rounded
@@ -149,6 +150,8 @@ class _Branch:
         self.has_data = False  # other than tensors and settings
         self.children: list[_Branch] = []
         self.goes = False
+        if parent:
+            parent.children.append(self)
 
     def settle(self, state: set[object]) -> None:
         """Its children are settled by now."""
@@ -178,15 +181,7 @@ class _Branch:
 
 
 def _branches_of_state(root: Node, state: set[object]) -> Iterator[Visit]:
-    branches: list[_Branch] = []
-    ancestors: list[_Branch] = []
-    for visit in walk(root):
-        del ancestors[visit.depth :]
-        branch = _Branch(visit, ancestors[-1] if ancestors else None)
-        if branch.parent:
-            branch.parent.children.append(branch)
-        branches.append(branch)
-        ancestors.append(branch)
+    branches = [branch for _, branch in walk_with(root, _Branch)]
     for branch in reversed(branches):
         branch.settle(state)
     return (branch.visit for branch in branches if branch.goes)

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 from tensorkeep.core.report import Line, count_text, table
 from tensorkeep.core.tree import keys
+from tensorkeep.core.tree.children import Child, children
 from tensorkeep.core.tree.copier import substitute
 from tensorkeep.core.tree.keys import OWN_KEY, joined
 from tensorkeep.core.tree.nodes import Call, Node, expect_dict, is_tensor
-from tensorkeep.core.tree.paths import Child, Visit, children, tensors_by_path, walk
+from tensorkeep.core.tree.paths import Visit, tensors_by_path, walk, walk_with
 from tensorkeep.errors import UsageError, listing
 
 Renames = Mapping[Any, str]  # from a path, or from a compiled regular expression over paths
@@ -91,29 +92,25 @@ class _Step:
     parent: _Step | None
     path: str
     is_renamed: bool  # or else it only follows its parent
+    in_own_record: bool  # tensorkeep's, whose names stay
 
 
 def _plan(root: Node, rules: _Rules) -> list[_Step]:
-    steps: list[_Step] = []
-    ancestors: list[_Step] = []
-    own_record: int | None = None  # the depth at which we entered one
-    for visit in walk(root):
-        del ancestors[visit.depth :]
-        parent, name = ancestors[-1] if ancestors else None, visit.child.name
-        if own_record is None or visit.depth <= own_record:
-            own_record = visit.depth if name == keys.OWN_KEY else None
+    def step(visit: Visit, parent: _Step | None) -> _Step:
+        name = visit.child.name
+        in_own_record = name == keys.OWN_KEY or bool(parent and parent.in_own_record)
         is_leaf = is_tensor(visit.value) or not (visit.entered and children(visit.value))
         path = following = keys.joined(parent.path if parent else "", name or "")
-        if parent and name is not None and own_record is None:
+        if parent and name is not None and not in_own_record:
             old = keys.joined(parent.visit.path, name)
             new = rules(old) if is_leaf else rules.of_branch(old)
             path = following if new is None else new
         if path != following and not path:
             advice = "`tensorkeep convert --key` writes one branch by itself"
             raise UsageError(f"{visit.path!r} would have no name", advice, paths=[visit.path])
-        steps.append(_Step(visit, parent, path, path != following))
-        ancestors.append(steps[-1])
-    return steps
+        return _Step(visit, parent, path, path != following, in_own_record)
+
+    return [each for _, each in walk_with(root, step)]
 
 
 def _refuse_clashes(steps: list[_Step]) -> None:

@@ -13,8 +13,10 @@ from tensorkeep.core.report import size_text
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor, Tensor, without_array_form
 from tensorkeep.core.tree.children import (
+    children,
     contents_slot,
     flatten_module,
+    is_module,
     is_packed,
     tensor_slot,
     wrapper_form,
@@ -22,7 +24,7 @@ from tensorkeep.core.tree.children import (
 from tensorkeep.core.tree.copier import substitute
 from tensorkeep.core.tree.keys import rename
 from tensorkeep.core.tree.nodes import Call, Node, is_array, is_tensor, nodes
-from tensorkeep.core.tree.paths import Visit, children, edit, is_module, walk
+from tensorkeep.core.tree.paths import Visit, edit, walk, walk_with
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.pickling.numpy_arrays import is_in_a_record
 from tensorkeep.tools.compare.items import Item, content_text, list_contents
@@ -33,6 +35,9 @@ class LeftOut:
     path: str
     reason: str
     is_tensor: bool = False
+
+
+_Enclosing = tuple[Visit | None, Visit | None]  # the outermost module, and packed weights in that
 
 
 class Flattened(NamedTuple):
@@ -47,19 +52,13 @@ def without_modules(root: Node) -> Flattened:
     changes: list[tuple[Visit, Node]] = []
     states: dict[int, dict[str, Node]] = {}
     unregistered, packed = [], []
-    module: Visit | None = None
-    pack: Visit | None = None
-    for visit in walk(root):
-        module = module if module and visit.depth > module.depth else None
-        pack = pack if pack and visit.depth > pack.depth else None
-        if not module:
-            if is_module(visit.value):
-                module = visit
-                if id(visit.value) not in states:
-                    states[id(visit.value)] = detacher.state_dict(visit.value)
-                changes.append((visit, states[id(visit.value)]))
-        elif not pack and is_packed(visit.child):
-            pack = visit
+    for visit, (module, pack) in walk_with(root, _module_and_pack):
+        if module is visit and is_module(visit.value):
+            if id(visit.value) not in states:
+                states[id(visit.value)] = detacher.state_dict(visit.value)
+            changes.append((visit, states[id(visit.value)]))
+        elif not module or pack is visit:
+            continue
         elif pack and is_tensor(visit.value):
             states[id(module.value)][visit.path.removeprefix(f"{module.path}.")] = visit.value
             packed.append(visit.path)
@@ -68,14 +67,19 @@ def without_modules(root: Node) -> Flattened:
     return Flattened(edit(root, changes), unregistered, packed)
 
 
+def _module_and_pack(visit: Visit, outer: _Enclosing | None) -> _Enclosing:
+    module, pack = outer or (None, None)
+    if not module:
+        return visit if is_module(visit.value) else None, None
+    return module, pack or (visit if is_packed(visit.child) else None)
+
+
 def without_containers(root: Node) -> tuple[Node, list[str]]:
     """The tree with a flat dict for each TensorDict or the like, and the paths of those."""
     changes: list[tuple[Visit, Node]] = []
-    outermost: Visit | None = None
     for visit in walk(root):
-        outermost = outermost if outermost and visit.depth > outermost.depth else None
-        if not outermost and _stands_for_a_dict(visit.value):
-            outermost, flat = visit, _flat_entries(visit.value)
+        if _stands_for_a_dict(visit.value):
+            visit.pruned, flat = True, _flat_entries(visit.value)
             if any(map(is_tensor, flat.values())):
                 changes.append((visit, flat))
     return edit(root, changes), [visit.path for visit, _ in changes]
@@ -144,12 +148,11 @@ def _stands_for_a_dict(node: Node) -> TypeGuard[Call]:
 
 def _flat_entries(container: Call) -> dict[str, Node]:
     flat: dict[str, Node] = {}
-    inside: list[bool] = []  # for each depth, whether its entries are to be flattened
     for visit in walk(container):
-        del inside[visit.depth :]
-        is_entry = not inside or (inside[-1] and visit.child.role != "key")
-        inside.append(is_entry and visit.entered and _stands_for_a_dict(visit.value))
-        if is_entry and not inside[-1]:
+        if visit.child.role == "key":
+            visit.pruned = True
+        elif not (visit.entered and _stands_for_a_dict(visit.value)):
+            visit.pruned = True
             flat[f"{visit.path}#{len(flat)}" if visit.path in flat else visit.path] = visit.value
     return flat
 
@@ -157,14 +160,8 @@ def _flat_entries(container: Call) -> dict[str, Node]:
 def unknown_bytes(root: Node) -> list[LeftOut]:
     """The storages that only the code of a class can make sense of."""
     found = []
-    makers: list[Call | None] = []  # for each depth, the nearest object that is no module
-    for visit in walk(root):
-        del makers[visit.depth :]
-        value, maker = visit.value, makers[-1] if makers else None
-        if type(value) is Call and not _stands_for_a_dict(value):
-            makers.append(None if is_module(value) else value)
-        else:
-            makers.append(maker)
+    for visit, maker in walk_with(root, _nearest_object):
+        value = visit.value
         # As an argument it has only a position, where an attribute would have a name.
         is_argument = type(visit.child.holder) is tuple
         if maker and is_argument and isinstance(value, Storage) and value.nbytes:
@@ -173,6 +170,14 @@ def unknown_bytes(root: Node) -> list[LeftOut]:
             )
             found.append(LeftOut(visit.path, reason, True))
     return found
+
+
+def _nearest_object(visit: Visit, outer: Call | None) -> Call | None:
+    """The object that a visit lies in, unless that is a module."""
+    value = visit.value
+    if type(value) is not Call or _stands_for_a_dict(value):
+        return outer
+    return None if is_module(value) else value
 
 
 def _wrappers_of_parts(root: Node) -> Iterator[LeftOut]:

@@ -8,9 +8,10 @@ from itertools import groupby
 
 from tensorkeep.core.report import Line, table
 from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor, emptied
+from tensorkeep.core.tree.children import is_module
 from tensorkeep.core.tree.copier import substitute
 from tensorkeep.core.tree.nodes import Node, Table, expect
-from tensorkeep.core.tree.paths import is_module, tensors_by_path
+from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.formats.catalog import Annex, Format
 from tensorkeep.formats.document import Document

@@ -13,10 +13,10 @@ from torch.nn.parameter import is_lazy
 
 from tensorkeep.core.tensors.views import Tensor, without_array_form
 from tensorkeep.core.tree import keys
-from tensorkeep.core.tree.children import flatten_module
+from tensorkeep.core.tree.children import children, flatten_module, is_module
 from tensorkeep.core.tree.nodes import Call, Global, is_tensor
 from tensorkeep.core.tree.opaque import Opaque
-from tensorkeep.core.tree.paths import children, is_module, tensors_by_path
+from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.core.tree.prefixes import Alignment, ModelNames
 from tensorkeep.core.tree.selection import Matcher, Patterns
 from tensorkeep.distributed.in_place import is_dtensor
