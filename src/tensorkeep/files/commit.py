@@ -146,6 +146,7 @@ def _remove_whole(path: str) -> None:
             system.replace(path, hidden)
             try:
                 _remove_all(hidden)
+                return
             except OSError:
                 system.replace(hidden, path)
     _remove_all(path)
