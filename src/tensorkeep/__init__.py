@@ -41,9 +41,11 @@ if TYPE_CHECKING:
     from tensorkeep.tools.explain import ExplainReport, explain
     from tensorkeep.tools.history import HistoryReport, history
     from tensorkeep.tools.inspect import InspectReport, inspect
+    from tensorkeep.tools.merge import MergeReport
     from tensorkeep.tools.recover import RecoverReport, recover
     from tensorkeep.tools.shrink import ShrinkReport, shrink
     from tensorkeep.tools.shrink_in_place import ShrinkInPlaceReport, shrink_in_place
+    from tensorkeep.tools.transform import TransformReport, transform
     from tensorkeep.tools.verify import VerifyReport, verify
     from tensorkeep.training.checkpointer.checkpointer import Checkpointer
     from tensorkeep.training.model.load_into import load_into
@@ -75,6 +77,8 @@ _HOMES = {
     "tools.recover": ["RecoverReport", "recover"],
     "tools.shrink": ["ShrinkReport", "shrink"],
     "tools.shrink_in_place": ["ShrinkInPlaceReport", "shrink_in_place"],
+    "tools.transform": ["TransformReport", "transform"],
+    "tools.merge": ["MergeReport"],
     "tools.verify": ["VerifyReport", "verify"],
     "training.checkpointer.checkpointer": ["Checkpointer"],
     "training.model.load_into": ["load_into"],
@@ -103,6 +107,7 @@ __all__ = [
     "Limits",
     "ListedCheckpoint",
     "LoadReport",
+    "MergeReport",
     "MismatchError",
     "Opaque",
     "OpaqueWarning",
@@ -114,6 +119,7 @@ __all__ = [
     "ShrinkReport",
     "TensorkeepError",
     "TensorkeepWarning",
+    "TransformReport",
     "UnsafeError",
     "UnsavableError",
     "UsageError",
@@ -144,6 +150,7 @@ __all__ = [
     "shrink",
     "shrink_in_place",
     "split",
+    "transform",
     "verify",
 ]
 

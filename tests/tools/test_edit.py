@@ -227,3 +227,27 @@ def test_the_advice_for_a_short_name_passes_over_our_own_records(tmp_path):
         checkpointer.save(1, model=torch.nn.Sequential(torch.nn.Linear(2, 2)))
     with pytest.raises(tk.UsageError, match=r"as in 'model\.0'"):
         tk.edit(tmp_path / "step-00000001.pt", tmp_path / "new.pt", rename={"0": "fc"})
+
+
+def test_the_metadata_of_safetensors(tmp_path):
+    src, dst = tmp_path / "a.safetensors", tmp_path / "b.safetensors"
+    metadata = {"format": "pt", "ss_folder": "private", "ss_host": "private", "spec.title": "old"}
+    safetensors.torch.save_file({"w": torch.ones(2), "v": torch.ones(1)}, src, metadata)
+    options = [
+        "--drop",
+        "__metadata__.ss_*",
+        "--drop",
+        "v",
+        "--set",
+        "__metadata__.spec.title=1.10",
+    ]
+    assert main(["edit", str(src), str(dst), *options, "--set", "__metadata__.new=a b"]) == 0
+    with safetensors.safe_open(dst, "pt") as file:
+        assert file.metadata() == {"format": "pt", "spec.title": "1.10", "new": "a b"}
+        assert file.keys() == ["w"]
+    tk.edit(src, tmp_path / "b.pt", drop="__metadata__")
+    assert b"private" not in (tmp_path / "b.pt").read_bytes()
+    with pytest.raises(tk.UsageError, match="ss_hots"):
+        tk.edit(src, drop="__metadata__.ss_hots", dry_run=True)
+    with pytest.raises(tk.UsageError, match="only be set to text"):
+        tk.edit(src, set={"__metadata__.step": 3}, dry_run=True)

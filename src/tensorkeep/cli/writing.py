@@ -133,7 +133,7 @@ def convert(
     ] = None,
     to: Annotated[
         str | None,
-        typer.Option(metavar="FORMAT", help="pt or safetensors, where DST does not tell."),
+        typer.Option(metavar="FORMAT", help="pt, safetensors or dcp, where DST does not tell."),
     ] = None,
     dry_run: DryRun = False,
     force: Force = False,
@@ -200,7 +200,10 @@ def edit(
             src,
             dst,
             rename=renames(rename, rename_regex),
-            set={path: _literal(text) for path, text in pairs("--set", values).items()},
+            set={
+                path: text if path.startswith("__metadata__.") else _literal(text)
+                for path, text in pairs("--set", values).items()
+            },
             drop=drop or (),
             add=pairs("--add", add),
             dry_run=dry_run,

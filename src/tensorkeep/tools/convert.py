@@ -58,7 +58,7 @@ def convert(
     strip_prefix: str | Sequence[str] = (),
     dtype: object = None,
     max_shard_size: int | str | None = None,
-    to: Literal["pt", "safetensors"] | None = None,
+    to: Literal["pt", "safetensors", "dcp"] | None = None,
     force: bool = False,
     progress: Progress = False,
     storage_options: StorageOptions = None,
@@ -75,7 +75,7 @@ def convert(
         dtype: As for `shrink`. Its patterns see the names below `key`, with their prefixes.
         max_shard_size: Such as "5GB". Beyond it, shards and an index are written beside `dst`,
             as transformers names them.
-        to: The format, where `dst` does not tell.
+        to: The format, where `dst` does not tell. "dcp" is a folder for `dcp.load`.
         force: Replace `dst`, or its index and shards, if they exist.
         drop, rename: As for `edit`. They too see the names below `key`, with their prefixes.
     """

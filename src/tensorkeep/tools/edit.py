@@ -11,14 +11,18 @@ from tensorkeep.core.report import Line, count_text, size_text, table
 from tensorkeep.core.tree import keys
 from tensorkeep.core.tree.nodes import Table
 from tensorkeep.core.tree.paths import tensors_by_path
-from tensorkeep.core.tree.selection import Patterns, select
+from tensorkeep.core.tree.selection import Matcher, Patterns, select
 from tensorkeep.errors import UsageError, about, listing
 from tensorkeep.files import places
 from tensorkeep.files.places import Place, StorageOptions, resolve
+from tensorkeep.formats.catalog import SAFETENSORS
+from tensorkeep.formats.safetensors import METADATA
+from tensorkeep.formats.single_piece import lack_of
 from tensorkeep.tools.rewrite import Rewrite, RewriteReport
 from tensorkeep.tools.transforms.edits import Changed, Dropped, dropped_lines, graft, set_values
 from tensorkeep.tools.transforms.renaming import Renamed, Renames, renamed_lines
 
+IN_METADATA = f"{METADATA}."
 Addition = Place | tuple[Place, str]  # a checkpoint, or one with the key of a branch in it
 
 
@@ -73,7 +77,8 @@ def edit(
 ) -> EditReport:
     """Write `src` to `dst` with these edits, without loading it. Classes and ties are kept.
 
-    `drop`, `set` and `rename` use the paths of `src`, and `add` those of the result.
+    `drop`, `set` and `rename` use the paths of `src`, and `add` those of the result. The metadata
+    of safetensors has paths such as "__metadata__.title", where `set` also adds entries.
 
     Args:
         dst: A file, or a folder for a model's folder. Only a dry run can do without it.
@@ -90,9 +95,10 @@ def edit(
     src, dst = resolve(src, storage_options), resolve(dst, storage_options)
     with reporting(progress), Rewrite(src, dst, force=force, dry_run=dry_run) as job:
         job.keep("edit")
+        drop, values, in_header = _edit_metadata(job, drop, set or {})
         if drop:
             job.remove("pattern", partial(select, drop=drop))
-        job.tree, changed = set_values(job.tree, set or {})
+        job.tree, changed = set_values(job.tree, values)
         job.rename(rename or {})
         added = [_add(job, *entry, storage_options) for entry in (add or {}).items()]
         return EditReport(
@@ -101,10 +107,38 @@ def edit(
             destination=job.destination,
             file_bytes=job.nbytes,
             dropped=job.dropped,
-            changed=changed,
+            changed=in_header + changed,
             renamed=job.renamed,
             added=added,
         )
+
+
+def _edit_metadata(
+    job: Rewrite, drop: list[str], values: Mapping[str, object]
+) -> tuple[list[str], Mapping[str, object], list[Changed]]:
+    """Makes the edits that are of the metadata. Gives the other edits, and what it has set."""
+    if SAFETENSORS not in (job.source.format, *job.formats):
+        return drop, values, []
+    patterns = [each for each in drop if f"{each}.".startswith(IN_METADATA)]
+    new = {path: value for path, value in values.items() if path.startswith(IN_METADATA)}
+    if others := [path for path in new if not isinstance(new[path], str)]:
+        raise UsageError(f"{listing(others)} can only be set to text", paths=others)
+    documents = {job.source, *(part.document for part in job.model.parts)}
+    old = {IN_METADATA + key: text for each in documents for key, text in each.metadata.items()}
+    gone = list(filter(matcher := Matcher(patterns), old))
+    matcher.require_all_used("drop", old)
+    job.dropped += [Dropped(path, "pattern", 0, 0) for path in gone]
+    for each in documents if gone or new else ():
+        lack = lack_of(each)
+        each.metadata = {k: v for k, v in each.metadata.items() if IN_METADATA + k not in gone}
+        each.metadata |= {path.removeprefix(IN_METADATA): str(new[path]) for path in new}
+        if lack and not lack_of(each):
+            raise UsageError(f"only its metadata shows that it is one piece ({lack})", "Keep that")
+    return (
+        [each for each in drop if each not in patterns],
+        {path: value for path, value in values.items() if path not in new},
+        [Changed(path, f"{old.get(path)!r:.80}", f"{new[path]!r:.80}") for path in new],
+    )
 
 
 def _add(job: Rewrite, path: str, addition: Addition, options: StorageOptions) -> Added:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -14,12 +15,12 @@ from tensorkeep.core.tree.nodes import Node, Table, expect_dict
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.files import places
 from tensorkeep.files.places import Place
-from tensorkeep.formats.catalog import SAFETENSORS, ZIP, Annex, Format
+from tensorkeep.formats.catalog import DCP, SAFETENSORS, ZIP, Annex, Format
 from tensorkeep.formats.document import Document, ReadOptions, keep_both
 from tensorkeep.formats.shards import passes_for_model
 from tensorkeep.formats.single_piece import is_named_as_piece, lack_in, lack_of
 from tensorkeep.tools.doubts import doubt_notes, foreign_code_notes
-from tensorkeep.tools.transforms import dtypes, edits, renaming
+from tensorkeep.tools.transforms import dtypes, edits, embeddings, renaming
 from tensorkeep.tools.transforms.state_dicts import LeftOut
 from tensorkeep.tools.write.conversion import Conversion, left_out_lines
 from tensorkeep.tools.write.draft import Draft
@@ -170,6 +171,14 @@ class Rewrite(ExitStack):
         self.renamed += renamed
         self.notes += notes
 
+    def change_config(self, changes: embeddings.Config) -> None:
+        """Set entries of the model's config, or say that there is none to set them in."""
+        if changes and self.to_folder and self.model.config():
+            self.model.edit_config(lambda config: config.update(changes))
+            self.notes.append(f"Changed in the config: {listing(changes)}")
+        elif changes:
+            self.notes.append(f"To load it, a config.json needs {json.dumps(changes):.300}")
+
     def flatten(self) -> None:
         """Reduce the tree to what a conversion can write. `write` does, if nobody has."""
         if self.conversion and not self._is_flat:
@@ -316,7 +325,10 @@ class Rewrite(ExitStack):
             groups = by_size(expect_dict(tree), self._most)
         elif part.homes and self.keeps_shards and isinstance(tree, dict):
             groups = as_before(tree, part)
-        if len(groups) > 1:
+        if self.target and format is DCP:  # whose loader wants every name of the state dict
+            tree = embeddings.with_tied_head(tree, self.model.config(part.path), self.notes)
+            drafts = [self.target.dcp_draft(part, tree)]
+        elif len(groups) > 1:
             drafts = [
                 Draft(format, _only(expect_dict(tree), set(names)), annex) for names in groups
             ]

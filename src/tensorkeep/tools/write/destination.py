@@ -32,7 +32,7 @@ class Destination:
         self.name = places.name_of(place)
         self.codec = codec_named_in(self.name)
         path = places.path_of(place)
-        self._seen = None if path is None else places.version_of(path)
+        self.seen = None if path is None else places.version_of(path)
 
     @property
     def format(self) -> Format | None:
@@ -67,7 +67,7 @@ class Destination:
         """The file is synced, since its local `sources` may be deleted next."""
         mode = ANYONE if replaces else self._widest_mode(sources)
         return places.open_sink(
-            self.place, durable=True, expected=self._seen, widest_mode=mode, replaces=replaces
+            self.place, durable=True, expected=self.seen, widest_mode=mode, replaces=replaces
         )
 
     def fill(self, sink: Sink, draft: Draft, meter: Meter) -> int:
@@ -84,7 +84,7 @@ class Destination:
     def _widest_mode(self, sources: Sequence[str]) -> int:
         """As with `cp`, a new file is as private as its sources, and an old one keeps its mode."""
         path = places.path_of(self.place)
-        if path is None or places.is_remote(path) or self._seen != ABSENT:
+        if path is None or places.is_remote(path) or self.seen != ABSENT:
             return ANYONE
         return mode_for_copy(filter(os.path.exists, sources), os.path.dirname(path) or ".")
 

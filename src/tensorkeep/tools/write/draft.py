@@ -12,6 +12,7 @@ from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import CorruptError, TensorkeepError, UnsavableError
 from tensorkeep.files.sources import Source
 from tensorkeep.formats.catalog import Annex, Format
+from tensorkeep.formats.document import Document
 from tensorkeep.formats.opening import open_document
 from tensorkeep.tools.compare.trees import compare_trees
 
@@ -35,9 +36,12 @@ class Draft:
                 "Please report this",
             )
 
+    def _open(self, file: str | Source) -> Document:
+        return open_document(file)
+
     def _fault(self, file: str | Source) -> str | None:
         try:
-            written = open_document(file)
+            written = self._open(file)
         except TensorkeepError as error:
             return error.cause
         with closing(written):

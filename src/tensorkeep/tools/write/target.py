@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tensorkeep.core.progress import Meter
-from tensorkeep.core.tree.nodes import expect_dict
+from tensorkeep.core.tree.nodes import Node, expect_dict
 from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.errors import TensorkeepError, UsageError, listing
 from tensorkeep.files import places, system
@@ -18,8 +18,9 @@ from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Place
 from tensorkeep.files.versions import Version
 from tensorkeep.formats import shards
-from tensorkeep.formats.catalog import SAFETENSORS, ZIP, Format
+from tensorkeep.formats.catalog import DCP, SAFETENSORS, ZIP, Format
 from tensorkeep.formats.shards import CONFIG
+from tensorkeep.tools.write.dcp import DcpSet
 from tensorkeep.tools.write.destination import Destination
 from tensorkeep.tools.write.draft import Draft
 from tensorkeep.tools.write.model_folder import (
@@ -32,7 +33,7 @@ from tensorkeep.tools.write.model_folder import (
 )
 from tensorkeep.tools.write.shards import Shard, ShardSet, sizes_of
 
-_FORMATS = {"pt": ZIP, "safetensors": SAFETENSORS}  # as `--to` spells them
+_FORMATS = {"pt": ZIP, "safetensors": SAFETENSORS, "dcp": DCP}  # as `--to` spells them
 
 
 class Output(NamedTuple):
@@ -48,19 +49,23 @@ class Target:
 
     def __init__(self, dst: Place, to: str | None, sharded: bool, force: bool) -> None:
         if to is not None and to not in _FORMATS:
-            raise UsageError(f"the format to convert to is 'pt' or 'safetensors', not {to!r}")
+            raise UsageError(f"the format to convert to is {listing(_FORMATS)}, not {to!r}")
         self.file, self._path = Destination(dst), places.path_of(dst)
         self._asked, self._sharded, self._force = _FORMATS.get(to or ""), sharded, force
         if sharded and (self._path is None or self.file.codec):
             cause = "shards need a path or URL, and cannot be compressed"
             raise UsageError(cause, file=self.file.name)
+        if self._asked is DCP and (sharded or self._path is None or self.file.is_named_as_file):
+            cause = "a distributed checkpoint needs the name of a folder, and has no size of shards"
+            raise UsageError(cause, file=self.file.name)
         self.is_folder = self._path is not None and bool(
             self._path.endswith(("/", os.sep))
+            or self._asked is DCP
             or (sharded and not self.file.format)
             or places.open_folder(self._path)
         )
         self._seen = {"": self._versions("")} if self.is_folder or sharded else {}
-        self._sets: dict[str, ShardSet] = {}
+        self._sets: dict[str, ShardSet | DcpSet] = {}
         self._shadows: list[str] = []  # old weights that loaders would prefer
         self._companions: dict[str, tuple[Destination, bytes, str]] = {}
         self.notes: list[str] = []
@@ -96,15 +101,24 @@ class Target:
             self.file.require_free(replace)
             return self.file.name
         at = self._at(part.path)
-        name = self._name_in_folder(model, part, format) if self.is_folder else self._base_name
-        self._sets[part.path] = weights = ShardSet(at, name, self._seen[part.path])
+        if format is DCP:
+            self._sets[part.path] = DcpSet(at)
+        else:
+            name = self._name_in_folder(model, part, format) if self.is_folder else self._base_name
+            self._sets[part.path] = ShardSet(at, name, self._seen[part.path])
+        weights = self._sets[part.path]
         if not replace and (old := weights.existing()):
             raise UsageError(
                 f"it already holds {listing(old, 3)}",
                 "Choose another place, or let --force replace those weights",
                 file=places.name_of(at),
             )
-        return places.name_of(places.child(at, name))
+        return places.name_of(places.child(at, weights.name))
+
+    def dcp_draft(self, part: Part, tree: Node) -> Draft:
+        weights = self._sets[part.path]
+        assert isinstance(weights, DcpSet)
+        return weights.draft(tree)
 
     def plan(self, model: ModelFolder, outputs: Sequence[Output]) -> list[str]:
         """Settle what else changes in the folder. Gives the companions that will be written."""
