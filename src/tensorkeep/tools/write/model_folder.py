@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import posixpath
 import re
@@ -14,7 +15,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from tensorkeep.core.tree import keys
-from tensorkeep.core.tree.nodes import Node
+from tensorkeep.core.tree.nodes import Node, expect_dict
 from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.errors import CorruptError, UsageError, about, listing
 from tensorkeep.files import places
@@ -115,7 +116,7 @@ class ModelFolder:
 
     @cached_property
     def document(self) -> Document:
-        """All its weights, with a branch for each subfolder."""
+        """All its weights, with the path of each subfolder in front of its names."""
         first = self.parts[0].document
         if not self.parts[-1].path:
             return first
@@ -125,25 +126,30 @@ class ModelFolder:
         )
         joined.folder, joined.archive = self.folder.name if self.folder else None, first.archive
         for part in self.parts:
-            tree = part.document.tree
-            branches.update({part.path: tree} if part.path else keys.entries(tree))
+            if not isinstance(state := part.document.tree, dict):
+                raise CorruptError("it holds no state dict", file=part.document.name)
+            branches.update((keys.joined(part.path, str(key)), state[key]) for key in state)
             joined.absorb(part.document, part.path)
             joined.notes += part.document.notes
         return joined
 
     def split(self, tree: Node) -> list[Node]:
         """What each part holds of a tree that is named as `document.tree` is."""
-        if not (paths := [part.path for part in self.parts if part.path]):
+        if not self.parts[-1].path:
             return [tree]
-        starts = tuple(f"{path}." for path in paths)
-        top = keys.rename(keys.entries(tree), lambda n: None if f"{n}.".startswith(starts) else n)
-        names = {f"{name}.".partition(".")[0] for name in keys.entries(tree)}
+        found = {part.path: copy.copy(expect_dict(part.document.tree)) for part in self.parts}
+        for state in found.values():
+            state.clear()  # it keeps the versions of its modules
         advice = "To write one part alone, name its subfolder as the source"
-        if top and self.parts[0].path:
-            raise UsageError(f"{listing(top, 3)} would be in none of {listing(paths)}", advice)
-        if empty := [path for path in paths if path.partition(".")[0] not in names]:
+        for name, value in keys.entries(tree).items():
+            path = next((path for path in found if f"{name}.".startswith(f"{path}.")), "")
+            if path not in found:
+                raise UsageError(f"{name!r} would be in none of {listing(found)}", advice)
+            own = name.removeprefix(f"{path}.") if path else name
+            found[path].update(keys.entries(value) if name == path else {own: value})
+        if empty := [path or "." for path in found if not found[path]]:
             raise UsageError(f"nothing would be left of {listing(empty)}", advice)
-        return [keys.branch(tree, part.path) if part.path else top for part in self.parts]
+        return list(found.values())
 
     @cached_property
     def companions(self) -> dict[str, bytes]:
@@ -197,14 +203,13 @@ class ModelFolder:
 
     def file_name(self, part: Part, format: Format) -> str:
         """What the library calls these weights in `format`."""
-        library, variant = self.library_of(part), _VARIANT.fullmatch(part.name)
+        library = self.library_of(part)
         is_named = library is TRANSFORMERS and self.config(part.path).get(NAMED_WEIGHTS)
         if format is SAFETENSORS and is_named:
             return shards.indexed_name(posixpath.basename(str(is_named)))
         if library is None and format is SAFETENSORS and part.name.endswith(format.suffixes):
             return part.name
-        tag = variant[2] if variant and library_named(part.name) else None
-        return (library or TRANSFORMERS).file_name(format, tag or "")
+        return (library or TRANSFORMERS).file_name(format, variant_in(part.name))
 
     def record(self, part: Part, head: str, dtype: str | None) -> None:
         """Keep the config true of new weights, whose file or index is called `head`."""
@@ -251,9 +256,13 @@ def library_named(name: str) -> Library | None:
     return next((each for each in _LIBRARIES if stem in (each.safetensors, each.bin)), None)
 
 
-def index_name(name: str) -> str:
+def variant_in(name: str) -> str:
     found = _VARIANT.fullmatch(name)
-    variant = (found and library_named(name) and found[2]) or ""
+    return (found and library_named(name) and found[2]) or ""
+
+
+def index_name(name: str) -> str:
+    variant = variant_in(name)
     return f"{name.replace(variant, '', 1)}.index{variant}.json"
 
 

@@ -30,6 +30,7 @@ from tensorkeep.tools.write.model_folder import (
     Part,
     library_named,
     main_dtype,
+    variant_in,
 )
 from tensorkeep.tools.write.shards import Shard, ShardSet, sizes_of
 
@@ -219,7 +220,8 @@ class Target:
         if (library := library_named(name)) is None:
             return
         at, seen = self._at(part.path), self._seen[part.path]
-        order = [library.file_name(SAFETENSORS), library.file_name(ZIP), name]
+        variants = dict.fromkeys(("", variant_in(name)))
+        order = [library.file_name(f, variant) for variant in variants for f in (SAFETENSORS, ZIP)]
         before = order[: order.index(name)]
         old = [file for each in before for file in ShardSet(at, each, seen).existing()]
         read = {source.name for source in part.document.sources}
