@@ -107,7 +107,8 @@ def fit(folder, epochs=1, **options):
         enable_progress_bar=False,
         **options,
     )
-    trainer.fit(Lit(5), [torch.ones(2, 3)], [torch.ones(2, 3)])
+    batches = torch.utils.data.DataLoader(torch.ones(2, 3), batch_size=2)
+    trainer.fit(Lit(5), batches, batches)
     return trainer
 
 

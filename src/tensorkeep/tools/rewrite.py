@@ -182,8 +182,7 @@ class Rewrite(ExitStack):
     def flatten(self) -> None:
         """Reduce the tree to what a conversion can write. `write` does, if nobody has."""
         if self.conversion and not self._is_flat:
-            tree = self.conversion.without_modules(self.tree)
-            self.tree, self._is_flat = self.conversion.flattened(tree, bool(self._most)), True
+            self.tree, self._is_flat = self.conversion.flattened(self.tree, bool(self._most)), True
 
     def write(
         self, *, annex: Callable[[Annex], Annex] = lambda same: same, untied: Node = None
@@ -235,11 +234,8 @@ class Rewrite(ExitStack):
             format_for(lossless_format(each, command, drop_optimizer=drop_optimizer), each, file)
             for each in (part.document for part in self._parts)
         ]
-        is_model = (self.model.is_laid_out or self.source.folder) and {*formats} <= {
-            ZIP,
-            SAFETENSORS,
-        }
-        if self.target and self.to_folder and not is_model:
+        is_model = self.model.is_laid_out or self.source.folder
+        if self.target and self.to_folder and not (is_model and {*formats} <= {ZIP, SAFETENSORS}):
             raise UsageError("it is a folder", "Name the file to write", file=self.target.file.name)
         return formats
 

@@ -32,10 +32,12 @@ class Conversion:
         self._format = format
         self.left_out = list(_beside_the_tree(document, format))
         self.notes: list[str] = []
+        self._has_modules = True
         self._packed: set[AnyTensor] = set()
         self.tensors = 0  # in the drafts
 
     def without_modules(self, source: Node) -> Node:
+        self._has_modules = False
         dtensors = {
             id(node): whole for node in Table.of(source).others if (whole := whole_of(node))
         }
@@ -66,6 +68,7 @@ class Conversion:
 
     def flattened(self, tree: Node, sharded: bool) -> Node:
         """Just the tensors by name, unless the new file can hold the tree."""
+        tree = self.without_modules(tree) if self._has_modules else tree
         tensors = tensors_by_path(tree) if self._packed else {}
         if packed := [path for path, tensor in tensors.items() if tensor in self._packed]:
             raise UsageError(
