@@ -17,7 +17,7 @@ FUZZERS := $(addprefix fuzz-,zip pickle runs legacy tar safetensors t7 numpy exp
 
 .PHONY: test-core test-mounts test-windows test-versions
 .PHONY: test-device test-gpu bench-gpu
-.PHONY: demo test lint test-stacks test-slow test-package test-oldest bench bench-archive fuzz seeds $(FUZZERS)
+.PHONY: demo test lint test-stacks test-slow test-package test-oldest bench bench-archive bench-delta fuzz seeds $(FUZZERS)
 
 demo: $(VENV)/.base
 	@$(BIN)/python examples/demo.py $(if $(value FILE),"$$DEMO_FILE")
@@ -73,6 +73,9 @@ test-oldest:
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-delta: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.delta $(ARGS)
 
 bench-archive: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.archive $(ARGS)

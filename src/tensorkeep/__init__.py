@@ -34,8 +34,10 @@ if TYPE_CHECKING:
     from tensorkeep.archiving.extract import ExtractReport, extract
     from tensorkeep.core.limits import Limits, limits
     from tensorkeep.core.tree.opaque import Opaque
+    from tensorkeep.tools.apply import ApplyReport, apply
     from tensorkeep.tools.average import AverageReport, average
     from tensorkeep.tools.convert import ConvertReport, convert
+    from tensorkeep.tools.delta import DeltaReport, delta
     from tensorkeep.tools.diff import DiffReport, diff
     from tensorkeep.tools.edit import EditReport, edit
     from tensorkeep.tools.explain import ExplainReport, explain
@@ -67,8 +69,10 @@ _HOMES = {
     "core.tree.opaque": ["Opaque"],
     "archiving.archive": ["ArchiveReport", "archive"],
     "archiving.extract": ["ExtractReport", "extract"],
+    "tools.apply": ["ApplyReport", "apply"],
     "tools.average": ["AverageReport", "average"],
     "tools.convert": ["ConvertReport", "convert"],
+    "tools.delta": ["DeltaReport", "delta"],
     "tools.diff": ["DiffReport", "diff"],
     "tools.edit": ["EditReport", "edit"],
     "tools.explain": ["ExplainReport", "explain"],
@@ -88,6 +92,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "ApplyReport",
     "ArchiveReport",
     "AverageReport",
     "Checkpoint",
@@ -95,6 +100,7 @@ __all__ = [
     "Checkpointer",
     "ConvertReport",
     "CorruptError",
+    "DeltaReport",
     "DiffReport",
     "EditReport",
     "ExplainReport",
@@ -124,10 +130,12 @@ __all__ = [
     "UnsavableError",
     "UsageError",
     "VerifyReport",
+    "apply",
     "archive",
     "average",
     "convert",
     "create",
+    "delta",
     "diff",
     "dumps",
     "edit",

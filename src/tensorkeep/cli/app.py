@@ -18,7 +18,7 @@ COMMANDS = {
     for command in (
         *(reading.inspect, reading.explain, writing.shrink, writing.convert, writing.edit),
         *(writing.average, reading.diff, reading.history, reading.verify, writing.recover),
-        *(writing.archive, writing.extract),
+        *(writing.delta, writing.apply, writing.archive, writing.extract),
     )
 }
 _EXAMPLES = (

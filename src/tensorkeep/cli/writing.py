@@ -268,6 +268,66 @@ def average(
 
 
 @examples(
+    "tensorkeep delta base/ tuned/ -o tuned.delta.pt",
+    "tensorkeep delta step-100.pt step-101.pt -o s3://bucket/run/delta-101.pt",
+)
+def delta(
+    base: Annotated[str, typer.Argument(metavar="BASE", help="What the receiver has.")],
+    new: Annotated[str, typer.Argument(metavar="NEW", help="What the receiver is to get.")],
+    output: Annotated[str, typer.Option("--output", "-o", metavar="DST", help="A .pt file.")],
+    dry_run: DryRun = False,
+    force: Force = False,
+    as_json: Json = False,
+    storage_option: StorageOption = None,
+) -> None:
+    """Store a checkpoint as its difference from another, with nothing lost."""
+    with progress_bar("Coding") as progress:
+        report = tensorkeep.delta(
+            base,
+            new,
+            output,
+            dry_run=dry_run,
+            force=force,
+            progress=progress,
+            storage_options=storage_options(storage_option),
+        )
+    finish(report, as_json)
+
+
+@examples(
+    "tensorkeep apply base/ tuned.delta.pt -o tuned/",
+    "tensorkeep apply base/ lora/ -o merged/ --scale 0.5",
+)
+def apply(
+    base: Annotated[str, typer.Argument(metavar="BASE", help="A checkpoint or a model's folder.")],
+    change: Annotated[str, typer.Argument(metavar="CHANGE", help="A delta, or a PEFT adapter.")],
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="DST", help="A file or a folder.")
+    ],
+    scale: Annotated[
+        float, typer.Option(metavar="NUMBER", help="Multiplies what an adapter adds.")
+    ] = 1.0,
+    dry_run: DryRun = False,
+    force: Force = False,
+    as_json: Json = False,
+    storage_option: StorageOption = None,
+) -> None:
+    """Write a base with a delta applied, or with an adapter merged in."""
+    with progress_bar("Applying") as progress:
+        report = tensorkeep.apply(
+            base,
+            change,
+            output,
+            scale=scale,
+            dry_run=dry_run,
+            force=force,
+            progress=progress,
+            storage_options=storage_options(storage_option),
+        )
+    finish(report, as_json)
+
+
+@examples(
     "tensorkeep recover truncated.pt rescued.pt",
     "tensorkeep recover partial.safetensors rescued.pt --json",
 )

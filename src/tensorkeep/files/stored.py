@@ -56,7 +56,6 @@ class StoredRange(Storage):
 
     @property
     def confirmed_crc(self) -> int | None:
-        """The CRC-32 of its bytes, if they have been read whole and were not found damaged."""
         return self._found if self.crc in (None, self._found) else None
 
     def confirm(self, crc: int) -> None:

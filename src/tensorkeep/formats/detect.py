@@ -15,7 +15,7 @@ from tensorkeep.files.places import base_name
 from tensorkeep.files.sources import Source, StreamSource
 from tensorkeep.formats import catalog
 from tensorkeep.formats.catalog import Members
-from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.formats.document import DELTA_NOTE, Document, ReadOptions, is_delta
 from tensorkeep.formats.single_piece import piece_note
 
 
@@ -122,6 +122,8 @@ def _finish(document: Document, options: ReadOptions) -> None:
         if note := piece_note(document):
             document.piece_note = note
             document.notes.append(note)
+        if is_delta(document.tree):
+            document.notes.append(DELTA_NOTE)
     except BaseException:
         document.close()
         raise

@@ -25,6 +25,9 @@ from tensorkeep.files.sources import Source
 from tensorkeep.formats.catalog import Annex, Format
 from tensorkeep.pickling.reader import Reading
 
+DELTA_MARK = "tensorkeep_delta"  # the key of a delta's version
+DELTA_NOTE = "It is a delta, not a model. `tensorkeep apply BASE DELTA` gives the weights"
+
 
 @dataclass(frozen=True)
 class ReadOptions:
@@ -206,6 +209,10 @@ class Document:
         if isinstance(failure, TensorkeepError):
             failure.file = failure.file or self.name
         self.close()
+
+
+def is_delta(tree: object) -> bool:
+    return isinstance(tree, dict) and DELTA_MARK in tree
 
 
 def keep_both(joined: dict[Any, Any], key: Any, value: Any, part: str) -> None:

@@ -1,4 +1,4 @@
-"""Lets a command that only looks take a live object where it takes a file."""
+"""Lets a command take a live object where it takes a file."""
 
 from __future__ import annotations
 
@@ -34,3 +34,10 @@ def open_or_capture(f: object, options: ReadOptions) -> Document:
     document = Document(LIVE, with_arrays(capture(f)), [source], Reading(Budget(sys.maxsize)))
     source.size = source.stored_size = sum(each.nbytes for each in document.table.by_storage())
     return document
+
+
+def as_source(f: object) -> Place | Document:
+    """For a `Rewrite`. A live model stands for its state dict."""
+    if not is_live(f):
+        return cast("Place", f)
+    return open_or_capture(f.state_dict() if hasattr(f, "state_dict") else f, ReadOptions())

@@ -16,7 +16,7 @@ from tensorkeep.errors import UsageError, listing
 from tensorkeep.files import places
 from tensorkeep.files.places import Place
 from tensorkeep.formats.catalog import DCP, SAFETENSORS, ZIP, Annex, Format
-from tensorkeep.formats.document import Document, ReadOptions, keep_both
+from tensorkeep.formats.document import DELTA_NOTE, Document, ReadOptions, is_delta, keep_both
 from tensorkeep.formats.shards import passes_for_model
 from tensorkeep.formats.single_piece import is_named_as_piece, lack_in, lack_of
 from tensorkeep.tools.doubts import doubt_notes, foreign_code_notes
@@ -65,7 +65,7 @@ class Rewrite(ExitStack):
 
     def __init__(
         self,
-        src: Place,
+        src: Place | Document,
         dst: Place | None,
         *,
         force: bool = False,
@@ -77,7 +77,8 @@ class Rewrite(ExitStack):
         super().__init__()
         if dst is None and not dry_run:
             raise UsageError("name the file or folder to write", "Or ask for a dry run")
-        self._src, self._force, self._dry_run = src, force or dry_run, dry_run
+        self._src = src.name if isinstance(src, Document) else src
+        self._force, self._dry_run = force or dry_run, dry_run
         self._most = None if max_shard_size is None else parse_size(max_shard_size)
         self.target = None if dst is None else Target(dst, to, bool(self._most), self._force)
         self._options = ReadOptions(salvage=salvage)
@@ -93,13 +94,8 @@ class Rewrite(ExitStack):
         self.nbytes = 0  # of the weights' files, once they are drafted
         with ExitStack() as on_failure:
             on_failure.push(self)
-            self.model = self.open(src)
-            self.source = self.model.document
-            if self.target and not salvage:
-                self.target.fit(self.model)
+            self.take(self.open(src))
             on_failure.pop_all()
-        self.tree: Node = self.source.tree
-        self.record = self.source.record
 
     @property
     def to_folder(self) -> bool:
@@ -118,9 +114,20 @@ class Rewrite(ExitStack):
     def formats(self) -> list[Format]:
         return [format for _, format, _ in self._claims]
 
-    def open(self, src: Place) -> ModelFolder:
+    def take(self, model: ModelFolder) -> None:
+        """Make it the one to be written, before the format is chosen."""
+        self.model, self.source = model, model.document
+        self.tree: Node = self.source.tree
+        self.record = self.source.record
+        if self.target and not self._options.salvage:
+            self.target.fit(model)
+
+    def open(self, src: Place | Document) -> ModelFolder:
         """Open a source, until the new checkpoint is written."""
-        model = open_model(src, self, self._options)
+        if isinstance(src, Document):
+            model = ModelFolder([Part("", src)])
+        else:
+            model = open_model(src, self, self._options)
         model.document.verify_files()
         self._documents.append(model.document)
         return model
@@ -240,7 +247,7 @@ class Rewrite(ExitStack):
         return formats
 
     def _keep(self, formats: list[Format], lossy: bool) -> None:
-        self._settle_unused()
+        self.settle_unused()
         in_place = False
         if self.target and self.to_folder:
             in_place = self.target.is_source(self.model.folder)
@@ -281,7 +288,7 @@ class Rewrite(ExitStack):
             name = self.target and self.target.claim(self.model, part, format, replace=replace)
             self._claims.append((part, format, name or ""))
 
-    def _settle_unused(self) -> None:
+    def settle_unused(self) -> None:
         """Of what a set's files hold beside its tree, keep the unknown and drop optimizer state."""
         unused = self.source.unused
         for each in unused:
@@ -343,7 +350,9 @@ class Rewrite(ExitStack):
 
     def _require_whole(self, dst: str, tree: Node = None, annex: Annex | None = None) -> None:
         """Refuse to write a piece as a model, unless `dst` or `tree` shows that it is a piece."""
-        for document in self._documents:
+        for document in () if is_delta(tree) else self._documents:
+            if is_delta(document.tree):
+                raise UsageError(DELTA_NOTE, file=document.name)
             lack = lack_of(document)
             if not lack and passes_for_model(document.name, dst):
                 lack = "its name counts several files"

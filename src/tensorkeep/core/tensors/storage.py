@@ -56,6 +56,11 @@ class Storage:
     def checksummed(self) -> bool:
         return False
 
+    @property
+    def confirmed_crc(self) -> int | None:
+        """The CRC-32 of its bytes, if they have been read whole and were not found damaged."""
+        return None
+
     def confirm(self, crc: int) -> None:
         """Raise if the storage is damaged, given the CRC-32 of all its bytes as just read."""
 

@@ -180,14 +180,13 @@ def exact_copies(pairs: Iterable[Pair]) -> set[Pair]:
     The first storage's CRC is known from when it was copied, and the second is read. A tensor that
     was compacted, cast or rearranged is never among them, so its values are still compared.
     """
-    candidates: dict[Pair, tuple[StoredRange, StoredRange]] = {}
+    candidates: dict[Pair, tuple[Storage, StoredRange]] = {}
     for old, new in pairs:
         if not (type(old) is Tensor and type(new) is Tensor and _is_same_view(old, new)):
             continue
         source, copy = old.storage, new.storage
-        if not (isinstance(source, StoredRange) and isinstance(copy, StoredRange)):
-            continue
-        if source.nbytes == copy.nbytes and source.confirmed_crc is not None:
+        is_known = source.nbytes == copy.nbytes and source.confirmed_crc is not None
+        if is_known and isinstance(copy, StoredRange):
             candidates[old, new] = (source, copy)
     copies = dict.fromkeys(copy for _, copy in candidates.values())
     large = [copy for copy in copies if copy.nbytes >= WORTH_A_THREAD]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
@@ -14,8 +14,9 @@ from tensorkeep.core.tree.selection import Patterns
 from tensorkeep.distributed.in_place import dtype_of
 from tensorkeep.errors import CorruptError, MismatchError, UnsafeError, UsageError, listing
 from tensorkeep.files.places import Place, StorageOptions, resolve
-from tensorkeep.formats.document import Document
+from tensorkeep.formats.document import Document, is_delta
 from tensorkeep.formats.opening import open_document
+from tensorkeep.training.model.delta import DeltaLoading
 from tensorkeep.training.model.dry_run import DryRun, Write, call_leniently, parameters_and_buffers
 from tensorkeep.training.model.saved_state import SavedState
 from tensorkeep.training.model.writes import checked_writes, make_writes, refuse_meta, tie_key
@@ -43,7 +44,8 @@ def load_into(
     so after a `CorruptError` a real model is partly overwritten. A meta model is still on meta.
 
     Args:
-        f: A path, a URL, a binary file object, or a checkpoint that is already in memory.
+        f: A path, a URL, a binary file object, or a checkpoint that is already in memory. It may
+            be a delta, whose base is then the model itself.
         key: The dotted path of the state dict, where more than one fits the model. It may
             also lead to a list in the order of `parameters()`, which leaves buffers as they are.
         strict: Whether missing and unexpected keys are errors, or only reported.
@@ -67,9 +69,11 @@ def load_into(
         allow=allow,
     )
     if isinstance(f, Mapping | Module) or hasattr(f, "pickled"):
-        return loading.run(f, key)
+        return DeltaLoading(loading, f, None).run(key) if is_delta(f) else loading.run(f, key)
     with open_document(resolve(f, storage_options)) as document:
         document.verify_files()
+        if is_delta(document.tree):
+            return DeltaLoading(loading, document.tree, document).run(key)
         try:
             return loading.run(document.tree, key, document)
         except (MismatchError, UnsafeError) as error:
@@ -100,8 +104,9 @@ class ModelLoading:
         self._device = None if device is None else torch.device(device)
         if self._device and self._device.type == "meta":
             raise UsageError("the meta device holds no values, so nothing can be loaded onto it")
-        self._saved = SavedState(model, rename=rename, ignore=ignore, allow=allow, resize=resize)
+        self.saved = SavedState(model, rename=rename, ignore=ignore, allow=allow, resize=resize)
         self._dry_run = DryRun(model, lambda writes: self._write(checked_writes(writes)))
+        self.before_writing: Callable[[list[Write]], list[Write]] = list  # gives what is left
         self._writes: list[Write] = []
         self._loaded: list[str] = []
         self._removed: list[str] = []
@@ -113,12 +118,12 @@ class ModelLoading:
 
     def check(self, root: Any, key: str | None, document: Document | None = None) -> None:
         """Raise `MismatchError` unless it fits. `root` is live, or part of `document`'s tree."""
-        self._saved.take_from(root, key, document)
+        self.saved.take_from(root, key, document)
         with self._undone_on_failure():
-            self._dry_run.run(self._saved.state, self._saved.metadata)
+            self._dry_run.run(self.saved.state, self.saved.metadata)
             written = {tie_key(write.target) for write in self._dry_run.writes}
             self._check_names(written)
-            pending = [*self._dry_run.pending.values(), self._saved.resized]
+            pending = [*self._dry_run.pending.values(), self.saved.resized]
             self._writes = checked_writes(write for writes in pending for write in writes)
             if not self._dry_run.has_post_hooks:  # which might fill what no file does
                 refuse_meta(self._model, written)
@@ -157,50 +162,50 @@ class ModelLoading:
             raise
 
     def _check_names(self, written: set[object]) -> None:
-        state, keys = self._saved.state, self._dry_run.keys
+        state, keys = self.saved.state, self._dry_run.keys
         live = call_leniently(self._model.state_dict, keep_vars=True)  # the run may have changed it
         self._removed = _of_removed_layers(self._model, state)
         unused = {*keys.unexpected_keys, *self._removed}
-        resized = [write.name for write in self._saved.resized]
+        resized = [write.name for write in self.saved.resized]
         self._loaded = [name for name in (*state, *resized) if name not in unused]
         if (live.keys() - self._optional or state) and not self._loaded:
             raise MismatchError(
                 "no key matches the model's",
-                f"It has {listing(self._saved.saved_names, 3) or 'none'}, and the model has "
+                f"It has {listing(self.saved.saved_names, 3) or 'none'}, and the model has "
                 f"{listing(live, 3) or 'none'}. For a part of it, pass key=",
             )
         filled = written | {tie_key(live[name]) for name in resized}
         unsaved = (name for name in keys.missing_keys if name not in resized)
         self._tied = [name for name in unsaved if tie_key(live.get(name)) in filled]
         self._optional.update(resized)
-        self._strict &= not self._saved.is_list
+        self._strict &= not self.saved.is_list
         if self._strict and any(self._mismatched(keys)):
             _refuse(*self._mismatched(self._dry_run.run_post_hooks()))
 
     def _mismatched(self, keys: Any) -> tuple[list[str], list[str]]:
-        excused = {*self._tied, *self._optional, *self._saved.misfits, *self._saved.base}
+        excused = {*self._tied, *self._optional, *self.saved.misfits, *self.saved.base}
         missing = [name for name in keys.missing_keys if name not in excused]
-        return missing, [key for key in keys.unexpected_keys if not self._saved.is_ignored(key)]
+        return missing, [key for key in keys.unexpected_keys if not self.saved.is_ignored(key)]
 
     def _write(self, writes: list[Write]) -> None:
-        make_writes(writes, self._model, self._device or torch.device("cpu"))
+        make_writes(self.before_writing(writes), self._model, self._device or torch.device("cpu"))
 
     def _report(self, keys: Any) -> LoadReport:
         missing, unexpected = self._mismatched(keys)
-        ignored = filter(self._saved.is_ignored, keys.unexpected_keys)
+        ignored = filter(self.saved.is_ignored, keys.unexpected_keys)
         return LoadReport(
-            key=self._saved.key,
+            key=self.saved.key,
             loaded=tuple(self._loaded),
             missing=tuple(missing),
             unexpected=tuple(unexpected),
-            ignored=(*self._saved.misfits, *self._removed, *ignored),
+            ignored=(*self.saved.misfits, *self._removed, *ignored),
             tied=tuple(self._tied),
             casts=tuple(
                 DtypeChange.of(name, dtype_of(value), target.dtype)
-                for name, target, value in (*self._dry_run.writes, *self._saved.resized)
+                for name, target, value in (*self._dry_run.writes, *self.saved.resized)
                 if dtype_of(value) != target.dtype
             ),
-            resized=tuple(write.name for write in self._saved.resized),
+            resized=tuple(write.name for write in self.saved.resized),
         )
 
 

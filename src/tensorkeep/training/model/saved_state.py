@@ -51,18 +51,18 @@ class SavedState:
         if rename is not None and not isinstance(rename, Mapping):
             raise UsageError(f"rename is a dict from old names to new ones, not {rename!r:.80}")
         self._model = model
-        self._live = call_leniently(model.state_dict, keep_vars=True)
+        self.live = call_leniently(model.state_dict, keep_vars=True)
         # Hugging Face saves a base model's names with this in front, or without.
         prefix = getattr(model, "base_model_prefix", None)
-        self._names = ModelNames(self._live, [prefix] if isinstance(prefix, str) else [])
-        self._adapter = _adapter_keys(model, self._live)
+        self._names = ModelNames(self.live, [prefix] if isinstance(prefix, str) else [])
+        self._adapter = _adapter_keys(model, self.live)
         self._adapter_names = set(self._adapter.values())
-        self._names_with_adapter = ModelNames([*self._adapter, *self._live])
+        self._names_with_adapter = ModelNames([*self._adapter, *self.live])
         self._renames = rename or {}
         self._trial_renamer = keys.Renamer(self._renames)  # for mappings that may not be chosen
         self._ignore, self._resize = Matcher(ignore), Matcher(resize)
-        self._allow = allowed_for(self._live.values(), allow)
-        self._saved_as: dict[str, str] = {}
+        self._allow = allowed_for(self.live.values(), allow)
+        self.saved_as: dict[str, str] = {}
         self.key = ""
         self.saved_names: list[str] = []
         self.state: dict[str, Any] = {}
@@ -89,8 +89,8 @@ class SavedState:
         names = alignment.renames(saved)
         if as_adapter := self._as_adapter(saved):
             names = as_adapter
-            self.base = [name for name in self._live if name not in self._adapter_names]
-        self._saved_as = dict(zip(names.values(), self.saved_names, strict=True))
+            self.base = [name for name in self.live if name not in self._adapter_names]
+        self.saved_as = dict(zip(names.values(), self.saved_names, strict=True))
         permissions = Permissions(self._allow)
         state = {new: _as_loaded(saved[old], permissions) for old, new in names.items()}
         state |= {name: _as_tensor(state[name]) for name in state if not _is_extra_state(name)}
@@ -100,13 +100,13 @@ class SavedState:
             rest, self.metadata = read((rest, self.metadata), document, self._allow)
             state |= rest
         misfits = [name for name in state if self._is_misfit(name, state[name])]
-        chosen = {tie_key(self._live[n]) for n in misfits if self._matches(self._resize, n)}
+        chosen = {tie_key(self.live[n]) for n in misfits if self._matches(self._resize, n)}
         for name in misfits:
             if self.is_ignored(name):
                 self.misfits.append(name)
                 del state[name]
-            elif tie_key(self._live[name]) in chosen:
-                self.resized.append(_overlap(name, self._live[name], state.pop(name)))
+            elif tie_key(self.live[name]) in chosen:
+                self.resized.append(_overlap(name, self.live[name], state.pop(name)))
         self.state = state
         self._refuse_uninitialized()
         self._refuse_shards()
@@ -116,7 +116,7 @@ class SavedState:
 
     def _matches(self, matcher: Matcher, name: str) -> bool:
         """A pattern may begin at any dot, so that "attn.bias" stands for every layer's."""
-        spellings = [each.split(".") for each in (name, self._saved_as.get(name, name))]
+        spellings = [each.split(".") for each in (name, self.saved_as.get(name, name))]
         tails = (".".join(steps[at:]) for steps in spellings for at in range(len(steps)))
         return bool(matcher) and any(map(matcher, tails))
 
@@ -143,7 +143,7 @@ class SavedState:
         if self._renames:
             names = list(map(self._trial_renamer, names))
         if as_adapter := self._as_adapter(names):
-            return len(self._live.keys() & as_adapter.values())
+            return len(self.live.keys() & as_adapter.values())
         return self._names.align(names).score(names)
 
     def _as_adapter(self, saved: Collection[str]) -> dict[str, str]:
@@ -171,7 +171,7 @@ class SavedState:
         return metadata
 
     def _is_misfit(self, name: str, saved: Any) -> bool:
-        live = self._live.get(name)
+        live = self.live.get(name)
         if not isinstance(live, torch.Tensor) or is_lazy(live):
             return False
         shape = None if is_lazy(saved) else getattr(saved, "shape", None)
@@ -179,7 +179,7 @@ class SavedState:
 
     def _refuse_uninitialized(self) -> None:
         for name, saved in self.state.items():
-            if is_lazy(saved) and name in self._live and not is_lazy(self._live[name]):
+            if is_lazy(saved) and name in self.live and not is_lazy(self.live[name]):
                 raise MismatchError(
                     f"{name!r} was saved before its lazy module first ran, so it has no values",
                     "Load it into a model that has not run either, or pass over it with ignore=",
@@ -191,7 +191,7 @@ class SavedState:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return
         for name, saved in self.state.items():
-            if is_dtensor(saved) and name in self._live:
+            if is_dtensor(saved) and name in self.live:
                 raise MismatchError(f"{name!r} is one rank's part of a DTensor", paths=[name])
 
 
