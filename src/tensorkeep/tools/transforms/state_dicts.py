@@ -218,7 +218,7 @@ class _Detacher:
         if is_tensor(value) and id(value) not in self._plain:
             plain = replace(value, parameter=False, requires_grad=False, attributes=None)
             self._plain[id(value)] = plain
-        return self._plain.get(id(value), value)
+        return self._plain.setdefault(id(value), value)
 
 
 def _is_weight(value: Node) -> bool:
