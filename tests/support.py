@@ -8,7 +8,9 @@ import os
 import subprocess
 import sys
 import textwrap
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -19,6 +21,10 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CORPUS = Path(os.environ.get("TENSORKEEP_CORPUS", ROOT.parent / "shared" / "corpus"))
 needs_corpus = pytest.mark.skipif(
     not CORPUS.is_dir(), reason="the corpus of real files is absent; set TENSORKEEP_CORPUS"
+)
+STACKS = CORPUS.parent / "stacks"
+needs_stacks = pytest.mark.skipif(
+    not STACKS.is_dir(), reason="the files of training stacks are absent; set TENSORKEEP_CORPUS"
 )
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 needs_posix = pytest.mark.skipif(
@@ -63,6 +69,22 @@ def torchfile_load(path, **options):
 
     torchfile.xrange = range  # that option still uses Python 2's name
     return torchfile.load(path, force_8bytes_long=True, **options)
+
+
+class Printed(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def run_cli(*arguments):
+    """Run a command in this process."""
+    from tensorkeep.cli.main import main
+
+    out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", newline="\n") for _ in range(2))
+    with redirect_stdout(out), redirect_stderr(err):
+        status = main(list(map(str, arguments)))
+    return Printed(status, *(each.detach().getvalue().decode() for each in (out, err)))
 
 
 def run_python(code, *args, env=None):

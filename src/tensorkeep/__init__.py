@@ -44,9 +44,11 @@ if TYPE_CHECKING:
     from tensorkeep.tools.history import HistoryReport, history
     from tensorkeep.tools.inspect import InspectReport, inspect
     from tensorkeep.tools.merge import MergeReport
+    from tensorkeep.tools.prune import PruneReport, prune
     from tensorkeep.tools.recover import RecoverReport, recover
     from tensorkeep.tools.shrink import ShrinkReport, shrink
     from tensorkeep.tools.shrink_in_place import ShrinkInPlaceReport, shrink_in_place
+    from tensorkeep.tools.steps import ListedStep, latest, steps
     from tensorkeep.tools.transform import TransformReport, transform
     from tensorkeep.tools.verify import VerifyReport, verify
     from tensorkeep.training.checkpointer.checkpointer import Checkpointer
@@ -78,6 +80,8 @@ _HOMES = {
     "tools.explain": ["ExplainReport", "explain"],
     "tools.history": ["HistoryReport", "history"],
     "tools.inspect": ["InspectReport", "inspect"],
+    "tools.prune": ["PruneReport", "prune"],
+    "tools.steps": ["ListedStep", "latest", "steps"],
     "tools.recover": ["RecoverReport", "recover"],
     "tools.shrink": ["ShrinkReport", "shrink"],
     "tools.shrink_in_place": ["ShrinkInPlaceReport", "shrink_in_place"],
@@ -112,6 +116,7 @@ __all__ = [
     "LimitError",
     "Limits",
     "ListedCheckpoint",
+    "ListedStep",
     "LoadReport",
     "MergeReport",
     "MismatchError",
@@ -119,6 +124,7 @@ __all__ = [
     "OpaqueWarning",
     "OptimizerReport",
     "Packed",
+    "PruneReport",
     "RecoverReport",
     "Restored",
     "ShrinkInPlaceReport",
@@ -144,6 +150,7 @@ __all__ = [
     "history",
     "inspect",
     "join",
+    "latest",
     "limits",
     "load",
     "load_into",
@@ -152,12 +159,14 @@ __all__ = [
     "open",
     "optimizer_state",
     "patch",
+    "prune",
     "recover",
     "restore_optimizer",
     "save",
     "shrink",
     "shrink_in_place",
     "split",
+    "steps",
     "transform",
     "verify",
 ]

@@ -14,9 +14,8 @@ from torch import nn
 import tensorkeep as tk
 from tests.formats.arrays import CUBE, OTHERS, TENSORS, written
 from tests.formats.fixtures import tarred, zipped
-from tests.support import CORPUS, CountingFile, assert_same, run_python, stock_dumps
+from tests.support import STACKS, CountingFile, assert_same, run_python, stock_dumps
 
-STACKS = CORPUS.parent / "stacks"
 both_kinds = pytest.mark.parametrize("savez", [np.savez, np.savez_compressed])
 
 

@@ -10,9 +10,8 @@ import torch
 from torch import nn
 
 import tensorkeep as tk
-from tests.support import CORPUS, needs_new_torch, run_python
+from tests.support import STACKS, needs_new_torch, run_python
 
-STACKS = CORPUS.parent / "stacks"
 needs_stacks = pytest.mark.skipif(not STACKS.is_dir(), reason="the files of real stacks are absent")
 CASES = (
     *("fsdp", "hsdp", "fsdp-tp", "placements", "pipeline", "sharded-tensors", "optimizer"),

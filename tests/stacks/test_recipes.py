@@ -12,10 +12,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import tensorkeep as tk
 from tests.recipes import BLOCK, follow
-from tests.support import CORPUS, ROOT, assert_same
+from tests.support import ROOT, STACKS, assert_same
 
 pytestmark = [pytest.mark.stacks, pytest.mark.filterwarnings("ignore:.*set_vital")]
-STACKS = CORPUS.parent / "stacks"
 DATA = TensorDataset(torch.arange(160.0).view(40, 4).sin(), torch.arange(40) % 3)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from math import prod
 
@@ -15,20 +15,23 @@ from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor
 from tensorkeep.files.threads import cores, run_all
 from tensorkeep.values import sparse
 from tensorkeep.values.statistics import Statistics
-from tensorkeep.values.stream import PIECE, Values, Workload, in_reading_order, unrepeated
+from tensorkeep.values.stream import PIECE, Array, Values, Workload, in_reading_order, unrepeated
 
 _SPAN = 32 * PIECE  # elements in one job, so that one large tensor also uses all cores
 _MOST_WORKERS = 24  # each needs about 6 MB
+Summary = Callable[[Array], Statistics]  # of one piece, for a caller that needs less than all
 
 
-def measure(tensors: Iterable[AnyTensor]) -> dict[AnyTensor, Statistics]:
+def measure(
+    tensors: Iterable[AnyTensor], of: Summary = Statistics.of
+) -> dict[AnyTensor, Statistics]:
     """Of each tensor that has numbers. Checksums are confirmed on the way."""
     wanted = list(filter(_has_numbers, dict.fromkeys(tensors)))
     storages = {view.storage for tensor in wanted for view in tensor.views()}
     plan = _Plan(Workload(storages))
     parts = {tensor: list(plan.parts_of(tensor)) for tensor in wanted}
     meter = Meter(sum(span.nbytes for span in plan.spans), "measuring")
-    run_all((partial(span.run, meter) for span in plan.spans), min(cores(), _MOST_WORKERS))
+    run_all((partial(span.run, meter, of) for span in plan.spans), min(cores(), _MOST_WORKERS))
     plan.confirm(storages)
     return {
         tensor: sum((part.statistics for part in parts[tensor]), Statistics()) for tensor in wanted
@@ -44,7 +47,7 @@ class _Span:
         self.nbytes = (self._stop - start) * values.itemsize
         self.statistics, self.crc = Statistics(), 0
 
-    def run(self, meter: Meter) -> None:
+    def run(self, meter: Meter, of: Summary) -> None:
         values, total = self.values, Statistics()
         buffer = memoryview(bytearray(min(PIECE * values.itemsize, self.nbytes)))
         for at in range(self._start, self._stop, PIECE):
@@ -52,7 +55,7 @@ class _Span:
             values.stored.read_into(at * values.itemsize, raw)
             if values.whole and values.stored.checksummed:
                 self.crc = crc32(raw, self.crc)
-            total += Statistics.of(values.decode(raw, at))
+            total += of(values.decode(raw, at))
             meter.advance(len(raw))
         self.statistics = total.repeated(self._repeats)
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from tensorkeep import __version__
-from tensorkeep.cli import reading, writing
+from tensorkeep.cli import reading, runs, writing
 from tensorkeep.cli.output import DONE, FAILURES, WRONG_USAGE
 from tensorkeep.errors import UsageError
 
@@ -18,6 +18,7 @@ COMMANDS = {
     for command in (
         *(reading.inspect, reading.explain, writing.shrink, writing.convert, writing.edit),
         *(writing.average, reading.diff, reading.history, reading.verify, writing.recover),
+        *(runs.list, runs.latest, runs.prune),
         *(writing.delta, writing.apply, writing.archive, writing.extract),
     )
 }

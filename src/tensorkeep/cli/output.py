@@ -46,6 +46,12 @@ def print_json(data: object) -> None:
     _write(sys.stdout, [Line(json.dumps(data, indent=2, allow_nan=False))])
 
 
+def print_path(path: str) -> None:
+    """For a script to use, so only a terminal gets it with its control characters escaped."""
+    sys.stdout.buffer.write(os.fsencode(f"{printable(path) if sys.stdout.isatty() else path}\n"))
+    sys.stdout.flush()
+
+
 def print_aside(text: str, style: Style = "plain") -> None:
     _write(sys.stderr, [Line(printable(text), style)])
 

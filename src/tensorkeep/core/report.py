@@ -60,7 +60,9 @@ def as_json(value: Any) -> Any:
         return [as_json(item) for item in value]
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else str(float(value))
-    return value if value is None or isinstance(value, int | str) else str(value)
+    if isinstance(value, str):  # a URL shows itself without its credentials
+        return getattr(value, "shown", value)
+    return value if value is None or isinstance(value, int) else str(value)
 
 
 def size_text(nbytes: int) -> str:

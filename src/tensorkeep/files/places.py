@@ -83,6 +83,18 @@ def sibling(place: Path, name: str) -> str:
     return child(urls.split(path)[0] if urls.is_url(path) else os.path.dirname(path), name)
 
 
+def parent(place: Path) -> str:
+    path = _text(place)
+    return (
+        urls.split(path)[0] if urls.is_url(path) else os.path.dirname(os.path.normpath(path)) or "."
+    )
+
+
+def absolute(place: Path) -> str:
+    """So that a later change of the working directory does not move it."""
+    return path if urls.is_url(path := _text(place)) else os.path.abspath(path)
+
+
 def exists(place: Path) -> bool:
     """Whether there is a file or a folder. A store that cannot say raises."""
     path = _text(place)

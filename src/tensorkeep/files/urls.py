@@ -25,8 +25,12 @@ class Url(str):
     def has_secrets(self) -> bool:
         return bool(self.options or secrets_in(self))
 
+    @property
+    def shown(self) -> str:
+        return shown(self)
+
     def __repr__(self) -> str:
-        return repr(shown(self))
+        return repr(self.shown)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process needs the credentials, but a checkpoint must not get them."""

@@ -41,6 +41,20 @@ def walk(top: Folder) -> Iterator[Listed]:
                 listed = _list(parent, entry)
 
 
+def files_below(top: Folder, entries: list[Entry] | None = None) -> list[Entry]:
+    """Named by their paths from `top`, whose `entries` may be known already."""
+    entries = top.entries() if entries is None else entries
+    if all(entry.kind != "folder" for entry in entries):
+        return [entry for entry in entries if entry.kind == "file"]
+    files = []
+    for at in walk(top):
+        if at.error:
+            raise at.error
+        own = (entry for entry in at.entries if entry.kind == "file")
+        files += [entry._replace(name=posixpath.join(at.path, entry.name)) for entry in own]
+    return files
+
+
 def _list(parent: Listed, entry: Entry) -> Listed:
     path, folder = posixpath.join(parent.path, entry.name), parent.folder.child(entry)
     is_linked = parent.is_linked or entry.is_link

@@ -61,6 +61,11 @@ def find_sets(folder: Folder, names: list[str]) -> list[list[str]]:
     return [names] if has_model(names) or any(map(_SHARD.fullmatch, names)) else []
 
 
+def is_model_folder(names: list[str]) -> bool:
+    """Whether a library has saved a model there, under the name that it uses."""
+    return any(rank.fullmatch(name) for rank in _RANKS[:2] for name in names)
+
+
 def has_model(names: list[str]) -> bool:
     return bool(_candidates(names))
 

@@ -25,6 +25,7 @@ from tensorkeep.errors import (
 )
 from tensorkeep.files.places import Path, StorageOptions, name_of, resolve
 from tensorkeep.frameworks.torch.accelerators import full_tensor
+from tensorkeep.runs.header import Header
 from tensorkeep.training import OWN_KEY
 from tensorkeep.training.background import Background, Termination
 from tensorkeep.training.checkpointer.directory import History, Resumption, RunDirectory
@@ -36,7 +37,7 @@ from tensorkeep.training.checkpointer.retention import (
     choose,
 )
 from tensorkeep.training.reports import ListedCheckpoint, Restored, reported
-from tensorkeep.training.stores.base import Header, NonFinite
+from tensorkeep.training.stores.base import NonFinite
 from tensorkeep.training.stores.data_loader import plain_loader_faults
 from tensorkeep.training.stores.file import Stores
 from tensorkeep.training.stores.frozen import FrozenBase

@@ -7,11 +7,10 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import secrets
 import time
 from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import NamedTuple
 
 from tensorkeep.errors import TensorkeepError, UsageError, listing, printable
@@ -19,10 +18,16 @@ from tensorkeep.files import places, system, urls
 from tensorkeep.files.places import Path
 from tensorkeep.formats.opening import open_source
 from tensorkeep.interop.archives import paths
-from tensorkeep.training.stores.base import CheckpointStore, Header, Rollbacks, checked_rollbacks
+from tensorkeep.runs.header import (
+    RECORD_NAME,
+    STEP_NAME,
+    Header,
+    Rollbacks,
+    all_rollbacks,
+    read_record,
+)
+from tensorkeep.training.stores.base import CheckpointStore
 
-_CHECKPOINT = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})(\.pt)?")
-_RECORD = re.compile(r"rollback-[0-9a-f]{16}\.json")
 _MOST_LISTINGS = 100
 
 
@@ -131,7 +136,7 @@ class RunDirectory:
                 "Save with another Checkpointer, in a folder",
             )
         else:
-            _make_durable_folder(self.directory)
+            system.make_durable_folders(self.directory)
 
     def entries(self, *, afresh: bool = False) -> list[SavedCheckpoint]:
         """By step. Unless `afresh`, this costs one listing, and only new names are looked at."""
@@ -177,11 +182,13 @@ class RunDirectory:
                 known[name] = entry
                 if afresh:
                     entry.refresh()
-            elif found := _CHECKPOINT.fullmatch(name):
+            elif found := STEP_NAME.fullmatch(name):
                 path, store = places.child(self.directory, name), self._store_for(found[2] or "")
                 known[name] = SavedCheckpoint(path, int(found[1]), store, is_local=is_local)
-            elif _RECORD.fullmatch(name):
-                records[name] = self._records.get(name) or self._read_record(name)
+            elif RECORD_NAME.fullmatch(name):
+                records[name] = self._records.get(name) or read_record(
+                    open_source(places.child(self.directory, name))
+                )
         self._known, self._records = known, records
         return sorted(known.values(), key=lambda entry: (entry.step, entry.path))
 
@@ -198,20 +205,6 @@ class RunDirectory:
             return os.listdir(self.directory), True
         except FileNotFoundError:
             return [], True
-
-    def _read_record(self, name: str) -> Rollbacks | None:
-        with closing(open_source(places.child(self.directory, name))) as file:
-            try:
-                return checked_rollbacks(json.loads(file.read(0, file.size)))
-            except (TensorkeepError, TypeError, ValueError, OverflowError, RecursionError):
-                return None
-
-
-def _make_durable_folder(path: str) -> None:
-    if not os.path.isdir(path):
-        _make_durable_folder(os.path.dirname(path))
-        system.make_folders(path)
-        system.sync_folder(os.path.dirname(path))
 
 
 def _stamp(path: str) -> list[tuple[int, ...]]:
@@ -245,11 +238,11 @@ class History:
     ) -> None:
         self.entries = directory.entries(afresh=afresh)
         self.headers = {entry: entry.header for entry in self.entries if entry.header}
-        noted = (header.rollbacks for header in self.headers.values() if header.rollbacks)
-        self.rollbacks = _merged([*directory.records, *noted])
-        old = [header for header in self.headers.values() if header.rollbacks is None]
-        by_serial = _abandoned_by_serial(old) - self.rollbacks.keys()
-        self.rollbacks |= dict.fromkeys(by_serial, 1)
+        headers = self.headers.values()
+        self.rollbacks = all_rollbacks(headers, directory.records)
+        old = [header for header in headers if header.rollbacks is None]
+        noted = all_rollbacks([h for h in headers if h.rollbacks], directory.records)
+        by_serial = self.rollbacks.keys() - noted.keys()
         # A serial that occurs twice shows that two folders were merged, and may mean either one's.
         is_merged = len({header.serial for header in old}) < len(old)
         self._in_doubt = by_serial if is_merged and not resumption else set()
@@ -310,20 +303,3 @@ class History:
         for name in ids:
             if (count := self.rollbacks.get(name, 0)) % 2 != abandoned:
                 self.rollbacks[name] = count + 1
-
-
-def _merged(records: list[Rollbacks]) -> Rollbacks:
-    merged: Rollbacks = {}
-    for record in records:
-        if not record.items() <= merged.items():  # as a rule, it repeats the one before
-            merged |= {name: max(count, merged.get(name, 0)) for name, count in record.items()}
-    return merged
-
-
-def _abandoned_by_serial(headers: list[Header]) -> set[str]:
-    """The ids that version 0.1.0 has abandoned. An abandoned checkpoint has no say any more."""
-    serials: set[int] = set()
-    for header in sorted(headers, key=lambda header: -header.serial):
-        if header.serial not in serials:
-            serials.update(header.abandoned)
-    return {header.id for header in headers if header.serial in serials}

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from tensorkeep.errors import CorruptError, UsageError, printable
+from tensorkeep.runs.header import Header
 from tensorkeep.training.checkpointer.directory import (
     History,
     Resumption,
     RunDirectory,
     SavedCheckpoint,
 )
-from tensorkeep.training.stores.base import Header
 
 # Only so many of each kind that is kept are verified, so that keeping more costs a save nothing.
 _MOST_VERIFIED = 5

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.core.tree.paths import paths_by_storage
-from tensorkeep.errors import FormatError, MismatchError, UsageError, listing
+from tensorkeep.errors import MismatchError, listing
 from tensorkeep.formats.document import Document
-from tensorkeep.training import OWN_KEY
+from tensorkeep.runs.header import Header
 from tensorkeep.training.background import Snapshots
 from tensorkeep.training.live.tensors import read
 from tensorkeep.training.stores.devices import Relocation, set_random_state
@@ -22,58 +22,6 @@ from tensorkeep.training.stores.restoring import Restoring
 from tensorkeep.training.stores.state import LiveState, with_numpy_scalars
 from tensorkeep.values.statistics import count_non_finite
 from tensorkeep.values.stream import pieces
-
-_VERSION = 1
-OWN_FIELDS = ("version", "id", "objects", "rollbacks", "non_finite", "serial", "abandoned")
-
-# For a checkpoint's id, how often it was abandoned or resumed after that. Odd means abandoned.
-# Counts only grow, so records from several folders merge by their maximum, without any clock.
-Rollbacks = dict[str, int]
-
-
-@dataclass(frozen=True)
-class Header:
-    step: int
-    metrics: dict[str, Any]
-    id: str  # the same in every copy of it, in whatever folder
-    objects: tuple[str, ...]  # the names that hold state; the other names are plain values
-    rollbacks: Rollbacks | None  # all that were known when it was saved; None from version 0.1.0
-    serial: int  # counts the saves in its folder
-    abandoned: tuple[int, ...]  # serials, which is how 0.1.0 records a rollback
-    non_finite: int = 0  # how many tensors of its weights hold a NaN or an infinity
-
-    def entries(self) -> dict[str, Any]:
-        """As plain data, to stand beside the user's entries."""
-        fields = {"version": _VERSION, **vars(self)}
-        own = {name: fields[name] for name in OWN_FIELDS}
-        return {"step": self.step, "metrics": self.metrics, OWN_KEY: own}
-
-    @classmethod
-    def of(cls, entries: Any) -> Header | None:
-        """The reverse of `entries`, or None if a Checkpointer did not write them."""
-        own = entries.get(OWN_KEY) if isinstance(entries, dict) else None
-        if not isinstance(own, dict) or "serial" not in own:
-            return None
-        if own.get("version") != _VERSION:
-            raise UsageError("a newer tensorkeep wrote this checkpoint", "Upgrade to restore it")
-        try:
-            step, serial = int(entries["step"]), int(own["serial"])
-            return cls(
-                step=step,
-                metrics=dict(entries["metrics"]),
-                id=str(own.get("id", f"{step}-{serial}")),
-                objects=tuple(map(str, own["objects"])),
-                rollbacks=checked_rollbacks(own["rollbacks"]) if "rollbacks" in own else None,
-                serial=serial,
-                abandoned=tuple(map(int, own["abandoned"])),
-                non_finite=int(own.get("non_finite", 0)),
-            )
-        except (LookupError, TypeError, ValueError, OverflowError) as error:
-            raise FormatError(f"its step and metrics cannot be read ({error!r})") from None
-
-
-def checked_rollbacks(saved: Any) -> Rollbacks:
-    return {str(name): int(count) for name, count in dict(saved).items()}
 
 
 class StoredState(NamedTuple):

@@ -13,10 +13,10 @@ from tensorkeep.files.places import open_sink, remove
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.opening import open_document
 from tensorkeep.formats.zip.writer import ZipFile
+from tensorkeep.runs.header import Header
 from tensorkeep.training import OWN_KEY
 from tensorkeep.training.stores.base import (
     CheckpointStore,
-    Header,
     NonFinite,
     StoredState,
     Verification,

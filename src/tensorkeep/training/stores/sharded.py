@@ -41,6 +41,7 @@ from tensorkeep.files.folders import Folder
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.frameworks.gate import Trust
 from tensorkeep.frameworks.torch import to_torch
+from tensorkeep.runs.header import OWN_FIELDS, Header
 from tensorkeep.sharded.assembly import coverage_fault
 from tensorkeep.sharded.dcp import (
     DataFiles,
@@ -55,9 +56,7 @@ from tensorkeep.training import OWN_KEY
 from tensorkeep.training.model.dry_run import call_leniently
 from tensorkeep.training.optimizer.internals import PRE_HOOKS, innermost
 from tensorkeep.training.stores.base import (
-    OWN_FIELDS,
     CheckpointStore,
-    Header,
     NonFinite,
     StoredState,
     equal_shares,

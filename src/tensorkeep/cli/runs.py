@@ -1,0 +1,105 @@
+"""The commands that work on the steps of a run."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+import tensorkeep
+from tensorkeep.cli.options import Json, StorageOption, examples, storage_options
+from tensorkeep.cli.output import (
+    DIFFERENT_OR_DAMAGED,
+    DONE,
+    finish,
+    print_json,
+    print_path,
+    print_report,
+    progress_bar,
+)
+from tensorkeep.errors import UsageError
+from tensorkeep.files import places
+
+RunPath = Annotated[
+    str, typer.Argument(metavar="RUN", help="A trainer's folder, or an archive: a path or URL.")
+]
+
+
+def _count(description: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(metavar="N", help=description)
+    return option
+
+
+@examples("tensorkeep list out/", "tensorkeep list run.tka", "tensorkeep list out/ --verify")
+def list(
+    run: RunPath,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Read each step in full, for damage and NaN.")
+    ] = False,
+    as_json: Json = False,
+    storage_option: StorageOption = None,
+) -> None:
+    """Show the steps of a run or an archive, with their size and status."""
+    from tensorkeep.tools.steps import list_run
+
+    options = storage_options(storage_option)
+    with progress_bar("Checking") as progress:
+        report = list_run(run, verify=verify, progress=progress, storage_options=options)
+    finish(report, as_json)
+
+
+@examples('python train.py --resume "$(tensorkeep latest out/)"')
+def latest(run: RunPath, as_json: Json = False, storage_option: StorageOption = None) -> None:
+    """Print the newest step that is finished, sound and finite.
+
+    Prints nothing if no step was ever finished, and fails if all finished steps are damaged.
+    """
+    options = storage_options(storage_option)
+    with progress_bar("Checking") as progress:
+        path = tensorkeep.latest(run, progress=progress, storage_options=options)
+    if as_json:
+        print_json({"path": path and places.name_of(path)})
+    elif path:
+        print_path(places.name_of(path))
+
+
+@examples(
+    "tensorkeep prune out/ --keep-last 3",
+    "tensorkeep prune out/ --keep-last 3 --keep-every 1000 --force",
+    "tensorkeep prune out/ --keep-optimizer 1 --force",
+)
+def prune(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A trainer's folder: a path or URL.")],
+    keep_last: Annotated[int | None, _count("Delete all but the newest N steps.")] = None,
+    keep_every: Annotated[int | None, _count("Spare steps that are multiples of N.")] = None,
+    keep_optimizer: Annotated[
+        int | None, _count("Keep optimizer state only in the newest N steps.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the plan.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", "-f", help="Consent to losing what the plan shows.")
+    ] = False,
+    as_json: Json = False,
+    storage_option: StorageOption = None,
+) -> None:
+    """Delete the older steps of a run, or only their optimizer state.
+
+    The best step stays, and so does the last that can be resumed, which is read in full first.
+    Without --force, it shows its plan and deletes nothing.
+    """
+    with progress_bar("Checking") as progress:
+        report = tensorkeep.prune(
+            run,
+            keep_last=keep_last,
+            keep_every=keep_every,
+            keep_optimizer=keep_optimizer,
+            dry_run=dry_run or not force,
+            force=force,
+            progress=progress,
+            storage_options=storage_options(storage_option),
+        )
+    if not (force or dry_run) and any(step.action != "keep" for step in report.steps):
+        if not as_json:
+            print_report(report)
+        raise UsageError("nothing was deleted", "To carry out this plan, add --force")
+    finish(report, as_json, DONE if report.ok else DIFFERENT_OR_DAMAGED)

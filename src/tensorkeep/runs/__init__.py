@@ -1,0 +1,1 @@
+"""A run is a sequence of steps. Whatever lists, orders, resumes or deletes steps asks here."""

@@ -1,0 +1,122 @@
+"""Which steps may go, or lose their optimizer state. The last that can be resumed never does."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+
+from tensorkeep.errors import UsageError
+from tensorkeep.runs.step import Step
+
+
+@dataclass(frozen=True)
+class Policy:
+    keep_last: int | None = None
+    keep_every: int | None = None
+    keep_optimizer: int | None = None
+    best_keeps_optimizer: bool = True
+
+    def __post_init__(self) -> None:
+        for name, least in (("keep_last", 0), ("keep_every", 1), ("keep_optimizer", 0)):
+            if (count := getattr(self, name)) is not None and (
+                type(count) is not int or count < least
+            ):
+                raise UsageError(f"{name} is a whole number from {least} up, not {count!r:.80}")
+
+
+@dataclass
+class Plan:
+    going: list[Step] = field(default_factory=list)  # oldest first
+    losing_optimizer: list[Step] = field(default_factory=list)
+    reasons: dict[Step, str] = field(default_factory=dict)  # why each of the others is spared
+    relied_on: set[Step] = field(default_factory=set)  # read in full, and found sound
+
+
+def plan(steps: Sequence[Step], policy: Policy, protected: Collection[Step] = ()) -> Plan:
+    """Steps are read in full only where another's fate depends on them."""
+    planner = _Planner(policy, protected)
+    for step in reversed(steps):
+        planner.decide(step)
+    result = planner.plan
+    # G_100.pth and D_100.pth are of use only together.
+    needed = {(step.parent, step.name.counters): step for step in result.relied_on}
+    for losers in (result.going, result.losing_optimizer):
+        for step in losers:
+            partner = needed.get((step.parent, step.name.counters))
+            if partner and partner.series is not step.series:
+                result.reasons[step] = f"it was saved with {partner.path}"
+        losers[:] = [step for step in reversed(losers) if step not in result.reasons]
+    return result
+
+
+class _Planner:
+    def __init__(self, policy: Policy, protected: Collection[Step]) -> None:
+        self.plan = Plan()
+        self._policy, self._protected = policy, protected
+        self._staying: dict[int, list[Step]] = {}  # by series, newest first
+
+    def decide(self, step: Step) -> None:
+        """All newer steps have been decided."""
+        policy, staying = self._policy, self._staying.setdefault(id(step.series), [])
+        keep_last = 1 if policy.keep_last is None and policy.keep_every else policy.keep_last
+        reason = self._pin(step) or self._why_needed(step, staying, keep_last, of_optimizer=False)
+        if reason is None:
+            self.plan.going.append(step)
+            return
+        is_pinned = step in self._protected or (step.is_best and policy.best_keeps_optimizer)
+        if step.has_optimizer and step.is_finished and not (is_pinned or step.is_link):
+            need = self._why_needed(step, staying, policy.keep_optimizer, of_optimizer=True)
+            if need is None:
+                self.plan.losing_optimizer.append(step)
+                staying.append(step)
+                return
+            reason = reason or need
+        self.plan.reasons[step] = reason
+        staying.append(step)
+
+    def _pin(self, step: Step) -> str | None:
+        every = self._policy.keep_every
+        if step.is_best:
+            return "it is the best"
+        if step.is_linked_to:
+            return "a symlink leads to it"
+        if step in self._protected:
+            return "it is protected"
+        if every and step.is_finished and step.number is not None and step.number % every == 0:
+            return f"it is a multiple of {every:,}"
+        return None
+
+    def _why_needed(
+        self, step: Step, staying: list[Step], count: int | None, *, of_optimizer: bool
+    ) -> str | None:
+        """None if `count` later steps stay, and one that is sound can take its place."""
+        if count is None:
+            return ""
+        if reason := self._why_among_newest(step, staying, count, of_optimizer):
+            return reason
+        if (successor := self._successor(step, staying)) is not None:
+            self.plan.relied_on.add(successor)
+        elif step.check() or not step.is_finished:
+            return f"no later step {'can be resumed' if step.has_optimizer else 'is sound'}"
+        # Reading may have shown that some of those do not count.
+        return self._why_among_newest(step, staying, max(count, 1), of_optimizer)
+
+    def _why_among_newest(
+        self, step: Step, staying: list[Step], count: int, of_optimizer: bool
+    ) -> str | None:
+        counted = (s for s in staying if s.is_finished and (s.has_optimizer or not of_optimizer))
+        if len([*islice((s for s in counted if s.supersedes(step)), count)]) == count:
+            return None
+        if any(each.is_finished and not each.supersedes(step) for each in staying):
+            return "its name and its contents disagree with those of a later step"
+        return "it is among the newest" if step.is_finished else "it is newer than those that stay"
+
+    def _successor(self, step: Step, staying: list[Step]) -> Step | None:
+        def is_enough(later: Step) -> bool:
+            keeps_optimizer = later.has_optimizer and later not in self.plan.losing_optimizer
+            return keeps_optimizer or not step.has_optimizer
+
+        # Twice, since only the check tells an optimizer's file from what a shrink has left of one.
+        fit = (later for later in staying if is_enough(later) and later.supersedes(step))
+        return next((later for later in fit if later.check() and is_enough(later)), None)
