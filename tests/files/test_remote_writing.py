@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import tensorkeep as tk
 from tensorkeep.files import places
-from tensorkeep.remote.s3 import Upload, part_size, parts_in_flight
+from tensorkeep.remote.s3 import MultipartUpload, part_size, parts_in_flight
 from tests.servers import Reply
 from tests.support import assert_same, needs_linux, run_python, stock_loads
 
@@ -90,13 +90,13 @@ def test_parts_of_an_unknown_total_are_equal_up_to_the_last_that_s3_takes(monkey
 
     monkeypatch.setattr("tensorkeep.remote.s3._PART", 1)
     monkeypatch.setattr("_thread.start_new_thread", Mock(side_effect=RuntimeError))  # as at exit
-    sizes, sink = [], Upload("a.pt", request, nullcontext, 3)
+    sizes, sink = [], MultipartUpload("a.pt", request, nullcontext, 3)
     sink.write(memoryview(bytes(29_999)))
     sink.send_parts()
     sink.commit({})
     assert sizes == [0, *[3] * 9_999, 2, 0]
     with pytest.raises(OSError, match="Raise default_block_size"):
-        Upload("a.pt", request, nullcontext, 3).write(memoryview(bytes(30_001)))
+        MultipartUpload("a.pt", request, nullcontext, 3).write(memoryview(bytes(30_001)))
 
 
 def test_four_parts_of_200_gib_are_in_flight_at_once():
@@ -105,7 +105,10 @@ def test_four_parts_of_200_gib_are_in_flight_at_once():
             meeting.wait()
         return {"UploadId": "id", "ETag": "tag"}
 
-    meeting, sink = threading.Barrier(4, timeout=60), Upload("a.pt", request, nullcontext, 0)
+    meeting, sink = (
+        threading.Barrier(4, timeout=60),
+        MultipartUpload("a.pt", request, nullcontext, 0),
+    )
     sink.expect(200 * GIB)
     sink.skip(4 * part_size(200 * GIB))
     sink.send_parts()

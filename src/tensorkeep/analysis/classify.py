@@ -105,7 +105,7 @@ def _with_verdicts(found: list[Used], flat_states: list[str]) -> list[Used]:
 
 
 def _with_data_arrays(found: list[Used]) -> list[Used]:
-    """Where such arrays are all there is, they are what the file is for, and count as weights."""
+    """Marks arrays that are data. In a file of arrays alone, they count as weights."""
     of_models, weights = ArrayWeights(), [each.visit for each in found if each.use == "weight"]
     data = {id(visit) for visit in weights if is_array(visit.value) and visit not in of_models}
     if len(data) in (0, len(weights)):
@@ -140,7 +140,7 @@ def _branch(visit: Visit, outer: tuple[Use, Visit] | None) -> tuple[Use, Visit] 
 
 
 def _by_name(visit: Visit, outer: tuple[Use, Visit] | None) -> tuple[Use, Visit] | None:
-    """A name can make tensors uncertain, which only spares them. A model is one under any name."""
+    """An optimizer's name makes a branch uncertain, and so kept, unless it holds a model."""
     name, is_uncertain = visit.child.name or "", outer is not None and outer[0] == "uncertain"
     if suggests_master_weights(name) and not is_tensor(visit.value):
         return outer or ("uncertain", visit)
@@ -174,7 +174,7 @@ def _outermost(visit: Visit) -> Visit:
 
 
 def _are_constants(visit: Visit) -> bool:
-    """Of a TorchScript module's code, which is where freezing puts the weights."""
+    """Whether these are a TorchScript module's constants, where freezing puts weights."""
     holder = visit.parent.value if visit.parent else None
     is_scripted = type(holder) is Call and holder.name.startswith("__torch__")
     return is_scripted and visit.child.name == "CONSTANTS"
@@ -217,7 +217,7 @@ def _is_of_layer(key: Node, value: Node) -> bool:
 
 
 def _is_in_model(visit: Visit) -> bool:
-    """Only through plain containers: what an object under such a name holds is its own affair."""
+    """Whether only dicts, lists and tuples lie between it and a key that names a model."""
     branch = visit.parent
     while branch and visit.depth - branch.depth <= _DEEPEST_LAYER:
         if not isinstance(branch.value, dict | list | tuple):

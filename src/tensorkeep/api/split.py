@@ -57,7 +57,7 @@ def join(
     entry count, so it may have come back in another dtype or as a slice of a larger buffer.
     """
     trust, source = Trust(weights_only, allow), MemorySource(payload, _NAME)
-    entries = _Entries(list(tensors), source.origin)
+    entries = _TableMatcher(list(tensors), source.origin)
     with about(_NAME), collector_paused():
         reading = Reading(Budget(source.size))
         tree, _ = read_pickle(source.read(0, source.size), reading, entries.declare)
@@ -109,19 +109,19 @@ def _unpack(payload: bytes, tensors: list[torch.Tensor]) -> Any:
     return join(payload, tensors, weights_only=False)
 
 
-class _Declared(Storage):
+class _TableStorage(Storage):
     """Its bytes are in the table that came with the payload."""
 
     __slots__ = ("origin",)
     origin: Origin
 
 
-class _Entries:
+class _TableMatcher:
     """Matches the storages that a payload declares with the tensors that came with it."""
 
     def __init__(self, tensors: list[torch.Tensor], origin: Origin) -> None:
         self._tensors, self._origin = tensors, origin
-        self._declared: dict[str, _Declared] = {}
+        self._declared: dict[str, _TableStorage] = {}
 
     def declare(self, identity: Any) -> Storage:
         tag, storage_class, key, _, count = expect(identity, tuple, "a storage's id")
@@ -129,7 +129,7 @@ class _Entries:
             raise TypeError("a persistent id does not describe a storage")
         dtype = storage_dtype(storage_class)
         nbytes = expect(count, int, "a storage's size") * (dtype.itemsize if dtype else 1)
-        storage = self._declared.setdefault(key, _Declared(nbytes, "cpu", dtype))
+        storage = self._declared.setdefault(key, _TableStorage(nbytes, "cpu", dtype))
         storage.origin = self._origin
         if (storage.nbytes, storage.dtype) != (nbytes, dtype):
             raise ValueError(f"the storage {key:.80} is declared in two ways")

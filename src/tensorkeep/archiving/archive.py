@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorkeep.archiving.coder import Coder, series_of, step_order
-from tensorkeep.archiving.decoding import Comparison, checksum_of, compare
+from tensorkeep.archiving.decoding import ReadBack, checksum_of, compare
 from tensorkeep.archiving.originals import (
     CHANGED_SINCE,
     GrowingFile,
@@ -21,7 +21,7 @@ from tensorkeep.archiving.staging import Staging
 from tensorkeep.archiving.streams import WORTH_OPENING, TensorFinder, divide
 from tensorkeep.archiving.tka.archive import TkaArchive, healed_text
 from tensorkeep.archiving.tka.chunks import FileMap
-from tensorkeep.archiving.tka.contents import Contents, Item, Writer, backup_name, is_archive
+from tensorkeep.archiving.tka.contents import ArchiveWriter, Contents, Item, backup_name, is_archive
 from tensorkeep.core.progress import Meter, Progress, reporting
 from tensorkeep.core.report import (
     Line,
@@ -126,7 +126,7 @@ def archive(
         meter = Meter(2 * sum(sizes), "Archiving")  # each is coded and read back
         additions = Additions.of(originals, old, force, meter)
         if old and not (additions.to_code or additions.to_list or remove or old.frames.healed):
-            stored = _Stored(old.items, old.source.size, [], set())
+            stored = _StoredFiles(old.items, old.source.size, [], set())
         else:
             with staging.writing(originals.widest_mode(staging.path), confirm=remove) as file:
                 stored = _store(file, originals, additions, old, meter)
@@ -150,7 +150,7 @@ def archive(
     )
 
 
-class _Stored(NamedTuple):
+class _StoredFiles(NamedTuple):
     items: dict[str, Item]
     size: int
     changed: list[str]  # while they were read, and so left out
@@ -173,8 +173,8 @@ def _store(
     additions: Additions,
     old: Contents | None,
     meter: Meter,
-) -> _Stored:
-    writer = Writer(file, file, old)
+) -> _StoredFiles:
+    writer = ArchiveWriter(file, file, old)
     writer.record([*additions.to_list, *(each.item for each in additions.to_code)])
     with Pipeline() as pipeline:
         coder, finder = Coder(writer, file, pipeline, meter), TensorFinder(originals.reading)
@@ -189,7 +189,7 @@ def _store(
         raise _unsound("the disk gives back other bytes than were written")
     names = {each.item.name for each in additions.to_code}.difference(changed)
     equal = _read_back(file, writer.items, names, originals, meter)
-    return _Stored(writer.items, file.size, changed, equal)
+    return _StoredFiles(writer.items, file.size, changed, equal)
 
 
 def _read_back(
@@ -215,7 +215,7 @@ def _unsound(fault: str) -> UnsavableError:
 
 
 def _remove(
-    originals: Originals, additions: Additions, stored: _Stored
+    originals: Originals, additions: Additions, stored: _StoredFiles
 ) -> tuple[list[str], dict[str, str]]:
     """The files that were removed, and those that were kept, with the reasons."""
     proven = stored.equal.union(additions.present)
@@ -247,7 +247,7 @@ class Additions:
     def of(cls, originals: Originals, old: Contents | None, force: bool, meter: Meter) -> Additions:
         """With `force`, a file that has changed replaces its earlier version."""
         additions, items = cls(), old.items if old else {}
-        found = Comparison(set(), {})
+        found = ReadBack(set(), {})
         if old:
             old.check_expansion(old.items.values())
             found = compare(old, _comparable(originals, old), originals, meter)
@@ -284,7 +284,7 @@ def _comparable(originals: Originals, old: Contents) -> list[Item]:
     return [a for a, b in pairs if a and a.is_file and b.is_file and a.size <= b.size]
 
 
-def _is_spare(before: Item, now: Item, found: Comparison) -> bool:
+def _is_spare(before: Item, now: Item, found: ReadBack) -> bool:
     """Whether the new version holds all of the old, as a log does, or mends a damaged copy."""
     if before.name in found.damaged:
         return (before.size, before.mtime_ns) == (now.size, now.mtime_ns)

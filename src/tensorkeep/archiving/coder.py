@@ -16,7 +16,7 @@ from tensorkeep.archiving.decoding import CopyingReader, Recent, same_bytes
 from tensorkeep.archiving.originals import ChangedError, MappedOriginal, Original
 from tensorkeep.archiving.streams import TensorFinder, ValueStream, divide
 from tensorkeep.archiving.tka.chunks import DEEPEST, ChunkRef, FileMap, Link, pack_chunk
-from tensorkeep.archiving.tka.contents import Item, Writer
+from tensorkeep.archiving.tka.contents import ArchiveWriter, Item
 from tensorkeep.archiving.tka.frames import FrameKind
 from tensorkeep.archiving.tka.parity import FrameReader
 from tensorkeep.core.progress import Meter
@@ -104,7 +104,7 @@ class Neighbours:
         return earlier[0] if earlier else None
 
     def _master_of(self, stream: ValueStream) -> ValueStream | None:
-        """A cast keeps each sign, whatever the two are called."""
+        """The wider floats that it may be a cast of. They are found by their equal signs."""
         if not stream.dtype or stream.dtype.kind != "float":
             return None
         signs, wider = _signs(stream), [width for width in WIDTHS if width > stream.dtype.word]
@@ -131,7 +131,7 @@ def _distance(a: ValueStream, b: ValueStream) -> float:
 
 
 @dataclass(eq=False)
-class _File(MappedOriginal):
+class _CodedFile(MappedOriginal):
     has_changed: bool = False
 
 
@@ -142,7 +142,9 @@ class _Coded(NamedTuple):
 
 
 class Coder:
-    def __init__(self, writer: Writer, written: Source, pipeline: Pipeline, meter: Meter) -> None:
+    def __init__(
+        self, writer: ArchiveWriter, written: Source, pipeline: Pipeline, meter: Meter
+    ) -> None:
         """`written` reads what `writer` writes."""
         self.changed: list[str] = []  # while they were read, and so left out
         self.neighbours = Neighbours()
@@ -151,7 +153,7 @@ class Coder:
         self._by_content: Recent[ChunkRef] = Recent(60_000)
 
     def know(self, file_map: FileMap) -> None:
-        """Hear of chunks that the archive has already."""
+        """Note the chunks of an archived file, so that equal ones are not stored again."""
         for ref in map(file_map.ref, range(len(file_map.chunks))):
             self._by_content.put(_content_key(ref.size, ref.crc), ref)
 
@@ -167,12 +169,12 @@ class Coder:
         except ChangedError:
             self.changed.append(name)
             return
-        file = _File(original, file_map)
+        file = _CodedFile(original, file_map)
         for stream, relatives in zip(streams, self.neighbours.take(name, streams), strict=True):
             self._add_stream(file, stream, relatives)
         self._pipeline.after_those(partial(self._finish, file))
 
-    def _add_stream(self, file: _File, stream: ValueStream, relatives: Relatives) -> None:
+    def _add_stream(self, file: _CodedFile, stream: ValueStream, relatives: Relatives) -> None:
         for index, chunk in enumerate(stream.chunks):
             for relative in relatives:
                 if relative and index < len(relative.chunks):
@@ -181,7 +183,7 @@ class Coder:
             self._pipeline.submit(job, partial(self._store, file, chunk))
 
     def _code(
-        self, file: _File, stream: ValueStream, index: int, relatives: Relatives
+        self, file: _CodedFile, stream: ValueStream, index: int, relatives: Relatives
     ) -> _Coded | None:
         try:
             data = file.read_chunk(stream.chunks[index])
@@ -246,7 +248,7 @@ class Coder:
             return None
         return encoder.Base(self.chunks.read(ref), stream.dtype), Link(ref, link.depth + 1, fork)
 
-    def _store(self, file: _File, chunk: int, coded: _Coded | None) -> None:
+    def _store(self, file: _CodedFile, chunk: int, coded: _Coded | None) -> None:
         self._meter.advance(file.map.ref(chunk).size)
         if coded is None:
             file.has_changed = True
@@ -263,7 +265,7 @@ class Coder:
         self._by_content.put(_content_key(size, crc), ref)
         return ref
 
-    def _finish(self, file: _File) -> None:
+    def _finish(self, file: _CodedFile) -> None:
         if file.has_changed:
             self.changed.append(file.original.item.name)
         else:

@@ -142,16 +142,14 @@ def _same(item: Item, outcome: CorruptError | None) -> _Result:
     return item, outcome
 
 
-class Comparison(NamedTuple):
+class ReadBack(NamedTuple):
     equal: set[str]  # the original is the archived file, or begins with it
     damaged: dict[str, str]  # why the archived file cannot be decoded
 
 
-def compare(
-    contents: Contents, items: list[Item], originals: Originals, meter: Meter
-) -> Comparison:
+def compare(contents: Contents, items: list[Item], originals: Originals, meter: Meter) -> ReadBack:
     """No item may be larger than its original."""
-    found, decoder = Comparison(set(), {}), Decoder(contents, meter, by_position=False)
+    found, decoder = ReadBack(set(), {}), Decoder(contents, meter, by_position=False)
     with closing(decoder.files(items)) as files:
         for item, decoded in files:
             try:

@@ -36,14 +36,14 @@ class _Sampling(NamedTuple):
         return cls(windows, min(max(values // windows, 256), 2048))
 
 
-class Candidate(NamedTuple):
+class FolderFile(NamedTuple):
     path: str  # from the top of the folder
     size: int
     modified: float | None
     is_folder: bool
 
 
-class _Values(NamedTuple):
+class _TypedStorage(NamedTuple):
     storage: Storage
     dtype: DType
 
@@ -57,11 +57,11 @@ class _Values(NamedTuple):
         return encoder.Base(data, self.dtype)
 
 
-def estimate_archived(top: Folder, checkpoints: Sequence[Candidate]) -> int:
+def estimate_archived(top: Folder, checkpoints: Sequence[FolderFile]) -> int:
     """Their size in an archive. The cost of this does not grow with their number or their size."""
-    first: list[list[Candidate]] = []  # each with its neighbours after it
-    later: list[list[Candidate]] = []
-    newest: dict[str, Candidate] = {}
+    first: list[list[FolderFile]] = []  # each with its neighbours after it
+    later: list[list[FolderFile]] = []
+    newest: dict[str, FolderFile] = {}
     for each in sorted(checkpoints, key=_order):
         series = series_of(each.path)
         earlier = [newest[pattern] for pattern in series if pattern in newest]
@@ -72,12 +72,12 @@ def estimate_archived(top: Folder, checkpoints: Sequence[Candidate]) -> int:
     return round(sum(_estimate(top, group, sampling) for group in (first, later) if group))
 
 
-def _order(each: Candidate) -> list[tuple[Any, ...]]:
+def _order(each: FolderFile) -> list[tuple[Any, ...]]:
     name = f"{each.path}/" if each.is_folder else each.path
     return step_order(Item(name, 0, round((each.modified or 0) * 1e9), each.size))
 
 
-def _estimate(top: Folder, group: list[list[Candidate]], sampling: _Sampling) -> float:
+def _estimate(top: Folder, group: list[list[FolderFile]], sampling: _Sampling) -> float:
     sizes = [files[0].size for files in group]
     picks = Counter(index for index, _ in _spread(sizes, _FILES))
     windows, values = sampling
@@ -88,7 +88,7 @@ def _estimate(top: Folder, group: list[list[Candidate]], sampling: _Sampling) ->
     return sum(sizes) * sum(shares) / _FILES
 
 
-def _share(top: Folder, files: list[Candidate], sampling: _Sampling) -> float:
+def _share(top: Folder, files: list[FolderFile], sampling: _Sampling) -> float:
     """Of the first file, given its neighbours. What cannot be read is taken not to shrink."""
     with suppress(TensorkeepError, OSError), ExitStack() as stack:
         places = (top.child(f.path or ".") if f.is_folder else top.open(f.path) for f in files)
@@ -108,7 +108,9 @@ def _share(top: Folder, files: list[Candidate], sampling: _Sampling) -> float:
     return 1.0
 
 
-def _window_share(values: _Values, offset: int, count: int, bases: list[_Values]) -> float:
+def _window_share(
+    values: _TypedStorage, offset: int, count: int, bases: list[_TypedStorage]
+) -> float:
     count = min(count, values.length)
     first = min(offset // values.dtype.word, values.length - count)
     data = values.window(first, count).data
@@ -116,9 +118,9 @@ def _window_share(values: _Values, offset: int, count: int, bases: list[_Values]
     return min(encoder.estimate(data, values.dtype, base) for base in [None, *windows]) / len(data)
 
 
-def _possible_masters(name: str, tensors: dict[str, _Values]) -> list[_Values]:
-    """Wider tensors that it may be a cast of, since they come in the same order as its own kind."""
-    values, by_dtype = tensors[name], dict[DType, list[_Values]]()
+def _possible_masters(name: str, tensors: dict[str, _TypedStorage]) -> list[_TypedStorage]:
+    """Wider tensors that it may be a cast of, going by their order in the file."""
+    values, by_dtype = tensors[name], dict[DType, list[_TypedStorage]]()
     for other in tensors.values():
         if other.length == values.length:
             by_dtype.setdefault(other.dtype, []).append(other)
@@ -127,10 +129,10 @@ def _possible_masters(name: str, tensors: dict[str, _Values]) -> list[_Values]:
     return [group[rank] for group in wider if rank < len(group)]
 
 
-def _tensors(document: Document) -> dict[str, _Values]:
+def _tensors(document: Document) -> dict[str, _TypedStorage]:
     paths = paths_by_storage(document.tree)
     return {
-        paths[storage][0]: _Values(storage, views[0].dtype)
+        paths[storage][0]: _TypedStorage(storage, views[0].dtype)
         for storage, views in document.table.by_storage().items()
         if views and storage in paths and not views[0].is_meta and views[0].nbytes
     }

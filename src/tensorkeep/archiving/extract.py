@@ -222,7 +222,7 @@ class _LocalFolder(TargetFolder):
     def write(self, item: Item, pieces: Iterable[memoryview]) -> None:
         self._clear_place(item)
         super().write(item, pieces)
-        self._describe(item)
+        self._set_time_and_mode(item)
 
     def copy_of(self, item: Item, file_map: FileMap) -> Copy:
         return _Extracted(self._place(item), file_map)
@@ -239,9 +239,9 @@ class _LocalFolder(TargetFolder):
                     raise
                 left_out.append(item.name)
             else:
-                self._describe(item)
+                self._set_time_and_mode(item)
         for item in sorted((item for item in items if item.is_folder), reverse=True):
-            self._describe(item)
+            self._set_time_and_mode(item)
         return left_out
 
     def _check(self, item: Item) -> None:
@@ -284,8 +284,8 @@ class _LocalFolder(TargetFolder):
                     system.change_mode(sink.fd, 0o600)
             yield sink
 
-    def _describe(self, item: Item) -> None:
-        """A file does not get to run as whoever extracts it."""
+    def _set_time_and_mode(self, item: Item) -> None:
+        """Setuid and setgid are dropped, or the file would run as whoever extracts it."""
         place = self._place(item)
         with _where_supported():
             system.change_time(place, item.mtime_ns)

@@ -27,7 +27,7 @@ from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.opening import open_content
 from tensorkeep.interop.compression import codec_of
 from tensorkeep.sharded.dcp_index import METADATA, Extent, Sharded, read_index
-from tensorkeep.values.coding.encoder import Layout
+from tensorkeep.values.coding.encoder import ChunkLayout
 
 WORTH_OPENING = 16 << 10  # bytes of a file
 # Reading a file's structure takes memory, so a file with more than this is kept as bytes.
@@ -163,9 +163,9 @@ class ValueStream:
     map: FileMap
     probe: bytes = b""  # a few of its values, by which to find a stream that resembles it
 
-    def layout(self, index: int) -> Layout:
+    def layout(self, index: int) -> ChunkLayout:
         phase = index * CHUNK_VALUES % self.columns if self.columns else 0
-        return Layout(self.dtype, self.columns, phase)
+        return ChunkLayout(self.dtype, self.columns, phase)
 
     def written(self, index: int) -> ChunkRef | None:
         """Its chunk at `index`, once that is in the archive."""

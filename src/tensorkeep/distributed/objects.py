@@ -149,7 +149,7 @@ class _Wire:
         return torch.tensor(sizes, dtype=torch.int64, device=self.control)
 
 
-class _Staging:
+class _Relay:
     """Moves flat byte tensors that the group cannot carry, in pieces that both ends cut alike."""
 
     def __init__(self, wire: _Wire, move: _Move, size: int) -> None:
@@ -198,7 +198,7 @@ def _send(obj: object, wire: _Wire, move: _Move) -> None:
         flat = [tensor.view(torch.uint8) for tensor in tensors if len(tensor)]
         carried = [tensor for tensor in flat if wire.carries(tensor.device.type)]
         staged = [tensor for tensor in flat if not wire.carries(tensor.device.type)]
-        staging = _Staging(wire, move, max(len(text), sum(map(len, staged))))
+        staging = _Relay(wire, move, max(len(text), sum(map(len, staged))))
     except Exception:
         _move_all(move, [wire.header((-1, -1))])  # or the receivers would wait until they time out
         raise
@@ -236,7 +236,7 @@ def _receive(
     if wire.carries("cpu"):
         _move_all(move, [text])
     else:
-        _Staging(wire, move, len(text)).receive([text])
+        _Relay(wire, move, len(text)).receive([text])
     data = text.numpy().tobytes()
     entries = json.loads(data[:described])
     tensors = []
@@ -247,12 +247,12 @@ def _receive(
         tensors.append(torch.empty(size, dtype=torch.uint8, device=kind if is_carried else "cpu"))
         (carried if is_carried else staged).append(tensors[-1])
     _move_all(move, filter(len, carried))
-    _Staging(wire, move, sum(map(len, staged))).receive(staged)
+    _Relay(wire, move, sum(map(len, staged))).receive(staged)
     placed = [t.to(device or kind) for t, (_, kind) in zip(tensors, entries, strict=True)]
     return data[described:], placed
 
 
 def _move_all(move: _Move, tensors: Iterable[torch.Tensor]) -> None:
-    """All are under way before the first is awaited, so many small ones cost one round trip."""
+    """Start all transfers before waiting for any, so that small ones share a round trip."""
     for transfer in [move(tensor) for tensor in tensors]:
         transfer.wait()

@@ -184,7 +184,7 @@ class Reader(FolderStorage, StorageReader):
         return existing_folder(self._path)
 
     def _check_coverage(self, plan: LoadPlan, planner: AnyPlanner) -> None:
-        """A plan asks for no part that is missing, and would leave it as it is."""
+        """Refuse a tensor with a missing shard, which a load would leave unchanged."""
         names = {item.storage_index.fqn for item in plan.items}
         for name in names.union(getattr(planner, "state_dict", ())):
             entry = self._index.entries.get(name)

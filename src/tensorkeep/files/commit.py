@@ -43,7 +43,7 @@ def temporary_for(path: str, stem: str) -> Temporary | None:
     """A file that `commit` can put in the place of `path`, if that can be replaced at all."""
     with _blaming(path):
         old, target = _stat(path), os.path.realpath(path)
-        if old and (_is_awaited(old) or not _is_replaceable(path, target, old)):
+        if old and (_is_empty_and_open(old) or not _is_replaceable(path, target, old)):
             return None
         _require_writable(path, target, old)
         return _temporary_beside(target, access.first_mode([target] if old else []), stem)
@@ -167,7 +167,7 @@ def _writer(path: str, terms: Terms) -> AbstractContextManager[Sink]:
     if old and not _is_replaceable(path, target, old):
         return _streaming(path)
     _require_expected(target, terms, path)
-    if old and _is_awaited(old):
+    if old and _is_empty_and_open(old):
         return _filling(path, durable=bool(terms.durable))
     _require_writable(path, target, old)
     durable = old is not None if terms.durable is None else terms.durable
@@ -289,8 +289,8 @@ def _is_write_protected(target: str) -> bool:
     return not os.access(target, os.W_OK, effective_ids=effective) and os.path.exists(target)
 
 
-def _is_awaited(old: os.stat_result) -> bool:
-    """Empty and open in this process, as a NamedTemporaryFile is, which a rename would bypass."""
+def _is_empty_and_open(old: os.stat_result) -> bool:
+    """Whether it is empty and open here, as a NamedTemporaryFile is. That is not renamed over."""
     return stat.S_ISREG(old.st_mode) and not old.st_size and system.is_open_here(old)
 
 

@@ -29,7 +29,7 @@ class PathChooser:
         self._next_trial_at, self._wait = size, FIRST_WAIT  # in bytes left
 
     def observe(self, was_direct: bool, size: int, seconds: float) -> None:
-        """Hear of one write, which may have been queued before the latest choice."""
+        """Record how long a write took. It may have been queued before the latest choice."""
         self._left -= size
         if was_direct != self.is_direct:
             return

@@ -48,7 +48,7 @@ class Prefaulter:
         self._is_slow = False
 
     def expect(self, memory: memoryview) -> None:
-        """Hear of memory whose pieces will be asked for."""
+        """Note memory whose pages `prefault` will be asked for."""
         if len(memory) >= _HUGE_PAGE:
             self._large.append(memory)
 

@@ -20,7 +20,7 @@ class Sink:
     block: int | None = None  # set for as long as it wants writes of this size, page-aligned
 
     def expect(self, size: int) -> None:
-        """Hear how many bytes will come."""
+        """Note how many bytes will be written."""
 
     def write(self, data: memoryview) -> None:
         """Take all of `data`, whose memory is reused afterwards."""

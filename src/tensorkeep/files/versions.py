@@ -89,13 +89,13 @@ class OpenVersion:
             part, crc = self._summed
             is_same = now.st_size == seen.st_size and _checksum(fd, part) == crc
         else:
-            is_same = is_as_written and self._was_relinked_or_given_away(now)
+            is_same = is_as_written and self._has_new_links_or_owner(now)
         if not is_same:
             raise changed()
         self._seen = now
 
-    def _was_relinked_or_given_away(self, now: os.stat_result) -> bool:
-        """These change an inode's time without a write."""
+    def _has_new_links_or_owner(self, now: os.stat_result) -> bool:
+        """Whether its links, mode or owner changed, which sets ctime without a write."""
         facts = ("st_nlink", "st_mode", "st_uid", "st_gid")
         if any(getattr(now, fact) != getattr(self._seen, fact) for fact in facts):
             return True

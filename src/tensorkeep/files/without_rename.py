@@ -164,10 +164,10 @@ def _rename_in_two_steps(temporary: Temporary, target: str) -> bool:
         return try_rename(temporary, target)
     finally:
         if os.path.exists(aside):
-            _settle(aside, target)
+            _remove_or_restore(aside, target)
 
 
-def _settle(aside: str, target: str) -> None:
+def _remove_or_restore(aside: str, target: str) -> None:
     """Remove the old file if a new one is in its place, and otherwise put it back."""
     try:
         if os.path.exists(target):

@@ -65,7 +65,7 @@ def open_held(document: Document, depth: int = 1) -> Held:
 
 
 def _holders(tree: Node) -> list[Node]:
-    """Not the tuples that make an object, where bytes are the data of an array or the like."""
+    """The containers that hold bytes. An object's arguments and state do not count."""
     found = list(nodes(tree))
     makings = (part for node in found if type(node) is Call for part in (node.args, node.state))
     skipped = {id(part) for part in makings if type(part) is tuple}

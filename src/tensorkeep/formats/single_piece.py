@@ -43,7 +43,7 @@ def piece_note(document: Document) -> str | None:
 
 
 def warn_of_piece(document: Document) -> None:
-    """In a distributed job, a rank that reads one piece means to."""
+    """Warn that it is one rank's piece, except in a distributed job, which expects that."""
     if not document.piece_note:
         return
     distributed = sys.modules.get("torch.distributed")
@@ -119,7 +119,7 @@ def _is_zero_model(tree: Node) -> TypeGuard[dict[Any, Node]]:
 
 
 def _has_empty_parameters(tree: dict[Any, Node]) -> bool:
-    """An empty buffer tells nothing, since a model may have one in any stage."""
+    """Buffers do not count, since a model may have an empty one in any ZeRO stage."""
     module, groups = _attributes(tree["module"]), tree["param_shapes"]
     groups = groups if type(groups) is list else [groups]
     names = (name for group in groups for name in _attributes(group))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tensorkeep.core import limits
 from tensorkeep.core.progress import Meter
 from tensorkeep.core.tensors.dtypes import DTYPES, UINT8
-from tensorkeep.core.tensors.sparse import Reader, add_entries, index_fault
+from tensorkeep.core.tensors.sparse import PartReader, add_entries, index_fault
 from tensorkeep.core.tensors.storage import (
     MemoryStorage,
     MetaStorage,
@@ -141,6 +141,6 @@ def _hashable(key: Any) -> Any:
     return key.view(_Key) if type(key) is np.ndarray else key
 
 
-def _reader(array: Array) -> Reader:
+def _reader(array: Array) -> PartReader:
     flat = array.reshape(-1)
     return lambda start, stop: flat[start:stop]

@@ -87,7 +87,7 @@ class Columns:
         return has_all
 
     def _add_maker(self, opcode: bytes, keys: list[Any]) -> bool:
-        """False if any of the containers comes twice, here or anywhere before."""
+        """Add a column of new containers. False if one is shared, and so needs a memo slot."""
         expected = len(self._keys) + len(keys)
         self._keys.update(keys)
         self.made[len(self.pieces)] = keys

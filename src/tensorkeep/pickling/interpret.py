@@ -202,7 +202,7 @@ class Python2Strings:
         return text
 
     def kept_apart(self, entries: list[Any]) -> list[Any]:
-        """Two spellings of one letter were two keys, as in a vocabulary of bytes."""
+        """The entries, with distinct keys for different bytes that decode to the same text."""
         return [(self._as_key(key), value) for key, value in entries] if self._raw else entries
 
     def _as_key(self, key: Node) -> Node:

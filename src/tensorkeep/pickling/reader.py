@@ -349,9 +349,6 @@ class _Reader(Scanner):
     def _instantiate(self, callee: Node, args: list[Node]) -> None:
         self._stack.append(self._interpreter.call(callee, "call" if args else "new", tuple(args)))
 
-    def _top_is_a_call(self) -> bool:
-        return bool(self._stack) and type(self._stack[-1]) is Call
-
     def _add_late_entries(self, target: dict[Node, Node], entries: list[Any]) -> None:
         if len(self._stack) > 1 and type(self._stack[-2]) is Call:
             late = expect_dict(self._containers.make(dict, entries))

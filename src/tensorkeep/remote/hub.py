@@ -86,7 +86,7 @@ class HubStore(Store):
         return web
 
     def _forget_listings(self) -> None:
-        """The library forgets all folders above a path.
+        """The Hub's library drops the listings of all folders above a path itself.
 
         Given a repository itself, it would also ask again whether that exists. A repository's
         parent, which is its owner, it refuses.

@@ -37,7 +37,9 @@ class S3Store(Store):
     def _write(self, old: Info | None, expected: Version | None) -> Iterator[Sink]:
         if not self.fs.split_path(self.path)[1]:
             raise self._not_a_file()
-        upload = Upload(self.name, self._request, self.accessing, self.fs.default_block_size)
+        upload = MultipartUpload(
+            self.name, self._request, self.accessing, self.fs.default_block_size
+        )
         try:
             yield upload
             upload.send_parts()
@@ -138,7 +140,7 @@ def parts_in_flight(size: int) -> int:
     return min(max(_BYTES_IN_FLIGHT // size, 2), _MOST_IN_FLIGHT)
 
 
-class Upload(Sink):
+class MultipartUpload(Sink):
     """Streams a new object, several parts at once. Nothing shows until the last request."""
 
     def __init__(

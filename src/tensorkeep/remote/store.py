@@ -179,7 +179,7 @@ class Store:
             disk_cache.forget(urls.split_caches(self.url)[1], self.path)
 
     def _forget_listings(self) -> None:
-        """fsspec would answer from old listings for ever."""
+        """Drop fsspec's cached listings, which it would otherwise serve for ever."""
         self.fs.invalidate_cache(self.path)
         self.fs.invalidate_cache(self.fs._parent(self.path))
 

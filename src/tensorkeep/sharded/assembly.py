@@ -81,7 +81,7 @@ def _weigh_the_same(shape: Shape, chunks: Collection[Chunk]) -> bool:
     return sum(map(volume, chunks)) == volume(whole_chunk(shape))
 
 
-class Shard(NamedTuple):
+class SavedShard(NamedTuple):
     chunk: Chunk
     file: str  # for messages
     load: Callable[[], Tensor]  # gives the elements of the chunk, and is called at first use
@@ -92,7 +92,9 @@ class AssembledStorage(Storage):
 
     __slots__ = ("_origin", "_reaches", "_shards", "_starts", "shape")
 
-    def __init__(self, dtype: DType, shape: Shape, shards: Iterable[Shard], origin: Origin) -> None:
+    def __init__(
+        self, dtype: DType, shape: Shape, shards: Iterable[SavedShard], origin: Origin
+    ) -> None:
         super().__init__(prod(shape) * dtype.itemsize, "cpu", dtype)
         self.shape, self._origin = shape, origin
         placed = (_PlacedShard(shard, dtype, shape) for shard in shards)
@@ -152,7 +154,7 @@ def shard_failure(chunk: Chunk, file: str, error: CorruptError) -> str:
 
 
 class _PlacedShard:
-    def __init__(self, shard: Shard, dtype: DType, shape: Shape) -> None:
+    def __init__(self, shard: SavedShard, dtype: DType, shape: Shape) -> None:
         chunk, size = shard.chunk, dtype.itemsize
         self.chunk, self.file, self._load, self._dtype = chunk, shard.file, shard.load, dtype
         strides = [stride * size for stride in row_major_strides(shape)]

@@ -27,7 +27,7 @@ from tensorkeep.pickling.reader import Reading
 from tensorkeep.sharded.assembly import (
     AssembledStorage,
     Chunk,
-    Shard,
+    SavedShard,
     coverage_fault,
     shard_failure,
 )
@@ -168,7 +168,7 @@ def _add_part(document: Document, name: str, part: Document) -> None:
 
 def assembled(tensor: Sharded, contents: DataFiles) -> Tensor:
     shards = (
-        Shard(chunk, extent.file, partial(_values, tensor, chunk, contents))
+        SavedShard(chunk, extent.file, partial(_values, tensor, chunk, contents))
         for chunk, extent in tensor.shards.items()
     )
     storage = AssembledStorage(tensor.dtype, tensor.shape, shards, contents.origin)

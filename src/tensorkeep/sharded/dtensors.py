@@ -282,7 +282,7 @@ def _rectangles(held: list[Indices]) -> Iterator[tuple[Chunk, Shape]]:
 
 
 def _share(indices: Indices, count: int, number: int) -> Indices:
-    """As `torch.chunk` cuts: into parts of one size, until nothing is left."""
+    """One rank's part, as `torch.chunk` cuts: all of one size, until nothing is left."""
     size = -(-sum(map(len, indices)) // count)
     start, stop, found = size * number, size * (number + 1), []
     for run in indices:

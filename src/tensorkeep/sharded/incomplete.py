@@ -26,7 +26,7 @@ _DEEPSPEED = "_states.pt"
 _NUMBER = re.compile(r"\d+")
 _MOST_READ = 32  # pickles of one folder
 
-_Series = dict[tuple[int, ...], str]  # names, by the numbers in their ranks
+_NamesByRank = dict[tuple[int, ...], str]  # names, by the numbers in their ranks
 
 
 def find_sets(folder: Folder, names: list[str]) -> list[list[str]]:
@@ -47,8 +47,8 @@ def require_each_rank(folder: Folder) -> None:
         raise CorruptError(cause, GATHER) from None
 
 
-def _incomplete(folder: Folder, names: list[str]) -> Iterator[tuple[_Series, str]]:
-    by_pattern: dict[str, _Series] = {}
+def _incomplete(folder: Folder, names: list[str]) -> Iterator[tuple[_NamesByRank, str]]:
+    by_pattern: dict[str, _NamesByRank] = {}
     for name in sorted(names):
         if (rank := _RANK.search(name)) and len(rank[0]) < 64:
             pattern = name[: rank.start()] + _NUMBER.sub("*", rank[0]) + name[rank.end() :]
@@ -70,15 +70,15 @@ def _incomplete(folder: Folder, names: list[str]) -> Iterator[tuple[_Series, str
             yield series, f"rank {'/'.join(map(str, gap))} of {pattern!r} is missing"
 
 
-def _gap(series: _Series, width: int) -> tuple[int, ...] | None:
-    """Ranks fill a grid from 0 on, whose last axis has at least `width`."""
+def _gap(series: _NamesByRank, width: int) -> tuple[int, ...] | None:
+    """The first missing rank, in a grid from 0 whose last axis has at least `width`."""
     *counts, last = (max(numbers) + 1 for numbers in zip(*series, strict=False))
     axes = (range(min(count, len(series) + 1)) for count in (*counts, max(last, width)))
     return next((rank for rank in product(*axes) if rank not in series), None)
 
 
 def _ranks_recorded(folder: Folder, name: str) -> int:
-    """How many saved their like, as the file says, or a file in the folder of that name."""
+    """The number of ranks that the file records, or a file in the folder of that name."""
     with suppress(OSError), folder.child(name) as inner:
         return max((_ranks_in(inner, each) for each in inner.names()[:_MOST_READ]), default=0)
     return _ranks_in(folder, name)

@@ -18,7 +18,13 @@ from tensorkeep.files.folders import Folder
 from tensorkeep.formats.catalog import Format
 from tensorkeep.formats.document import Document, ReadFile, ReadOptions, Unused, UnusedKind
 from tensorkeep.pickling.reader import Reading
-from tensorkeep.sharded.assembly import AssembledStorage, Chunk, Shard, coverage_fault, whole_chunk
+from tensorkeep.sharded.assembly import (
+    AssembledStorage,
+    Chunk,
+    SavedShard,
+    coverage_fault,
+    whole_chunk,
+)
 
 GATHER = "Gather the files of all ranks into this folder; each node may have kept its own"
 _MOST_NAMED = 8
@@ -91,7 +97,7 @@ class PieceSet:
         elif whole_chunk(shape) in parts and views[0].box == (0, (), views[0].storage.nbytes):
             storage = views[0].storage
         else:
-            shards = (Shard(chunk, part.file, part.load) for chunk, part in parts.items())
+            shards = (SavedShard(chunk, part.file, part.load) for chunk, part in parts.items())
             origin = next(iter(self.files.values())).sources[0].origin
             storage = AssembledStorage(dtype, shape, shards, origin)
         tensor = self._assembled[identity] = Tensor.contiguous(storage, dtype, shape)

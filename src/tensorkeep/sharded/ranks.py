@@ -99,7 +99,7 @@ def world_size_in(name: str) -> int | None:
 
 
 def job_size(piece: Document) -> int:
-    """The ranks that its sharded tensors tell of."""
+    """The number of ranks that its sharded tensors record."""
     with interpreting(piece.name):
         found = LocalParts(piece.reading.budget).ranks_within(piece.table)
         return max((len(job) for _, job in islice(found, 1)), default=0)
@@ -147,7 +147,7 @@ class Series:
 
     @property
     def preference(self) -> tuple[bool, bool]:
-        """Low for what is named as a model."""
+        """A sort key that puts files that are named as a model first."""
         return bool(_NOT_THE_MODEL.search(self.pattern)), "model" not in self.pattern.lower()
 
 
@@ -298,7 +298,7 @@ def _is_parameter(path: str, value: Node) -> bool:
 
 
 def _is_counter(path: str) -> bool:
-    """Only near the top does such a name speak for the whole run."""
+    """Whether it names the run's step. Deeper in the tree, the same names mean other things."""
     return path.count(".") <= 1 and path.rpartition(".")[2] in _COUNTERS
 
 

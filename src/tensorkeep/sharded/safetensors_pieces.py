@@ -47,7 +47,7 @@ def find_sets(folder: Folder, names: list[str]) -> list[list[str]]:
 
 
 def read_folder(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Document:
-    files = _Files(folder.names())
+    files = _RankFiles(folder.names())
     tensors: dict[str, dict[Chunk, Block]] = {}
     with PieceSet(folder, options, read_file) as pieces:
         for name in files.names:
@@ -62,7 +62,9 @@ def read_folder(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Do
         config = read_config(folder)
         pieces.refuse(_absent_file(files, tensors))
         pieces.refuse(_too_few_rows(config, tree) or lack_by_config(config, tree))
-        if not (any(map(_shows_its_end, tensors.values())) or any(_rows_by_config(config, tree))):
+        if not (
+            any(map(_has_short_last_shard, tensors.values())) or any(_rows_by_config(config, tree))
+        ):
             pieces.notes.append(
                 "Neither these files nor a config.json record whole shapes. If more ranks than "
                 f"{files.ranks} saved them, shards are missing and the tensors are cut short"
@@ -83,7 +85,7 @@ def _saved_offsets(piece: Document) -> dict[str, Shape]:
     return offsets
 
 
-class _Files:
+class _RankFiles:
     """Rank r writes the tensors of the model's file i into shard r + 1 of that file."""
 
     def __init__(self, names: list[str]) -> None:
@@ -103,7 +105,7 @@ class _Files:
         return f"shard-{rank + 1:05}-model-{index:05}-of-{self.count:05}.safetensors"
 
 
-def _whole(pieces: PieceSet, files: _Files, key: str, parts: dict[Chunk, Block]) -> Tensor:
+def _whole(pieces: PieceSet, files: _RankFiles, key: str, parts: dict[Chunk, Block]) -> Tensor:
     filled = {chunk: part for chunk, part in parts.items() if 0 not in chunk.sizes}
     first = next(iter(parts.values()))
     for file, values in parts.values():
@@ -126,8 +128,8 @@ def _whole(pieces: PieceSet, files: _Files, key: str, parts: dict[Chunk, Block])
     return whole
 
 
-def _absent_file(files: _Files, tensors: dict[str, dict[Chunk, Block]]) -> CorruptError | None:
-    """A rank writes no file for which it has nothing, as with another pipeline stage's tensors."""
+def _absent_file(files: _RankFiles, tensors: dict[str, dict[Chunk, Block]]) -> CorruptError | None:
+    """The error for a missing file. A rank may write none, as in another pipeline stage."""
     ranks_of: dict[int, set[int]] = {}  # by the index of the model's file
     for rank, index in files.places.values():
         ranks_of.setdefault(index, set()).add(rank)
@@ -151,7 +153,7 @@ def _absent_file(files: _Files, tensors: dict[str, dict[Chunk, Block]]) -> Corru
 
 
 def _rows_by_config(config: dict[str, Any], tree: dict[str, Tensor]) -> Iterator[tuple[str, str]]:
-    """Each setting that some tensors answer to, with the name of the longest of those."""
+    """Each setting that fixes some tensors' rows, with the name of the longest of those."""
     for setting, pattern in _ROWS.items():
         names = [name for name in tree if re.search(pattern, name) and tree[name].shape]
         if names and type(config.get(setting)) is int:
@@ -169,6 +171,6 @@ def _too_few_rows(config: dict[str, Any], tree: dict[str, Tensor]) -> CorruptErr
     return None
 
 
-def _shows_its_end(parts: dict[Chunk, Block]) -> bool:
-    """Only the last ranks get fewer rows than the first."""
+def _has_short_last_shard(parts: dict[Chunk, Block]) -> bool:
+    """Whether the last shard is shorter than the first, which proves that it is the last."""
     return max(parts).sizes[:1] < min(parts).sizes[:1]

@@ -69,7 +69,7 @@ def _read_step(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Doc
         else:
             weights = {**model.frozen, **dict(_by_groups(pieces, model, ranks))}
         tree = _state_dict(pieces, model, weights, is_stage_3)
-        _set_rest_aside(pieces, ranks, models)
+        _record_unused(pieces, ranks, models)
         document = pieces.document(catalog.ZERO, tree)
     if "pytorch-lightning_version" in model.fields:
         for key, value in model.fields.items():
@@ -148,8 +148,8 @@ def _as_float32(buffer: Node) -> Node:
     return Tensor.contiguous(storage, _FLOAT32, buffer.shape)
 
 
-def _set_rest_aside(pieces: PieceSet, ranks: list[OptimizerFile], models: list[ModelFile]) -> None:
-    """Optimizer state does not go by the name of its file, lest someone delete that."""
+def _record_unused(pieces: PieceSet, ranks: list[OptimizerFile], models: list[ModelFile]) -> None:
+    """Record what is no weight. Reports do not name its files, which also hold weights."""
     for number, rank in enumerate(ranks):
         pieces.set_aside("optimizer", f"optimizer#rank{number}", pieces.files[rank.name].tree)
     for number, model in enumerate(models):

@@ -70,7 +70,9 @@ class OptimizerFile:
             paddings = [[expect(n, int, "a padding") for n in group] for group in groups]
         inner = state.get("optimizer_state_dict" if is_stage_3 else "base_optimizer_state")
         flats = list(map(flat_tensor, flats))
-        return cls(name, is_stage_3, max(counts), flats, paddings, _holds(tree), _step(inner))
+        return cls(
+            name, is_stage_3, max(counts), flats, paddings, _names_in_partition(tree), _step(inner)
+        )
 
 
 @dataclass
@@ -124,8 +126,8 @@ def _shapes(node: Node) -> dict[str, Shape]:
     return shapes
 
 
-def _holds(tree: Node) -> list[list[str]] | None:
-    """With round-robin gradients, some versions record these for another order of parameters."""
+def _names_in_partition(tree: Node) -> list[list[str]] | None:
+    """The parameters in each group's partition. With round-robin gradients that is unknown."""
     config = expect_dict(tree).get("ds_config")
     settings = config.get("zero_optimization") if isinstance(config, dict) else None
     mappings = expect_dict(expect_dict(tree)["optimizer_state_dict"]).get("param_slice_mappings")

@@ -27,7 +27,7 @@ from tensorkeep.tools.write.draft import Draft
 from tensorkeep.tools.write.like_source import annex_for, format_for, lossless_format
 from tensorkeep.tools.write.model_folder import ModelFolder, Part, open_model
 from tensorkeep.tools.write.shards import as_before, by_size, parse_size
-from tensorkeep.tools.write.target import Output, Target
+from tensorkeep.tools.write.target import NewWeights, Target
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -312,7 +312,7 @@ class Rewrite(ExitStack):
         tree: Node,
         untied: Node,
         change: Callable[[Annex], Annex],
-    ) -> Output:
+    ) -> NewWeights:
         if self.conversion:
             tree, annex = self.conversion.fitted(tree, part.document)
         else:
@@ -346,7 +346,7 @@ class Rewrite(ExitStack):
         else:
             drafts = [Draft(format, tree, annex, untied=untied)]
         inside = f"{part.path}." if part.path else ""
-        return Output(part, drafts, any(each.path.startswith(inside) for each in self.casts))
+        return NewWeights(part, drafts, any(each.path.startswith(inside) for each in self.casts))
 
     def _require_whole(self, dst: str, tree: Node = None, annex: Annex | None = None) -> None:
         """Refuse to write a piece as a model, unless `dst` or `tree` shows that it is a piece."""

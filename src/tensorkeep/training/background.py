@@ -76,7 +76,7 @@ class Snapshots:
     def _reserve(self, size: int) -> torch.Tensor:
         if self._buffer is None or len(self._buffer) < size:
             self._buffer = None
-            room = _with_room(size)  # pages that are never touched cost nothing
+            room = _with_room_to_grow(size)  # pages that are never touched cost nothing
             with torch.inference_mode(False):
                 self._buffer = torch.empty(room, dtype=torch.uint8, device="cpu")
             fresh_memory_at(self._buffer.data_ptr(), room)
@@ -85,7 +85,7 @@ class Snapshots:
     def _reserve_pinned(self, device: torch.device, size: int) -> torch.Tensor:
         if self._pinned is None or len(self._pinned.tensor) < size:
             # Every pinned page costs memory, so there is room only once the state has grown.
-            room = size if self._pinned is None else _with_room(size)
+            room = size if self._pinned is None else _with_room_to_grow(size)
             self._release_pinned()
             self._pinned = PinnedBuffer(room, device)
         return self._pinned.tensor
@@ -96,8 +96,8 @@ class Snapshots:
             pinned.release()
 
 
-def _with_room(size: int) -> int:
-    """For a history that grows with each save."""
+def _with_room_to_grow(size: int) -> int:
+    """With room to grow, as a history of metrics does from save to save."""
     return size + size // 64 + 1
 
 
@@ -131,14 +131,14 @@ class Background:
     """Runs one job at a time. Python waits for it at exit, and fails if nobody saw it fail."""
 
     def __init__(self) -> None:
-        self._job: _Job | None = None
+        self._job: _PendingWrite | None = None
 
     def start(self, job: Callable[[], None]) -> None:
         """Run `job`, which must be the only one. It runs here if Python is already exiting."""
         if _exiting.is_set():
             job()
             return
-        started = _Job()
+        started = _PendingWrite()
         try:
             _unsettled.add(started)
             started.workers.submit(partial(started.run, job))
@@ -164,7 +164,7 @@ class Background:
             self._job.workers.finish()
 
 
-class _Job:
+class _PendingWrite:
     def __init__(self) -> None:
         self.workers, self.done, self.process = Workers(1), threading.Event(), os.getpid()
         self.failure: BaseException | None = None
@@ -212,7 +212,7 @@ def _finish_at_exit() -> None:
                 print(_UNSAVED, file=sys.stderr)
 
 
-_unsettled: set[_Job] = set()  # running, or failed and not yet seen
+_unsettled: set[_PendingWrite] = set()  # running, or failed and not yet seen
 _exiting = threading.Event()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_unsettled.clear)

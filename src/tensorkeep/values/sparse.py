@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkeep.core import limits
 from tensorkeep.core.tensors.sparse import (
-    Reader,
+    PartReader,
     add_entries,
     block_shape,
     index_fault,
@@ -94,7 +94,7 @@ def _entries(tensor: AnyTensor) -> Iterator[tuple[Array, Array]]:
     yield from stored_entries(tensor, _readers(tensor))
 
 
-def _readers(tensor: Composite) -> dict[str, Reader]:
+def _readers(tensor: Composite) -> dict[str, PartReader]:
     return {name: Values(part).read for name, part in tensor.parts.items()}
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkeep.archiving.tka import frames
 from tensorkeep.archiving.tka.chunks import CHUNK_ROW, PIECE_ROW, ChunkRef, Link, pack_chunk
-from tensorkeep.archiving.tka.contents import Item, Writer
+from tensorkeep.archiving.tka.contents import ArchiveWriter, Item
 from tensorkeep.archiving.tka.frames import FrameKind
 from tensorkeep.files.sinks import StreamSink
 from tensorkeep.values.coding import transforms
@@ -23,7 +23,7 @@ FIXTURE = Path(__file__).with_name("version-1.tka")
 class Handmade:
     def __init__(self):
         self._stream = io.BytesIO()
-        self.writer = Writer(StreamSink(self._stream), self)
+        self.writer = ArchiveWriter(StreamSink(self._stream), self)
 
     def read_into(self, offset, out):
         out[:] = self._stream.getvalue()[offset : offset + len(out)]

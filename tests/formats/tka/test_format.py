@@ -55,7 +55,7 @@ def test_any_bits_survive_whichever_transform_is_chosen(data):
     )
     if dtype.word == other.word and data.draw(st.booleans()):
         values = base ^ (chance.random(len(base)) < 0.1)
-    layout = encoder.Layout(dtype, 17, data.draw(st.integers(0, 16)))
+    layout = encoder.ChunkLayout(dtype, 17, data.draw(st.integers(0, 16)))
     transform, packed = encoder.encode(values.data, layout, encoder.Base(base.data, other))
 
     fields, width = Fields(transform.pack_parameters() + packed), transform.width

@@ -129,7 +129,7 @@ def _members(contents: Contents) -> dict[str, Member]:
 
 
 def _link_to(item: Item) -> str | None:
-    """That of a link out of the archive is the top folder, and so no file."""
+    """The target of a symlink. One that leads out of the archive gets the top folder."""
     return (item.target_inside or ".") if item.is_link else None
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
-from tensorkeep.archiving.tka.frames import HEAD_SIZE, FrameKind, Span
+from tensorkeep.archiving.tka.frames import HEAD_SIZE, FrameKind, FrameSpan
 from tensorkeep.archiving.tka.parity import FrameReader
 from tensorkeep.errors import CorruptError, FormatError
 from tensorkeep.files.sources import Source
@@ -75,7 +75,7 @@ class ChunkReader:
     def decode(self, ref: ChunkRef, deepest: int = DEEPEST) -> memoryview:
         if not 0 < ref.size <= MOST_BYTES or ref.length > _LONGEST_FRAME:
             raise malformed(f"it refers to a chunk of {ref.size:,} bytes in {ref.length:,}")
-        fields = Fields(self.frames.frame(Span(ref.offset, ref.length), FrameKind.CHUNK))
+        fields = Fields(self.frames.frame(FrameSpan(ref.offset, ref.length), FrameKind.CHUNK))
         method, width, link = _read_header(fields, ref)
         if link.depth > deepest:
             raise malformed(f"a chain has more than {DEEPEST + 1} chunks")
@@ -90,7 +90,7 @@ class ChunkReader:
     def link_of(self, ref: ChunkRef) -> Link:
         """From the start of its frame alone, and so not checked until the chunk is decoded."""
         size = min(_HEADER.size + _REFERENCE.size, ref.length - HEAD_SIZE)
-        fields = Fields(self.frames.read(Span(ref.offset + HEAD_SIZE, size)))
+        fields = Fields(self.frames.read(FrameSpan(ref.offset + HEAD_SIZE, size)))
         try:
             return _read_header(fields, ref)[2]
         except FormatError as error:  # only a frame's checksum tells a new transform from damage

@@ -14,7 +14,7 @@ from zlib_ng.zlib_ng import crc32
 
 from tensorkeep.archiving.tka import frames
 from tensorkeep.archiving.tka.chunks import FileMap
-from tensorkeep.archiving.tka.frames import HEAD_SIZE, FrameKind, Span, matches
+from tensorkeep.archiving.tka.frames import HEAD_SIZE, FrameKind, FrameSpan, matches
 from tensorkeep.archiving.tka.parity import GROUP, SECTOR, FrameReader, Parity
 from tensorkeep.core import limits
 from tensorkeep.core.limits import Budget, Limits
@@ -32,7 +32,7 @@ from tensorkeep.values.coding.transforms import (
 _ENTRY = struct.Struct("<IqIQQIHH")
 _COST_OF_AN_ENTRY = 8  # in objects
 _LONGEST_NAME = 255  # bytes of one step in a path, on most file systems
-START = Span(len(frames.SIGNATURE), HEAD_SIZE + frames.START_BODY.size)
+START = FrameSpan(len(frames.SIGNATURE), HEAD_SIZE + frames.START_BODY.size)
 # A run may hold one frozen model a thousand times, so all files together may grow further than one.
 FILES_AT_THE_LIMIT = 8
 EXTRACT_THE_REST = "Fetch the archive again, or get the intact files with `tensorkeep extract`"
@@ -45,7 +45,7 @@ class Item(NamedTuple):
     mode: int  # as POSIX has it, with the kind of file
     mtime_ns: int
     size: int = 0
-    map: Span | None = None
+    map: FrameSpan | None = None
     target: str = ""  # of a symlink
 
     @property
@@ -94,7 +94,7 @@ def unpack_items(data: bytes, budget: Budget) -> Iterator[Item]:
             raise UnsafeError(f"it names the file {name!r:.200}, which is outside its folder")
         if mode >> 16 or nanoseconds >= 10**9:
             raise malformed(f"{name!r:.200} has an impossible mode or time")
-        span = Span(offset, length) if length else None
+        span = FrameSpan(offset, length) if length else None
         item = Item(name, mode, seconds * 10**9 + nanoseconds, size, span, target)
         is_known = item.is_file or (not size and (item.is_folder or item.is_link))
         if not is_known or item.is_link != bool(target) or "\0" in target or (span and not size):
@@ -121,7 +121,7 @@ class Contents:
     def __init__(self, source: Source) -> None:
         self.source, self.frames = source, FrameReader(source)
         self.items: dict[str, Item] = {}
-        self.index: Span | None = None  # None if it is lost
+        self.index: FrameSpan | None = None  # None if it is lost
         self.damage: CorruptError | None = None  # why it is lost
         self._budget = limits.Budget(source.stored_size)
         with suppress(CorruptError):  # the end has the version too
@@ -153,14 +153,14 @@ class Contents:
 
     def _read_index(self) -> None:
         try:
-            end = Span(max(self.source.size - frames.END_LENGTH, 0), frames.END_LENGTH)
+            end = FrameSpan(max(self.source.size - frames.END_LENGTH, 0), frames.END_LENGTH)
             body = self.frames.frame(end, FrameKind.END)
         except CorruptError:
             raise TruncatedError("the end of the archive is lost or damaged") from None
         _check_version(body)
-        self._take_index(Span(*Fields(body).unpack(frames.END_BODY)[1:]))
+        self._take_index(FrameSpan(*Fields(body).unpack(frames.END_BODY)[1:]))
 
-    def _take_index(self, index: Span) -> None:
+    def _take_index(self, index: FrameSpan) -> None:
         try:
             self.items = {item.name: item for item in self._listed(index, FrameKind.INDEX)}
         except CorruptError as error:
@@ -186,15 +186,15 @@ class Contents:
                 backup = backup_name(name, self.items)
                 self.items[backup] = item._replace(name=backup)
 
-    def _sound_items(self, lists: list[tuple[FrameKind, Span]]) -> Iterator[Item]:
+    def _sound_items(self, lists: list[tuple[FrameKind, FrameSpan]]) -> Iterator[Item]:
         for kind, span in lists:
             with suppress(CorruptError):
                 yield from self._listed(span, kind)
 
-    def _listed(self, span: Span, kind: int) -> list[Item]:
+    def _listed(self, span: FrameSpan, kind: int) -> list[Item]:
         return list(unpack_items(self._inflate(span, kind, self._budget), self._budget))
 
-    def _inflate(self, span: Span, kind: int, budget: limits.Budget) -> bytes:
+    def _inflate(self, span: FrameSpan, kind: int, budget: limits.Budget) -> bytes:
         body = self.frames.frame(span, kind)
         size = declared_size(body)
         limits.check("header_bytes", size, "bytes in one of its tables")
@@ -203,7 +203,7 @@ class Contents:
 
 
 def is_archive(source: Source) -> bool:
-    return matches(FrameReader(source).salvage(Span(0, START.end)).tobytes(), source)
+    return matches(FrameReader(source).salvage(FrameSpan(0, START.end)).tobytes(), source)
 
 
 def open_contents(source: Source) -> Contents:
@@ -229,7 +229,7 @@ def _check_parents(items: dict[str, Item]) -> None:
             parent = parent.rpartition("/")[0]
 
 
-class Writer:
+class ArchiveWriter:
     def __init__(self, sink: Sink, written: Source, old: Contents | None = None) -> None:
         """`written` reads what `sink` takes. An `old` archive is copied up to its index."""
         self._sink, self._written = sink, written
@@ -245,7 +245,7 @@ class Writer:
             self._write(frames.SIGNATURE)
             self.frame(FrameKind.START, frames.START_BODY.pack(frames.VERSION))
 
-    def frame(self, kind: FrameKind, body: bytes) -> Span:
+    def frame(self, kind: FrameKind, body: bytes) -> FrameSpan:
         span = self._frame(kind, body)
         # One lost sector must not take both a group's end and its parity.
         while self._next_group + GROUP + SECTOR <= self.size:
@@ -268,10 +268,10 @@ class Writer:
             self._write_parity(min(index.end - self._next_group, GROUP))
         self._frame(FrameKind.END, frames.END_BODY.pack(frames.VERSION, *index))
 
-    def _frame(self, kind: FrameKind, body: bytes) -> Span:
+    def _frame(self, kind: FrameKind, body: bytes) -> FrameSpan:
         offset = self.size
         self._write(frames.head_of(kind, body, offset) + body)
-        return Span(offset, self.size - offset)
+        return FrameSpan(offset, self.size - offset)
 
     def _write_parity(self, size: int) -> None:
         start, self._next_group = self._next_group, self._next_group + GROUP
@@ -298,7 +298,7 @@ class Writer:
                 if body and kind == FrameKind.PARITY:
                     self._old_parity.add(Parity.unpack(body, span.offset).start)
         while self.size < size:
-            self._write(old.read(Span(self.size, min(size - self.size, CHUNK))))
+            self._write(old.read(FrameSpan(self.size, min(size - self.size, CHUNK))))
 
     def _write(self, data: bytes | memoryview) -> None:
         self._sink.write(memoryview(data))

@@ -31,7 +31,7 @@ class FrameKind(IntEnum):
     END = ord("E")
 
 
-class Span(NamedTuple):
+class FrameSpan(NamedTuple):
     """Where a whole frame lies in the archive."""
 
     offset: int
@@ -69,5 +69,5 @@ def parse_head(data: bytes | memoryview, offset: int) -> Head | None:
 
 
 def _sealed(fields: bytes, offset: int) -> bytes:
-    """With the offset in the checksum, a frame of an archived archive is not taken for ours."""
+    """The checksum covers the offset, so a frame of an archive inside ours is not valid."""
     return fields + crc32(offset.to_bytes(8, "little") + fields).to_bytes(4, "little")

@@ -23,8 +23,8 @@ from tensorkeep.archiving.tka.frames import (
     MARK,
     SIGNATURE,
     FrameKind,
+    FrameSpan,
     Head,
-    Span,
     parse_head,
 )
 from tensorkeep.errors import CorruptError, TruncatedError
@@ -95,7 +95,7 @@ class FrameReader:
         self._rebuilt: dict[int, bytes] = {}  # sectors, by their offsets
         self._unreadable: set[int] = set()
         self._healed_groups: set[int] = set()
-        self._parity_of_group: dict[int, Span] = {}
+        self._parity_of_group: dict[int, FrameSpan] = {}
         self._searched = range(0)  # the part of the file whose parity frames are all known
         self._lock = threading.Lock()
 
@@ -104,7 +104,7 @@ class FrameReader:
         """The offsets of the sectors that were rebuilt so far."""
         return sorted(self._rebuilt)
 
-    def frame(self, span: Span, kind: int) -> memoryview:
+    def frame(self, span: FrameSpan, kind: int) -> memoryview:
         """The body of a frame, checked."""
         if span.end > self.source.size:
             raise TruncatedError(f"the archive ends before the frame at byte {span.offset:,} does")
@@ -120,9 +120,9 @@ class FrameReader:
             raise malformed(f"the one at byte {span.offset:,} is not of the kind referred to")
         return body
 
-    def scan(self) -> Iterator[tuple[FrameKind | None, Span]]:
+    def scan(self) -> Iterator[tuple[FrameKind | None, FrameSpan]]:
         """The kind and place of each frame by its head alone, and None for bytes between frames."""
-        signature = Span(0, len(SIGNATURE))
+        signature = FrameSpan(0, len(SIGNATURE))
         if self.salvage(signature) != SIGNATURE:
             self._heal(signature)
             if self.salvage(signature) != SIGNATURE:
@@ -130,12 +130,12 @@ class FrameReader:
         offset = signature.end
         while offset < self.source.size:
             if not self._head_at(offset):
-                self._heal(Span(offset, HEAD_SIZE))
+                self._heal(FrameSpan(offset, HEAD_SIZE))
             head, span = self._step(offset)
             yield _known_kind(head) if head else None, span
             offset = span.end
 
-    def read(self, span: Span) -> memoryview:
+    def read(self, span: FrameSpan) -> memoryview:
         """The file's bytes, with the sectors that were rebuilt so far in place of their own."""
         self.source.require(*span)
         out, done = memoryview(bytearray(span.length)), 0
@@ -149,9 +149,9 @@ class FrameReader:
         self.source.read_into(span.offset + done, out[done:])
         return out
 
-    def salvage(self, span: Span) -> memoryview:
+    def salvage(self, span: FrameSpan) -> memoryview:
         """As much of `span` as lies in the file. A sector that cannot be read gives 0xFF bytes."""
-        span = Span(span.offset, max(min(span.end, self.source.size) - span.offset, 0))
+        span = FrameSpan(span.offset, max(min(span.end, self.source.size) - span.offset, 0))
         try:
             return self.read(span)
         except OSError as error:
@@ -163,24 +163,24 @@ class FrameReader:
         if len(sectors) == 1:
             self._unreadable.add(sectors[0])
             return memoryview(b"\xff" * span.length)  # zeros would pass for padding
-        first = Span(span.offset, sectors[len(sectors) // 2] - span.offset)
-        halves = first, Span(first.end, span.end - first.end)
+        first = FrameSpan(span.offset, sectors[len(sectors) // 2] - span.offset)
+        halves = first, FrameSpan(first.end, span.end - first.end)
         return memoryview(b"".join(map(self.salvage, halves)))
 
-    def _parity_at(self, span: Span) -> Parity | None:
+    def _parity_at(self, span: FrameSpan) -> Parity | None:
         """None if that frame is damaged."""
         with suppress(CorruptError):
             if found := self._sound_frame(span):
                 return Parity.unpack(found[1], span.offset)
         return None
 
-    def _heal(self, span: Span) -> None:
+    def _heal(self, span: FrameSpan) -> None:
         with self._lock:
             for start in _starts(span, GROUP):
                 if start in self._healed_groups:
                     continue
                 if parity := self._find_parity(start):
-                    group = self.salvage(Span(start, parity.size))
+                    group = self.salvage(FrameSpan(start, parity.size))
                     self._rebuilt.update(parity.rebuild(group, self._unreadable))
                 self._healed_groups.add(start)
 
@@ -196,24 +196,24 @@ class FrameReader:
         found = self._parity_of_group.get(start)
         return self._parity_at(found) if found else None
 
-    def _sound_frame(self, span: Span) -> tuple[Head, memoryview] | None:
+    def _sound_frame(self, span: FrameSpan) -> tuple[Head, memoryview] | None:
         frame = self.salvage(span)
         head, body = parse_head(frame, span.offset), frame[HEAD_SIZE:]
         return (head, body) if head and head[1:] == (len(body), crc32(body)) else None
 
     def _head_at(self, offset: int) -> Head | None:
-        return parse_head(self.salvage(Span(offset, HEAD_SIZE)), offset)
+        return parse_head(self.salvage(FrameSpan(offset, HEAD_SIZE)), offset)
 
-    def _step(self, offset: int) -> tuple[Head | None, Span]:
+    def _step(self, offset: int) -> tuple[Head | None, FrameSpan]:
         """The frame at `offset`, or else the bytes up to the next frame."""
         head = self._head_at(offset)
         length = HEAD_SIZE + head.length if head else self._next_head(offset) - offset
-        return head, Span(offset, length)
+        return head, FrameSpan(offset, length)
 
     def _next_head(self, after: int) -> int:
         start, size = after + 1, 256  # grows, so that many short gaps cost little
         while start < self.source.size:
-            window, at = bytes(self.salvage(Span(start, size + HEAD_SIZE))), -1
+            window, at = bytes(self.salvage(FrameSpan(start, size + HEAD_SIZE))), -1
             while 0 <= (at := window.find(MARK, at + 1)) < size:
                 if parse_head(window[at : at + HEAD_SIZE], start + at):
                     return start + at
@@ -228,7 +228,7 @@ def _known_kind(head: Head) -> FrameKind:
         raise needs_upgrade(f"frames of kind {chr(head.kind)!r}") from None
 
 
-def _starts(span: Span, unit: int) -> range:
+def _starts(span: FrameSpan, unit: int) -> range:
     """Of the sectors or groups that `span` touches."""
     return range(span.offset - span.offset % unit, span.end, unit)
 

@@ -25,7 +25,7 @@ _MOST_ROUNDS = 16  # of splitting; with the above, this keeps planning at O(n lo
 _ALIGNMENT = 16  # `view(dtype)` and `view_as_complex` need offsets to stay divisible
 
 
-class Plan(NamedTuple):
+class PackingPlan(NamedTuple):
     boxes: list[Box]
     positions: list[int]  # of each box in the compacted storage
     homes: list[int]  # the index of each view's box
@@ -52,7 +52,7 @@ class _View(NamedTuple):
     number: int
 
 
-def plan(views: Sequence[Box], nbytes: int) -> Plan:
+def plan(views: Sequence[Box], nbytes: int) -> PackingPlan:
     """Cover `views` of a storage of `nbytes`. None is empty, and its `run` is one element."""
     pending = [([_view(*box, number) for number, box in enumerate(views)], 0)] if views else []
     covered: list[tuple[Box, list[_View]]] = []
@@ -72,7 +72,7 @@ def plan(views: Sequence[Box], nbytes: int) -> Plan:
     return _lay_out(_join_neighbours(covered), len(views))
 
 
-def moved_view(view: Tensor, storage: Storage, layout: Plan, number: int) -> Tensor:
+def moved_view(view: Tensor, storage: Storage, layout: PackingPlan, number: int) -> Tensor:
     """The view that `layout` knows as `number`, on the `storage` that is packed by it."""
     size = view.dtype.itemsize
     offset = layout.moved(number, view.offset * size) // size
@@ -180,8 +180,8 @@ def _join_neighbours(covered: list[tuple[Box, list[_View]]]) -> list[tuple[Box, 
     return joined
 
 
-def _lay_out(covered: list[tuple[Box, list[_View]]], count: int) -> Plan:
-    result = Plan([], [], [0] * count)
+def _lay_out(covered: list[tuple[Box, list[_View]]], count: int) -> PackingPlan:
+    result = PackingPlan([], [], [0] * count)
     position = 0
     for box, group in covered:
         alignment = max(gcd(view.start, _ALIGNMENT) for view in group)

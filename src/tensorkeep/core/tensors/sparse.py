@@ -15,7 +15,7 @@ from tensorkeep.core.tensors.views import Composite, Tensor
 
 Array = NDArray[Any]
 Arrays = Mapping[str, Array]
-Reader = Callable[[int, int], Array]  # gives a part's values between two row-major positions
+PartReader = Callable[[int, int], Array]  # gives a part's values between two row-major positions
 _Locate = Callable[[Array], Array]  # from positions among the stored values to those in the whole
 
 
@@ -96,7 +96,9 @@ def _within(indices: Array, size: int) -> bool:
     return not indices.size or bool(indices.min() >= 0 and indices.max() < size)
 
 
-def add_entries(tensor: Composite, parts: Mapping[str, Reader], out: Array, first: int = 0) -> None:
+def add_entries(
+    tensor: Composite, parts: Mapping[str, PartReader], out: Array, first: int = 0
+) -> None:
     """Make a sparse tensor dense. `out` holds zeros, for its positions from `first` on."""
     for positions, values in stored_entries(tensor, parts):
         inside = (positions >= first) & (positions < first + len(out))
@@ -104,7 +106,9 @@ def add_entries(tensor: Composite, parts: Mapping[str, Reader], out: Array, firs
             np.add.at(out, positions[inside] - first, values[inside])
 
 
-def stored_entries(tensor: Composite, parts: Mapping[str, Reader]) -> Iterator[tuple[Array, Array]]:
+def stored_entries(
+    tensor: Composite, parts: Mapping[str, PartReader]
+) -> Iterator[tuple[Array, Array]]:
     """Pieces of a sparse tensor's values, with their row-major positions in the whole."""
     locate = (_coordinates if tensor.layout == "sparse_coo" else _compressed)(tensor, parts)
     for at in range(0, prod(tensor.parts["values"].shape), PIECE):
@@ -112,7 +116,7 @@ def stored_entries(tensor: Composite, parts: Mapping[str, Reader]) -> Iterator[t
         yield locate(np.arange(len(values)) + at), values
 
 
-def _coordinates(tensor: Composite, parts: Mapping[str, Reader]) -> _Locate:
+def _coordinates(tensor: Composite, parts: Mapping[str, PartReader]) -> _Locate:
     indices = parts["indices"]
     sparse_dims, stored = tensor.parts["indices"].shape
     dense = prod(tensor.shape[sparse_dims:])
@@ -127,7 +131,7 @@ def _coordinates(tensor: Composite, parts: Mapping[str, Reader]) -> _Locate:
     return locate
 
 
-def _compressed(tensor: Composite, parts: Mapping[str, Reader]) -> _Locate:
+def _compressed(tensor: Composite, parts: Mapping[str, PartReader]) -> _Locate:
     plain, stored = parts["plain_indices"], tensor.parts["plain_indices"].shape[-1]
     starts = tensor.parts["compressed_indices"]
     batch_dims, per_batch = len(starts.shape) - 1, starts.shape[-1]
@@ -168,7 +172,7 @@ class _Lines:
 
 
 def numbered_starts(
-    starts: Tensor, read: Reader, stored: int
+    starts: Tensor, read: PartReader, stored: int
 ) -> Iterator[tuple[Array, Array, Array]]:
     """Pieces of line numbers, their starts, and the same counted through all batches."""
     for at in range(0, prod(starts.shape), PIECE):
@@ -177,6 +181,6 @@ def numbered_starts(
         yield lines, piece, piece + batches * stored
 
 
-def _at(read: Reader, rising: Array) -> Array:
+def _at(read: PartReader, rising: Array) -> Array:
     first = int(rising[0])
     return np.asarray(read(first, int(rising[-1]) + 1)[rising - first], np.int64)

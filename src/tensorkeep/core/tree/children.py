@@ -313,7 +313,7 @@ def boxed_slot(node: Node) -> Slot | None:
 
 
 def _class_and_fields(call: Call) -> tuple[str, dict[str, Node]]:
-    """The attributes if all are private. They are its state, or follow its class as arguments."""
+    """Its class's name and its attributes, if those are all private."""
     subject, fields = call.callee, call.state
     if fields is None and len(call.args) == 2:
         subject, fields = call.args

@@ -84,7 +84,7 @@ class Copier:
         return node
 
     def as_key(self, container: Any, key: Any) -> Any:
-        """A chance to object before the copy of a key is hashed."""
+        """Subclasses may refuse the copy of a key here, before it is hashed."""
         return key
 
     def each(self, values: Collection[Node]) -> Steps:

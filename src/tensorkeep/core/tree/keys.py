@@ -116,7 +116,7 @@ def suggest(key: str, *roots: Node) -> str:
 def _renamed_versions(
     versions: dict[Any, Node], new_name: Callable[[str], str | None]
 ) -> dict[Any, Node]:
-    """`load_state_dict` looks each module up here. One that moves wins over one that stays."""
+    """A state dict's `_metadata` under the new names. In a clash the renamed one stays."""
     staying, moved = {}, {}
     for path, facts in versions.items():
         prefix = f"{path}." if path else ""

@@ -63,7 +63,7 @@ class Alignment:
         return self.by_bare_name.get(_bare(name), name)
 
     def score(self, saved: Iterable[str]) -> int:
-        """How many of the model's names are met."""
+        """How many of the model's names it matches."""
         return len(self.live.intersection(map(self, saved)))
 
     def renames(self, saved: Iterable[str]) -> dict[str, str]:
@@ -74,7 +74,7 @@ class Alignment:
         return new
 
     def matches(self, saved: Collection[str]) -> dict[str, str]:
-        """The new spelling of just those names that need one to meet the model's."""
+        """The new spelling of each name that matches the model's only when respelled."""
         new = self.renames(name for name in saved if name not in self.live)
         return {old: name for old, name in new.items() if name in self.live and name not in saved}
 

@@ -91,7 +91,7 @@ def _tensor_parts(tree: Node) -> tuple[bytes, list[Tensor]]:
 
 
 def _value_parts(tree: Node) -> tuple[bytes, list[Tensor]]:
-    """Its pickle, with a blank in place of each tensor and storage, and those."""
+    """Its pickle with a blank for each tensor and storage, and those tensors."""
     table = Table.of(tree)
     blank = Tensor.contiguous(MemoryStorage(memoryview(b"")), UINT8, (0,))
     blanks: dict[int, Node] = {id(v): replace(blank, attributes=v.attributes) for v in table.views}

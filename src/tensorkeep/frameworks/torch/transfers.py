@@ -37,7 +37,7 @@ _WIPE_ON_FORK = 18  # advice that Linux takes since 4.14
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 
 
-class Part(NamedTuple):
+class BatchPart(NamedTuple):
     """The bytes of one storage that are in one batch."""
 
     number: int  # of the storage
@@ -90,7 +90,7 @@ class Ring:
         buffer = self._buffers[self.slot(batch)]
         return memory_at(buffer.data_ptr(), buffer.numel())
 
-    def parts(self, batch: int) -> list[Part]:
+    def parts(self, batch: int) -> list[BatchPart]:
         """What `batch` is made of, in its buffer, once no copy uses that."""
         self.wait(batch)
         buffer, low = self._buffers[self.slot(batch)], batch * self.batch_size
@@ -99,10 +99,12 @@ class Ring:
             start = self.starts[number]
             begin, end = max(start, low), min(start + self._sizes[number], high)
             if begin < end:
-                parts.append(Part(number, begin - start, buffer[begin - low : end - low]))
+                parts.append(BatchPart(number, begin - start, buffer[begin - low : end - low]))
         return parts
 
-    def start(self, batch: int, parts: Iterable[Part], copy: Callable[[Part], None]) -> None:
+    def start(
+        self, batch: int, parts: Iterable[BatchPart], copy: Callable[[BatchPart], None]
+    ) -> None:
         """Call `copy` for each part, which queues non-blocking copies on the current stream."""
         by_device = defaultdict(list)
         for part in parts:
@@ -236,7 +238,7 @@ class _Download:
             self._ring.start(batch, self._ring.parts(batch), self._copy)
         self._started[slot] = batch
 
-    def _copy(self, part: Part) -> None:
+    def _copy(self, part: BatchPart) -> None:
         copy_out(self._storages[part.number], part.offset, part.buffer, non_blocking=True)
 
 
@@ -252,7 +254,7 @@ def upload(uploads: Sequence[Upload], *, verify: bool = True, meter: Meter | Non
         return
     readings = [InParts(each.storage) for each in uploads]
 
-    def copy(part: Part) -> None:
+    def copy(part: BatchPart) -> None:
         _, dtype, target = uploads[part.number]
         copy_in(part.buffer.view(dtype), target, part.offset // dtype.itemsize, non_blocking=True)
 

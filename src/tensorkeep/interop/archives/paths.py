@@ -115,7 +115,7 @@ def _splits(path: str) -> list[tuple[str, list[str]]]:
 
 
 def _splits_of_url(url: str) -> list[tuple[str, list[str]]]:
-    """A look at each folder on the way would cost a request, so here the name has to tell."""
+    """As `_splits`, by suffixes alone, since each look at a URL costs a request."""
     suffixes = tuple(suffix for kind in ARCHIVES for suffix in kind.suffixes)
     steps = [""] if urls.join(url, "") == url else []
     found = []

@@ -42,7 +42,7 @@ def matches(head: bytes, source: Source) -> bool:
     cursor = AsciiCursor(source) if _is_ascii(head) else BinaryCursor(source, 8)
     try:
         for _ in range(_PLAIN_VALUES):
-            if (verdict := _judge_next(cursor)) is not None:
+            if (verdict := _next_looks_right(cursor)) is not None:
                 return verdict
     except CorruptError:
         return False
@@ -73,8 +73,8 @@ def _is_ascii(head: bytes) -> bool:
     return head[:1].isdigit()
 
 
-def _judge_next(cursor: Cursor) -> bool | None:
-    """None for a plain value with more to come, which proves nothing yet."""
+def _next_looks_right(cursor: Cursor) -> bool | None:
+    """Whether the next object looks like Torch7's. None if it is too plain to tell."""
     is_first = cursor.position == 0
     tag = cursor.integer()
     if tag == Tag.TABLE:

@@ -55,31 +55,31 @@ _SETS = (set, frozenset)
 _MOST_PARTS = 64  # of a member that decide its place
 
 
-class Content(NamedTuple):
+class ItemContent(NamedTuple):
     kind: ContentKind
     type: str
     value: Any  # a tensor node, a Python value, or for a link the path that it leads to
 
 
 @dataclass(slots=True, eq=False)
-class Item:
+class ComparedItem:
     path: str
-    content: Content
-    parent: Item | None
+    content: ItemContent
+    parent: ComparedItem | None
     key_type: type | None  # if it is an entry of a mapping, since a path spells 1 and "1" alike
     layers: Sequence[str] = ()  # the names of a module's children, in order
 
 
 @collector_paused()
-def list_contents(root: Node) -> dict[tuple[str, int], Item]:
+def list_contents(root: Node) -> dict[tuple[str, int], ComparedItem]:
     """Items by path, parents first. The number tells apart those that spell their paths alike."""
     root = _with_ordered_sets(root)
     classifier = _Classifier(root)
-    items: list[Item] = []
+    items: list[ComparedItem] = []
     homes: dict[int, str] = {}
     listings: Counter[int] = Counter()
 
-    def item_of(visit: Visit, parent: Item | None) -> Item:
+    def item_of(visit: Visit, parent: ComparedItem | None) -> ComparedItem:
         content = classifier.content_of(visit.value)
         if content.kind == "branch":
             listings[id(visit.value)] += 1
@@ -87,11 +87,13 @@ def list_contents(root: Node) -> dict[tuple[str, int], Item]:
             if visit.entered and not endless:
                 homes.setdefault(id(visit.value), visit.path)
             else:
-                content = Content("link", content.type, id(visit.value))
+                content = ItemContent("link", content.type, id(visit.value))
         if parent and visit.child.name is None:  # the tensor of a subclass keeps the path
             parent.path = f"{parent.path}.__class__".removeprefix(".")
         is_entry = visit.child.role == "entry" and isinstance(visit.child.holder, dict)
-        return Item(visit.path, content, parent, type(visit.child.key) if is_entry else None)
+        return ComparedItem(
+            visit.path, content, parent, type(visit.child.key) if is_entry else None
+        )
 
     for visit, item in walk_with(root, item_of):
         items.append(item)
@@ -123,7 +125,7 @@ def same_value(a: Any, b: Any) -> bool:
     return bool(a == b)
 
 
-def content_text(content: Content) -> str:
+def content_text(content: ItemContent) -> str:
     """A few words for a report."""
     kind, name, value = content
     if kind == "tensor":
@@ -135,45 +137,45 @@ def content_text(content: Content) -> str:
     return f"the {name[:200]} at {value[:200]!r}" if kind == "link" else name[:200]
 
 
-def _is_leaf(item: Item) -> bool:
-    """Whether what the walk finds below it only spells it out. Tensors may have attributes."""
+def _is_leaf(item: ComparedItem) -> bool:
+    """Whether its contents need no items of their own. A tensor's attributes do."""
     return item.content.kind in ("value", "link") or item.content.type == "numpy array"
 
 
 class _Classifier:
     def __init__(self, root: Node) -> None:
         self._root = root
-        self._known: dict[int, Content] = {}
+        self._known: dict[int, ItemContent] = {}
 
-    def content_of(self, node: Node) -> Content:
+    def content_of(self, node: Node) -> ItemContent:
         if type(node) in ATOMS:
-            return Content("value", type(node).__name__, node)
+            return ItemContent("value", type(node).__name__, node)
         if id(node) not in self._known:
             self._known[id(node)] = self._classify(node)
         return self._known[id(node)]
 
-    def _classify(self, node: Node) -> Content:
+    def _classify(self, node: Node) -> ItemContent:
         kind = type(node)
         array = node if is_array(node) else as_array(node)  # a captured one is still a call
         if array:
-            return Content("tensor", "numpy array", array)
+            return ItemContent("tensor", "numpy array", array)
         if is_tensor(node):
-            return Content("tensor", "tensor", node)
+            return ItemContent("tensor", "tensor", node)
         if isinstance(node, Storage):
-            return Content("tensor", "storage", flat_view(node))
+            return ItemContent("tensor", "storage", flat_view(node))
         if type(node) is Global:
-            return Content("value", "name", modern_name(node))
+            return ItemContent("value", "name", modern_name(node))
         if type(node) is Call:
-            return self._ordinary(node) or Content("branch", _class_name(node), None)
+            return self._ordinary(node) or ItemContent("branch", _class_name(node), None)
         if isinstance(node, dict):
-            return Content("branch", "dict", None)
+            return ItemContent("branch", "dict", None)
         if is_sequence(node) and node and ATOMS.issuperset(map(type, node)):
-            return Content("value", kind.__name__, node)
+            return ItemContent("value", kind.__name__, node)
         if kind in (set, frozenset):
-            return Content("value", kind.__name__, node)
-        return Content("branch", kind.__name__, None)
+            return ItemContent("value", kind.__name__, node)
+        return ItemContent("branch", kind.__name__, None)
 
-    def _ordinary(self, call: Call) -> Content | None:
+    def _ordinary(self, call: Call) -> ItemContent | None:
         """An array of text, a date, a path or the like, whichever way its pickle spelled it."""
         name = call.callee
         if type(name) is not Global or name.module.partition(".")[0] not in _VALUE_PACKAGES:
@@ -185,11 +187,11 @@ class _Classifier:
             return None
         if type(made) is np.ndarray and made.dtype.hasobject:
             return None
-        return Content("value", type(made).__name__, made)
+        return ItemContent("value", type(made).__name__, made)
 
     @cached_property
     def _maker(self) -> Materializer:
-        """Its budget stops a file from having one buffer copied into array after array."""
+        """Builds ordinary values. Its budget limits how often one buffer can be copied."""
         inside = (part for node in nodes(self._root) for part in parts(node))
         sizes = {id(part): len(part) for part in inside if isinstance(part, bytes | str)}
         return Materializer(budget=Budget(sum(sizes.values())))

@@ -14,7 +14,13 @@ from tensorkeep.core.tensors.views import AnyTensor
 from tensorkeep.core.tree.nodes import Node, is_tensor
 from tensorkeep.core.tree.paths import walk
 from tensorkeep.files.threads import cores, run_all
-from tensorkeep.tools.compare.items import Content, Item, content_text, list_contents, same_value
+from tensorkeep.tools.compare.items import (
+    ComparedItem,
+    ItemContent,
+    content_text,
+    list_contents,
+    same_value,
+)
 from tensorkeep.tools.compare.tensors import (
     WORTH_A_THREAD,
     Comparer,
@@ -28,7 +34,7 @@ from tensorkeep.values.stream import Workload, bytes_behind
 DifferenceKind = Literal[
     "removed", "added", "type", "value", "dtype", "shape", "layout", "values", "sharing", "order"
 ]
-ItemsByPath = Mapping[tuple[str, int], Item]
+ItemsByPath = Mapping[tuple[str, int], ComparedItem]
 _MOST_THREADS = 4  # each holds a few buffers
 _MOST_SHOWN = 6
 
@@ -134,7 +140,7 @@ def _compare_values(
                 result.tensors.append(replace(gap, path=path))
             kind = "shape" if not gap else "values" if gap.beyond_tolerance else None
         if kind:
-            words = [content_text(Content("tensor", "tensor", tensor)) for tensor in pair]
+            words = [content_text(ItemContent("tensor", "tensor", tensor)) for tensor in pair]
             result.differences.append(Difference(kind, path, *words))
         if path not in ahead:
             meter.advance(sizes[path])
@@ -144,7 +150,9 @@ def _is_meta(tensor: AnyTensor) -> bool:
     return any(view.is_meta for view in tensor.views())
 
 
-def _differences(a: Item, b: Item, values: dict[tuple[int, int], bool]) -> Iterator[Difference]:
+def _differences(
+    a: ComparedItem, b: ComparedItem, values: dict[tuple[int, int], bool]
+) -> Iterator[Difference]:
     """All but those in the values of tensors."""
     left, right = a.content, b.content
     kinds: list[DifferenceKind] = []
@@ -178,7 +186,7 @@ def _differences(a: Item, b: Item, values: dict[tuple[int, int], bool]) -> Itera
         )
 
 
-def _unequal(path: str, a: Content, b: Content) -> Difference:
+def _unequal(path: str, a: ItemContent, b: ItemContent) -> Difference:
     """Lists may be long, so this names the first item that differs."""
     left: Any = a.value
     right: Any = b.value
@@ -189,18 +197,18 @@ def _unequal(path: str, a: Content, b: Content) -> Difference:
             "value", path, *(f"{len(c.value):,} items: {content_text(c)}" for c in (a, b))
         )
     at = list(map(same_value, left, right)).index(False)
-    words = [content_text(Content("value", "", values[at])) for values in (left, right)]
+    words = [content_text(ItemContent("value", "", values[at])) for values in (left, right)]
     return Difference("value", f"{path}.{at}" if path else str(at), *words)
 
 
-def _unmatched(items: ItemsByPath, others: ItemsByPath) -> Iterator[Item]:
+def _unmatched(items: ItemsByPath, others: ItemsByPath) -> Iterator[ComparedItem]:
     """Each tensor that `others` lack, and the outermost of everything else.
 
     A container counts as present if anything in it is, since one format nests what another spells
     as a dotted name. An object does not: its class is lost.
     """
     matched = {item for key, item in items.items() if key in others}
-    opened: set[Item | None] = set()  # what has to be listed part by part
+    opened: set[ComparedItem | None] = set()  # what has to be listed part by part
     for item in reversed(list(items.values())):
         if item in matched or item in opened or item.content.kind == "tensor":
             opened.add(item.parent)

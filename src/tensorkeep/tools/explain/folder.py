@@ -270,10 +270,10 @@ def _archived(top: Folder, found: list[_Explained]) -> Iterator[Reclaimable]:
     sizes = [each.nbytes for each in found]
     if len(found) < 2 or sum(sizes) < _WORTH_ARCHIVING:
         return
-    from tensorkeep.archiving.estimate import Candidate, estimate_archived
+    from tensorkeep.archiving.estimate import FolderFile, estimate_archived
 
     candidates = [
-        Candidate(each.path, size, each.position.modified, each.is_folder)
+        FolderFile(each.path, size, each.position.modified, each.is_folder)
         for each, size in zip(found, sizes, strict=True)
         if size
     ]

@@ -72,7 +72,7 @@ def dropped_lines(dropped: list[Dropped]) -> Iterator[str | Line]:
 
 
 def _sharing_memory(kept: dict[str, AnyTensor], gone: set[AnyTensor]) -> list[str]:
-    """The paths of those that reach the very bytes of one that is gone, in whatever shape."""
+    """The paths of the tensors that cover the same bytes as a dropped one."""
     reached = {(v.storage, v.box) for tensor in gone for v in tensor.views() if v.nbytes}
     return [
         p for p, each in kept.items() if any((v.storage, v.box) in reached for v in each.views())

@@ -89,7 +89,7 @@ def mean_of(terms: Sequence[Term]) -> Mean:
 
 
 def _pass_over_heads(terms: Sequence[Term]) -> None:
-    """Where all share a backbone, a smaller part beside it that only one has is not averaged."""
+    """Leave a task head that only one checkpoint has out of the mean."""
     owners = Counter(path for term in terms for path in term.floats)
     backbone = tuple(
         {f"{path.partition('.')[0]}." for path in owners if owners[path] == len(terms)}

@@ -54,7 +54,7 @@ class OptimizerState:
         self._root = root
         used = classify(root)
         weights = _StoredWeights(each.visit.value for each in used if each.use == "weight")
-        self._doubts: dict[str, _Group] = {}
+        self._doubts: dict[str, _UncertainTensors] = {}
         copies: set[int] = set()
         for pattern, group in _groups(used).items():
             if weights.hold([each.visit.value for each in group.members]):
@@ -100,14 +100,14 @@ def _options(kept: Kept) -> str:
     return f"{' '.join(shown)}{f' and {more:,} more' if more else ''} would remove it"
 
 
-class _Group(NamedTuple):
+class _UncertainTensors(NamedTuple):
     """Uncertain tensors of one kind. They go or stay together, as half a model is of no use."""
 
     places: list[str]
     members: list[Used]
 
 
-def _groups(used: Sequence[Used]) -> dict[str, _Group]:
+def _groups(used: Sequence[Used]) -> dict[str, _UncertainTensors]:
     """By a pattern for the outermost branches that hold only uncertain tensors."""
     if not (uncertain := [each for each in used if each.use == "uncertain"]):
         return {}
@@ -117,12 +117,12 @@ def _groups(used: Sequence[Used]) -> dict[str, _Group]:
         while step and id(step) not in mixed:
             mixed.add(id(step))
             step = step.parent
-    groups: dict[str, _Group] = {}
+    groups: dict[str, _UncertainTensors] = {}
     for each in uncertain:
         place = each.visit
         while place.depth > each.place.depth + 1 and place.parent and id(place.parent) not in mixed:
             place = place.parent
-        group = groups.setdefault(_pattern(place.path), _Group([], []))
+        group = groups.setdefault(_pattern(place.path), _UncertainTensors([], []))
         group.places.append(place.path)
         group.members.append(each)
     return groups
@@ -136,10 +136,10 @@ def _pattern(path: str) -> str:
     return _NUMBER.sub("*", glob.escape(path))
 
 
-class _Branch:
+class _Subtree:
     """What lies below one visit."""
 
-    def __init__(self, visit: Visit, parent: _Branch | None) -> None:
+    def __init__(self, visit: Visit, parent: _Subtree | None) -> None:
         self.visit = visit
         self.parent = parent
         self.is_part = parent is not None and bool(optimizer_fields(parent.visit.value))
@@ -148,13 +148,13 @@ class _Branch:
         self.has_state = False
         self.must_stay = False
         self.has_data = False  # other than tensors and settings
-        self.children: list[_Branch] = []
+        self.children: list[_Subtree] = []
         self.goes = False
         if parent:
             parent.children.append(self)
 
     def settle(self, state: set[object]) -> None:
-        """Its children are settled by now."""
+        """Decide whether it goes. Call this for its children first."""
         value = self.visit.value
         if is_tensor(value) or isinstance(value, Storage):
             self.goes = self.has_state = _identity(self.visit) in state
@@ -173,7 +173,7 @@ class _Branch:
         self.goes = self.has_state and may_go and not self.must_stay
 
     def _pair_groups_with_state(self) -> None:
-        """`param_groups` goes with the whole of `state`. The root keeps it, to keep something."""
+        """Drop `param_groups` with `state`, except at the root, which would be left empty."""
         parts = {child.visit.child.name: child for child in self.children if child.is_part}
         if len(parts) == 2:
             groups = parts["param_groups"]
@@ -181,14 +181,14 @@ class _Branch:
 
 
 def _branches_of_state(root: Node, state: set[object]) -> Iterator[Visit]:
-    branches = [branch for _, branch in walk_with(root, _Branch)]
+    branches = [branch for _, branch in walk_with(root, _Subtree)]
     for branch in reversed(branches):
         branch.settle(state)
     return (branch.visit for branch in branches if branch.goes)
 
 
 def _identity(visit: Visit) -> object:
-    """The same in every walk. A path alone spells the key "a.b" like "b" within "a"."""
+    """A key for the visit that holds across walks. A path alone may be ambiguous."""
     return visit.path, visit.child.slot
 
 

@@ -36,7 +36,7 @@ def rename_paths(root: Node, renames: Renames) -> Renaming:
     """All renames apply at once, so two names can swap. The records under `OWN_KEY` stay."""
     if not renames:
         return Renaming(root, [], {})
-    rules = _Rules(renames)
+    rules = _RenameRules(renames)
     steps = _plan(root, rules)
     rules.require_all_used(root)
     _refuse_clashes(steps)
@@ -49,7 +49,7 @@ def rename_paths(root: Node, renames: Renames) -> Renaming:
     )
 
 
-class _Rules:
+class _RenameRules:
     def __init__(self, renames: Renames) -> None:
         self._expressions = {k: v for k, v in renames.items() if isinstance(k, re.Pattern)}
         plain = {old: new for old, new in renames.items() if old not in self._expressions}
@@ -57,7 +57,7 @@ class _Rules:
         self._unused = dict.fromkeys(self._expressions)
 
     def __call__(self, path: str) -> str | None:
-        """Its new path, or None if no rule speaks of it."""
+        """Its new path, or None if no rule matches it."""
         new = self._by_prefix.find(path)
         for expression, replacement in self._expressions.items():
             try:
@@ -85,18 +85,18 @@ class _Rules:
 
 
 @dataclass(eq=False)
-class _Step:
+class _Relocation:
     """A visit, and where it ends up."""
 
     visit: Visit
-    parent: _Step | None
+    parent: _Relocation | None
     path: str
     is_renamed: bool  # or else it only follows its parent
     in_own_record: bool  # tensorkeep's, whose names stay
 
 
-def _plan(root: Node, rules: _Rules) -> list[_Step]:
-    def step(visit: Visit, parent: _Step | None) -> _Step:
+def _plan(root: Node, rules: _RenameRules) -> list[_Relocation]:
+    def step(visit: Visit, parent: _Relocation | None) -> _Relocation:
         name = visit.child.name
         in_own_record = name == keys.OWN_KEY or bool(parent and parent.in_own_record)
         is_leaf = is_tensor(visit.value) or not (visit.entered and children(visit.value))
@@ -108,12 +108,12 @@ def _plan(root: Node, rules: _Rules) -> list[_Step]:
         if path != following and not path:
             advice = "`tensorkeep convert --key` writes one branch by itself"
             raise UsageError(f"{visit.path!r} would have no name", advice, paths=[visit.path])
-        return _Step(visit, parent, path, path != following, in_own_record)
+        return _Relocation(visit, parent, path, path != following, in_own_record)
 
     return [each for _, each in walk_with(root, step)]
 
 
-def _refuse_clashes(steps: list[_Step]) -> None:
+def _refuse_clashes(steps: list[_Relocation]) -> None:
     """Two values may have one new path only if they had one old path."""
     # An empty key adds nothing to its path, so it does not clash with the dict that holds it.
     named = [step for step in steps if step.visit.child.name and step.path]
@@ -126,8 +126,8 @@ def _refuse_clashes(steps: list[_Step]) -> None:
             raise UsageError(cause, "Choose another name, or drop one of them", paths=old)
 
 
-def _refuse_disagreement(steps: list[_Step]) -> None:
-    """A mapping that is saved under two paths is still one, and has one name for each entry."""
+def _refuse_disagreement(steps: list[_Relocation]) -> None:
+    """Refuse to rename an entry in two ways, where one mapping is saved under two paths."""
     first: dict[object, tuple[str, str]] = {}
     for step in steps:
         if step.parent and step.visit.child.name is not None:
@@ -143,12 +143,12 @@ class _Change:
     """What becomes of one mapping."""
 
     holder: Node
-    owner: _Step  # whose entries or attributes it holds
+    owner: _Relocation  # whose entries or attributes it holds
     names: dict[str, str | None] = field(default_factory=dict)  # None for an entry that leaves
     arrivals: dict[str, Node] = field(default_factory=dict)
 
 
-def _versions(steps: list[_Step], rules: _Rules) -> dict[int, Node]:
+def _versions(steps: list[_Relocation], rules: _RenameRules) -> dict[int, Node]:
     mappings = {step.path: step for step in reversed(steps) if isinstance(step.visit.value, dict)}
     changes: dict[int, _Change] = {}
     for step in steps:
@@ -165,7 +165,7 @@ def _versions(steps: list[_Step], rules: _Rules) -> dict[int, Node]:
     return {key: _changed(change, rules) for key, change in changes.items()}
 
 
-def _home(step: _Step, parent: _Step, mappings: dict[str, _Step]) -> _Step:
+def _home(step: _Relocation, parent: _Relocation, mappings: dict[str, _Relocation]) -> _Relocation:
     """The innermost mapping that its new path leads through. The rest becomes a dotted name."""
     above = step.path
     while above:
@@ -179,7 +179,7 @@ def _home(step: _Step, parent: _Step, mappings: dict[str, _Step]) -> _Step:
     raise UsageError(f"there is no mapping that could hold {step.path!r}", paths=[step.visit.path])
 
 
-def _require_renamable(step: _Step, name: str | None) -> None:
+def _require_renamable(step: _Relocation, name: str | None) -> None:
     """`name` is its new one in the same holder, or None if it leaves that."""
     child, path = step.visit.child, step.visit.path
     key = child.entry_key if _is_entry_of_call(child) else child.key
@@ -201,7 +201,7 @@ def _is_in_mapping(child: Child) -> bool:
     return isinstance(child.holder, dict) or _is_entry_of_call(child)
 
 
-def _changed(change: _Change, rules: _Rules) -> Node:
+def _changed(change: _Change, rules: _RenameRules) -> Node:
     holder, owner = change.holder, change.owner
 
     def new_name(name: str) -> str | None:
@@ -219,7 +219,7 @@ def _changed(change: _Change, rules: _Rules) -> Node:
     return renamed
 
 
-def _relative(path: str, holder: _Step) -> str | None:
+def _relative(path: str, holder: _Relocation) -> str | None:
     prefix = f"{holder.path}." if holder.path else ""
     return path[len(prefix) :] if path.startswith(prefix) else None
 
@@ -286,7 +286,7 @@ def _with_names(optimizer: dict[Any, Node], renamed: dict[str, str]) -> dict[int
 
 
 def _model_of(names: list[str], tensors: Mapping[str, object]) -> str:
-    """The path that has most of `names`. Of equals, such as a model and its average, the first."""
+    """The path of the branch that has most of `names`. In a tie, the first."""
     endings = tuple(f".{name}" for name in names[:8])
     candidates = {
         f".{path}".removesuffix(ending)[1:]: None

@@ -27,7 +27,7 @@ from tensorkeep.core.tree.nodes import Call, Node, is_array, is_tensor, nodes
 from tensorkeep.core.tree.paths import Visit, edit, walk, walk_with
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.pickling.numpy_arrays import is_in_a_record
-from tensorkeep.tools.compare.items import Item, content_text, list_contents
+from tensorkeep.tools.compare.items import ComparedItem, content_text, list_contents
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def flat_tensors(root: Node, left_out: list[LeftOut]) -> dict[str, AnyTensor]:
     """Every tensor by its path, with numpy arrays and bare storages as tensors."""
     left_out += _wrappers_of_parts(root)
     items = list(list_contents(root).values())
-    holders: set[Item | None] = {None}
+    holders: set[ComparedItem | None] = {None}
     for item in reversed(items):
         if item.content.kind == "tensor" or item in holders:
             holders.update((item, item.parent))
@@ -196,7 +196,7 @@ def _form_of_several_parts(node: Node) -> str | None:
 
 
 class _Detacher:
-    """Gives plain tensors for parameters, as `state_dict()` does, and one for each that is tied."""
+    """Gives plain tensors for parameters, as `state_dict()` does. Tied ones stay tied."""
 
     def __init__(self) -> None:
         self._plain: dict[int, Node] = {}

@@ -176,7 +176,7 @@ class _Skimmer(Scanner):
     """Gives `decides` the opcodes of one pickle after another, in almost no memory."""
 
     def __init__(self, source: Source, decides: Callable[[bytes], bool] = lambda _: False) -> None:
-        self._window = _Window(source)
+        self._window = _FileBytes(source)
         super().__init__(cast(bytes, self._window), None)
         self._decides = decides
         self._start = self._frame_end = 0
@@ -209,7 +209,7 @@ class _Skimmer(Scanner):
         return self._frame_end > len(self.data) or is_impossible or self._decides(opcode)
 
 
-class _Window:
+class _FileBytes:
     """A file, with as much of `bytes` as skimming needs. Long slices are cut short.
 
     It reads in blocks. The first is small, since a compressed member gives that much cheaply.

@@ -185,7 +185,7 @@ class ShardSet:
         self._discard(stale)
 
     def _require_unchanged(self) -> None:
-        """Another library's save takes no lock."""
+        """Raise if the old files have changed. Other libraries save without our lock."""
         for name in {self.name, self._index, *self._seen}:
             now = places.version_of(self._at(name))
             if now not in (None, self._seen.get(name, ABSENT)):

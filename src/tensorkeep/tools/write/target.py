@@ -37,7 +37,7 @@ from tensorkeep.tools.write.shards import Shard, ShardSet, sizes_of
 _FORMATS = {"pt": ZIP, "safetensors": SAFETENSORS, "dcp": DCP}  # as `--to` spells them
 
 
-class Output(NamedTuple):
+class NewWeights(NamedTuple):
     """The new weights of one part."""
 
     part: Part
@@ -121,7 +121,7 @@ class Target:
         assert isinstance(weights, DcpSet)
         return weights.draft(tree)
 
-    def plan(self, model: ModelFolder, outputs: Sequence[Output]) -> list[str]:
+    def plan(self, model: ModelFolder, outputs: Sequence[NewWeights]) -> list[str]:
         """Settle what else changes in the folder. Gives the companions that will be written."""
         new = ModelFolder([], dict(model.companions) if self.is_folder else {})
         for part, drafts, is_cast in outputs if self._path else ():
@@ -152,7 +152,7 @@ class Target:
             )
         return list(self._companions)
 
-    def planned(self, outputs: Sequence[Output]) -> list[str]:
+    def planned(self, outputs: Sequence[NewWeights]) -> list[str]:
         """The names of the weights' files, each index after its shards."""
         return [
             places.name_of(self._at(part.path, name))
@@ -161,7 +161,7 @@ class Target:
         ] or [self.file.name]
 
     def write(
-        self, outputs: Sequence[Output], last_use: Callable[[], None], sources: Sequence[str]
+        self, outputs: Sequence[NewWeights], last_use: Callable[[], None], sources: Sequence[str]
     ) -> int:
         """All files are written and read back before the first takes its name. Gives the size.
 

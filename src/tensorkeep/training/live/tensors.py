@@ -32,7 +32,7 @@ def has_own_copy(cls: type) -> bool:
 
 
 def is_custom(value: Any) -> bool:
-    """Whether it is a tensor that we know nothing about."""
+    """Whether it is a tensor subclass that we know nothing about."""
     return has_own_copy(type(value)) and not (is_dtensor(value) or is_lazy(value))
 
 

@@ -47,7 +47,7 @@ class Write(NamedTuple):
     saved: Saved
 
 
-class DryRun(TorchFunctionMode):
+class ModelDryRun(TorchFunctionMode):
     """`write` is called early only if a module reads back what it has just loaded."""
 
     def __init__(self, model: Module, write: Callable[[list[Write]], None]) -> None:
@@ -131,7 +131,7 @@ class DryRun(TorchFunctionMode):
         tensor.data = values
 
     def _write_early(self, writes: list[Write]) -> None:
-        """The old values are kept, since a mismatch may yet be found."""
+        """Write during the dry run, and keep the old values in case a mismatch follows."""
         for write in writes:
             for part in () if write.target.is_meta else inner_tensors(write.target):
                 old = part.detach().to("cpu", copy=True)
@@ -181,7 +181,7 @@ class DryRun(TorchFunctionMode):
         self._post_hooks += [(module, hook) for hook in hooks.values()]
 
     def _set_state(self, module: Module, state: Any) -> None:
-        """At once, since it may decide what the module's layers are."""
+        """Set extra state during the dry run, since it may decide the module's layers."""
         set_state = partial(type(module).set_extra_state, module)
         with suppress(Exception):  # it has none yet, or none that can be copied
             self._undo_steps.append(partial(set_state, deepcopy(module.get_extra_state())))

@@ -17,7 +17,12 @@ from tensorkeep.files.places import Place, StorageOptions, resolve
 from tensorkeep.formats.document import Document, is_delta
 from tensorkeep.formats.opening import open_document
 from tensorkeep.training.model.delta import DeltaLoading
-from tensorkeep.training.model.dry_run import DryRun, Write, call_leniently, parameters_and_buffers
+from tensorkeep.training.model.dry_run import (
+    ModelDryRun,
+    Write,
+    call_leniently,
+    parameters_and_buffers,
+)
 from tensorkeep.training.model.saved_state import SavedState
 from tensorkeep.training.model.writes import checked_writes, make_writes, refuse_meta, tie_key
 from tensorkeep.training.reports import DtypeChange, LoadReport
@@ -105,7 +110,7 @@ class ModelLoading:
         if self._device and self._device.type == "meta":
             raise UsageError("the meta device holds no values, so nothing can be loaded onto it")
         self.saved = SavedState(model, rename=rename, ignore=ignore, allow=allow, resize=resize)
-        self._dry_run = DryRun(model, lambda writes: self._write(checked_writes(writes)))
+        self._dry_run = ModelDryRun(model, lambda writes: self._write(checked_writes(writes)))
         self.before_writing: Callable[[list[Write]], list[Write]] = list  # gives what is left
         self._writes: list[Write] = []
         self._loaded: list[str] = []

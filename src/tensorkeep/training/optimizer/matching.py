@@ -52,7 +52,7 @@ _ABSENT = object()
 
 
 @dataclass(eq=False)
-class _Member:
+class _GroupMember:
     """A parameter as a member of one of an optimizer's groups."""
 
     group: int
@@ -65,12 +65,12 @@ class _Member:
 
 
 @dataclass(eq=False)
-class LiveMember(_Member):
+class LiveMember(_GroupMember):
     parameter: torch.Tensor
 
 
 @dataclass(eq=False)
-class SavedMember(_Member):
+class SavedMember(_GroupMember):
     key: Any  # of its state
     recorded: dict[str, Any] = field(default_factory=dict)  # as `optimizer_state` records them
 

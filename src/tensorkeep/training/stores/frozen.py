@@ -33,12 +33,12 @@ class BaseParameter(NamedTuple):
     local_digest: str  # of this rank's part
 
 
-Base = dict[str, BaseParameter]  # of one model, by key in its state dict
+BaseParameters = dict[str, BaseParameter]  # of one model, by key in its state dict
 
 
 class FrozenBase:
     def __init__(self, ranks: Ranks) -> None:
-        self.of_models: dict[str, Base] = {}  # by their names
+        self.of_models: dict[str, BaseParameters] = {}  # by their names
         self._ranks = ranks
 
     def observe(self, objects: Mapping[str, Any]) -> None:
@@ -99,7 +99,9 @@ class FrozenBase:
         return changed
 
 
-def compare_base(model: Module, recorded: Digests, strict: bool) -> tuple[Base, list[str]]:
+def compare_base(
+    model: Module, recorded: Digests, strict: bool
+) -> tuple[BaseParameters, list[str]]:
     """The model's parameters that are as `recorded`, and unless `strict`, those that are not."""
     if not recorded:
         return {}, []

@@ -57,7 +57,7 @@ class Ranks:
 
     @contextmanager
     def all_or_none(self, *, in_background: bool = False) -> Iterator[None]:
-        """If one rank fails all do, or else the others would wait for it later."""
+        """If one rank fails, all raise. Otherwise the others would wait for it for ever."""
         gather = self.gather_in_background if in_background else self.gather
         try:
             yield

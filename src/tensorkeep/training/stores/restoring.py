@@ -35,7 +35,7 @@ from tensorkeep.training.optimizer.restore import OptimizerLoading
 from tensorkeep.training.reports import LoadReport, OptimizerReport
 from tensorkeep.training.stores.data_loader import is_stateful_loader, restore_loader, unwrap_loader
 from tensorkeep.training.stores.devices import Relocation, random_state, set_random_state
-from tensorkeep.training.stores.frozen import Base, Digests, compare_base
+from tensorkeep.training.stores.frozen import BaseParameters, Digests, compare_base
 from tensorkeep.training.stores.ranks import Ranks
 from tensorkeep.training.stores.state import References, Referent, live_objects, models_of
 
@@ -67,7 +67,9 @@ class Restoring:
         self.absent = [name for name in objects if name not in saved]
         self.left_out = [name for name in saved if name not in objects]
         self.reports: dict[str, LoadReport | OptimizerReport] = {}
-        self.base: dict[str, Base] = {}  # the frozen parameters that were found as recorded
+        self.base: dict[
+            str, BaseParameters
+        ] = {}  # the frozen parameters that were found as recorded
         self.warnings: list[str] = []
 
     def run(
@@ -180,7 +182,7 @@ class Restoring:
         return root[0]
 
     def _referents(self, noted: set[Referent]) -> dict[Referent, Any]:
-        """Those that are in the objects which `restore` was given."""
+        """The live object for each of `noted` that is among those given to `restore`."""
         found = {referent: self._live[referent] for referent in noted if referent in self._live}
         for name in {name for name, _ in noted - found.keys() if (name, "") in self._live}:
             # The model may have gained or lost a wrapper.

@@ -246,7 +246,7 @@ def _outlines(tree: dict[str, Any], rank: int) -> tuple[int, dict[str, Node]]:
 
 
 def _read_values(path: str, names: Iterable[str]) -> dict[str, Any]:
-    """The plain values that it has of these."""
+    """The entries of these names that are plain values. Others are left out."""
     with _folder(path) as folder:
         entries = _index(folder).entries
         wanted = {name: entry for name in names if isinstance(entry := entries.get(name), Extent)}

@@ -77,7 +77,7 @@ class Entries:
 
 
 def filled(outline: Any, entries: Mapping[str, Any]) -> Any:
-    """The state that was spread."""
+    """The state that `spread` took apart, from its outline and its entries."""
     return expect(_Filler(entries).copy([outline]), list, "an outline")[0]
 
 
@@ -176,7 +176,7 @@ def _flattened(name: str, state: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def _digests(objects: dict[str, dict[str, Any]]) -> dict[str, dict[str, str]]:
-    """Of each object's entries that are not sharded, all at once."""
+    """A digest of each object's entries that are not sharded, taken in one pass."""
     whole = {
         # In a dict, so that more than its bits counts, and an error has its name.
         (name, key): value if _is_stored_as_tensor(key, value) else {key: value}
@@ -193,7 +193,7 @@ def _digests(objects: dict[str, dict[str, Any]]) -> dict[str, dict[str, str]]:
 def _likeness(
     owner: object, outline: Any, entries: dict[str, Any], digests: dict[str, str]
 ) -> tuple[_Likeness, dict[int, str]]:
-    """With the digests of the rest, by the positions of their entries."""
+    """What ranks compare to find replicas, and the other entries' digests by position."""
     sharded = [value for key, value in entries.items() if key not in digests]
     if isinstance(owner, torch.nn.Module):
         defining = set(filter(_parameter_test(owner), digests))

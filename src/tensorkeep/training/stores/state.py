@@ -133,7 +133,7 @@ def _references(objects: Mapping[str, Any], states: Mapping[str, Any]) -> dict[s
 
 
 def _is_key(key: Any) -> bool:
-    """Whether our notes can hold it."""
+    """Whether this key can be written into the checkpoint's notes."""
     return type(key) in ATOMS or isinstance(key, np.generic | tuple)
 
 

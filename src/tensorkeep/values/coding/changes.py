@@ -31,7 +31,9 @@ def encode_changes(new: memoryview, old: memoryview, dtype: DType) -> bytes:
         return b""
     if count > _MOST_CHANGED * len(ours):
         size, gaps = 0, b""
-        transform, planes = encoder.encode(new, encoder.Layout(dtype), encoder.Base(old, dtype))
+        transform, planes = encoder.encode(
+            new, encoder.ChunkLayout(dtype), encoder.Base(old, dtype)
+        )
     else:
         at = np.flatnonzero(differs)
         plane = _gaps_of(at)

@@ -36,7 +36,7 @@ _LEAST_GAIN = 0.99  # a base makes reading slower and spreads damage, so it has 
 _N_LOG_N = np.arange(_SAMPLE + 1) * np.log2(np.arange(_SAMPLE + 1).clip(1))
 
 
-class Layout(NamedTuple):
+class ChunkLayout(NamedTuple):
     """What is known of a chunk's bytes."""
 
     dtype: DType | None = None  # None if they are not a tensor's
@@ -63,7 +63,7 @@ class _Trial(NamedTuple):
     cost: float  # bits for each value, in all
 
 
-def encode(data: memoryview, layout: Layout, base: Base | None = None) -> Encoded:
+def encode(data: memoryview, layout: ChunkLayout, base: Base | None = None) -> Encoded:
     """The transform says whether the base was used."""
     if layout.dtype is None:
         return _as_bytes(data)
@@ -96,7 +96,7 @@ def estimate(data: memoryview, dtype: DType, base: Base | None) -> float:
     if base and base.data == data:
         return 0.0
     values = np.frombuffer(data, f"<u{dtype.word}")
-    best = min(_trials(values, Layout(dtype), base), key=lambda trial: trial.cost)
+    best = min(_trials(values, ChunkLayout(dtype), base), key=lambda trial: trial.cost)
     # A sample seems to have less entropy than its source, by Miller and Madow's term.
     unseen = (np.count_nonzero(best.histograms, axis=1) - 1) / best.histograms.sum(1) / np.log(4)
     return float(np.minimum(best.bits + unseen, 8).sum()) * len(values) / 8
@@ -130,7 +130,7 @@ def _repeats_itself(data: memoryview, share: float) -> bool:
     return len(compress(window)) < 0.8 * share * len(window)
 
 
-def _trials(values: Values, layout: Layout, base: Base | None) -> Iterator[_Trial]:
+def _trials(values: Values, layout: ChunkLayout, base: Base | None) -> Iterator[_Trial]:
     assert layout.dtype
     width, at = values.itemsize, _sample_positions(len(values))
     sample = values[at]
@@ -153,7 +153,7 @@ def _trials(values: Values, layout: Layout, base: Base | None) -> Iterator[_Tria
             yield _with_grid(Method.GRID_DELTA, values - others, layout)
 
 
-def _may_be_outer_product(sample: Values, count: int, layout: Layout) -> bool:
+def _may_be_outer_product(sample: Values, count: int, layout: ChunkLayout) -> bool:
     """Adam's second moment nearly is one. It is never negative, and seldom zero."""
     assert layout.dtype
     if layout.dtype.kind != "float" or not _LEAST_ROWS <= layout.columns <= count // _LEAST_ROWS:
@@ -162,7 +162,7 @@ def _may_be_outer_product(sample: Values, count: int, layout: Layout) -> bool:
     return bool(signed.min() >= 0 and np.count_nonzero(signed) > 0.9 * len(signed))
 
 
-def _with_grid(method: Method, values: Values, layout: Layout) -> _Trial:
+def _with_grid(method: Method, values: Values, layout: ChunkLayout) -> _Trial:
     """Fit a term to each row and each column, in steps of an eighth of an octave."""
     assert layout.dtype
     count, (_, columns, phase) = len(values), layout
@@ -205,7 +205,7 @@ def _measured(transform: Transform, residuals: Values) -> _Trial:
 
 @lru_cache(64)
 def _sample_positions(count: int) -> NDArray[np.intp]:
-    """Spread by the golden ratio, which falls in step with no length of row."""
+    """Spread by the golden ratio, so that they do not repeat with any row length."""
     if count <= _SAMPLE:
         return np.arange(count)
     return np.sort((np.arange(_SAMPLE) * 0.6180339887498949 % 1 * count).astype(np.intp))

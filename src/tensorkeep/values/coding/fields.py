@@ -25,7 +25,7 @@ class Fields:
 
 
 def malformed(fault: str) -> CorruptError:
-    """For what has the right checksum, and so was written wrong."""
+    """The error for bytes whose checksum is right, and which were thus written wrong."""
     return CorruptError(f"its coded data is malformed: {fault}")
 
 

@@ -51,7 +51,7 @@ def compress(data: Any) -> bytes:
 
 
 def compress_noise(data: Any) -> bytes:
-    """For bytes of which some are commoner than others, in no pattern."""
+    """For bytes with uneven frequencies and no repeated sequences."""
     return _contexts.entropy.compress(data)
 
 
