@@ -6,6 +6,7 @@ import hashlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import cast
 
 from tensorkeep.core import limits
 from tensorkeep.core.progress import Progress, reporting
@@ -18,7 +19,8 @@ from tensorkeep.files.places import Place, StorageOptions, resolve
 from tensorkeep.formats.catalog import SAFETENSORS, ZIP
 from tensorkeep.formats.document import is_delta
 from tensorkeep.formats.opening import open_document
-from tensorkeep.tools.live import as_source
+from tensorkeep.tools.live import as_source, is_live
+from tensorkeep.tools.merge import MergeReport, merge_adapter
 from tensorkeep.tools.rewrite import Rewrite, RewriteReport
 from tensorkeep.tools.write.model_folder import ModelFolder, Part
 
@@ -48,7 +50,7 @@ def apply(
     force: bool = False,
     progress: Progress = False,
     storage_options: StorageOptions = None,
-) -> ApplyReport:
+) -> ApplyReport | MergeReport:
     """Write `base` with a change: a delta, which gives its new checkpoint, or a PEFT adapter.
 
     Args:
@@ -68,7 +70,11 @@ def apply(
                         raise UsageError("a delta is exact, so it cannot be scaled")
                     with Rewrite(as_source(base), dst, force=force, dry_run=dry_run) as job:
                         return _apply_delta(job, Delta(document.tree, document.name))
-        raise UsageError("it is not a delta", file=places.name_of(change))
+        if is_live(base):
+            raise UsageError("only a delta applies to a live base", "Save the base, and name that")
+        return merge_adapter(
+            cast("Place", base), change, dst, scale=scale, force=force, dry_run=dry_run
+        )
 
 
 def _apply_delta(job: Rewrite, delta: Delta) -> ApplyReport:
