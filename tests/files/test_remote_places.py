@@ -25,7 +25,7 @@ def root(request, tmp_path):
         "file": (tmp_path / "run[1]").as_uri(),
         "memory": f"memory://{uuid.uuid4().hex}/run[1]",
     }[request.param]
-    places.make_folder(folder)
+    places.make_folder(places.resolve(folder, None))
     return folder, None
 
 
