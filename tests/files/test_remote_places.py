@@ -1,9 +1,12 @@
 """One contract for paths and for each kind of URL, and what URLs must keep to themselves."""
 
 import io
+import pickle
 import time
 import traceback
+import types
 import uuid
+import zipfile
 
 import pytest
 import torch
@@ -250,3 +253,27 @@ def test_entries_take_one_request(s3, web):
         ]
         assert [entry.name for entry in folder.child("deep").entries()] == ["b.pt"]
         assert len(server.requests) == 2
+
+
+def test_nothing_is_saved_at_a_url_inside_an_archive():
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr("last.pt", tk.dumps({"step": 1}))
+    put(url := f"memory://{uuid.uuid4().hex}/run.zip", buffer.getvalue(), None)
+    for write in (
+        lambda: tk.save({"step": 2}, f"{url}/last.pt"),
+        lambda: tk.create(f"{url}/last.pt"),
+        lambda: tk.Checkpointer(f"{url}/run").save(1, value=2),
+    ):
+        with pytest.raises(tk.UsageError, match="inside the archive"):
+            write()
+    assert tk.load(f"{url}/last.pt") == {"step": 1}
+
+
+def test_lazy_tensors_are_not_saved_as_their_credentials():
+    tk.save({"w": torch.ones(3)}, url := f"memory://{uuid.uuid4().hex}/a.pt")
+    with tk.open(url, storage_options={"secret": "dummy-secret"}) as opened:
+        with pytest.raises(tk.UnsavableError, match="credentials"):
+            tk.dumps(types.SimpleNamespace(dataset=opened))
+        assert_same(stock_loads(tk.dumps(dict(opened.tensors))), {"w": torch.ones(3)})
+        for_a_worker = pickle.loads(pickle.dumps(opened))
+        assert for_a_worker.tensors["w"].numpy().tolist() == [1, 1, 1]

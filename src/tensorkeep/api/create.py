@@ -15,6 +15,7 @@ from tensorkeep.core.tree.nodes import Node, expect_dict
 from tensorkeep.errors import MismatchError, UnsavableError, UsageError, about, printable
 from tensorkeep.files.partial import PartialFile
 from tensorkeep.files.places import Place, StorageOptions, name_of, resolve
+from tensorkeep.formats.opening import writable
 from tensorkeep.formats.zip.journal import JournalWriter, Rows
 from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.frameworks.capture import capture, downloading
@@ -37,7 +38,7 @@ def create(
         durable: As for `save`.
         progress: For the copy at the end, if there is one.
     """
-    return CheckpointWriter(resolve(f, storage_options), durable, progress)
+    return CheckpointWriter(writable(resolve(f, storage_options)), durable, progress)
 
 
 class CheckpointWriter:

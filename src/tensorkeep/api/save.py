@@ -14,6 +14,7 @@ from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.core.tree.nodes import Node, PlainData
 from tensorkeep.errors import UsageError, about
 from tensorkeep.files.places import Place, StorageOptions, name_of, open_sink, resolve
+from tensorkeep.formats.opening import writable
 from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.frameworks.capture import capture, downloading
 from tensorkeep.pickling.writer import write_pickle
@@ -65,7 +66,7 @@ def save(
     if arrays not in ("pickle", "records"):
         raise UsageError(f"arrays is 'pickle' or 'records', not {arrays!r}")
     is_ours = pickle_module is pickle and protocol >= 2 and _use_new_zipfile_serialization
-    destination = partial(open_sink, resolve(f, storage_options), durable=durable)
+    destination = partial(open_sink, writable(resolve(f, storage_options)), durable=durable)
     alignment = 64
     with about(name := name_of(f)):
         if name.endswith(".safetensors") and target != AS_STOCK:

@@ -36,6 +36,7 @@ from tensorkeep.files import places, system
 from tensorkeep.files.places import Path, StorageOptions
 from tensorkeep.files.sinks import Sink
 from tensorkeep.files.temporary import locked
+from tensorkeep.formats.opening import writable
 from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.frameworks.capture import capture, downloading
 from tensorkeep.frameworks.torch.accelerators import device_of
@@ -76,7 +77,7 @@ class Writer(FolderStorage, StorageWriter):
             )
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        places.make_folder(self._path)
+        places.make_folder(writable(self._path))
         names = () if places.is_remote(self._path) else sorted(_names_in(self._path))
         self._replaced = [places.child(self._path, n) for n in names if _DATA_FILE.fullmatch(n)]
         return plan

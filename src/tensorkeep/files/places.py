@@ -193,9 +193,6 @@ def open_sink(
     """A sink whose content takes effect when the `with` block ends without an error."""
     if (path := path_of(place)) is not None:
         if urls.is_url(path):
-            from tensorkeep.interop.archives.paths import refuse_inside_archive
-
-            refuse_inside_archive(path)
             return _store(path).write(expected)
         return commit.write_path(path, commit.Terms(durable, expected, widest_mode, replaces))
     if not hasattr(place, "write"):

@@ -5,15 +5,19 @@ from __future__ import annotations
 import errno
 import os
 from contextlib import nullcontext
+from typing import TypeVar
 
 from tensorkeep.errors import about
 from tensorkeep.files import places
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Place, name_of
 from tensorkeep.files.sources import Source
+from tensorkeep.files.urls import Url
 from tensorkeep.formats.catalog import lacking
 from tensorkeep.formats.detect import read_content
 from tensorkeep.formats.document import Document, ReadOptions
+
+_Given = TypeVar("_Given")
 
 
 def open_document(place: Place | Source | Folder, options: ReadOptions | None = None) -> Document:
@@ -40,6 +44,15 @@ def open_source(place: Place | Source) -> Source:
         return found
     found.close()
     raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), found.name)
+
+
+def writable(place: _Given) -> _Given:
+    """`place`, unless it is a URL that goes on inside an archive."""
+    if isinstance(place, Url):
+        from tensorkeep.interop.archives.paths import refuse_inside_archive
+
+        refuse_inside_archive(place)
+    return place
 
 
 def _open_place(place: Place | Source | Folder) -> Folder | Source:

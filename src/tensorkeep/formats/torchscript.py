@@ -63,6 +63,8 @@ def read_pickles(archive: TorchZip, data: bytes, reading: Reading, *, salvage: b
             reading.budget.spend(len(module.state))
             if all(type(name) is str for name in module.state):
                 module.state = classes.sorted_state(module)
+        elif classes.declares_no_weights(module):
+            module.state = _module_state({"state": module.state}, (), (), ())
     return with_constants(root, dict(enumerate(constants)))
 
 
@@ -100,6 +102,12 @@ class _Classes:
         inner = {name for name, value in fields.items() if self.is_module(value)}
         # Before buffers were declared, every other tensor was one.
         return _module_state(fields, parameters, tensors if buffers is None else buffers, inner)
+
+    def declares_no_weights(self, module: Call) -> bool:
+        _, parameters, buffers = self._declaration(expect(module.callee, Global, "a class"))
+        return parameters == buffers == frozenset() and not any(
+            map(self.is_module, nodes(module.state))
+        )
 
     def _declaration(self, name: Global) -> _Declaration:
         if name.module not in self._files:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from tensorkeep.errors import TensorkeepError, UsageError, listing, printable
 from tensorkeep.files import places, system, urls
 from tensorkeep.files.places import Path
-from tensorkeep.formats.opening import open_source
+from tensorkeep.formats.opening import open_source, writable
 from tensorkeep.interop.archives import paths
 from tensorkeep.runs.header import (
     RECORD_NAME,
@@ -129,7 +129,7 @@ class RunDirectory:
 
     def make(self) -> None:
         if self._is_remote:
-            places.make_folder(self.directory)
+            places.make_folder(writable(self.directory))
         elif paths.leads_into_archive(self.directory):
             raise UsageError(
                 f"{self.name} is a file or inside of one, so it can only be restored from",
