@@ -1,18 +1,28 @@
-"""The base of every report: data for programs, and plain text for people."""
+"""The base of every report: data for programs, text for people, and HTML for notebooks."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from html import escape
+from itertools import groupby
+from typing import Any, Literal, NamedTuple
 
-from tensorkeep.core.lines import Line as Line
-from tensorkeep.core.lines import Row, as_html, framed
-from tensorkeep.core.lines import Style as Style
-from tensorkeep.errors import printable
+from tensorkeep.errors import listing, printable
 
+DRY_RUN = "Dry run: nothing was written"
 _MOST_ROWS = 60
+Style = Literal["plain", "heading", "good", "bad", "faint"]
+_STYLES: dict[Style, str] = {
+    "plain": "",
+    "heading": "font-weight:600",
+    "good": "color:#1a8f4c",
+    "bad": "color:#d6384b",
+    "faint": "opacity:.7",
+}
+_CELL = "padding:1px 10px;white-space:pre;font-family:monospace"
+_SIDES = {"<": "left", ">": "right"}
 
 
 class Report:
@@ -37,7 +47,7 @@ class Report:
     def _repr_html_(self) -> str:
         """A report that has a page of its own shows as that."""
         to_html = getattr(self, "to_html", None)
-        return framed(to_html()) if to_html else as_html(self._lines())
+        return _framed(to_html()) if to_html else as_html(self._lines())
 
 
 def lines_of(report: Report) -> Iterator[Line]:
@@ -108,6 +118,24 @@ def table(
         yield Line(f"  and {len(rows) - most:,} more, which --json lists", "faint")
 
 
+def section(
+    title: str,
+    rows: Sequence[Sequence[str]],
+    align: str,
+    most: int = _MOST_ROWS,
+    style: Style = "plain",
+) -> Iterator[str | Line]:
+    """A `table` under a title, or nothing if there are no rows."""
+    if rows:
+        yield Line(f"{title}:", style)
+        yield from table(rows, align, most)
+
+
+def listed(title: str, names: Sequence[str], most: int = 4, style: Style = "plain") -> list[Line]:
+    """A line with the first few names after a title, or nothing if there are none."""
+    return [Line(f"{title}: {listing(names, most)}", style)] if names else []
+
+
 def headed_table(
     header: Sequence[str], rows: Sequence[Sequence[str]], align: str, most: int, bad: int
 ) -> Iterator[str | Line]:
@@ -138,3 +166,53 @@ def columns(rows: Iterable[Sequence[str]], align: str, indent: str = "  ") -> li
         line.cells, line.align = row, align
         lines.append(line)
     return lines
+
+
+class Line(NamedTuple):
+    """A line of a report, and how a terminal may set it off."""
+
+    text: str
+    style: Style = "plain"
+
+
+class Row(str):
+    """An aligned line that still knows its cells, so that a notebook can show a real table."""
+
+    cells: Sequence[str]
+    align: str
+
+
+def as_html(lines: Iterable[str | Line]) -> str:
+    """Aligned rows become tables, and other lines stay lines. All text stays text."""
+    styled = (line if isinstance(line, Line) else Line(line) for line in lines)
+    blocks = []
+    for align, group in groupby(styled, lambda line: getattr(line.text, "align", None)):
+        if align:
+            rows = "".join(map(_row, group))
+            blocks.append(
+                f'<table style="display:block;margin:4px 0;overflow-x:auto">{rows}</table>'
+            )
+        else:
+            blocks += map(_line, group)
+    # The classes keep MathJax from taking a name with dollar signs for a formula.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(blocks)}</div>'
+
+
+def _framed(page: str) -> str:
+    """A whole page, whose style and script cannot reach the notebook around it."""
+    style = "width:100%;height:760px;border:0"
+    return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{escape(page)}"></iframe>'
+
+
+def _line(line: Line) -> str:
+    style = f"white-space:pre-wrap;min-height:.6em;{_STYLES[line.style]}"
+    return f'<div style="{style}">{escape(printable(line.text))}</div>'
+
+
+def _row(line: Line) -> str:
+    assert isinstance(line.text, Row)
+    cells = (
+        f'<td style="{_CELL};text-align:{_SIDES[side]}">{escape(cell)}</td>'
+        for cell, side in zip(line.text.cells, line.text.align, strict=True)
+    )
+    return f'<tr style="{_STYLES[line.style]}">{"".join(cells)}</tr>'

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tensorkeep.core.progress import Progress, reporting
-from tensorkeep.core.report import Line, count_text, size_text, table
+from tensorkeep.core.report import Line, count_text, listed, size_text, table
 from tensorkeep.core.tree import keys
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.core.tree.paths import tensors_by_path
@@ -37,8 +37,7 @@ class AverageReport(RewriteReport):
         yield Line(f"{verb} {what} ({self.format}, {size_text(self.file_bytes)})", "heading")
         shares = zip(self.weights, self.sources, strict=True)
         yield from table([(f"{weight:.1%}", source) for weight, source in shares], "><")
-        if self.from_last:
-            yield f"Not weights, and so taken from the last: {listing(self.from_last, 4)}"
+        yield from listed("Not weights, and so taken from the last", self.from_last)
         yield from super()._lines()
 
 

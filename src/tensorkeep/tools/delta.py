@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorkeep.core.progress import Progress, reporting
-from tensorkeep.core.report import Line, count_text, size_text
+from tensorkeep.core.report import Line, count_text, listed, size_text
 from tensorkeep.deltas.writing import as_tensor, make_delta
-from tensorkeep.errors import UsageError, about, listing
+from tensorkeep.errors import UsageError, about
 from tensorkeep.files.places import Place, StorageOptions, resolve
 from tensorkeep.formats.catalog import SAFETENSORS, ZIP, Annex
 from tensorkeep.formats.document import DELTA_NOTE, is_delta
@@ -41,9 +41,7 @@ class DeltaReport(RewriteReport):
         size = f"{size_text(self.file_bytes)}, {gain} than {size_text(self.new_bytes)}"
         yield Line(f"The delta from {self.base} to {self.new}: {size}", "heading")
         yield f"Changed: {len(self.changed):,} of {count_text(self.tensors, 'tensor')}"
-        for title, names in (("Added", self.added), ("Removed", self.removed)):
-            if names:
-                yield f"{title}: {listing(names, 4)}"
+        yield from (*listed("Added", self.added), *listed("Removed", self.removed))
         yield from super()._lines()
 
 

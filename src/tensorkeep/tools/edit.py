@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tensorkeep.core.progress import Progress, reporting
-from tensorkeep.core.report import Line, count_text, size_text, table
+from tensorkeep.core.report import Line, count_text, section, size_text
 from tensorkeep.core.tree import keys
 from tensorkeep.core.tree.nodes import Table
 from tensorkeep.core.tree.paths import tensors_by_path
@@ -51,9 +51,7 @@ class EditReport(RewriteReport):
             f"{'Would edit' if self.dry_run else 'Edited'} {self.source}{into} ({facts})", "heading"
         )
         yield from dropped_lines(self.dropped)
-        if self.changed:
-            yield "Set:"
-            yield from table([(c.path, f"{c.old} -> {c.new}") for c in self.changed], "<<")
+        yield from section("Set", [(c.path, f"{c.old} -> {c.new}") for c in self.changed], "<<")
         yield from renamed_lines(self.renamed)
         for each in self.added:
             branch = f"{each.key!r} of " if each.key else ""

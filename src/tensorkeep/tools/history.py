@@ -15,9 +15,16 @@ from typing import Literal, NamedTuple
 
 from tensorkeep.analysis.classify import classify
 from tensorkeep.analysis.statistics import measure
-from tensorkeep.core.lines import as_html
 from tensorkeep.core.progress import Meter, Progress, reporting
-from tensorkeep.core.report import Line, Report, count_text, headed_table, note_lines, number_text
+from tensorkeep.core.report import (
+    Line,
+    Report,
+    as_html,
+    count_text,
+    headed_table,
+    note_lines,
+    number_text,
+)
 from tensorkeep.core.tensors.views import AnyTensor
 from tensorkeep.core.tree.nodes import is_tensor
 from tensorkeep.core.tree.selection import Matcher, Patterns

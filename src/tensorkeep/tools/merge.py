@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 
 from tensorkeep.analysis.quantized import QuantizedLayers
-from tensorkeep.core.report import Line, count_text, size_text
+from tensorkeep.core.report import Line, count_text, listed, size_text
 from tensorkeep.core.tree.nodes import is_tensor
 from tensorkeep.core.tree.paths import tensors_by_path, walk
 from tensorkeep.errors import UsageError, about, listing
@@ -41,8 +41,7 @@ class MergeReport(RewriteReport):
         what = f"{count_text(len(self.merged), 'weight')} of {self.base}"
         yield Line(f"Merged {self.adapter} into {what}, at scale {self.scale:g}", "heading")
         yield f"New weights: {self.files[-1]} ({self.format}, {size_text(self.file_bytes)})"
-        if self.replaced:
-            yield f"Taken whole from the adapter: {listing(self.replaced, 4)}"
+        yield from listed("Taken whole from the adapter", self.replaced)
         yield from super()._lines()
 
 

@@ -8,14 +8,15 @@ from dataclasses import dataclass, field, replace
 from tensorkeep.analysis.damage import Damage, is_padding
 from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.core.report import (
+    DRY_RUN,
     Line,
     Report,
     Style,
-    columns,
     count_text,
+    listed,
     note_lines,
+    section,
     size_text,
-    table,
 )
 from tensorkeep.core.tensors.dtypes import DTYPES, UINT8
 from tensorkeep.core.tensors.storage import MetaStorage, Storage
@@ -82,22 +83,17 @@ class RecoverReport(Report):
         style: Style = "good" if self.complete else "heading"
         verb = "Would recover" if self.dry_run else "Recovered"
         yield Line(f"{verb} {len(self.recovered):,} of {total} into {where}", style)
-        if self.lost:
-            fate = "replaced by meta tensors" if self.format == ZIP.name else "left out"
-            yield Line(f"Lost, and {fate}:", "bad")
-            rows = [(t.path, f"{t.dtype}{list(t.shape)}", t.cause) for t in self.lost]
-            yield from columns(rows, "<<<")
-        if self.doubtful:
-            yield Line("Written as found, but partly or wholly zeros:", "bad")
-            yield from table([(path,) for path in self.doubtful], "<")
+        fate = "replaced by meta tensors" if self.format == ZIP.name else "left out"
+        lost = [(t.path, f"{t.dtype}{list(t.shape)}", t.cause) for t in self.lost]
+        yield from section(f"Lost, and {fate}", lost, "<<<", len(lost), "bad")
+        zeros = [(path,) for path in self.doubtful]
+        yield from section("Written as found, but partly or wholly zeros", zeros, "<", style="bad")
         yield from (Line(f"The set is incomplete: {cause}", "bad") for cause in self.missing)
-        if self.lost_records:
-            yield Line(f"Lost extra records: {listing(self.lost_records)}", "bad")
-        if self.left_out:
-            yield Line(f"Not carried over, so keep the source: {listing(self.left_out)}", "bad")
+        yield from listed("Lost extra records", self.lost_records, 8, "bad")
+        yield from listed("Not carried over, so keep the source", self.left_out, 8, "bad")
         yield from note_lines(self.notes)
         if self.dry_run:
-            yield "Dry run: nothing was written"
+            yield DRY_RUN
 
 
 def recover(

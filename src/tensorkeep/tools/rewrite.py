@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from tensorkeep.core import limits
-from tensorkeep.core.report import Line, Report, note_lines
+from tensorkeep.core.report import DRY_RUN, Line, Report, listed, note_lines
 from tensorkeep.core.tree import keys
 from tensorkeep.core.tree.nodes import Node, Table, expect_dict
 from tensorkeep.errors import UsageError, listing
@@ -47,13 +47,11 @@ class RewriteReport(Report):
     notes: list[str]
 
     def _lines(self) -> Iterator[str | Line]:
-        if self.copied:
-            yield f"Beside the weights: {listing(self.copied, 20)}"
-        if self.left_behind:
-            yield f"Left behind, as no part of the model: {listing(self.left_behind, 20)}"
+        yield from listed("Beside the weights", self.copied, 20)
+        yield from listed("Left behind, as no part of the model", self.left_behind, 20)
         yield from left_out_lines(self.left_out)
         yield from note_lines(self.notes)
-        yield "Dry run: nothing was written" if self.dry_run else "Read back and checked"
+        yield DRY_RUN if self.dry_run else "Read back and checked"
 
 
 class Rewrite(ExitStack):

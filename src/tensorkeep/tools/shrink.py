@@ -12,9 +12,9 @@ from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.core.report import (
     Line,
     count_text,
+    section,
     share_text,
     size_text,
-    table,
 )
 from tensorkeep.core.tensors.storage import MetaStorage
 from tensorkeep.core.tree.nodes import Node, Table
@@ -66,9 +66,10 @@ class ShrinkReport(RewriteReport):
             yield f"Removed {size_text(self.unreachable_bytes)} that no tensor reaches"
         yield from dropped_lines(self.dropped)
         yield from kept_lines(self.kept)
-        if self.tied:
-            yield "Tied equal tensors. They now share memory, so changing one changes the others:"
-            yield from table([(size_text(t.bytes), " = ".join(t.paths)) for t in self.tied], "><")
+        tied = "Tied equal tensors. They now share memory, so changing one changes the others"
+        yield from section(
+            tied, [(size_text(t.bytes), " = ".join(t.paths)) for t in self.tied], "><"
+        )
         yield from cast_lines(self.cast)
         if self.lossless:
             whose = " of the model" if self.left_behind else ""

@@ -11,7 +11,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorkeep.core.progress import Meter, Progress, reporting
-from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
+from tensorkeep.core.report import (
+    DRY_RUN,
+    Line,
+    Report,
+    count_text,
+    note_lines,
+    section,
+    size_text,
+    table,
+)
 from tensorkeep.errors import TensorkeepError, UsageError, about
 from tensorkeep.files import places, system
 from tensorkeep.files.folders import Folder
@@ -64,15 +73,16 @@ class ShrinkInPlaceReport(Report):
             for r in self.files
         ]
         yield from table(rows, ">>><<")
-        if self.skipped:
-            yield f"Left {count_text(len(self.skipped), 'checkpoint')} unchanged:"
-            yield from table([(each.file, each.reason) for each in self.skipped], "<<", 20)
-        if self.failed:
-            yield Line(f"Failed on {count_text(len(self.failed), 'checkpoint')}:", "bad")
-            yield from table([(each.file, each.reason) for each in self.failed], "<<")
+        skipped = [(each.file, each.reason) for each in self.skipped]
+        yield from section(
+            f"Left {count_text(len(skipped), 'checkpoint')} unchanged", skipped, "<<", 20
+        )
+        failed = [(each.file, each.reason) for each in self.failed]
+        title = f"Failed on {count_text(len(failed), 'checkpoint')}"
+        yield from section(title, failed, "<<", style="bad")
         yield from note_lines(self.notes)
         if self.dry_run:
-            yield "Dry run: nothing was written"
+            yield DRY_RUN
         elif self.files:
             yield "Each was read back and compared with its source"
 

@@ -15,12 +15,12 @@ from tensorkeep.api.lazy import LazyTensor, lazy_node
 from tensorkeep.api.named_tensors import dense_tensor
 from tensorkeep.api.open_file import OpenFile
 from tensorkeep.core.progress import Meter, Progress, reporting
-from tensorkeep.core.report import Line, count_text, size_text
+from tensorkeep.core.report import Line, count_text, listed, size_text
 from tensorkeep.core.tensors.views import AnyTensor, Tensor, emptied
 from tensorkeep.core.tree.copier import substitute
 from tensorkeep.core.tree.nodes import Node, expect_dict, is_tensor
 from tensorkeep.core.tree.paths import GONE, Visit, edit, tensors_by_path, walk
-from tensorkeep.errors import UsageError, listing
+from tensorkeep.errors import UsageError
 from tensorkeep.files.places import Place, StorageOptions, is_remote, path_of, resolve
 from tensorkeep.files.sources import StreamSource
 from tensorkeep.files.stored import StoredRange
@@ -43,8 +43,8 @@ class TransformReport(RewriteReport):
         facts = f"{self.format}, {size_text(self.file_bytes)}"
         yield Line(f"Transformed {self.source} into {self.files[-1]} ({facts})", "heading")
         for verb in ("changed", "added", "dropped"):
-            if paths := getattr(self, verb):
-                yield f"{verb.title()} {count_text(len(paths), 'tensor')}: {listing(paths, 4)}"
+            paths = getattr(self, verb)
+            yield from listed(f"{verb.title()} {count_text(len(paths), 'tensor')}", paths)
         yield from super()._lines()
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorkeep.core.report import Report, count_text
-from tensorkeep.errors import listing, printable
+from tensorkeep.core.report import Report, count_text, listed
+from tensorkeep.errors import printable
 from tensorkeep.files import urls
 
 
@@ -42,11 +42,9 @@ class LoadReport(Report):
     resized: tuple[str, ...] = ()  # loaded only in the part that both shapes have
 
     def _lines(self) -> list[str]:
-        head = f"loaded {count_text(len(self.loaded), 'key')}" + (
-            f" from {self.key!r}" if self.key else ""
-        )
-        names = ("missing", "unexpected", "ignored", "tied", "resized")
-        return _summary(head, {name: getattr(self, name) for name in names}, self.casts)
+        where = f" from {self.key!r}" if self.key else ""
+        head = f"loaded {count_text(len(self.loaded), 'key')}{where}"
+        return _summary(head, self, ("missing", "unexpected", "ignored", "tied", "resized"))
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,8 +61,7 @@ class OptimizerReport(Report):
 
     def _lines(self) -> list[str]:
         head = f"restored {count_text(len(self.restored), 'parameter')} by {self.matched_by}"
-        names = ("missing", "unexpected", "mismatched", "kept")
-        return _summary(head, {name: getattr(self, name) for name in names}, self.casts)
+        return _summary(head, self, ("missing", "unexpected", "mismatched", "kept"))
 
 
 def reported(path: str) -> str:
@@ -96,10 +93,8 @@ class ListedCheckpoint:
     abandoned: bool  # by a rollback
 
 
-def _summary(
-    head: str, lists: dict[str, tuple[str, ...]], casts: Iterable[DtypeChange]
-) -> list[str]:
-    lines = [f"{label}: {listing(names, 4)}" for label, names in lists.items() if names]
-    kinds = Counter((cast.saved, cast.live) for cast in casts)
+def _summary(head: str, report: LoadReport | OptimizerReport, fields: Iterable[str]) -> list[str]:
+    lines = [line.text for name in fields for line in listed(name, getattr(report, name))]
+    kinds = Counter((cast.saved, cast.live) for cast in report.casts)
     lines += [f"cast {count} from {saved} to {live}" for (saved, live), count in kinds.items()]
     return [head, *(f"  {line}" for line in lines)]

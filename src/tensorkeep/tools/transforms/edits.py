@@ -12,7 +12,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from tensorkeep.core.report import Line, count_text, size_text, table
+from tensorkeep.core.report import Line, count_text, section, size_text
 from tensorkeep.core.tensors.storage import MemoryStorage
 from tensorkeep.core.tensors.views import AnyTensor, Tensor
 from tensorkeep.core.tree import keys
@@ -65,10 +65,9 @@ def remove(root: Node, reason: str, selector: Selector) -> tuple[Node, list[Drop
 
 
 def dropped_lines(dropped: list[Dropped]) -> Iterator[str | Line]:
-    if dropped:
-        yield f"Dropped, with {count_text(sum(each.tensors for each in dropped), 'tensor')}:"
-        rows = [(d.path, size_text(d.bytes) if d.tensors else "", d.reason) for d in dropped]
-        yield from table(rows, "<><")
+    count = count_text(sum(each.tensors for each in dropped), "tensor")
+    rows = [(d.path, size_text(d.bytes) if d.tensors else "", d.reason) for d in dropped]
+    return section(f"Dropped, with {count}", rows, "<><")
 
 
 def _sharing_memory(kept: dict[str, AnyTensor], gone: set[AnyTensor]) -> list[str]:

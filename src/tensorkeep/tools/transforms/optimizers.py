@@ -17,7 +17,7 @@ import numpy as np
 
 from tensorkeep.analysis.classify import Used, classify, optimizer_fields
 from tensorkeep.analysis.optimizer_state import suggests_optimizer
-from tensorkeep.core.report import Line, size_text, table
+from tensorkeep.core.report import Line, section, size_text
 from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import Tensor
@@ -84,11 +84,8 @@ class OptimizerState:
 
 
 def kept_lines(kept: list[Kept]) -> Iterator[str | Line]:
-    if kept:
-        yield "Kept, as it may be weights that the file has nowhere else:"
-        yield from table(
-            [(each.path, size_text(each.bytes), _options(each)) for each in kept], "<><"
-        )
+    rows = [(each.path, size_text(each.bytes), _options(each)) for each in kept]
+    return section("Kept, as it may be weights that the file has nowhere else", rows, "<><")
 
 
 def _options(kept: Kept) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from tensorkeep.core.report import Line, count_text, table
+from tensorkeep.core.report import Line, count_text, section
 from tensorkeep.core.tree import keys
 from tensorkeep.core.tree.children import Child, children
 from tensorkeep.core.tree.copier import substitute
@@ -225,9 +225,8 @@ def _relative(path: str, holder: _Relocation) -> str | None:
 
 
 def renamed_lines(renamed: list[Renamed]) -> Iterator[str | Line]:
-    if renamed:
-        yield f"Renamed {count_text(len(renamed), 'path')}:"
-        yield from table([(each.old, f"-> {each.new}") for each in renamed], "<<", 20)
+    rows = [(each.old, f"-> {each.new}") for each in renamed]
+    return section(f"Renamed {count_text(len(renamed), 'path')}", rows, "<<", 20)
 
 
 def follow_edits(old: Node, new: Node, new_paths: Mapping[str, str]) -> tuple[Node, list[str]]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
-from tensorkeep.core.report import Line, table
+from tensorkeep.core.report import Line, Style, section
 from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor, emptied
 from tensorkeep.core.tree.children import is_module
 from tensorkeep.core.tree.copier import substitute
@@ -136,11 +136,8 @@ def _refuse_losses(lost: list[LeftOut]) -> None:
 
 
 def left_out_lines(left_out: list[LeftOut]) -> Iterator[str | Line]:
-    if left_out:
-        yield Line(
-            "Not carried over:", "bad" if any(each.is_tensor for each in left_out) else "plain"
-        )
-        yield from table(list(_folded(left_out)), "<<")
+    style: Style = "bad" if any(each.is_tensor for each in left_out) else "plain"
+    return section("Not carried over", list(_folded(left_out)), "<<", style=style)
 
 
 def _folded(left_out: list[LeftOut]) -> Iterator[tuple[str, str]]:
