@@ -71,6 +71,8 @@ def core_alone(monkeypatch):
         package, _, inside = name.partition(".")
         if package == "tensorkeep" and inside.partition(".")[0] in outer_folders(PACKAGE):
             monkeypatch.setitem(sys.modules, name, None)
+    for row in catalog.TABLE:
+        monkeypatch.delitem(vars(row), "reader", raising=False)
 
 
 @pytest.mark.parametrize(

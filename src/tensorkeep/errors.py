@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 FETCH_OR_RECOVER = "Fetch the file again, or get the intact tensors with `tensorkeep recover`"
 
@@ -96,14 +95,18 @@ class OpaqueWarning(TensorkeepWarning):
     """Some objects were loaded as `Opaque`, because their classes were not allowed."""
 
 
-@contextmanager
-def about(file: str) -> Iterator[None]:
+class about:  # noqa: N801
     """Name `file` in errors raised by code that does not know which file it works on."""
-    try:
-        yield
-    except TensorkeepError as error:
-        error.file = error.file or file
-        raise
+
+    def __init__(self, file: str) -> None:
+        self._file = file
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, TensorkeepError):
+            error.file = error.file or self._file
 
 
 def printable(text: str) -> str:

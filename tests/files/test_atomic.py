@@ -18,7 +18,7 @@ from tests.support import needs_posix, run_python
 AS_A_USER = """
     import os, sys, tensorkeep as tk
     os.chdir(sys.argv[1])
-    import shutil, tempfile
+    import shutil, tempfile, tensorkeep.files.commit, tensorkeep.files.without_rename
     tk.loads(tk.dumps(0), framework="numpy")
     if os.geteuid() == 0:
         os.seteuid(65534)
@@ -85,7 +85,53 @@ def test_saving_over_the_file_that_the_tensors_are_mapped_from(path):
 def test_durability(path, syncs, exists, durable, synced):
     syncs.clear()
     tk.save(2, path if exists else path.with_name("new.pt"), durable=durable)
-    assert syncs == (["sync", "replace", "sync_folder"] if synced else ["replace"])
+    assert syncs in ([["sync", "replace", "sync_folder"]] if synced else [["replace"], []])
+
+
+needs_unnamed = pytest.mark.skipif(not system.UNNAMED, reason="only Linux has unnamed files")
+
+
+@needs_unnamed
+def test_a_small_new_file_has_no_name_until_it_is_whole(tmp_path, monkeypatch):
+    seen, real = [], system.write
+    monkeypatch.setattr(system, "write", lambda *a: seen.append(os.listdir(tmp_path)) or real(*a))
+    tk.save(torch.arange(9), tmp_path / "new.pt")
+    assert seen[0] == []
+    assert (tmp_path / "new.pt").read_bytes() == tk.dumps(torch.arange(9))
+
+
+@needs_unnamed
+@pytest.mark.parametrize("mishap", ["taken meanwhile", "no /proc", "umask forgotten"])
+def test_a_small_new_file_falls_back_on_a_temporary_name(tmp_path, monkeypatch, mishap):
+    path = tmp_path / "new.pt"
+
+    def link(fd, target, real=system.link_open):
+        if mishap == "taken meanwhile":
+            path.write_bytes(b"another writer's")
+        real(-1 if mishap == "no /proc" else fd, target)
+
+    def open_(name, flags, *mode, real=system.open):
+        fd = real(name, flags, *mode)
+        if mishap == "umask forgotten" and flags & system.UNNAMED == system.UNNAMED:
+            os.fchmod(fd, 0o666)
+        return fd
+
+    monkeypatch.setattr(system, "link_open", link)
+    monkeypatch.setattr(system, "open", open_)
+    tk.save(2, path)
+    assert (torch.load(path), os.listdir(tmp_path)) == (2, ["new.pt"])
+    assert not path.stat().st_mode & stat.S_IWOTH
+
+
+def test_a_small_file_that_changes_during_its_one_read_is_read_again(path, monkeypatch):
+    def read_at(*args, real=system.read_at):
+        monkeypatch.undo()
+        count = real(*args)
+        path.write_bytes(tk.dumps("a longer value, and so another size"))
+        return count
+
+    monkeypatch.setattr(system, "read_at", read_at)
+    assert tk.load(path).startswith("a longer value")
 
 
 @pytest.mark.parametrize(

@@ -21,9 +21,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::tensorkeep.TensorkeepWarning")
 
 @pytest.fixture(autouse=True)
 def nothing_learned_and_no_waiting(monkeypatch):
-    monkeypatch.setattr(without_rename, "_doubtful_devices", set())
+    doubtful = set()
+    for module in (commit, without_rename):
+        monkeypatch.setattr(module, "doubtful_devices", doubtful)
     monkeypatch.setattr(without_rename, "_warned_folders", set())
     monkeypatch.setattr(without_rename, "_PAUSES", (0,))
+    monkeypatch.setattr(system, "UNNAMED", 0)  # which such file systems lack too
     monkeypatch.setattr(os, "fsync", lambda fd: None)
 
 

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorkeep as tk
+from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.pickling import reader, writer
 from tests.support import assert_same, stock_dumps, storage_id
 
@@ -28,7 +29,7 @@ def checkpoints(draw):
         made.requires_grad_(how == "grad")
         tensors.append(torch.nn.Parameter(made) if how == "parameter" else made)
     names = [f"{draw(st.sampled_from(['w', 'é', 'X(']))}{at}" for at in range(len(tensors))]
-    # The memo's slots get wider after 256, and the shortcut knows only the wide ones.
+    # The memo's slots get wider after 256.
     earlier = [str(number) for number in range(draw(st.sampled_from([0, 250, 300])))]
     return earlier, draw(st.sampled_from([tensors, dict(zip(names, tensors, strict=True))])), names
 
@@ -44,8 +45,9 @@ def sharing(loaded):
 def test_templates_write_what_the_plain_path_does(saved):
     quickly = tk.dumps(saved)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writer._Writer, "_tensor", writer._Writer._rebuilt)
+        patch.setitem(writer._BRANCHES, Tensor, writer._Writer._rebuilt)
         plainly = tk.dumps(saved)
+    assert quickly == plainly
     loaded = [torch.load(io.BytesIO(data)) for data in (quickly, plainly)]
     for each in loaded:
         assert_same(each, saved)

@@ -10,7 +10,7 @@ from tensorkeep.files import system
 
 OPERATIONS = [
     *("open", "close", "read_at", "write", "preallocate", "sync", "sync_folder"),
-    *("replace", "link", "unlink", "try_lock"),
+    *("replace", "link", "link_open", "unlink", "try_lock"),
     *("truncate", "change_owner", "change_mode", "make_folders", "remove_empty_folder"),
     *("change_time", "make_symlink", "change_acl"),
 ]
@@ -100,7 +100,7 @@ class PowerCuts:
                     self._content[os.fstat(args[0]).st_ino] = content
                 if name == "sync_folder":
                     self._names = self._listing()
-                if name in ("sync", "sync_folder", "replace", "link", "unlink"):
+                if name in ("sync", "sync_folder", "replace", "link", "link_open", "unlink"):
                     self.check(self.certain())
                     self.check(self._files(self._listing()))
             return result

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import tensorkeep as tk
+from tensorkeep.analysis import statistics
 from tensorkeep.cli.main import main
-from tensorkeep.tools import statistics
 
 
 def random(*shape):

@@ -7,11 +7,12 @@ from functools import partial
 from math import prod
 
 import numpy as np
-from zlib_ng.zlib_ng import crc32, crc32_combine
+from zlib_ng.zlib_ng import crc32
 
 from tensorkeep.core.progress import Meter
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor
+from tensorkeep.files.filling import InParts
 from tensorkeep.files.threads import cores, run_all
 from tensorkeep.values import sparse
 from tensorkeep.values.statistics import Statistics
@@ -32,7 +33,8 @@ def measure(
     parts = {tensor: list(plan.parts_of(tensor)) for tensor in wanted}
     meter = Meter(sum(span.nbytes for span in plan.spans), "measuring")
     run_all((partial(span.run, meter, of) for span in plan.spans), min(cores(), _MOST_WORKERS))
-    plan.confirm(storages)
+    for storage in storages:  # one that no tensor covers whole is read again for its checksum
+        plan.readings.get(storage, InParts(storage)).confirm()
     return {
         tensor: sum((part.statistics for part in parts[tensor]), Statistics()) for tensor in wanted
     }
@@ -41,11 +43,11 @@ def measure(
 class _Span:
     """Some neighbouring elements of a tensor, each of which stands for `repeats` equal ones."""
 
-    def __init__(self, values: Values, start: int, repeats: int) -> None:
-        self.values, self._start, self._repeats = values, start, repeats
+    def __init__(self, values: Values, start: int, repeats: int, reading: InParts | None) -> None:
+        self.values, self._start, self._repeats, self._reading = values, start, repeats, reading
         self._stop = min(start + _SPAN, values.size)
         self.nbytes = (self._stop - start) * values.itemsize
-        self.statistics, self.crc = Statistics(), 0
+        self.statistics = Statistics()
 
     def run(self, meter: Meter, of: Summary) -> None:
         values, total = self.values, Statistics()
@@ -53,8 +55,8 @@ class _Span:
         for at in range(self._start, self._stop, PIECE):
             raw = buffer[: (self._stop - at) * values.itemsize]
             values.stored.read_into(at * values.itemsize, raw)
-            if values.whole and values.stored.checksummed:
-                self.crc = crc32(raw, self.crc)
+            if self._reading:
+                self._reading.add(at * values.itemsize, len(raw), crc32(raw))
             total += of(values.decode(raw, at))
             meter.advance(len(raw))
         self.statistics = total.repeated(self._repeats)
@@ -75,7 +77,7 @@ class _Plan:
         self.spans: list[_Span] = []
         self._workload = workload
         self._by_view: dict[object, list[_Span]] = {}  # so that a tied weight is read once
-        self._whole: dict[Storage, list[_Span]] = {}
+        self.readings: dict[Storage, InParts] = {}  # of the storages that a tensor covers whole
 
     def parts_of(self, tensor: AnyTensor) -> Iterator[_Span | _Sparse]:
         if isinstance(tensor, Tensor):
@@ -91,29 +93,19 @@ class _Plan:
         for component in tensor.components():
             yield from self._strided(component)
 
-    def confirm(self, storages: Iterable[Storage]) -> None:
-        """A storage that no tensor covers whole has to be read again for its checksum."""
-        for storage in storages:
-            if spans := self._whole.get(storage):
-                crc = 0
-                for span in spans:
-                    crc = crc32_combine(crc, span.crc, span.nbytes)
-                storage.confirm(crc)
-            else:
-                storage.verify()
-
     def _strided(self, view: Tensor) -> list[_Span]:
         if (key := view.identity) not in self._by_view:
             distinct, repeats = unrepeated(view)
             self._workload.spend(distinct)
             self._by_view[key] = []
             for (tile,) in in_reading_order(*distinct):
-                values = Values(tile)
-                spans = [_Span(values, start, repeats) for start in range(0, values.size, _SPAN)]
+                values, reading = Values(tile), None
+                if values.whole and values.stored.checksummed:
+                    reading = self.readings[values.stored] = InParts(values.stored)
+                starts = range(0, values.size, _SPAN)
+                spans = [_Span(values, start, repeats, reading) for start in starts]
                 self._by_view[key] += spans
                 self.spans += spans
-                if values.whole and values.stored.checksummed:
-                    self._whole[values.stored] = spans
         return self._by_view[key]
 
 

@@ -6,12 +6,12 @@ import importlib.util
 import io
 import os
 import pickle
+import sys
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, Literal
 
 from tensorkeep.api.realize import realize
-from tensorkeep.core.compaction import narrow
-from tensorkeep.core.gc import collector_paused
+from tensorkeep.core.gc import paused_for
 from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.errors import ProgramError, UsageError
 from tensorkeep.files.places import Place, StorageOptions, is_remote, path_of, resolve
@@ -21,6 +21,7 @@ from tensorkeep.formats.single_piece import warn_of_piece
 from tensorkeep.frameworks.gate import Trust
 
 if TYPE_CHECKING:
+    from tensorkeep.core.tree.nodes import Node
     from tensorkeep.core.tree.selection import Patterns
     from tensorkeep.frameworks.torch.materialize import MapLocation
 
@@ -57,30 +58,24 @@ def load(
     f = resolve(f, storage_options)
     trust = Trust(weights_only, allow, pickle_module)
     _check_arguments(f, framework, map_location, mmap, pickle_load_args)
-    byteorder, needs_stock = "little", pickle_module not in (None, pickle)
+    byteorder, needs_stock = None, pickle_module not in (None, pickle)
     if framework == "torch":
         from tensorkeep.frameworks.torch import stock
 
         mmap = stock.maps_by_default() if mmap is None else mmap
-        byteorder = stock.default_byteorder()
+        byteorder = stock.default_byteorder
         needs_stock = needs_stock or stock.skips_data() or stock.makes_fake_tensors()
 
     encoding = pickle_load_args.get("encoding")
-    trusted = trust.runs_everything and not only
-    options = ReadOptions(encoding, byteorder, trusted=trusted)
+    options = ReadOptions(encoding, byteorder, not mmap, trusted=trust.runs_everything and not only)
     if not needs_stock and (document := _open_unless_it_must_run(f, options, trust)):
-        with document, collector_paused(), reporting(progress):
-            if not trust.for_stock_caller:
+        with document, paused_for(document.file_bytes), reporting(progress):
+            if document.piece_note and not trust.for_stock_caller:
                 warn_of_piece(document)
             if verify and not only:
                 document.verify_files()
-            tree = document.tree
-            if only:
-                from tensorkeep.core.tree.selection import select
-
-                tree = select(tree, only=only).tree
             return realize(
-                narrow(tree, verify=verify) if only and not mmap else tree,
+                _selected(document.tree, only, verify, mmap) if only else document.tree,
                 trust,
                 document,
                 framework=framework,
@@ -104,7 +99,7 @@ def loads(data: bytes | bytearray | memoryview, **options: Any) -> Any:
 def _check_arguments(
     f: Place, framework: str, map_location: object, mmap: bool | None, rest: dict[str, Any]
 ) -> None:
-    for name in rest.keys() - {"encoding", "errors", "fix_imports", "buffers"}:
+    for name in rest and rest.keys() - {"encoding", "errors", "fix_imports", "buffers"}:
         raise TypeError(f"load() got an unexpected keyword argument {name!r}")
     if mmap and path_of(f) is None:
         raise UsageError("f must be a file path in order to use the mmap argument")
@@ -112,10 +107,18 @@ def _check_arguments(
         raise UsageError(f"framework is 'torch' or 'numpy', not {framework!r}")
     if framework == "numpy" and map_location not in (None, "cpu"):
         raise UsageError("numpy arrays are always on the CPU, so leave map_location out")
-    if framework == "torch" and not importlib.util.find_spec("torch"):
+    if framework == "torch" and not (sys.modules.get("torch") or importlib.util.find_spec("torch")):
         raise ModuleNotFoundError(
             "torch is not installed. Install it, or pass framework='numpy'", name="torch"
         )
+
+
+def _selected(tree: Node, only: Patterns, verify: bool, mmap: bool | None) -> Node:
+    from tensorkeep.core.compaction import narrow
+    from tensorkeep.core.tree.selection import select
+
+    tree = select(tree, only=only).tree
+    return tree if mmap else narrow(tree, verify=verify)
 
 
 def _open_unless_it_must_run(f: Place, options: ReadOptions, trust: Trust) -> Document | None:

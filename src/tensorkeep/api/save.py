@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import pickle
 import sys
-from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from tensorkeep.core.compaction import compact_with_table, zero_unreached
@@ -14,10 +13,10 @@ from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.core.tree.nodes import Node, PlainData
 from tensorkeep.errors import UsageError, about
 from tensorkeep.files.places import Place, StorageOptions, name_of, open_sink, resolve
-from tensorkeep.formats.opening import writable
+from tensorkeep.files.urls import Url
 from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.frameworks.capture import capture, downloading
-from tensorkeep.pickling.writer import write_pickle
+from tensorkeep.pickling.writer import Pickled, write_pickle
 
 if TYPE_CHECKING:
     from tensorkeep.core.tree.selection import Patterns
@@ -66,8 +65,11 @@ def save(
     if arrays not in ("pickle", "records"):
         raise UsageError(f"arrays is 'pickle' or 'records', not {arrays!r}")
     is_ours = pickle_module is pickle and protocol >= 2 and _use_new_zipfile_serialization
-    destination = partial(open_sink, writable(resolve(f, storage_options)), durable=durable)
-    alignment = 64
+    f, alignment = resolve(f, storage_options), 64
+    if isinstance(f, Url):
+        from tensorkeep.formats.opening import writable
+
+        writable(f)
     with about(name := name_of(f)):
         if name.endswith(".safetensors") and target != AS_STOCK:
             if target == "libtorch" or not _use_new_zipfile_serialization:
@@ -80,7 +82,7 @@ def save(
             with (
                 downloading(named.storages) as named.storages,
                 reporting(progress),
-                destination() as sink,
+                open_sink(f, durable=durable, size=named.size) as sink,
             ):
                 named.write(sink)
             return
@@ -95,7 +97,7 @@ def save(
                         "standard pickle module and protocol 2 or later"
                     )
                 options = (_use_new_zipfile_serialization, _disable_byteorder_record)
-                with destination() as sink:
+                with open_sink(f, durable=durable) as sink:
                     stock.save(obj, sink, pickle_module, protocol, *options)
                 return
         with collector_paused():
@@ -108,11 +110,11 @@ def save(
             pickled = write_pickle(tree, table, protocol=2 if target == "libtorch" else protocol)
             with downloading(pickled.storages) as storages:
                 file = ZipFile(
-                    pickled._replace(storages=storages),
+                    Pickled(pickled.data, storages),
                     alignment=alignment,
                     byteorder_record=not _disable_byteorder_record,
                 )
-                with reporting(progress), destination() as sink:
+                with reporting(progress), open_sink(f, durable=durable, size=file.size) as sink:
                     file.write(sink)
             # Before the collector is back, or it would walk them all.
             del tree, plain, table, pickled, storages, file

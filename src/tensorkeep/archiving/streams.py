@@ -133,7 +133,7 @@ def _has_large_pickle(source: Source) -> bool:
     """The zip reader sets memory aside for a whole pickle before it reads any."""
     if not catalog.ZIP.matches(source.peek(0, 512), source):
         return False
-    records = catalog.ZIP.list_members(source, ReadOptions()).records
+    records = catalog.ZIP.lister.list_members(source, ReadOptions()).records
     return any(each.size > _MOST_STRUCTURE and each.path.endswith(b".pkl") for each in records)
 
 

@@ -70,8 +70,10 @@ def narrow(root: Node, *, verify: bool = True) -> Node:
 
 
 def _moved(root: Node, moves: _Moves) -> Node:
-    pairs = (pair for move in moves for pair in zip(*move, strict=True))
-    return substitute(root, {id(old): new for old, new in pairs})
+    versions: dict[int, Node] = {}
+    for views, moved in moves:
+        versions.update(zip(map(id, views), moved, strict=True))
+    return substitute(root, versions)
 
 
 def _moves(table: Table, *, zero_gaps: bool, pack: bool = True) -> _Moves:

@@ -6,9 +6,10 @@ import gc
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 _NEVER = (1 << 31) - 1
+_FEW_BYTES = 64 << 10
 _usual_thresholds: list[tuple[int, int, int]] = []  # while they are raised
 
 
@@ -28,6 +29,11 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         _resume()
+
+
+def paused_for(nbytes: int) -> AbstractContextManager[None]:
+    """As `collector_paused`, unless a file of this size makes too few objects to repay that."""
+    return collector_paused() if nbytes > _FEW_BYTES else nullcontext()
 
 
 def _resume() -> None:

@@ -63,8 +63,8 @@ def check(limit: str, amount: int, what: str) -> None:
         raise exceeded(limit, f"it has {amount:,} {what}")
 
 
-def most_expanded(stored: int) -> int:
-    now = current()
+def most_expanded(stored: int, now: Limits | None = None) -> int:
+    now = now or current()
     return max(now.expansion_floor, stored * now.expansion)
 
 
@@ -82,8 +82,9 @@ class Budget:
     """
 
     def __init__(self, stored: int) -> None:
-        self.left = current().objects + 4 * stored
-        self._bytes_left = most_expanded(stored)
+        self.limits = current()
+        self.left = self.limits.objects + 4 * stored
+        self._bytes_left = most_expanded(stored, self.limits)
 
     def spend(self, units: int) -> None:
         self.left -= units

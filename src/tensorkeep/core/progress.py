@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
 Callback = Callable[[int, int], None]  # called with (bytes done, bytes in all), from any thread
@@ -14,9 +14,13 @@ Progress = bool | Callback
 _current: ContextVar[Progress] = ContextVar("progress", default=False)
 
 
-@contextmanager
-def reporting(progress: Progress) -> Iterator[None]:
+def reporting(progress: Progress) -> AbstractContextManager[None]:
     """A public function says once where its progress goes, and each `Meter` below reports there."""
+    return nullcontext() if progress is _current.get() else _redirected(progress)
+
+
+@contextmanager
+def _redirected(progress: Progress) -> Iterator[None]:
     token = _current.set(progress)
     try:
         yield

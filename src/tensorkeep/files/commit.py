@@ -15,9 +15,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import NamedTuple
 
-from tensorkeep.files import access, system, without_rename
+from tensorkeep.files import access, system
 from tensorkeep.files.sinks import DescriptorSink, FileSink, Sink
-from tensorkeep.files.temporary import HIDDEN, Temporary, locked
+from tensorkeep.files.temporary import HIDDEN, Temporary, doubtful_devices, locked, may_have_dead
 from tensorkeep.files.versions import ABSENT, Version, local_version, superseded
 
 REMOVED = f"{HIDDEN}-removed"  # a folder while it is deleted; the next deletion there finishes it
@@ -33,8 +33,54 @@ class Terms(NamedTuple):
     replaces: Sequence[str] = ()  # files of other names that it stands in for, such as old shards
 
 
+_PLAIN_TERMS = (Terms(), Terms(durable=False))
+_SMALL_FILE = 256 << 10
+
+
+def write_path(path: str, terms: Terms, size: int | None = None) -> AbstractContextManager[Sink]:
+    is_small = size is not None and size <= _SMALL_FILE and terms in _PLAIN_TERMS
+    is_new = is_small and system.UNNAMED and not os.access(path, os.F_OK)
+    return _SmallNewFile(path, terms) if is_new else _through_a_temporary(path, terms)
+
+
+class _SmallNewFile(Sink):
+    """Has no name until it is whole, and so needs no lock and can leave nothing behind."""
+
+    def __init__(self, path: str, terms: Terms) -> None:
+        self._path, self._terms, self._data = path, terms, bytearray()
+
+    def write(self, data: memoryview) -> None:
+        self._data += data
+
+    def __enter__(self) -> Sink:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure is None and not self._try_unnamed():
+            with _through_a_temporary(self._path, self._terms) as sink:
+                sink.write(memoryview(self._data))
+
+    def _try_unnamed(self) -> bool:
+        folder = self._path[: self._path.rfind("/") + 1] or "."
+        if may_have_dead(folder):
+            return False
+        try:
+            fd = system.open(folder, system.UNNAMED | os.O_WRONLY)
+            try:
+                if os.fstat(fd).st_mode & stat.S_IWOTH:  # Linux before 6.0 may forget the umask
+                    return False
+                DescriptorSink(fd).write(memoryview(self._data))
+                system.flush(fd)
+                system.link_open(fd, self._path)
+            finally:
+                system.close(fd)
+        except OSError:  # it is not offered here, or the name is taken; a real failure will recur
+            return False
+        return True
+
+
 @contextmanager
-def write_path(path: str, terms: Terms) -> Iterator[Sink]:
+def _through_a_temporary(path: str, terms: Terms) -> Iterator[Sink]:
     with _blaming(path), _writer(path, terms) as sink:
         yield sink
 
@@ -172,14 +218,22 @@ def _writer(path: str, terms: Terms) -> AbstractContextManager[Sink]:
     _require_writable(path, target, old)
     durable = old is not None if terms.durable is None else terms.durable
     mode = access.first_mode([target] if old else terms.replaces, terms.widest_mode)
-    may_rename = old or not without_rename.is_known_of(os.path.dirname(target))
+    may_rename = old or not (doubtful_devices and _lacks_rename(os.path.dirname(target)))
     if may_rename and (temporary := _temporary_beside(target, mode)):
         return _replacing(temporary, target, terms, path, durable=durable)
+    from tensorkeep.files import without_rename
+
     if old:
         return without_rename.staging_elsewhere(
             target, old, lambda: _require_expected(target, terms, path), durable=durable
         )
     return without_rename.creating(target, mode, terms.expected == ABSENT, durable=durable)
+
+
+def _lacks_rename(folder: str) -> bool:
+    from tensorkeep.files.without_rename import is_known_of
+
+    return is_known_of(folder)
 
 
 def _require_expected(target: str, terms: Terms, name: str) -> None:
@@ -225,7 +279,9 @@ def _commit(temporary: Temporary, sink: FileSink, target: str, terms: Terms, nam
         with locked(target):
             system.flush(temporary.fd)  # which may take long, so before the last look
             _require_expected(target, terms, name)
-            if not without_rename.try_rename(temporary, target):
+            if not temporary.try_rename(target):
+                from tensorkeep.files import without_rename
+
                 without_rename.commit(temporary, sink, target, durable=durable)
     if durable:
         system.sync_folder(os.path.dirname(target))
@@ -235,7 +291,7 @@ def _commit(temporary: Temporary, sink: FileSink, target: str, terms: Terms, nam
 def _try_new_name(temporary: Temporary, target: str, terms: Terms) -> bool:
     """A name that is free needs no lock, since a writer that expects it free never renames."""
     if terms.expected is None:
-        return without_rename.try_rename(temporary, target)
+        return temporary.try_rename(target)
     if terms.expected == ABSENT:
         system.flush(temporary.fd)
         with suppress(OSError):  # it is taken, or there are no hard links: the lock decides

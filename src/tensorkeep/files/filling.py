@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
@@ -14,111 +15,124 @@ from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import StoredRange
 from tensorkeep.files.threads import run_all
 
-_SHARE = 16 << 20  # of one storage, for one thread
-_Job = Callable[[], None]
+_SHARE = 8 << 20  # of one storage, for one thread
 _Target = tuple[StoredRange, memoryview]
 
 
+class InParts:
+    """One reading of a storage in parts, in any order and by any thread, checked as a whole."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self._sums: dict[int, tuple[int, int]] = {}  # the size and the CRC-32 at each offset
+
+    def at(self, offset: int, memory: memoryview) -> tuple[Storage | Part, memoryview]:
+        """What to give `fill` for the bytes from `offset` on. It confirms after the last."""
+        return self.storage if len(memory) == self.storage.nbytes else Part(self, offset), memory
+
+    def add(self, offset: int, size: int, crc: int) -> None:
+        if size:
+            self._sums[offset] = size, crc
+
+    def confirm(self) -> None:
+        """Raise if the storage is damaged. It is read again only if the parts leave a gap."""
+        done = whole = 0
+        while part := self._sums.get(done):
+            done, whole = done + part[0], crc32_combine(whole, part[1], part[0])
+        if done == self.storage.nbytes:
+            self.storage.confirm(whole)
+        else:
+            self.storage.verify()
+
+
+class Part(NamedTuple):
+    reading: InParts
+    offset: int
+
+
 def fill(
-    targets: Iterable[tuple[Storage, memoryview]],
+    targets: Iterable[tuple[Storage | Part, memoryview]],
     *,
     verify: bool = True,
     meter: Meter | None = None,
 ) -> None:
-    """Read each storage into the memory beside it."""
-    pages = Prefaulter()
-    filling = _Filling(verify, meter or Meter(0, ""), pages)
-    ranges: dict[Source, list[_Target]] = {}
-    jobs: list[_Job] = []
+    """Read each storage, or part of one, into the memory beside it."""
+    meter = meter or Meter(0, "")
+    small: dict[Source, list[_Target]] = {}
+    large: list[tuple[Part, memoryview]] = []
     for storage, memory in targets:
-        if isinstance(storage, StoredRange):
-            ranges.setdefault(storage.source, []).append((storage, memory))
-        else:
-            jobs.append(partial(filling.read_derived, storage, memory))
-    small: list[_Job] = []
-    for source, stored in ranges.items():
         # Sharing a read costs a copy, which matters unless the read itself is slow.
-        most = source.request_bytes if source.slow else source.request_bytes // 16
-        alone = [target for target in stored if target[0].nbytes > most]
-        jobs += [job for target in alone for job in filling.shares(*target)]
-        together = [target for target in stored if target[0].nbytes <= most]
-        batches = [partial(filling.read_batch, batch) for batch in _batches(source, together)]
-        # Splitting a batch is Python's work, so threads pay off only where reads are slow.
-        (jobs if source.slow else small).extend(batches)
-    run_all(small, 1)
-    with pages:
-        run_all(jobs, max((source.workers for source in ranges), default=1))
-    filling.confirm_shares()
-
-
-class _Filling:
-    def __init__(self, verify: bool, meter: Meter, pages: Prefaulter) -> None:
-        self._verify = verify
-        self._pages = pages
-        self._meter = meter
-        self._sums: dict[StoredRange, dict[int, tuple[int, int]]] = {}
-
-    def shares(self, storage: StoredRange, memory: memoryview) -> Iterator[_Job]:
-        self._sums[storage] = {}
-        self._pages.expect(memory)
-        for offset in range(0, storage.nbytes, _SHARE):
-            yield partial(self._read_share, storage, offset, memory[offset : offset + _SHARE])
-
-    def confirm_shares(self) -> None:
-        for storage, sums in self._sums.items() if self._verify else ():
-            whole = 0
-            for _, (crc, size) in sorted(sums.items()):
-                whole = crc32_combine(whole, crc, size)
-            storage.confirm(whole)
-
-    def read_batch(self, batch: list[_Target]) -> None:
-        low, high = batch[0][0].low, max(storage.high for storage, _ in batch)
-        window = memoryview(bytearray(high - low))
-        batch[0][0].source.read_into(low, window)
-        for storage, memory in batch:
-            start = storage.find(window, storage.low - low)
-            memory[:] = window[start : start + storage.nbytes]
-            if self._verify:
-                storage.confirm(crc32(memory))
-        self._meter.advance(sum(storage.nbytes for storage, _ in batch))
-
-    def read_derived(self, storage: Storage, memory: memoryview) -> None:
-        crc, is_summed = 0, self._verify and storage.checksummed
-        for offset in range(0, storage.nbytes, CHUNK):
-            piece = memory[offset : offset + CHUNK]
-            storage.read_into(offset, piece)
-            if is_summed:
-                crc = crc32(piece, crc)
-            self._meter.advance(len(piece))
-        if self._verify:
-            storage.confirm(crc)
-
-    def _read_share(self, storage: StoredRange, offset: int, memory: memoryview) -> None:
-        crc, step = 0, storage.source.request_bytes
-        for at in range(0, len(memory), step):
-            piece = memory[at : at + step]
-            self._pages.prefault(piece)
-            storage.read_into(offset + at, piece)
-            if self._verify and storage.checksummed:
-                crc = crc32(piece, crc)  # while the piece is still in the cache
-        self._sums[storage][offset] = (crc, len(memory))
-        self._meter.advance(len(memory))
-
-
-def _batches(source: Source, targets: list[_Target]) -> Iterator[list[_Target]]:
-    """Neighbours in the file, so that one read serves many."""
-    batch: list[_Target] = []
-    low = high = 0
-    for target in sorted(targets, key=lambda target: target[0].low):
-        storage = target[0]
-        if batch and (
-            storage.low - high > source.gap_bytes or storage.high - low > source.request_bytes
+        if isinstance(storage, StoredRange) and storage.nbytes <= (
+            storage.source.request_bytes // (1 if storage.source.slow else 16)
         ):
-            yield batch
-            batch = []
-        if not batch:
-            low = storage.low
-        batch.append(target)
-        high = storage.high
-    if batch:
-        yield batch
+            small.setdefault(storage.source, []).append((storage, memory))
+        else:
+            large.append(
+                (storage if isinstance(storage, Part) else Part(InParts(storage), 0), memory)
+            )
+    jobs: list[Callable[[], None]] = []
+    workers = 1
+    for source, stored in small.items():
+        for batch in _batches(source, stored):
+            if source.slow:  # splitting a batch is Python's work, so only then do threads pay off
+                jobs.append(partial(_read_batch, *batch, verify, meter))
+            else:
+                _read_batch(*batch, verify, meter)
+        workers = max(workers, source.workers)
+    if not (jobs or large):
+        return
+    with Prefaulter() as pages:
+        for (reading, offset), memory in large:
+            share = len(memory) + 1  # a derived storage may be inflated, which only goes forwards
+            if isinstance(reading.storage, StoredRange):
+                share, workers = _SHARE, max(workers, reading.storage.source.workers)
+                pages.expect(memory)
+            read = partial(_read_share, reading, pages, verify, meter)
+            starts = range(0, len(memory), share)
+            jobs += [partial(read, offset + at, memory[at : at + share]) for at in starts]
+        run_all(jobs, workers)
+    for (reading, offset), memory in large if verify else ():
+        if offset + len(memory) == reading.storage.nbytes:
+            reading.confirm()
+
+
+def _read_share(
+    reading: InParts, pages: Prefaulter, verify: bool, meter: Meter, offset: int, memory: memoryview
+) -> None:
+    storage, crc = reading.storage, 0
+    source = storage.source if isinstance(storage, StoredRange) else None
+    step, is_summed = source.request_bytes if source else CHUNK, verify and storage.checksummed
+    for at in range(0, len(memory), step):
+        piece = memory[at : at + step]
+        if source:
+            pages.prefault(piece)
+        storage.read_into(offset + at, piece)
+        if is_summed:
+            crc = crc32(piece, crc)  # while the piece is still in the cache
+        meter.advance(len(piece))
+    reading.add(offset, len(memory), crc)
+
+
+def _read_batch(low: int, high: int, batch: list[_Target], verify: bool, meter: Meter) -> None:
+    window, done = batch[0][0].source.window(low, high - low), 0
+    for storage, memory in batch:
+        start = storage.find(window, storage.low - low)
+        memory[:] = window[start : start + storage.nbytes]
+        if verify:
+            storage.confirm(crc32(memory))
+        done += storage.nbytes
+    meter.advance(done)
+
+
+def _batches(source: Source, targets: list[_Target]) -> Iterator[tuple[int, int, list[_Target]]]:
+    """Neighbours in the file, each lot with its range, so that one read serves many."""
+    targets.sort(key=lambda target: target[0].low)
+    first, gap, most = 0, source.gap_bytes, source.request_bytes
+    low = high = targets[0][0].low
+    for at, (storage, _) in enumerate(targets):
+        if at and (storage.low - high > gap or storage.high - low > most):
+            yield low, high, targets[first:at]
+            first, low, high = at, storage.low, storage.high
+        elif storage.high > high:
+            high = storage.high
+    yield low, high, targets[first:]

@@ -15,7 +15,7 @@ from typing import IO, TYPE_CHECKING, Any, TypeVar
 from urllib.parse import unquote
 
 from tensorkeep.errors import UsageError
-from tensorkeep.files import commit, system, urls
+from tensorkeep.files import system, urls
 from tensorkeep.files.access import ANYONE
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.sinks import Sink, StreamSink
@@ -29,22 +29,28 @@ Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Place = Path | IO[bytes]
 StorageOptions = Mapping[str, Any] | None  # for fsspec
 _Given = TypeVar("_Given")
+_PATHS = (bytes, os.PathLike)
 
 
 def resolve(place: _Given, options: StorageOptions) -> _Given | str:
-    """A URL with its options, which are the only ones that its store will get. Else `place`."""
-    if not is_remote(place) or (isinstance(place, urls.Url) and options is None):
+    """A path as text, or a URL with its options, which are the only ones that its store gets."""
+    if (path := path_of(place)) is None:
         return place
-    return urls.with_options(path_of(place) or "", dict(options or {}))
+    if not urls.is_url(path) or (isinstance(path, urls.Url) and options is None):
+        return path
+    return urls.with_options(path, dict(options or {}))
 
 
 def path_of(place: object) -> str | None:
     """The path or URL that `place` is, if it is one. A `file://` URL becomes its path."""
-    if not isinstance(place, str | bytes | os.PathLike):
+    if isinstance(place, str):
+        path = place
+    elif not isinstance(place, _PATHS):
         return None
-    if isinstance(place, bytes) and b"\0" in place:
+    elif isinstance(place, bytes) and b"\0" in place:
         raise UsageError("these bytes are no path", "For the bytes of a file, use tensorkeep.loads")
-    path = os.fsdecode(place)
+    else:
+        path = os.fsdecode(place)
     if not path.startswith("file://"):
         return path
     from urllib.request import url2pathname
@@ -149,6 +155,8 @@ def remove(
     if not urls.is_url(path := _text(place)):
         if not folder and os.path.isdir(path) and not os.path.islink(path):
             raise IsADirectoryError(errno.EISDIR, "It is a folder, not a file", path)
+        from tensorkeep.files import commit
+
         return commit.remove(path, expected)
     store = _store(path)
     if expected is not None and store.version() not in (expected, ABSENT):
@@ -189,12 +197,18 @@ def open_sink(
     expected: Version | None = None,
     widest_mode: int = ANYONE,
     replaces: Sequence[str] = (),
+    size: int | None = None,
 ) -> AbstractContextManager[Sink]:
-    """A sink whose content takes effect when the `with` block ends without an error."""
+    """A sink whose content takes effect when the `with` block ends without an error.
+
+    Knowing the `size` makes a small file quicker.
+    """
     if (path := path_of(place)) is not None:
         if urls.is_url(path):
             return _store(path).write(expected)
-        return commit.write_path(path, commit.Terms(durable, expected, widest_mode, replaces))
+        from tensorkeep.files.commit import Terms, write_path
+
+        return write_path(path, Terms(durable, expected, widest_mode, replaces), size)
     if not hasattr(place, "write"):
         raise AttributeError(f"expected a path or a file object with `write`, not {type(place)}")
     return StreamSink(place, durable=bool(durable))  # type: ignore[arg-type]

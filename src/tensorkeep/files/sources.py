@@ -5,12 +5,12 @@ from __future__ import annotations
 import io
 import os
 import stat
-import tempfile
 import threading
 import weakref
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from itertools import repeat, takewhile
+from operator import attrgetter
 from typing import IO, TYPE_CHECKING, Any
 
 from tensorkeep.core.tensors.storage import Origin
@@ -27,6 +27,9 @@ from tensorkeep.files.versions import OpenVersion, changed
 
 if TYPE_CHECKING:
     from tensorkeep.files.folders import Folder
+
+_READ_AT_ONCE = 128 << 10
+_version_of = attrgetter("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
 
 
 class Source:
@@ -63,10 +66,13 @@ class Source:
             raise
 
     def read(self, offset: int, size: int) -> bytes:
+        return self.window(offset, size).tobytes()
+
+    def window(self, offset: int, size: int) -> memoryview:
+        """As `read`, but perhaps without a copy, and so not to be changed."""
         self.require(offset, size)
-        buffer = bytearray(size)
-        self.read_into(offset, memoryview(buffer))
-        return bytes(buffer)
+        self.read_into(offset, buffer := memoryview(bytearray(size)))
+        return buffer
 
     def peek(self, offset: int, size: int) -> bytes:
         """Up to `size` bytes."""
@@ -107,6 +113,11 @@ class MemorySource(Source):
     def __init__(self, data: Any, name: str = "<bytes>") -> None:
         self._memory = memoryview(data).cast("B")
         super().__init__(name, len(self._memory))
+
+    def window(self, offset: int, size: int) -> memoryview:
+        if 0 <= offset <= offset + size <= self.size and not self.closed:
+            return self._memory[offset : offset + size]
+        return super().window(offset, size)  # which raises
 
     def _read_some(self, offset: int, out: memoryview) -> int:
         out[:] = self._memory[offset : offset + len(out)]
@@ -231,6 +242,8 @@ class StreamSource(Source):
 
 def _unwrapped(stream: Any) -> Any:
     """The stream behind those of the standard library that pass its bytes on unchanged."""
+    import tempfile
+
     if type(stream) is tempfile.SpooledTemporaryFile:
         return _unwrapped(stream._file)
     if type(stream) is tempfile._TemporaryFileWrapper:
@@ -288,6 +301,26 @@ def open_local(path: str) -> Source:
         return _spooled(pipe, path)
 
 
+def read_if_small(path: str, found: os.stat_result) -> Source | None:
+    """All of a small file from one read, unless it is not as it was `found` or cannot be read."""
+    if not (stat.S_ISREG(found.st_mode) and 0 < found.st_size <= _READ_AT_ONCE):
+        return None
+    try:
+        fd = system.open(path, os.O_RDONLY)
+        try:
+            data = memoryview(bytearray(found.st_size))
+            is_whole = system.read_at(fd, data, 0) == found.st_size
+            if not is_whole or _version_of(os.fstat(fd)) != _version_of(found):
+                return None
+        finally:
+            system.close(fd)
+    except OSError:  # the reader meets it again, and may do without a bad sector
+        return None
+    source = MemorySource(data, path)
+    source.path = path
+    return source
+
+
 def open_stream(stream: IO[bytes], name: str) -> Source:
     if isinstance(stream, io.TextIOBase):
         raise UsageError("the file object is in text mode", "Open it with 'rb'")
@@ -306,6 +339,8 @@ def _spooled(pipe: IO[bytes], name: str) -> Source:
 
 def spooled(pieces: Iterable[bytes], name: str) -> Source:
     """Bytes that can be had only once, kept in memory or, if they are many, in a temporary file."""
+    import tempfile
+
     with ExitStack() as on_failure:
         spool = on_failure.enter_context(tempfile.SpooledTemporaryFile(16 << 20))
         for piece in pieces:  # `writelines` would move to a file only after the last

@@ -27,6 +27,7 @@ REFUSALS = UNSUPPORTED | {
     *(errno.EACCES, errno.EPERM, errno.EROFS),
     *(errno.EBUSY, errno.EEXIST, errno.ETXTBSY, errno.EXDEV),
 }
+UNNAMED: int = getattr(os, "O_TMPFILE", 0)  # opens a file without a name in a folder, on Linux
 _NO_ACL = UNSUPPORTED | {errno.ENODATA}
 _ACL, _DEFAULT_ACL = "system.posix_acl_access", "system.posix_acl_default"
 _LARGEST_READ = 1 << 30  # macOS refuses 2 GiB at once
@@ -147,6 +148,11 @@ def replace(source: str, target: str) -> None:
 
 def link(source: str, target: str) -> None:
     os.link(source, target)
+
+
+def link_open(fd: int, target: str) -> None:
+    """Name a file that was opened with `UNNAMED`."""
+    os.link(f"/proc/self/fd/{fd}", target, src_dir_fd=fd)  # only `linkat` follows that link
 
 
 def unlink(path: str) -> None:

@@ -20,6 +20,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 
 from zlib_ng.zlib_ng import crc32
 
@@ -33,6 +34,7 @@ _FREE_IN_A_ROW = 8  # where the search for the dead ends
 _LOCK_PAUSES = (0.001, 0.004, 0.016, 0.064)  # seconds; a writer that clears needs far less
 _NEW = os.O_RDWR | os.O_CREAT | os.O_EXCL
 
+doubtful_devices: set[int] = set()  # on which a rename to a free name has been refused
 _holders: set[tuple[int, int, str]] = set()  # the process, the thread and the lock
 
 
@@ -41,8 +43,7 @@ class Temporary:
 
     def __init__(self, folder: str, mode: int, stem: str = HIDDEN) -> None:
         """It clears away only dead files of the same `stem`."""
-        host = crc32(socket.gethostname().encode())
-        self._stem = os.path.join(folder, f"{stem}-{host:08x}")
+        self._stem = os.path.join(folder, stem + _host_tag())
         self._saw_kept = _clear_dead(self._stem)
         self._is_kept = self.is_locked = False
         self._owner = os.getpid()
@@ -70,11 +71,17 @@ class Temporary:
     def is_named_like(path: object) -> bool:
         return isinstance(path, str) and bool(_NAME.fullmatch(os.path.basename(path)))
 
-    def rename(self, target: str) -> None:
+    def try_rename(self, target: str) -> bool:
         """If the system refuses, the file is still open and can be used."""
-        system.flush(self.fd)
-        system.replace(self.path, target)
-        self._close()
+        try:
+            system.flush(self.fd)
+            system.replace(self.path, target)
+            self._close()
+        except OSError as error:
+            if error.errno not in system.REFUSALS:
+                raise
+            return False
+        return True
 
     def keep_for(self, target: str) -> None:
         """From now on the file outlives a failure and its owner, as the whole copy of `target`."""
@@ -141,6 +148,16 @@ class Temporary:
         if self._open:
             self._open = False
             system.close(self.fd)
+
+
+def may_have_dead(folder: str) -> bool:
+    """A quick look at the first name only, which is where a lone writer leaves its file."""
+    return os.access(f"{folder}/{HIDDEN}{_host_tag()}-0.tmp", os.F_OK)
+
+
+@cache
+def _host_tag() -> str:
+    return f"-{crc32(socket.gethostname().encode()):08x}"
 
 
 @contextmanager

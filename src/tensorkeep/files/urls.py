@@ -46,7 +46,7 @@ def with_options(text: str, options: Mapping[str, Any]) -> Url:
 
 
 def is_url(path: str) -> bool:
-    return _URL.match(path) is not None
+    return "://" in path and _URL.match(path) is not None
 
 
 def is_web(url: str) -> bool:

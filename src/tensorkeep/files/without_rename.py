@@ -22,42 +22,29 @@ from tensorkeep.core.tensors.storage import CHUNK
 from tensorkeep.errors import TensorkeepWarning, printable
 from tensorkeep.files import system
 from tensorkeep.files.sinks import FileSink, Sink
-from tensorkeep.files.temporary import Temporary
+from tensorkeep.files.temporary import Temporary, doubtful_devices
 
 # On Windows a virus scanner or a reader often holds a file for a moment. In seconds:
 _PAUSES = (0, 0.01, 0.03, 0.1, 0.3) if sys.platform == "win32" else (0,)
 
-_doubtful_devices: set[int] = set()  # on which a rename to a free name has been refused
 _warned_folders: set[str] = set()
-
-
-def try_rename(temporary: Temporary, target: str) -> bool:
-    try:
-        temporary.rename(target)
-    except OSError as error:
-        if error.errno not in system.REFUSALS:
-            raise
-        return False
-    return True
 
 
 def is_known_of(folder: str) -> bool:
     """Whether `folder` lacks rename. It is asked only once its file system has refused one."""
-    if not _doubtful_devices or os.stat(folder).st_dev not in _doubtful_devices:
-        return False
-    return _refuses_an_empty_file(folder)
+    return os.stat(folder).st_dev in doubtful_devices and _refuses_an_empty_file(folder)
 
 
 def commit(temporary: Temporary, finished: FileSink, target: str, *, durable: bool) -> None:
     """Give `target` the content of `temporary`, after a rename was refused."""
     for pause in _PAUSES:
         time.sleep(pause)
-        if (pause and try_rename(temporary, target)) or _rename_in_two_steps(temporary, target):
+        if (pause and temporary.try_rename(target)) or _rename_in_two_steps(temporary, target):
             return
     if os.path.exists(target):
         _overwrite(temporary, finished, target, durable=durable)
     else:
-        _doubtful_devices.add(os.stat(temporary.path).st_dev)
+        doubtful_devices.add(os.stat(temporary.path).st_dev)
         mode = os.fstat(temporary.fd).st_mode & 0o777
         with creating(target, mode, False, durable=durable) as sink:
             _copy(finished, sink)
@@ -161,7 +148,7 @@ def _rename_in_two_steps(temporary: Temporary, target: str) -> bool:
                 f"{target} cannot be replaced in one step, so the old file is moved aside first. "
                 "If the process is killed just then, that file's name ends in .old",
             )
-        return try_rename(temporary, target)
+        return temporary.try_rename(target)
     finally:
         if os.path.exists(aside):
             _remove_or_restore(aside, target)
@@ -227,7 +214,7 @@ def _copy(finished: FileSink, sink: Sink) -> None:
 @cache
 def _refuses_an_empty_file(folder: str) -> bool:
     with Temporary(folder, 0o600) as probe:
-        if not try_rename(probe, renamed := f"{probe.path}.{os.urandom(4).hex()}"):
+        if not probe.try_rename(renamed := f"{probe.path}.{os.urandom(4).hex()}"):
             return True
     system.unlink(renamed)
     return False

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import errno
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
@@ -44,17 +45,11 @@ class Members(NamedTuple):
     lister: str  # the module that has `list_members(source, options)`
     name: str
 
-    def fits(self, names: Iterable[str]) -> bool:
-        return any(map(re.compile(self.name, re.DOTALL).fullmatch, names))
-
 
 class Files(NamedTuple):
     """The mark of a name in a folder. The module is a `FolderReader`."""
 
     name: str
-
-    def fits(self, names: Iterable[str]) -> bool:
-        return any(map(re.compile(self.name, re.DOTALL).fullmatch, names))
 
 
 class LaidOut(Protocol):
@@ -98,32 +93,43 @@ class Format:
         """The format in which a command can write all that this one holds."""
         return self if self.writer else self.successor
 
-    @property
+    @cached_property
     def reader(self) -> Any:
         return self._import(self.module)
 
+    @cached_property
+    def begins(self) -> Callable[[bytes], object]:
+        """Whether a file's head has the mark, which may not be sure."""
+        start = self.mark.start if isinstance(self.mark, Bytes | Members) else rb"(?!)"
+        return re.compile(start, re.DOTALL).match
+
+    @cached_property
+    def is_named(self) -> Callable[[str], object]:
+        """Whether a name in a zip, a tar or a folder has the mark."""
+        assert isinstance(self.mark, Members | Files)
+        return re.compile(self.mark.name, re.DOTALL).fullmatch
+
     def matches(self, head: bytes, source: Source) -> bool:
         """Whether a file begins as this format does, or as the zip or tar around it does."""
-        if not isinstance(mark := self.mark, Bytes | Members):
-            return False
-        begins = re.match(mark.start, head, re.DOTALL) is not None
-        if isinstance(mark, Members) or mark.is_sure:
+        begins = self.begins(head) is not None
+        if type(mark := self.mark) is not Bytes or mark.is_sure:
             return begins
         is_worth_a_read = source.name.endswith(self.suffixes) or not source.slow
         if mark.near_end and is_worth_a_read and not begins:
             begins = mark.near_end in source.peek(max(source.size - HEAD, 0), HEAD)
         return begins and bool(self.reader.matches(head, source))
 
-    def list_members(self, source: Source, options: ReadOptions) -> Any:
-        """The listing of the zip or tar around this format, with its `telling_names`."""
+    @cached_property
+    def lister(self) -> Any:
+        """Its `list_members` gives the listing of the zip or tar, with its `telling_names`."""
         assert isinstance(self.mark, Members)
-        return self._import(self.mark.lister).list_members(source, options)
+        return self._import(self.mark.lister)
 
     def read(self, source: Source, options: ReadOptions) -> Any:
         """A file that must be of this format, as a `Document`, or as a folder if it has files."""
         if not isinstance(self.mark, Members):
             return self.reader.read(source, options)
-        if document := self.reader.read_listing(self.list_members(source, options), options):
+        if document := self.reader.read_listing(self.lister.list_members(source, options), options):
             return document
         raise FormatError(f"it is an archive of other files, not {self.title}")
 

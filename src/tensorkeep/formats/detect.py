@@ -6,9 +6,9 @@ import os
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, NoReturn
 
-from tensorkeep.core.gc import collector_paused
+from tensorkeep.core.gc import collector_paused, paused_for
 from tensorkeep.errors import EmptyFileError, FormatError, about
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import base_name
@@ -21,7 +21,8 @@ from tensorkeep.formats.single_piece import piece_note
 
 def read_content(opened: Source | Folder, options: ReadOptions) -> Document | Folder:
     """A checked document, or an archive as the folder that it is. It takes over a source."""
-    with about(opened.name), collector_paused():
+    pause = collector_paused() if isinstance(opened, Folder) else paused_for(opened.size)
+    with about(opened.name), pause:
         content: Document | Folder
         if isinstance(opened, Folder):
             content = _read_folder(opened, options)
@@ -43,7 +44,7 @@ def read_file(source: Source, options: ReadOptions) -> Document | Folder:
     except BaseException:
         source.close()
         raise
-    if archive := _archive_around(source):
+    if source.folder and (archive := _archive_around(source)):
         content.archive = archive
         if isinstance(content, Document):
             # The shards of an index are in the same archive, though perhaps stored otherwise.
@@ -53,17 +54,16 @@ def read_file(source: Source, options: ReadOptions) -> Document | Folder:
 
 
 def _read_by_mark(source: Source, options: ReadOptions) -> Document | Folder:
-    head = _require_head(source)
-    listings: dict[str, Any] = {}  # formats that share a container share its listing
+    head = catalog.head_of(source) or _refuse_empty(source)
+    listings: dict[object, Any] = {}  # formats that share a container share its listing
     content: Document | Folder | None
     for format in catalog.TABLE:
         if not format.matches(head, source):
             continue
-        if isinstance(mark := format.mark, Members):
-            if mark.lister not in listings:
-                listings[mark.lister] = format.list_members(source, options)
-            listed = listings[mark.lister]
-            if not mark.fits(listed.telling_names):
+        if type(format.mark) is Members:
+            if (listed := listings.get(lister := format.lister)) is None:
+                listed = listings[lister] = lister.list_members(source, options)
+            if not any(map(format.is_named, listed.telling_names)):
                 continue
             content = format.reader.read_listing(listed, options)
         elif format is catalog.INDEX:
@@ -73,15 +73,13 @@ def _read_by_mark(source: Source, options: ReadOptions) -> Document | Folder:
         else:
             content = format.read(source, options)
         if content is not None:
-            return cast("Document | Folder", content)
+            return content  # type: ignore[no-any-return]
     from tensorkeep.formats.wrong_files import other_file
 
     raise other_file(head, source)
 
 
-def _require_head(source: Source) -> bytes:
-    if head := catalog.head_of(source):
-        return head
+def _refuse_empty(source: Source) -> NoReturn:
     if isinstance(source, StreamSource):
         raise EmptyFileError(
             "the file is empty from where the stream stands",
@@ -96,7 +94,7 @@ def _archive_around(source: Source) -> str | None:
 
 def _folder_indexed_by(source: Source) -> Folder | None:
     """The index of a distributed checkpoint stands for its folder."""
-    if base_name(source.name) != ".metadata":
+    if ".metadata" not in source.name or base_name(source.name) != ".metadata":
         return None
     return Folder(os.path.dirname(source.name) or ".") if source.path else source.folder
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple, Protocol
 
 from tensorkeep.core.limits import Budget
 from tensorkeep.core.tensors.storage import LostStorage, Storage
 from tensorkeep.core.tree.nodes import Node, Table, is_tensor
-from tensorkeep.core.tree.paths import paths_by_storage
 from tensorkeep.errors import (
     FETCH_OR_RECOVER,
     CorruptError,
@@ -32,7 +31,8 @@ DELTA_NOTE = "It is a delta, not a model. `tensorkeep apply BASE DELTA` gives th
 @dataclass(frozen=True)
 class ReadOptions:
     encoding: str | None = None  # of Python 2 strings
-    byteorder: str = "little"  # of a zip that does not say
+    byteorder: Callable[[], str] | None = None  # of a zip that does not say, if it may be "big"
+    at_once: bool = False  # the caller reads the tensors now, and wants nothing but the tree
     salvage: bool = False  # give what is left of a damaged file, with LostStorage for the rest
     trusted: bool = False  # the caller would let the file run, and wants only its value
     is_part: bool = False  # of a checkpoint of several files, so that it cannot be an index
@@ -121,7 +121,7 @@ class Document:
     @property
     def file_bytes(self) -> int:
         """Of all its files, decompressed."""
-        return sum(source.size for source in self.sources)
+        return sum([source.size for source in self.sources])
 
     @cached_property
     def table(self) -> Table:
@@ -177,10 +177,9 @@ class Document:
     def become_origin(self, *, salvaged: bool = False) -> None:
         """From now on, errors of its storages name this file and the tensors on them."""
         # Weakly: in a cycle, a whole tree would outlive its use until a full collection.
-        paths_on = weakref.WeakMethod(self._paths_on)
+        name, paths_on = self.name, partial(_paths_in, weakref.ref(self))
         for source in self.sources:
-            source.origin.file = self.name
-            source.origin.paths_on = lambda storage: find(storage) if (find := paths_on()) else ()
+            source.origin.file, source.origin.paths_on = name, paths_on
         for storage in self.table.by_storage() if salvaged else ():
             if type(storage) is LostStorage:
                 storage.origin = self.sources[0].origin
@@ -190,6 +189,7 @@ class Document:
 
     @cached_property
     def _paths_by_root(self) -> dict[Storage, list[str]]:
+        from tensorkeep.core.tree.paths import paths_by_storage
 
         found: dict[Storage, list[str]] = {}
         for storage, paths in paths_by_storage(self.tree).items():
@@ -213,6 +213,10 @@ class Document:
 
 def is_delta(tree: object) -> bool:
     return isinstance(tree, dict) and DELTA_MARK in tree
+
+
+def _paths_in(document: weakref.ref[Document], storage: Storage) -> list[str]:
+    return alive._paths_on(storage) if (alive := document()) else []
 
 
 def keep_both(joined: dict[Any, Any], key: Any, value: Any, part: str) -> None:

@@ -39,7 +39,7 @@ def formats_for_folder(names: list[str]) -> Sequence[Format]:
 
 def find_sets(format: Format, folder: Folder, names: list[str]) -> list[list[str]]:
     """As `FolderReader.find_sets`. The reader is imported only if a name has its mark."""
-    if not (isinstance(format.mark, Files) and format.mark.fits(names)):
+    if not (isinstance(format.mark, Files) and any(map(format.is_named, names))):
         return []
     reader: FolderReader = format.reader
     return reader.find_sets(folder, names)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import errno
 import os
-from contextlib import nullcontext
 from typing import TypeVar
 
 from tensorkeep.errors import about
 from tensorkeep.files import places
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Place, name_of
-from tensorkeep.files.sources import Source
+from tensorkeep.files.sources import Source, read_if_small
 from tensorkeep.files.urls import Url
 from tensorkeep.formats.catalog import lacking
 from tensorkeep.formats.detect import read_content
@@ -34,8 +33,10 @@ def open_document(place: Place | Source | Folder, options: ReadOptions | None = 
 def open_content(place: Place | Source | Folder, options: ReadOptions) -> Document | Folder:
     """As `open_document`, but an archive is given as the folder that it is."""
     with about(name_of(place)):
-        opened = _open_place(place)
-        with opened if isinstance(opened, Folder) and opened is not place else nullcontext():
+        opened = _open_place(place, at_once=options.at_once)
+        if not isinstance(opened, Folder) or opened is place:
+            return read_content(opened, options)
+        with opened:
             return read_content(opened, options)
 
 
@@ -55,11 +56,16 @@ def writable(place: _Given) -> _Given:
     return place
 
 
-def _open_place(place: Place | Source | Folder) -> Folder | Source:
+def _open_place(place: Place | Source | Folder, *, at_once: bool = False) -> Folder | Source:
     if isinstance(place, Folder):
         return place
-    path = places.path_of(place)
-    if path is not None and not os.path.exists(path):
+    if (path := places.path_of(place)) is None:
+        return places.open_source(place)
+    try:
+        found = os.stat(path)
+    except (OSError, ValueError):  # it may be a URL, a pattern, or a path into an archive
+        found = None
+    if found is None:
         try:
             from tensorkeep.interop.archives.paths import open_place
         except ModuleNotFoundError as error:
@@ -67,4 +73,6 @@ def _open_place(place: Place | Source | Folder) -> Folder | Source:
                 raise lacking(error, "it is a pattern, or a path into an archive") from None
         else:
             return open_place(place)
+    elif at_once and not isinstance(path, Url) and (small := read_if_small(path, found)):
+        return small
     return places.open_folder(place) or places.open_source(place)

@@ -26,6 +26,8 @@ _OTHER_PIECE = (
     r"(\.piece|shard-\d{5}-model-\d{5}-of-\d{5}|layer_\d+(-model_\d+)?-model_states)(\.\w+)+$"
     r"|expert_\d+_mp_rank_\d+_\w+(\.\w+)+$|\.distcp$"
 )
+# In every name that those two match. It is quicker, both to compile and to run.
+_MAY_BE_PIECE = re.compile(r"rank_|model|consolidated|\.piece|\.distcp")
 _LATER_OFFSET = r'"saved_offsets": *\[[0, ]*[1-9]'
 _MODEL_KEYS = ("model", "model0", "module", "mp_world_size")
 _JOINED_FORMATS = ("dcp", "zero", "ranks")
@@ -72,7 +74,7 @@ def lack_in(tree: Node, table: Table, metadata: Mapping[str, str]) -> str | None
     if (count := model_ranks(tree)) > 1:
         return f"it records that the model is spread over {count:,} ranks"
     is_later = SHARDING in metadata and re.search(_LATER_OFFSET, metadata[SHARDING])
-    if is_later or any(is_sharded(node) and not whole_of(node) for node in table.others):
+    if is_later or not all(map(whole_of, filter(is_sharded, table.others))):
         return "it holds only one rank's part of each sharded tensor"
     return None
 
@@ -99,7 +101,7 @@ def whole_of(node: Node) -> Tensor | None:
 
 def model_ranks(tree: Node) -> int:
     """Over how many ranks a file of Megatron or DeepSpeed says that its model is spread."""
-    if not isinstance(tree, dict) or not any(tree.get(key) for key in _MODEL_KEYS):
+    if not isinstance(tree, dict) or not any(map(tree.get, _MODEL_KEYS)):
         return 1
     args = _attributes(tree.get("args"))
     stages = (args.get(f"{kind}_model_parallel_size") for kind in ("tensor", "pipeline", "expert"))
@@ -127,6 +129,8 @@ def _has_empty_parameters(tree: dict[Any, Node]) -> bool:
 
 
 def _lack_by_name(name: str) -> str | None:
+    if not _MAY_BE_PIECE.search(name):
+        return None
     if re.search(_OTHER_PIECE, name):
         return "its name says so"
     if (rank := _rank_in(name)) is None:

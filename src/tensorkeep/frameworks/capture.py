@@ -8,7 +8,7 @@ import sys
 import types
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import reduce
+from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.core.limits import Budget
@@ -78,13 +78,16 @@ class _Capture(Copier):
         self.shared = shared
         self._protocol = min(protocol, 4)  # 5 only adds buffers that travel outside the pickle
         self._array_records = array_records and "numpy" in sys.modules
-        budget = Budget(sys.maxsize)
-        self._interpreter = Interpreter(Containers(budget), budget)
         self._torch: TorchCapture | None = None
         if sys.modules.get("torch"):  # if it is not, there is nothing of torch's to find
             from tensorkeep.frameworks.torch.capture import TorchCapture
 
             self._torch = TorchCapture()
+
+    @cached_property
+    def _interpreter(self) -> Interpreter:
+        budget = Budget(sys.maxsize)
+        return Interpreter(Containers(budget), budget)
 
     def leaf(self, node: Any) -> Any:
         kind = type(node)

@@ -155,17 +155,20 @@ class Permissions:
         makes_tensors: bool = True,
     ) -> None:
         self.everything = everything
-        self._objects: dict[str, Any] = {}
         self._names: set[str] = set()
-        if torch_list and sys.modules.get("torch"):
-            self._add(sys.modules["torch"].serialization.get_safe_globals())
-        self._add(_entries(allow))
-        if not makes_tensors:
-            self._objects = {
-                name: obj
-                for name, obj in self._objects.items()
-                if not name.startswith(_TENSOR_MAKERS)
-            }
+        self._allowed = self._by_name(_entries(allow)) if allow != () else {}
+        self._torch_list, self._makes_tensors = torch_list, makes_tensors
+
+    @cached_property
+    def _objects(self) -> dict[str, Any]:
+        """Most files name nothing that needs a permission."""
+        torch = self._torch_list and sys.modules.get("torch")
+        found = self._by_name(torch.serialization.get_safe_globals() if torch else ())
+        return {
+            name: obj
+            for name, obj in (found | self._allowed).items()
+            if self._makes_tensors or not name.startswith(_TENSOR_MAKERS)
+        }
 
     def allows(self, name: Global) -> bool:
         return self.everything or str(name) in self._objects or str(name) in self._names
@@ -186,23 +189,25 @@ class Permissions:
         found = self._objects[str(name)] = _imported(name)
         return found
 
-    def _add(self, entries: Iterable[Any]) -> None:
+    def _by_name(self, entries: Iterable[Any]) -> dict[str, Any]:
+        objects: dict[str, Any] = {}
         for entry in entries:
             if isinstance(entry, str):
                 self._names.add(entry)
                 # A file names a class where it is defined, and not where it is imported from.
                 module, name = Global.parse(entry)
                 found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
-                self._add([found] if isinstance(found, type) else [])
+                objects |= self._by_name([found] if isinstance(found, type) else [])
             elif isinstance(entry, tuple) and len(entry) == 2 and isinstance(entry[1], str):
-                self._objects[entry[1]] = entry[0]
+                objects[entry[1]] = entry[0]
             elif hasattr(entry, "__qualname__"):
-                self._objects[f"{entry.__module__}.{entry.__qualname__}"] = entry
+                objects[f"{entry.__module__}.{entry.__qualname__}"] = entry
             else:
                 raise UsageError(
                     f"allow= takes classes, functions, dotted names or (object, name) pairs, "
                     f"not {entry!r:.80}"
                 )
+        return objects
 
 
 def _entries(allow: Any) -> Any:

@@ -95,7 +95,7 @@ def _read_archive(
     read_tree: Callable[[TorchZip, Document], Node],
 ) -> Document:
     source = listed.source
-    archive = TorchZip(source, listed.records, root)
+    archive = TorchZip(listed, root)
     document = Document(format, None, [source, archive.records], options.reading(source), True)
     try:
         # No checksum covers names, and a damaged one could hide a whole model.

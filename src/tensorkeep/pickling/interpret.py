@@ -51,23 +51,7 @@ class Interpreter:
         self._containers = containers
         self._budget = budget
         self._strings = strings or Python2Strings(None)
-        self._makers: dict[Global, Maker] = {
-            **{name: partial(self._container, kind) for name, kind in CONTAINERS.items()},
-            **dict.fromkeys(_TYPE_TAGS, lambda value, *_: value),
-            **torch_reading.MAKERS,
-            **dict.fromkeys(
-                torch_reading.FROM_TYPE_OF_ANY_AGE,
-                partial(torch_reading.from_type, self._inner_call),
-            ),
-            NEW: lambda cls, *args: self._inner_call(cls, args, "new"),
-            NEW_WITH_KEYWORDS: lambda cls, args, kwargs: self._inner_call(cls, args, "new", kwargs),
-            ENCODE: self._encode,
-            GETATTR: self._attribute,
-            Global("dill._dill", "_load_type"): _dills_type,
-            Global("dill._dill", "_create_array"): self._dills_array,
-            Global("builtins", "bytes"): lambda *args: RECORD_CALL if args else b"",
-            **(makers or {}),
-        }
+        self._makers = makers or {}
         self._depth = 0
         self.calls: list[Call] | None = None  # gets each recorded call, if it is set
         self._spells_bytes_as_text = False
@@ -77,8 +61,10 @@ class Interpreter:
             raise TypeError("the arguments of a call are not a tuple")
         self._budget.spend(2 + len(args) // 8)
         if type(callee) is Global:
-            if not kwargs and (maker := self._makers.get(callee)):
-                if callee is not TENSOR_FUNCTION:
+            method = _METHODS.get(callee)
+            maker = partial(method, self) if method else _MAKERS.get(callee)
+            if not kwargs and (maker := self._makers.get(callee, maker)):
+                if args and callee is not TENSOR_FUNCTION:
                     self._pay_for_copies(args)
                 made = maker(*args)
                 if made is not RECORD_CALL:
@@ -129,7 +115,7 @@ class Interpreter:
         finally:
             self._depth -= 1
 
-    def _container(self, kind: type, *args: Node) -> Node:
+    def _container(self, *args: Node, kind: type) -> Node:
         if not args:
             return self._containers.empty(kind)
         values = args[0]
@@ -142,6 +128,9 @@ class Interpreter:
         if not all(type(pair) in (list, tuple) and len(pair) == 2 for pair in pairs):
             return RECORD_CALL
         return self._containers.make(kind, self._strings.kept_apart(pairs))
+
+    def _from_type(self, *args: Node) -> Node:
+        return torch_reading.from_type(self._inner_call, *args)
 
     def _dills_array(self, *args: Node) -> Node:
         """numpy's own reduction, and then the attributes of a subclass."""
@@ -179,6 +168,23 @@ def _nested_name(*args: Node) -> Node:
     if len(args[0].name) + len(args[1]) > 1000 or not args[1].isidentifier():
         return RECORD_CALL
     return Global(args[0].module, f"{args[0].name}.{args[1]}")
+
+
+_MAKERS: dict[Global, Maker] = {
+    **dict.fromkeys(_TYPE_TAGS, lambda value, *_: value),
+    **torch_reading.MAKERS,
+    Global("dill._dill", "_load_type"): _dills_type,
+    Global("builtins", "bytes"): lambda *args: RECORD_CALL if args else b"",
+}
+_METHODS: dict[Global, Maker] = {  # makers that take the interpreter first
+    **{name: partial(Interpreter._container, kind=kind) for name, kind in CONTAINERS.items()},
+    **dict.fromkeys(torch_reading.FROM_TYPE_OF_ANY_AGE, Interpreter._from_type),
+    NEW: lambda self, cls, *args: self._inner_call(cls, args, "new"),
+    NEW_WITH_KEYWORDS: lambda self, cls, args, kwargs: self._inner_call(cls, args, "new", kwargs),
+    ENCODE: Interpreter._encode,
+    GETATTR: Interpreter._attribute,
+    Global("dill._dill", "_create_array"): Interpreter._dills_array,
+}
 
 
 class Python2Strings:

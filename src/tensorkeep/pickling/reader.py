@@ -34,27 +34,35 @@ if TYPE_CHECKING:
 _RUNS_PAY_FROM = 1 << 16  # bytes of pickle, which repay the compiling of their patterns
 _LONGEST_NAME = 1000
 _SLOTS_OF_AN_ARRAY = 32  # at most, from its call to the end of its state
-_SINGLETONS = {TENSOR_FUNCTION: TENSOR_FUNCTION}
 _SETATTR = Global("builtins", "setattr")
 _UPDATE = Global("builtins", "dict.update")
 _HOOKS = Global("collections", "OrderedDict")
 _MOST_TENSORS_AT_ONCE = 1000
 # The opcodes of an ordinary tensor, for `read_tensors`.
 _GET = rb"h.|j...."
-_PUT = rb"(?:r(....)|)"  # faster than with a question mark
+_PUT = rb"(?:r....|q.|)"  # faster than with a question mark
+_SLOT = rb"(?:[rq]((?<=r)....|(?<=q).)|)"
 _INT = rb"(?:K.|M..|J....)"
 _TUPLE = rb"(%b\x85|%b{2}\x86|\)|%b{3}\x87|\(%b{0,64}t)" % ((_INT,) * 4)
+_NAMES = [  # each is taken from the memo, or is spelled out
+    rb"(%b|%b%b)" % (_GET, spelled, _PUT)
+    for spelled in (
+        rb"X\x07\0\0\0storage", rb"ctorch\n\w{1,20}\n",
+        rb"X(?:\x03\0\0\0cpu|\x06\0\0\0cuda:\d)", rb"ccollections\nOrderedDict\n",
+    )
+]  # fmt: skip
 _TENSOR = re.compile(
     b"".join((
-        rb"\(\((%b)(%b)X(.)\0\0\0(\d+)" % (_GET, _GET), _PUT,  # "storage", class, key
-        rb"(%b)(%b)t" % (_GET, _INT), _PUT, b"Q", _PUT,  # location, size
-        rb"(%b)" % _INT, _TUPLE, _PUT, _TUPLE, _PUT,  # offset, shape, strides
-        rb"([\x88\x89])(%b)\)R" % _GET, _PUT, b"t", _PUT, b"R", _PUT,  # requires_grad, hooks
+        rb"\(\(", _NAMES[0], _NAMES[1], rb"X(.)\0\0\0(\d+)", _SLOT,  # "storage", class, key
+        _NAMES[2], rb"(%b)t" % _INT, _SLOT, b"Q", _SLOT,  # location, size
+        rb"(%b)" % _INT, _TUPLE, _SLOT, _TUPLE, _SLOT,  # offset, shape, strides
+        rb"([\x88\x89])", _NAMES[3], rb"\)R", _SLOT, b"t", _SLOT, b"R", _SLOT,  # grad, hooks
     )),
     re.DOTALL,
 )  # fmt: skip
+_WIDE = {bytes([slot]): bytes([slot, 0, 0, 0]) for slot in range(256)}
 _INTS = re.compile(_INT, re.DOTALL)
-_NEXT = re.compile(_PUT + rb"(%b)(?=\()" % _GET, re.DOTALL)
+_NEXT = re.compile(_SLOT + rb"(%b)(?=\()" % _GET, re.DOTALL)
 
 
 @dataclass
@@ -125,9 +133,7 @@ class _Reader(Scanner):
         self._interpreter.calls = reading.transcript.calls if reading.transcript else None
         self._stack: list[Node] = []
         self._marks: list[int] = []
-        self._memo: dict[bytes | None, Node] = {
-            None: None
-        }  # None: where `read_tensors` found no PUT
+        self._memo: dict[bytes | None, Node] = {None: None}  # where `read_tensors` found no PUT
         self._names: dict[tuple[str, str], Global] = {}
         self._discarded: list[Node] = []
         self._protocol = 0
@@ -159,16 +165,16 @@ class _Reader(Scanner):
 
     def do_stop(self, _: None) -> bool:
         self.result = self._stack.pop()
-        if dropped := [node for node in nodes(self._discarded + self._stack) if type(node) is Call]:
+        rest = self._discarded + self._stack
+        if rest and (dropped := [node for node in nodes(rest) if type(node) is Call]):
             kept = set(map(id, nodes(self.result)))
             self._reading.side_effects += [call for call in dropped if id(call) not in kept]
         return True
 
     def do_mark(self, _: None) -> None:
         if self._stack and self._stack[-1] is TENSOR_FUNCTION:
-            count, end = read_tensors(
-                self.data, self.position - 1, self._stack, self._memo, self._persistent
-            )
+            state = self._stack, self._memo, self._persistent, self._reading
+            count, end = read_tensors(self.data, self.position - 1, *state)
             if count:
                 self.position = end
                 self._spend(6 * count)
@@ -341,8 +347,7 @@ class _Reader(Scanner):
         found = self._names.get((module, name))
         if found is None:
             self._spend(2 + len(module + name) // 64)
-            found = Global(*_modern(module, name)) if self._protocol < 3 else Global(module, name)
-            found = self._names[module, name] = _SINGLETONS.get(found, found)
+            found = self._names[module, name] = _named(module, name, self._protocol < 3)
             self._reading.names.add(found)
         return found
 
@@ -357,11 +362,12 @@ class _Reader(Scanner):
             self._containers.add_entries(target, entries)
 
 
-def _modern(module: str, name: str) -> tuple[str, str]:
-    """Python 3's name for what protocols 0 to 2 call by Python 2's."""
-    if (module, name) in _compat_pickle.NAME_MAPPING:
-        return _compat_pickle.NAME_MAPPING[module, name]
-    return _compat_pickle.IMPORT_MAPPING.get(module, module), name
+def _named(module: str, name: str, is_old: bool) -> Global:
+    """Protocols 0 to 2 call things by their names in Python 2."""
+    if is_old:
+        renamed = _compat_pickle.IMPORT_MAPPING.get(module, module), name
+        module, name = _compat_pickle.NAME_MAPPING.get((module, name), renamed)
+    return TENSOR_FUNCTION if (module, name) == TENSOR_FUNCTION else Global(module, name)
 
 
 def _pairs(values: list[Node]) -> list[tuple[Node, Node]]:
@@ -412,6 +418,7 @@ def read_tensors(
     stack: list[Node],
     memo: dict[Any, Node],
     persistent: Callable[[Any], Node],
+    reading: Reading,
 ) -> tuple[int, int]:
     """Read each ordinary tensor in one step, and not in 25. Returns their count and their end.
 
@@ -423,35 +430,33 @@ def read_tensors(
         match = _TENSOR.match(data, position)
         if match is None:
             return count, position
-        (
-            tag, kind, key_length, key, key_slot, location, size, id_slot, storage_slot,
-            offset, shape, shape_slot, strides, strides_slot, flag, hooks_class, hooks_slot,
-            args_slot, tensor_slot,
-        ) = match.groups()  # fmt: skip
-        tag, kind, location, hooks_class = _slots(tag, kind, location, hooks_class)
-        # A GET that follows a PUT of the same slot must see the new value.
-        is_plain = key_slot != location and hooks_class not in (
-            key_slot, id_slot, storage_slot, shape_slot, strides_slot,
-        )  # fmt: skip
-        if not is_plain or key_length[0] != len(key) or memo.get(hooks_class) != _HOOKS:
+        tag, kind, key_length, key, location, size, offset, shape, strides, flag, hooks = (
+            match.group(1, 2, 3, 4, 6, 7, 10, 11, 13, 15, 16)
+        )
+        puts = match.group(5, 8, 9, 12, 14, 17, 18, 19)
+        if has_puts := any(puts):
+            puts = tuple(map(_WIDE.get, puts, puts))
+        slots, gets, spelled, added = _names(tag, kind, location, hooks)
+        # Where the opcodes use one slot twice, their order matters.
+        if slots is None or key_length[0] != len(key) or (has_puts and not slots.isdisjoint(puts)):
             return count, position
+        tag, kind, location, hooks = map(memo.get, gets, spelled)
+        if hooks != _HOOKS or None in (tag, kind, location):
+            return count, position
+        if any(spelled):
+            reading.names.update(filter(None, spelled[1::2]))
+            memo.update(added)
         size, offset, shape, strides = _numbers(size, offset, shape, strides)
-        identity = (memo[tag], memo[kind], key := key.decode(), memo[location], size)
+        identity = (tag, kind, key := key.decode(), location, size)
         if not isinstance(storage := persistent(identity), Storage):
             raise TypeError("a tensor's storage is not one")
         stack[-1] = tensor = Tensor.on(storage, storage.dtype or UINT8, shape, strides, offset)
-        tensor.requires_grad = flag == b"\x88"
-        if key_slot or id_slot or storage_slot or shape_slot or strides_slot:
-            memo[key_slot] = key
-            memo[id_slot] = identity
-            memo[storage_slot] = storage
-            memo[shape_slot] = shape
-            memo[strides_slot] = strides
-        if hooks_slot or args_slot:
-            hooks: OrderedDict[int, Node] = OrderedDict()
-            memo[hooks_slot] = hooks
-            memo[args_slot] = (storage, offset, shape, strides, tensor.requires_grad, hooks)
-        memo[tensor_slot] = tensor
+        tensor.requires_grad = grad = flag == b"\x88"
+        if has_puts:
+            hooks = OrderedDict()
+            args = (storage, offset, shape, strides, grad, hooks)
+            values = (key, identity, storage, shape, strides, hooks, args, tensor)
+            memo.update(zip(puts, values, strict=True))
 
         position = name_end = match.end()
         if is_named := data[position : position + 1] == b"X":
@@ -460,7 +465,7 @@ def read_tensors(
         if following is None:
             break
         name_slot, function = following.groups()
-        function = _slots(function)[0]
+        name_slot, function = _WIDE.get(name_slot, name_slot), function[1:].ljust(4, b"\0")
         name = data[position + 5 : name_end]
         if memo.get(function) is not TENSOR_FUNCTION or name_slot == function or not name.isascii():
             break
@@ -473,8 +478,23 @@ def read_tensors(
 
 
 @lru_cache(maxsize=256)
-def _slots(*gets: bytes) -> list[bytes]:
-    return [get[1:].ljust(4, b"\0") for get in gets]
+def _names(*opcodes: bytes) -> tuple[set[bytes] | None, list[bytes], list[Any], dict[bytes, Any]]:
+    """All their slots, unless one is used twice; each one's GET or else value; and their PUTs."""
+    gets, spelled, added, slots = [], [], {}, []
+    for each in opcodes:
+        value: Any = None
+        if each.startswith(b"X"):
+            value, each = each[5 : 5 + each[1]].decode(), each[5 + each[1] :]
+        elif each.startswith(b"c"):
+            module, name, each = each[1:].split(b"\n", 2)
+            value = Global(module.decode(), name.decode())
+        if each:
+            slots.append(each[1:].ljust(4, b"\0"))
+        if each and value:
+            added[slots[-1]] = value
+        gets.append(b"" if value else slots[-1])
+        spelled.append(value)
+    return set(slots) if len(set(slots)) == len(slots) else None, gets, spelled, added
 
 
 @lru_cache(maxsize=4096)

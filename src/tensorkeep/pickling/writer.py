@@ -13,18 +13,19 @@ import struct
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from tensorkeep.core import limits
 from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.core.tensors.storage import MetaStorage, Storage
-from tensorkeep.core.tensors.views import MOST_DIMS, AnyTensor, Composite, Tensor
+from tensorkeep.core.tensors.views import MOST_DIMS, AnyTensor, Composite, Shape, Tensor
 from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Node, Table, Unsavable, parts
 from tensorkeep.errors import LimitError, UnsavableError
 from tensorkeep.pickling.containers import Containers, are_cheap_keys, hidden_method
 from tensorkeep.pickling.interpret import ENCODE, GETATTR, NEW_WITH_KEYWORDS
+from tensorkeep.pickling.torch_reading import TENSOR_FUNCTION, rebuild
 from tensorkeep.pickling.torch_writing import NO_HOOKS, TensorSpelling, Unshared
 
 _SMALL_INTEGERS = [b"K%c" % value for value in range(256)]
@@ -36,6 +37,10 @@ _BATCH = 1000
 _ROWS = 250  # values at a time, so that one odd row slows only its neighbours
 _FEW = 16  # values, for which batches would cost more than the values do
 _ZERO = pickle.BININT1 + b"\0"
+_PARAMETER_FUNCTION, _HOOKS = rebuild("parameter"), Global("collections", "OrderedDict")
+_TENSOR_END = pickle.EMPTY_TUPLE + pickle.REDUCE + pickle.TUPLE + pickle.REDUCE  # after `_HOOKS`
+_PARAMETER_END = pickle.EMPTY_TUPLE + pickle.REDUCE + pickle.TUPLE3 + pickle.REDUCE
+_PERSISTENT_END = pickle.TUPLE + pickle.BINPERSID
 
 
 def spell_int(value: int) -> bytes:
@@ -72,6 +77,7 @@ def spell_bytes(value: bytes) -> bytes:
     return _counted(pickle.BINBYTES, value)
 
 
+@lru_cache(maxsize=256)
 def spell_name(value: Global) -> bytes:
     return pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode()
 
@@ -129,10 +135,14 @@ def _check_limits(
     pickled: Pickled, table: Table, keyed: list[tuple[Node, Collection[Node]]]
 ) -> None:
     """Spend what a load will on all that can cost more than its size in the file."""
+    try:
+        limits.check("records", len(pickled.storages) + _OTHER_RECORDS, "records")
+    except LimitError as error:
+        raise _past_a_limit(error) from None
+    if not (keyed or table.others):
+        return
     # Half of the pickle's share is left for its opcodes.
-    size = len(pickled.data) // 2
-    if keyed or table.others:
-        size += sum([storage.nbytes for storage in pickled.storages])
+    size = len(pickled.data) // 2 + sum([storage.nbytes for storage in pickled.storages])
     containers = Containers(limits.Budget(size))
     # Text is written once, but a constructor such as Path's copies it each time.
     copied = [
@@ -144,11 +154,9 @@ def _check_limits(
         if type(argument) is str
     ]
     try:
-        limits.check("records", len(pickled.storages) + _OTHER_RECORDS, "records")
         containers.budget.spend_bytes(sum(copied))
     except LimitError as error:
-        advice = "Raise the limit with tensorkeep.limits, both to save it and to load it"
-        raise UnsavableError(f"the file would not load: {error.cause}", advice) from None
+        raise _past_a_limit(error) from None
     for node, keys in keyed:
         try:
             before = containers.budget.left
@@ -157,6 +165,11 @@ def _check_limits(
             containers.budget.spend(before - containers.budget.left + 2 * len(keys))
         except LimitError as error:
             raise _Refused(node, LimitError(f"its keys would not load: {error.cause}")) from None
+
+
+def _past_a_limit(error: LimitError) -> UnsavableError:
+    advice = "Raise the limit with tensorkeep.limits, both to save it and to load it"
+    return UnsavableError(f"the file would not load: {error.cause}", advice)
 
 
 class _Opcode(bytes):
@@ -182,26 +195,10 @@ class _Writer:
         self._written: dict[Any, int | bytes] = {}  # an index into `_out`, or the GET
         self._slots = 0
         self._alive: list[Node] = []
-        self._templates: dict[Any, tuple[bytes, bytes] | None] = {}
-        self._id_templates: dict[Any, bytes] = {}
+        self._templates: dict[Any, tuple[bytes, bytes]] = {}  # of tensors and of persistent ids
 
     def write(self, root: Node) -> Pickled:
-        # Not an attribute, since a cycle through `self` would keep the whole tree alive.
-        branches: dict[type, Callable[[Any], _Steps | None]] = {
-            bytes: self._bytes,
-            Global: self._global,
-            tuple: self._tuple,
-            Unshared: self._unshared_tuple,
-            list: self._list,
-            dict: self._dict,
-            OrderedDict: self._ordered_dict,
-            set: self._set,
-            frozenset: self._set,
-            Call: self._object,
-            Tensor: self._tensor,
-            Composite: self._rebuilt,
-        }
-        out, written, unshared, other = self._out, self._written, UNSHARED, self._storage
+        out, written, unshared = self._out, self._written, UNSHARED
         stack: list[Iterator[Any]] = [iter((root,))]  # mypy cannot follow the dispatch on `kind`
         while stack:
             for node in stack[-1]:
@@ -218,7 +215,7 @@ class _Writer:
                     out.append(node)
                 elif (key := node if kind is Global else id(node)) in written:
                     out.append(self._recall(key))
-                elif steps := branches.get(kind, other)(node):
+                elif steps := _BRANCHES.get(kind, _Writer._storage)(self, node):
                     stack.append(steps)
                     break
             else:
@@ -407,10 +404,10 @@ class _Writer:
                 self._out.append(pickle.POP)
 
     def _tensor(self, tensor: Tensor) -> _Steps | None:
-        """Most tensors differ from an earlier one only in their storage and offset.
+        """An ordinary tensor, with the opcodes of `_rebuilt` but in one step.
 
-        The second of a kind is written wholly in terms of the memo, so its bytes around those two
-        can serve for all that follow.
+        Once all its names are in the memo, its bytes around the storage and the offset are a
+        template for every later tensor of its kind.
         """
         storage, dtype, out, written = tensor.storage, tensor.dtype, self._out, self._written
         if tensor.attributes or tensor.quantizer or tensor.conj or tensor.neg or tensor.array:
@@ -418,27 +415,44 @@ class _Writer:
         if self._spelling.declared_dtypes.get(storage) is not dtype:
             return self._rebuilt(tensor)
         kind = (tensor.shape, tensor.strides, dtype, tensor.requires_grad, tensor.parameter)
-        if not (template := self._templates.get(kind)):
-            return self._make_template(tensor, kind)
-        at, offset = len(out), spell_int(tensor.offset) if tensor.offset else _ZERO
-        if written.setdefault(id(storage), at) == at:
-            out.append(template[0] + self._persistent_id(storage, dtype))
+        start = len(out)
+        if template := self._templates.get(kind):
+            before = template[0]
+        elif tensor.fault():
+            return self._rebuilt(tensor)
         else:
-            out.append(template[0] + self._recall(id(storage)))
-        written[id(tensor)] = at + 1
-        out.append(offset + template[1])
+            names = (_PARAMETER_FUNCTION, TENSOR_FUNCTION, _HOOKS)[not tensor.parameter :]
+            before, has_old_names = pickle.MARK, all(map(written.__contains__, names))
+            if tensor.parameter:
+                self._name(_PARAMETER_FUNCTION)
+            self._name(TENSOR_FUNCTION)
+        at = len(out)
+        if written.setdefault(id(storage), at) == at:
+            out.append(before + self._persistent_id(storage, dtype))
+        else:
+            out.append(before + self._recall(id(storage)))
+        offset = spell_int(tensor.offset) if tensor.offset else _ZERO
+        if template:
+            written[id(tensor)] = at + 1
+            out.append(offset + template[1])
+            return None
+        flag = pickle.NEWTRUE if tensor.requires_grad else pickle.NEWFALSE
+        own_flag = pickle.NEWFALSE if tensor.parameter else flag
+        out += offset, _spell_shape(tensor.shape) + _spell_shape(tensor.strides) + own_flag
+        self._name(_HOOKS)
+        if tensor.parameter:
+            out.append(_TENSOR_END + flag)
+            self._name(_HOOKS)
+        self._emit(tensor, _PARAMETER_END if tensor.parameter else _TENSOR_END)
+        if has_old_names:
+            self._templates[kind] = b"".join(out[start:at]) + before, b"".join(out[at + 2 :])
         return None
 
-    def _make_template(self, tensor: Tensor, kind: Any) -> _Steps:
-        start = len(self._out)
-        yield from self._rebuilt(tensor)
-        if kind in self._templates:
-            pieces = self._out[start:]
-            at = self._written[id(tensor.storage)]
-            at = pieces.index(at) if isinstance(at, bytes) else at - start
-            self._templates[kind] = b"".join(pieces[:at]), b"".join(pieces[at + 2 :])
+    def _name(self, name: Global) -> None:
+        if self._written.setdefault(name, at := len(self._out)) == at:
+            self._out.append(spell_name(name))
         else:
-            self._templates[kind] = None
+            self._out.append(self._recall(name))
 
     def _storage(self, storage: Storage | Unsavable) -> None:
         if isinstance(storage, Unsavable):
@@ -452,28 +466,53 @@ class _Writer:
         key = b"%d" % len(self._storages)
         self._storages.append(storage)
         kind = (dtype, storage.location, storage.nbytes)
-        if template := self._id_templates.get(kind):
-            return template % (len(key), key)
-        first = self._id_template(storage, dtype)
-        self._id_templates[kind] = self._id_template(storage, dtype)  # now in terms of the memo
-        return first % (len(key), key)
-
-    def _id_template(self, storage: Storage, dtype: DType | None) -> bytes:
-        """A format that takes the key's length and the key."""
-        count = spell_int(storage.nbytes // dtype.itemsize if dtype else storage.nbytes)
-        before = self._constant("storage") + self._constant(self._spelling.storage_class(dtype))
-        after = self._constant(storage.location) + count
-        escaped = (part.replace(b"%", b"%%") for part in (before, after))
-        return pickle.MARK + b"X%c\0\0\0%b".join(escaped) + pickle.TUPLE + pickle.BINPERSID
+        if not (template := self._templates.get(kind)):
+            slots, name = self._slots, self._spelling.storage_class(dtype)
+            before = pickle.MARK + self._constant("storage") + self._constant(name)
+            count = spell_int(storage.nbytes // dtype.itemsize if dtype else storage.nbytes)
+            template = before, self._constant(storage.location) + count + _PERSISTENT_END
+            if slots == self._slots:  # it is wholly in terms of the memo
+                self._templates[kind] = template
+        return b"%bX%c\0\0\0%b%b" % (template[0], len(key), key, template[1])
 
     def _constant(self, value: str | Global) -> bytes:
         """A name that most storages use, so that it gets a memo slot at once."""
         if value in self._written:
             return self._recall(value)
-        made = spell_text(value) if isinstance(value, str) else spell_name(value)
-        self._written[value] = spell_get(self._slots)
+        made, self._written[value] = _spell_constant(value, self._slots)
         self._slots += 1
-        return made + spell_put(self._slots - 1)
+        return made
+
+
+_BRANCHES: dict[type, Callable[[_Writer, Any], _Steps | None]] = {
+    bytes: _Writer._bytes,
+    Global: _Writer._global,
+    tuple: _Writer._tuple,
+    Unshared: _Writer._unshared_tuple,
+    list: _Writer._list,
+    dict: _Writer._dict,
+    OrderedDict: _Writer._ordered_dict,
+    set: _Writer._set,
+    frozenset: _Writer._set,
+    Call: _Writer._object,
+    Tensor: _Writer._tensor,
+    Composite: _Writer._rebuilt,
+}
+
+
+@lru_cache(maxsize=256)
+def _spell_constant(value: str | Global, slot: int) -> tuple[bytes, bytes]:
+    """With its PUT, and then its GET."""
+    made = spell_text(value) if isinstance(value, str) else spell_name(value)
+    return made + spell_put(slot), spell_get(slot)
+
+
+@lru_cache(maxsize=4096)
+def _spell_shape(numbers: Shape) -> bytes:
+    values = b"".join(map(spell_int, numbers))
+    if len(numbers) < len(_SHORT_TUPLES):
+        return values + _SHORT_TUPLES[len(numbers)]
+    return pickle.MARK + values + pickle.TUPLE
 
 
 def _order(node: Node) -> tuple[str, Any]:

@@ -25,6 +25,7 @@ from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.core.tensors.storage import CHUNK, Origin, Storage
 from tensorkeep.core.tensors.views import Shape, Tensor, row_major_strides
 from tensorkeep.errors import CorruptError
+from tensorkeep.files.filling import InParts
 
 
 class Chunk(NamedTuple):
@@ -160,7 +161,6 @@ class _PlacedShard:
         strides = [stride * size for stride in row_major_strides(shape)]
         start = sum(map(mul, chunk.offsets, strides))
         self.place = Box.of(start, zip(chunk.sizes, strides, strict=True), size)
-        self._summed = (0, 0)  # bytes from the start, and their CRC; one value, for threads' sake
 
     def fill(self, offset: int, window: memoryview) -> None:
         """Put its bytes in the `window` that shows the whole tensor from `offset` on."""
@@ -176,24 +176,18 @@ class _PlacedShard:
             begin += piece.nbytes
 
     def tensor(self) -> Tensor:
-        return Tensor.contiguous(self._storage, self._dtype, self.chunk.sizes)
+        return Tensor.contiguous(self._reading.storage, self._dtype, self.chunk.sizes)
 
     def verify(self) -> None:
-        count, crc = self._summed
-        if count == self._storage.nbytes:
-            self._storage.confirm(crc)
-        else:
-            self._storage.verify()
+        self._reading.confirm()
 
     @cached_property
-    def _storage(self) -> Storage:
-        return self._load().row_major()
+    def _reading(self) -> InParts:
+        return InParts(self._load().row_major())
 
     def _read(self, offset: int, out: memoryview) -> None:
-        self._storage.read_into(offset, out)
-        count, crc = self._summed if offset else (0, 0)
-        if count == offset:
-            self._summed = (count + len(out), crc32(out, crc))
+        self._reading.storage.read_into(offset, out)
+        self._reading.add(offset, len(out), crc32(out))
 
 
 def _bytes_before(box: Box, position: int) -> int:

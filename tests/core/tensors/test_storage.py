@@ -18,7 +18,6 @@ from tensorkeep.core.tensors.dtypes import DTYPES
 from tensorkeep.core.tensors.storage import MappedStorage
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.files.chunk_sums import ChunkCheckedStorage, ChunkSums
-from tensorkeep.files.parts import InParts
 from tensorkeep.files.rows import RowsStorage
 from tensorkeep.files.sources import MemorySource
 from tensorkeep.files.stored import StoredRange
@@ -74,8 +73,6 @@ def computed_storages():
     yield Densifier().dense("sparse", capture(matrix.to_sparse())).storage
     yield DeviceStorage(matrix.untyped_storage(), "cpu")
     yield DownloadedStorage(storage.WindowStorage(raw(), 7, 100), raw(), 7)
-    for whole in (raw(), StoredRange(MemorySource(BASE.tobytes()), 0, BASE.nbytes)):
-        yield from (part for part, _ in InParts(whole).at(7, memoryview(bytearray(100))))
 
 
 @pytest.fixture(scope="module")

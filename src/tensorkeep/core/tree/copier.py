@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
-from tensorkeep.core import limits
+from tensorkeep.core.limits import current, exceeded
 from tensorkeep.core.tensors.views import Composite, Tensor
 from tensorkeep.core.tree.nodes import ATOMS, CONTAINERS, Call, Node, PlainData, expect, is_tensor
 
@@ -46,38 +46,34 @@ class Copier:
 
     def _run(self, root: Node) -> Any:
         copies, keep, leaf = self.copies, self._originals.append, self.leaf
-        deepest = limits.current().nesting
-        stack = [self.each((root,))]
-        value = None
+        stack: list[Steps] = []
+        node, deepest = root, 1  # the limit is looked up only for a tree that is not flat
         while True:
-            try:
-                node = stack[-1].send(value)
-            except StopIteration as finished:
-                stack.pop()
-                value = finished.value
-                if not stack:
-                    return value[0]
-                continue
             kind = type(node)
             if kind in ATOMS:
-                value = node
+                value: Any = node
             elif id(node) in copies:
                 value = copies[id(node)]
             else:
                 keep(node)
-                if kind in CONTAINERS:
-                    if self.shared and self.shared.includes(node, copies):
-                        value = node
-                        continue
-                    stack.append(self.container(node))
-                elif (value := leaf(node)) is DESCEND:
-                    stack.append(self.branch(node))
-                else:
+                if kind not in CONTAINERS and (value := leaf(node)) is not DESCEND:
                     copies[id(node)] = value
-                    continue
-                value = None
-                if len(stack) > deepest:
-                    raise limits.exceeded("nesting", "its objects are nested too deeply")
+                elif kind in CONTAINERS and self.shared and self.shared.includes(node, copies):
+                    value = node
+                else:
+                    stack.append(self.container(node) if kind in CONTAINERS else self.branch(node))
+                    value = None
+                    if len(stack) > deepest and len(stack) > (deepest := current().nesting - 1):
+                        raise exceeded("nesting", "its objects are nested too deeply")
+            while stack:
+                try:
+                    node = stack[-1].send(value)
+                    break
+                except StopIteration as finished:
+                    stack.pop()
+                    value = finished.value
+            else:
+                return value
 
     def contents(self, node: Node) -> Any:
         """Where to read the contents of `node` from: itself, or an edited node of its type."""

@@ -8,7 +8,7 @@ Nodes may be shared and may form cycles, and trees may be deep, so nothing here 
 from __future__ import annotations
 
 import gc
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from itertools import chain, compress
@@ -194,7 +194,7 @@ class PlainData:
 
     def __init__(self) -> None:
         self.containers: dict[int, Any] = {}  # all that were found, by id
-        self._failures: Counter[int] = Counter()
+        self._failures: dict[int, int] = {}
 
     def includes(self, node: Any, copied: Mapping[int, Any] = _NONE) -> bool:
         """Whether `node` is large and plain, or lies in such a container that was found before.
@@ -222,7 +222,7 @@ class PlainData:
             found |= level
             # Of a dict it gives the values, and the keys too unless all are text.
             values = gc.get_referents(*level.values())
-        self._failures.update(found.keys())
+        self._failures |= {key: self._failures.get(key, 0) + 1 for key in found}
         return False
 
     def _has_failed_often(self, level: dict[int, Any]) -> bool:

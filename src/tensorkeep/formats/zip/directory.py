@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from itertools import repeat
-from operator import add
+from operator import add, itemgetter
 from typing import NamedTuple
 
 from tensorkeep.core import limits
@@ -12,6 +12,8 @@ from tensorkeep.errors import FETCH_OR_RECOVER, CorruptError, FormatError, Trunc
 from tensorkeep.files.sources import Source
 from tensorkeep.formats.zip import layout
 from tensorkeep.formats.zip.layout import CENTRAL, END, END_64, LOCATOR, OVERFLOW
+
+_ENTRY = struct.Struct("<8xHH4xIIIHHH8xI")  # the fields of `CENTRAL` that a reader needs
 
 
 class Record(NamedTuple):
@@ -29,20 +31,18 @@ class Record(NamedTuple):
         return self.name.replace(b"\\", b"/")
 
 
-class ZipListing(NamedTuple):
-    source: Source
-    records: list[Record]
-    end: int  # of the zip, which more may follow
+class ZipListing:
+    def __init__(self, source: Source, records: list[Record], end: int) -> None:
+        self.source, self.records = source, records
+        self.end = end  # of the zip, which more may follow
+        self.paths = [record[1].replace(b"\\", b"/") for record in records]
+        # `torch.save` writes its pickle first, which spares going through very many names.
+        first = self.paths[0].decode("utf-8", "replace") if records else ""
+        self.telling_names = [first] if first.partition("/")[2] == "data.pkl" else self.names
 
     @property
     def names(self) -> list[str]:
-        return [record.path.decode("utf-8", "replace") for record in self.records]
-
-    @property
-    def telling_names(self) -> list[str]:
-        """`torch.save` writes its pickle first, which spares going through very many names."""
-        first = [record.path.decode("utf-8", "replace") for record in self.records[:1]]
-        return first if first and first[0].partition("/")[2] == "data.pkl" else self.names
+        return [path.decode("utf-8", "replace") for path in self.paths]
 
 
 class _End(NamedTuple):
@@ -56,17 +56,23 @@ class _End(NamedTuple):
 
 def read_zip(source: Source) -> tuple[list[Record], int]:
     """The records in the order in which they lie in the file, and where the zip ends."""
-    count, offset, size, _, zip_end, _ = _locate_first(source)
-    limits.check("records", count, "zip records")
+    budget, last = limits.Budget(source.stored_size), _locate(source, source.size)
+    # Saving twice to one stream leaves two zips, each with offsets from its own start.
+    while last.start > 0 and source.peek(last.start, 4) == layout.LOCAL_MARK:
+        budget.spend(64)
+        last = _locate(source, last.start)
+    count, offset, size, _, zip_end, _ = last
+    if count > budget.limits.records:
+        limits.check("records", count, "zip records")
     if offset + size > source.size or size < count * CENTRAL.size:
         raise _damaged("does not fit where it claims to be")
-    limits.Budget(source.stored_size).spend(size // 8)  # it may have been decompressed
+    budget.spend(size // 8)  # it may have been decompressed
     data = source.read(offset, size)
-    found, at, unpack, fixed = [], 0, CENTRAL.unpack_from, CENTRAL.size
+    found, at, unpack, fixed = [], 0, _ENTRY.unpack_from, CENTRAL.size
     try:
         while data.startswith(layout.CENTRAL_MARK, at):
-            _, _, _, flags, method, _, crc, stored, full, name_size, extra_size, comment, header = (
-                unpack(data, at)
+            flags, method, crc, stored, full, name_size, extra_size, comment, header = unpack(
+                data, at
             )
             extra_at = at + fixed + name_size
             name = data[at + fixed : extra_at]
@@ -79,14 +85,14 @@ def read_zip(source: Source) -> tuple[list[Record], int]:
             found.append((header, name, method, crc, stored, full))
     except struct.error:
         raise _damaged("has a broken entry") from None
-    # Some writers let a 16-bit count wrap around.
-    if len(found) != count and (len(found) & 0xFFFF != count or at != size):
-        raise _damaged(f"should list {count:,} records, but lists {len(found):,}")
-    limits.check("records", len(found), "zip records")
-    if any(entry[3] for entry in found):  # stock can be told to write no checksums
+    if len(found) != count:
+        if len(found) & 0xFFFF != count or at != size:  # some writers let a 16-bit count wrap
+            raise _damaged(f"should list {count:,} records, but lists {len(found):,}")
+        limits.check("records", len(found), "zip records")
+    if any(map(itemgetter(3), found)):  # stock can be told to write no checksums
         source.found_checksums(offset, data)
     found.sort()
-    ends = [entry[:1] for entry in found[1:]] + [(offset,)]
+    ends = zip([*map(itemgetter(0), found[1:]), offset], strict=True)
     return list(map(tuple.__new__, repeat(Record), map(add, found, ends))), zip_end
 
 
@@ -104,15 +110,6 @@ def widen(extra: bytes, *fields: int) -> list[int]:
     wide = struct.unpack_from(f"<{fields.count(OVERFLOW)}Q", extra, at + layout.EXTRA.size)
     values = iter(wide)
     return [next(values) if field == OVERFLOW else field for field in fields]
-
-
-def _locate_first(source: Source) -> _End:
-    """Saving twice to one stream leaves two zips, each with offsets from its own start."""
-    found, budget = _locate(source, source.size), limits.Budget(source.stored_size)
-    while found.start > 0 and source.peek(found.start, 4) == layout.LOCAL_MARK:
-        budget.spend(64)
-        found = _locate(source, found.start)
-    return found
 
 
 def _locate(source: Source, stop: int) -> _End:

@@ -67,7 +67,7 @@ def chunk_table_size(storage_sizes: Iterable[int]) -> int:
 class ChunkTable:
     """Reads the record when the first part of a storage is wanted, and not on opening."""
 
-    def __init__(self, record: Storage | None = None) -> None:
+    def __init__(self, record: Storage) -> None:
         self._record = record
 
     def sums_of(self, size: int, crc: int) -> ChunkSums | None:
@@ -94,7 +94,7 @@ class ChunkTable:
     def _read(self) -> memoryview:
         """Unchecked, since a wrong sum only costs a read of the whole storage."""
         try:
-            pieces = self._record.chunks(verify=False) if self._record else ()
+            pieces = self._record.chunks(verify=False)
             return memoryview(b"".join(map(bytes, pieces)))
         except CorruptError:  # the tensors may be sound all the same
             return memoryview(b"")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from operator import methodcaller
 
 from tensorkeep.core.tensors.storage import SwappedStorage
 from tensorkeep.core.tree.nodes import Global, Node
@@ -16,6 +17,7 @@ from tensorkeep.formats.zip.records import TorchZip, has_header
 from tensorkeep.pickling.reader import Reading, read_pickle
 
 _FIRST_NOTE = layout.FIRST_NOTE.decode()
+_FROM_BYTES = Global("torch.storage", "_load_from_bytes")
 _SCRIPTED = b"\x80\x02c__torch__"  # how the pickle of a scripted module begins
 # These describe the container that they are in, so they would be wrong in any other.
 _BOOKKEEPING = (
@@ -36,7 +38,7 @@ def read_listing(listed: ZipListing, options: ReadOptions) -> Document | None:
     if not (roots := _roots(listed)) or _is_a_zipped_folder(listed):
         return None
     source, end = listed.source, listed.end
-    archive = TorchZip(source, listed.records, _outermost(roots))
+    archive = TorchZip(listed, _outermost(roots) if roots[1:] else roots[0])
     try:
         document = _read_archive(source, archive, options)
     except BaseException:
@@ -50,12 +52,13 @@ def read_listing(listed: ZipListing, options: ReadOptions) -> Document | None:
 def _read_archive(source: Source, archive: TorchZip, options: ReadOptions) -> Document:
     archive.big_endian = _is_big_endian(source, archive, options)
     reading, scripted = options.reading(source), True
+    has_pickle = "data.pkl" in archive
     tree: Node
-    if "data.pkl" not in archive and options.salvage and _FIRST_NOTE in archive:
+    if not has_pickle and options.salvage and _FIRST_NOTE in archive:
         from tensorkeep.formats.zip.journal import replay
 
         tree, scripted = replay(source, archive, reading), False
-    elif "data.pkl" not in archive:
+    elif not has_pickle:
         from tensorkeep.formats.torchscript import read_model_json
 
         tree = read_model_json(archive, reading)
@@ -65,9 +68,8 @@ def _read_archive(source: Source, archive: TorchZip, options: ReadOptions) -> Do
         tree = read_pickles(archive, data, reading, salvage=options.salvage)
     else:
         loader, scripted = archive.persistent_loader("data/"), False
-        makers = {Global("torch.storage", "_load_from_bytes"): partial(_embedded, reading)}
+        makers = {_FROM_BYTES: partial(_embedded, reading)}
         tree, _ = read_pickle(data, reading, loader, makers=makers)
-    rest = archive.rest()
     document = Document(
         catalog.TORCHSCRIPT if scripted else catalog.ZIP,
         tree,
@@ -75,9 +77,10 @@ def _read_archive(source: Source, archive: TorchZip, options: ReadOptions) -> Do
         reading,
         checksummed=archive.checksummed,
         structure_bytes=archive.structure_bytes,
-        extras={name: kept for name, kept in rest.items() if not _is_bookkeeping(name)},
-        bookkeeping={name: kept for name, kept in rest.items() if _is_bookkeeping(name)},
     )
+    for name, kept in () if options.at_once else archive.rest().items():
+        is_bookkeeping = name in _BOOKKEEPING or name.startswith(_FIRST_NOTE[:-1])
+        (document.bookkeeping if is_bookkeeping else document.extras)[name] = kept
     for view in document.table.views if archive.big_endian else ():
         # An untyped storage does not say how wide its words are, but its tensors do.
         if type(view.storage) is SwappedStorage and view.storage.dtype is None:
@@ -93,15 +96,11 @@ def _embedded(reading: Reading, *args: Node) -> Node:
 
 def _is_a_zipped_folder(listed: ZipListing) -> bool:
     """A run may keep a data.pkl of its own beside its checkpoints."""
-    if any(record.path.endswith((b"/version", b"/data/0")) for record in reversed(listed.records)):
+    if any(map(methodcaller("endswith", (b"/version", b"/data/0")), listed.paths)):
         return False
     from tensorkeep.formats.wrong_files import is_named_as_checkpoint
 
     return any(map(is_named_as_checkpoint, listed.names))
-
-
-def _is_bookkeeping(name: str) -> bool:
-    return name in _BOOKKEEPING or name.startswith(_FIRST_NOTE[:-1])
 
 
 def _is_big_endian(source: Source, archive: TorchZip, options: ReadOptions) -> bool:
@@ -111,7 +110,7 @@ def _is_big_endian(source: Source, archive: TorchZip, options: ReadOptions) -> b
         lookalikes = [record for record in archive.unused() if record.size == len(b"big")]
         if not options.salvage and not all(has_header(source, r) for r in lookalikes[:8]):
             raise CorruptError("a name in the zip's directory is damaged", "Fetch the file again")
-        return options.byteorder == "big"
+        return options.byteorder is not None and options.byteorder() == "big"
     try:
         if size > len(b"little") or archive.read("byteorder") not in (b"little", b"big"):
             raise CorruptError("the record 'byteorder' says neither little nor big")
@@ -123,27 +122,22 @@ def _is_big_endian(source: Source, archive: TorchZip, options: ReadOptions) -> b
 
 def _roots(listed: ZipListing) -> list[bytes]:
     """The folders that hold the description of a tree, each with its slash."""
-    names = {record.path for record in listed.records}
-    return (
-        _folders_of(b"data.pkl", names)
-        or _folders_of(layout.FIRST_NOTE, names)
-        or [
-            root
-            for root in _folders_of(b"model.json", names)
-            if root + b"version" in names or root + b"tensors/0" in names
-        ]
-    )
+    paths = listed.paths
+    if roots := _folders_of(b"data.pkl", paths) or _folders_of(layout.FIRST_NOTE, paths):
+        return roots
+    names, roots = set(paths), _folders_of(b"model.json", paths)
+    return [root for root in roots if root + b"version" in names or root + b"tensors/0" in names]
 
 
 def _outermost(roots: list[bytes]) -> bytes:
     depth = min(root.count(b"/") for root in roots)
-    first, *others = sorted(root for root in roots if root.count(b"/") == depth)
+    first, *others = sorted({root for root in roots if root.count(b"/") == depth})
     if others:
         shown = listing(root.decode("utf-8", "replace") for root in (first, *others))
         raise FormatError(f"it is a zip file of several checkpoints, {shown}", "Zip each by itself")
     return first
 
 
-def _folders_of(name: bytes, paths: set[bytes]) -> list[bytes]:
-    nested = b"/" + name
-    return [path[: -len(name)] for path in paths if path.endswith(nested) or path == name]
+def _folders_of(name: bytes, paths: list[bytes]) -> list[bytes]:
+    folders = (path[: -len(name)] for path in filter(methodcaller("endswith", name), paths))
+    return [folder for folder in folders if folder[-1:] in b"/"]

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterable, Iterator, Mapping
-from copy import copy
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +22,6 @@ from tensorkeep.files.sinks import Sink
 from tensorkeep.formats.zip import layout
 from tensorkeep.formats.zip.layout import (
     CENTRAL,
-    CENTRAL_MARK,
     DESCRIPTOR,
     DESCRIPTOR_64,
     DESCRIPTOR_MARK,
@@ -43,11 +41,17 @@ if TYPE_CHECKING:
 ROOT = b"archive/"  # never the file's name, so that the bytes do not depend on it
 _STORAGES = ROOT + b"data/"
 STORAGE_NAME = _STORAGES + b"%d"
-_CHUNK_TABLE = ROOT + layout.CHUNK_TABLE
+_PICKLE, _CHUNK_TABLE = ROOT + b"data.pkl", ROOT + layout.CHUNK_TABLE
 _FLAGS = layout.HAS_DESCRIPTOR | layout.UTF8_NAME
 _VERSION = 45  # of the specification: the first with zip64
 _NEW_YEAR_1980 = 0x21 << 16  # the earliest valid date
-_SMALL = 8 << 10  # up to here, one more copy costs less than three more calls
+_SMALL = 32 << 10  # up to here, two more copies cost less than the calls that avoid them
+_ALIGNMENT = 64
+# A directory entry is `_ENTRY_START`, CRC, both sizes, name and extra lengths, and the offset.
+_ENTRY = struct.Struct("<16sIIIHH10xI")
+_ENTRY_START = CENTRAL.pack(
+    layout.CENTRAL_MARK, _VERSION, _VERSION, _FLAGS, STORED, _NEW_YEAR_1980, *[0] * 7
+)[:16]
 _Placed = tuple[bytes, Storage, int, bytes]  # name, storage, offset, local header
 
 
@@ -59,22 +63,26 @@ class ZipFile:
         pickled: Pickled,
         *,
         extras: Mapping[str, Storage] | None = None,
-        alignment: int = 64,
+        alignment: int = _ALIGNMENT,
         byteorder_record: bool = True,
     ) -> None:
-        records = description(pickled.data, alignment, byteorder_record)
-        records += [(STORAGE_NAME % key, storage) for key, storage in enumerate(pickled.storages)]
-        records += _extra_records(extras or {}, len(pickled.storages))
-        self._layout = _Layout(alignment)
-        self._records = self._layout.place(records)
-        finished = copy(self._layout)
-        if large := [
-            storage.nbytes
-            for name, storage in records
-            if storage.nbytes > MOST_CHECKED_WHOLE and name.startswith(_STORAGES)
-        ]:
-            finished.place([(_CHUNK_TABLE, Storage(layout.chunk_table_size(large)))])
-        self.size = finished.size
+        records, large = description(pickled.data, alignment, byteorder_record), []
+        for key, storage in enumerate(pickled.storages):
+            records.append((STORAGE_NAME % key, storage))
+            if storage.nbytes > MOST_CHECKED_WHOLE:
+                large.append(storage.nbytes)
+        for name, storage in _extra_records(extras, len(pickled.storages)) if extras else ():
+            records.append((name, storage))
+            if storage.nbytes > MOST_CHECKED_WHOLE and name.startswith(_STORAGES):
+                large.append(storage.nbytes)
+        self._alignment = alignment
+        self._placed, self._end, directory_size = _place(records, 0, alignment)
+        count, end = len(records), self._end
+        if large:
+            table = Storage(layout.chunk_table_size(large))
+            _, end, entry_size = _place([(_CHUNK_TABLE, table)], end, alignment)
+            count, directory_size = count + 1, directory_size + entry_size
+        self.size = end + directory_size + len(_end_records(count, directory_size, end))
 
     @classmethod
     def of(
@@ -84,8 +92,8 @@ class ZipFile:
 
     def write(self, sink: Sink) -> None:
         with Output(sink, self.size) as output:
-            stream = ZipStream(output, copy(self._layout))
-            stream.write_placed(self._records)
+            stream = ZipStream(output, self._alignment)
+            stream.write_placed(self._placed, self._end)
             stream.finish()
 
 
@@ -96,20 +104,21 @@ def lay_out(tree: Node, annex: Annex) -> ZipFile:
 class ZipStream:
     """Takes records one at a time, for a file whose size is not known before its end."""
 
-    def __init__(self, output: Output, layout: _Layout | None = None) -> None:
-        self._output = output
-        self._layout = layout or _Layout(64)
+    def __init__(self, output: Output, alignment: int = _ALIGNMENT) -> None:
+        self._output, self._alignment = output, alignment
+        self._end = 0  # of the records so far
         self._directory: list[bytes] = []
         self._chunk_table = bytearray()
 
     def add(self, name: bytes, storage: Storage) -> None:
-        self.write_placed(self._layout.place([(name, storage)]))
+        self.write_placed(*_place([(name, storage)], self._end, self._alignment)[:2])
 
     def begin(self, name: bytes) -> None:
         """Start a record of any length, for `extend` to fill and `end` to close."""
-        header, self._overhead = self._layout.header_of_open_record(name)
-        self._output.write(header)
-        self._name, self._start, self._summed = name, self._layout.end + len(header), RunningSum()
+        step = self._alignment
+        before, after, self._overhead = _local_header(len(name), self._end % step, step, True)
+        self._output.write(header := before + name + after)
+        self._name, self._start, self._summed = name, self._end + len(header), RunningSum()
 
     def extend(self, storage: Storage) -> tuple[int, int]:
         """Returns where in the file its bytes are, and their CRC-32."""
@@ -119,8 +128,8 @@ class ZipStream:
     def end(self) -> None:
         crc, size = self._summed.crc, self._summed.size
         self._output.write(DESCRIPTOR_64.pack(DESCRIPTOR_MARK, crc, size, size))
-        self._directory.append(_central(self._name, crc, size, self._layout.end))
-        self._layout.close_record(self._overhead + size, len(self._directory[-1]))
+        self._directory.append(_entry(self._name, crc, size, self._end))
+        self._end += self._overhead + size
         self._keep_sums(self._name, self._summed)
 
     def forget_records(self) -> None:
@@ -128,13 +137,12 @@ class ZipStream:
         self._directory.clear()
         self._chunk_table.clear()
 
-    def write_placed(self, records: Iterable[_Placed]) -> None:
-        output, directory = self._output, self._directory
+    def write_placed(self, records: Iterable[_Placed], end: int) -> None:
+        output, directory, self._end = self._output, self._directory, end
         for name, storage, offset, header in records:
             size = storage.nbytes
             if size <= _SMALL:
-                data = storage.read()
-                crc = crc32(data)
+                crc = crc32(data := storage.read())
                 output.write(header + data + DESCRIPTOR.pack(DESCRIPTOR_MARK, crc, size, size))
             else:
                 output.write(header)
@@ -142,13 +150,13 @@ class ZipStream:
                 self._keep_sums(name, summed)
                 descriptor = DESCRIPTOR if size < OVERFLOW else DESCRIPTOR_64
                 output.write(descriptor.pack(DESCRIPTOR_MARK, crc, size, size))
-            directory.append(_central(name, crc, size, offset))
+            directory.append(_entry(name, crc, size, offset))
 
     def finish(self) -> None:
         if self._chunk_table:
             self.add(_CHUNK_TABLE, MemoryStorage(memoryview(self._chunk_table)))
-        self._output.write(b"".join(self._directory))
-        self._output.write(self._layout.end_records())
+        entries = b"".join(self._directory)
+        self._output.write(entries + _end_records(len(self._directory), len(entries), self._end))
 
     def _keep_sums(self, name: bytes, summed: RunningSum) -> None:
         if summed.size > MOST_CHECKED_WHOLE and name.startswith(_STORAGES):
@@ -157,24 +165,28 @@ class ZipStream:
 
 def stream_size(records: Iterable[tuple[bytes, Storage]]) -> int:
     """The size of the file that a `ZipStream` makes of these records."""
-    placed = _Layout(64)
-    placed.place(records)
-    return placed.size
+    placed, end, directory_size = _place(records, 0, _ALIGNMENT)
+    return end + directory_size + len(_end_records(len(placed), directory_size, end))
 
 
 def description(
-    pickle: bytes, alignment: int = 64, byteorder_record: bool = True
+    pickle: bytes, alignment: int = _ALIGNMENT, byteorder_record: bool = True
 ) -> list[tuple[bytes, Storage]]:
     """The records that stock needs beside the storages. They may stand anywhere in the file."""
+    return [(_PICKLE, MemoryStorage(memoryview(pickle))), *_notes(alignment, byteorder_record)]
+
+
+@lru_cache(maxsize=8)
+def _notes(alignment: int, byteorder_record: bool) -> list[tuple[bytes, Storage]]:
     # No `.format_version`: it would promise stock a layout from which to compute offsets.
-    notes = {b"data.pkl": pickle, b"version": b"3\n", b".storage_alignment": b"%d" % alignment}
+    notes = {b"version": b"3\n", b".storage_alignment": b"%d" % alignment}
     if byteorder_record:
         notes[b"byteorder"] = b"little"
     return [(ROOT + name, MemoryStorage(memoryview(data))) for name, data in notes.items()]
 
 
 def _extra_records(extras: Mapping[str, Storage], storages: int) -> Iterator[tuple[bytes, Storage]]:
-    taken = {f"data/{key}" for key in range(storages)} if extras else ()
+    taken = {f"data/{key}" for key in range(storages)}
     for name, storage in extras.items():
         if name.startswith("../") or name.lower() in taken:
             raise UsageError(
@@ -184,63 +196,32 @@ def _extra_records(extras: Mapping[str, Storage], storages: int) -> Iterator[tup
         yield ROOT + name.encode("utf-8", "surrogateescape"), storage
 
 
-class _Layout:
-    """Where each record goes, and where the directory follows them."""
+def _place(
+    records: Iterable[tuple[bytes, Storage]], offset: int, alignment: int
+) -> tuple[list[_Placed], int, int]:
+    """Where each record goes, where they end, and the size of their entries in the directory."""
+    placed, directory_size = [], 0
+    for name, storage in records:
+        size, name_size = storage.nbytes, len(name)
+        step = alignment if size else 1
+        before, after, rest = _local_header(name_size, offset % step, step, size >= OVERFLOW)
+        placed.append((name, storage, offset, before + name + after))
+        directory_size += name_size
+        if size >= OVERFLOW or offset >= OVERFLOW:
+            directory_size += len(_overflowed(size, offset))
+        offset += size + rest
+    return placed, offset, directory_size + len(placed) * CENTRAL.size
 
-    def __init__(self, alignment: int) -> None:
-        self._alignment = alignment
-        self._count = self._directory_offset = self._directory_size = 0
 
-    @property
-    def size(self) -> int:
-        return self._directory_offset + self._directory_size + len(self.end_records())
-
-    @property
-    def end(self) -> int:
-        """Of the records so far."""
-        return self._directory_offset
-
-    def header_of_open_record(self, name: bytes) -> tuple[bytes, int]:
-        """With room for any size. Also returns the record's size in the file, less its data's."""
-        at = self.end % self._alignment
-        before, after, rest = _local_header(len(name), at, self._alignment, True)
-        return before + name + after, rest
-
-    def close_record(self, size: int, directory_size: int) -> None:
-        self._count += 1
-        self._directory_offset += size
-        self._directory_size += directory_size
-
-    def place(self, records: Iterable[tuple[bytes, Storage]]) -> list[_Placed]:
-        offset, directory_size, placed = self._directory_offset, self._directory_size, []
-        for name, storage in records:
-            size, name_size = storage.nbytes, len(name)
-            is_wide = size >= OVERFLOW
-            step = self._alignment if size else 1
-            before, after, rest = _local_header(name_size, offset % step, step, is_wide)
-            placed.append((name, storage, offset, before + name + after))
-            directory_size += CENTRAL.size + name_size
-            if is_wide or offset >= OVERFLOW:
-                directory_size += len(_overflowed(size, offset))
-            offset += size + rest
-        self._count += len(placed)
-        self._directory_offset, self._directory_size = offset, directory_size
-        return placed
-
-    def end_records(self) -> bytes:
-        count, size, offset = self._count, self._directory_size, self._directory_offset
-        narrow = (
-            min(count, 0xFFFF),
-            min(count, 0xFFFF),
-            min(size, OVERFLOW),
-            min(offset, OVERFLOW),
-        )
-        end = END.pack(layout.END_MARK, *narrow, 0)
-        if count < 0xFFFF and offset + size < OVERFLOW:
-            return end
-        head = (layout.END_64_MARK, END_64.size - 12, _VERSION, _VERSION)
-        wide = END_64.pack(*head, count, count, size, offset)
-        return wide + LOCATOR.pack(layout.LOCATOR_MARK, offset + size, 1) + end
+def _end_records(count: int, size: int, offset: int) -> bytes:
+    """After a directory of `size` bytes at `offset`."""
+    if count < 0xFFFF and offset + size < OVERFLOW:
+        return END.pack(layout.END_MARK, count, count, size, offset, 0)
+    narrow = min(count, 0xFFFF), min(count, 0xFFFF), min(size, OVERFLOW), min(offset, OVERFLOW)
+    head = (layout.END_64_MARK, END_64.size - 12, _VERSION, _VERSION)
+    wide = END_64.pack(*head, count, count, size, offset)
+    locator = LOCATOR.pack(layout.LOCATOR_MARK, offset + size, 1)
+    return wide + locator + END.pack(layout.END_MARK, *narrow, 0)
 
 
 @lru_cache(maxsize=1024)
@@ -260,14 +241,11 @@ def _local_header(
     return LOCAL.pack(layout.LOCAL_MARK, *fields), extra, size
 
 
-def _central(name: bytes, crc: int, size: int, offset: int) -> bytes:
+def _entry(name: bytes, crc: int, size: int, offset: int) -> bytes:
     extra = b""
     if size >= OVERFLOW or offset >= OVERFLOW:
         extra, size, offset = _overflowed(size, offset), min(size, OVERFLOW), min(offset, OVERFLOW)
-    return CENTRAL.pack(
-        CENTRAL_MARK, _VERSION, _VERSION, _FLAGS, STORED, _NEW_YEAR_1980,
-        crc, size, size, len(name), len(extra), 0, offset,
-    ) + name + extra  # fmt: skip
+    return _ENTRY.pack(_ENTRY_START, crc, size, size, len(name), len(extra), offset) + name + extra
 
 
 def _overflowed(size: int, offset: int) -> bytes:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import mmap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -30,6 +32,7 @@ from tensorkeep.frameworks.torch.stock import has_custom_packages
 
 _CPU = torch.device("cpu")  # spelled out, so that a default device does not apply
 _MOST_IN_TRANSIT = 64 << 20  # held on the CPU on the way to a device, besides one storage
+_PLACES = (type(None), str, dict, torch.device)
 MapLocation = Callable[[Any, str], Any] | torch.device | str | dict[str, str] | None
 
 
@@ -49,8 +52,13 @@ class TorchMaterializer(Materializer):
         self.memory.read(table, verify=verify, mapped=mapped)
 
     def copy(self, root: Node) -> Any:
-        with self.memory.placer.told_to_torch():
+        shared = serialization._serialization_tls  # where DTensor and the like look for it
+        before = shared.map_location
+        try:
+            shared.map_location = self.memory.placer.given
             return super().copy(root)
+        finally:
+            shared.map_location = before
 
     def make_storage(self, node: Storage) -> torch.TypedStorage:
         if type(node) is WindowStorage:
@@ -142,12 +150,13 @@ class TorchMemory:
 
     def read(self, table: Table, *, verify: bool, mapped: bool) -> None:
         groups, bare = roots(table), set(table.bare)
-        targets = {place: self.placer.target(place) for place in {s.location for s in groups}}
+        targets: dict[str, str | None] = {}
         staying: list[tuple[Storage, memoryview]] = []
         uploads = []
         moving = []
         for storage, views in groups.items():
-            target = targets[storage.location]
+            if (target := targets.get(storage.location)) is None:
+                target = targets[storage.location] = self.placer.target(storage.location)
             if target == "meta" or type(storage) is MetaStorage:
                 self.storages[storage] = _meta(storage)
             elif target != "cpu" and (device := self._accelerator(storage.location)):
@@ -168,13 +177,13 @@ class TorchMemory:
                 staying.append((storage, fresh_memory_at(made.data_ptr(), storage.nbytes)))
             else:
                 staying.append((storage, self._allocate(storage)))
-        total = sum(storage.nbytes for storage in moving) + sum(len(out) for _, out in staying)
-        total += sum(storage.nbytes for storage in uploads)
-        meter = Meter(total, "reading")
+        read = chain(map(itemgetter(0), staying), moving, uploads)
+        meter = Meter(sum(map(attrgetter("nbytes"), read)), "reading")
         fill(staying, verify=verify, meter=meter)
         if uploads:
             self._upload(uploads, verify, meter)
-        self._move(moving, verify, meter)
+        if moving:
+            self._move(moving, verify, meter)
 
     def _accelerator(self, location: str) -> torch.device | None:
         """The device to upload straight to, if such storages go to one that allows it."""
@@ -239,13 +248,11 @@ class Placer:
     def __init__(self, map_location: MapLocation) -> None:
         if isinstance(map_location, bytes):
             map_location = map_location.decode()
-        if not (
-            isinstance(map_location, str | dict | torch.device | None) or callable(map_location)
-        ):
+        if not (isinstance(map_location, _PLACES) or callable(map_location)):
             raise TypeError(
                 f"map_location takes a device, a dict or a function, not {map_location!r:.80}"
             )
-        self._given = map_location
+        self.given = map_location
         self._needs_storages = callable(map_location) or has_custom_packages()
 
     def target(self, location: str) -> str | None:
@@ -259,7 +266,7 @@ class Placer:
         return self.place(torch.UntypedStorage(0, device="cpu"), location).device
 
     def place(self, storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
-        placed = self._given(storage, location) if callable(self._given) else None
+        placed = self.given(storage, location) if callable(self.given) else None
         if placed is None:
             with _explaining(target := self._mapped(location)):
                 target = "cpu" if target.startswith("cpu:") else target
@@ -271,20 +278,10 @@ class Placer:
         with _explaining(target := self._mapped(location)):
             return tensor.to(target)
 
-    @contextmanager
-    def told_to_torch(self) -> Iterator[None]:
-        """Wrapper subclasses, such as DTensor, look for `map_location` there."""
-        shared = serialization._serialization_tls
-        before, shared.map_location = shared.map_location, self._given
-        try:
-            yield
-        finally:
-            shared.map_location = before
-
     def _mapped(self, location: str) -> str:
-        if isinstance(self._given, dict):
-            return str(self._given.get(location, location))
-        return location if self._given is None or callable(self._given) else str(self._given)
+        if isinstance(self.given, dict):
+            return str(self.given.get(location, location))
+        return location if self.given is None or callable(self.given) else str(self.given)
 
 
 @contextmanager

@@ -16,18 +16,17 @@ from tensorkeep.files.sinks import Sink
 from tensorkeep.frameworks.stand_ins import StandIn
 
 
-def _setting(group: str, name: str, default: Any) -> Any:
+def _setting(name: str, default: Any) -> Any:
     """The settings came with torch 2.7, and whoever has changed one has imported them."""
-    config = sys.modules.get("torch.utils.serialization.config")
-    return getattr(getattr(config, group, None), name, default)
+    return getattr(sys.modules.get("torch.utils.serialization.config"), name, default)
 
 
 def alignment() -> int:
-    return int(_setting("save", "storage_alignment", 64))
+    return int(_setting("save.storage_alignment", 64))
 
 
 def maps_by_default() -> bool:
-    return bool(_setting("load", "mmap", False))
+    return bool(_setting("load.mmap", False))
 
 
 def default_byteorder() -> str:

@@ -25,9 +25,8 @@ import torch
 from tensorkeep.core.progress import Meter
 from tensorkeep.core.tensors.storage import DerivedStorage, MaskedStorage, Storage
 from tensorkeep.errors import TensorkeepWarning
-from tensorkeep.files.filling import fill
+from tensorkeep.files.filling import InParts, fill
 from tensorkeep.files.memory import fresh_memory_at, memory_at
-from tensorkeep.files.parts import InParts
 from tensorkeep.frameworks.torch.accelerators import copy_in, copy_out, device_of, queues_copies
 
 BATCH = 64 << 20  # a power of two, to which torch would round a pinned buffer up
@@ -262,10 +261,8 @@ def upload(uploads: Sequence[Upload], *, verify: bool = True, meter: Meter | Non
     with Ring(sizes, [each.target.device for each in uploads]) as ring:
         for batch in ring.batches:
             parts = ring.parts(batch)
-            reads = (read for p in parts for read in readings[p.number].at(p.offset, p.memory))
+            reads = (readings[part.number].at(part.offset, part.memory) for part in parts)
             fill(reads, verify=verify, meter=meter)
-            for part in parts if verify else ():
-                readings[part.number].confirm_if_read()
             ring.start(batch, parts, copy)
 
 
