@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from tensorkeep.analysis.optimizer_state import LONGEST_NAME
+from tensorkeep.analysis.classify import LONGEST_NAME
 from tensorkeep.core.tensors.views import AnyTensor
 from tensorkeep.core.tree.children import WRAPPER_SUBCLASS
 from tensorkeep.core.tree.nodes import Call, Global, Node, is_tensor

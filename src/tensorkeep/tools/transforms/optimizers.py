@@ -15,8 +15,7 @@ from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
-from tensorkeep.analysis.classify import Used, classify, optimizer_fields
-from tensorkeep.analysis.optimizer_state import suggests_optimizer
+from tensorkeep.analysis.classify import Used, classify, optimizer_fields, suggests_optimizer
 from tensorkeep.core.report import Line, section, size_text
 from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.core.tensors.storage import Storage

@@ -27,7 +27,7 @@ from torch.utils._pytree import tree_leaves
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.distributed.in_place import Saved, read_tensor
 from tensorkeep.errors import MismatchError
-from tensorkeep.training.live.tensors import Placeholder, Placeholders, inner_tensors, memory_key
+from tensorkeep.training.live import Placeholder, Placeholders, inner_tensors, memory_key
 
 _NEEDS_NO_VALUES = frozenset(
     {

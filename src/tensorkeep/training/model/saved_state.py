@@ -26,7 +26,7 @@ from tensorkeep.formats.document import Document
 from tensorkeep.frameworks.gate import Permissions
 from tensorkeep.frameworks.stand_ins import StandIn
 from tensorkeep.pickling.numpy_arrays import BY_TYPE_CODE
-from tensorkeep.training.live.tensors import allowed_for, can_have_placeholder, has_own_copy, read
+from tensorkeep.training.live import allowed_for, can_have_placeholder, has_own_copy, read
 from tensorkeep.training.model.dry_run import Write, call_leniently
 from tensorkeep.training.model.writes import tie_key
 

@@ -28,7 +28,7 @@ from tensorkeep.distributed.in_place import (
 )
 from tensorkeep.errors import MismatchError, listing
 from tensorkeep.frameworks.capture import capture_tensor
-from tensorkeep.training.live.tensors import duplicate, inner_tensors, is_custom
+from tensorkeep.training.live import duplicate, inner_tensors, is_custom
 from tensorkeep.training.model.dry_run import Write, parameters_and_buffers
 from tensorkeep.values.stream import same_values
 

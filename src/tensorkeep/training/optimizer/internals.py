@@ -10,8 +10,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from tensorkeep.distributed.in_place import is_strided
-from tensorkeep.training.live.tensors import inner_tensors
-from tensorkeep.training.live.walk import Items, items_of, walk_state
+from tensorkeep.training.live import Items, inner_tensors, items_of, walk_state
 
 PRE_HOOKS = "_optimizer_load_state_dict_pre_hooks"
 POST_HOOKS = "_optimizer_load_state_dict_post_hooks"

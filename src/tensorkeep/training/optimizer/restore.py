@@ -14,7 +14,7 @@ from tensorkeep.core.tree.keys import is_optimizer_state
 from tensorkeep.errors import MismatchError, UsageError, listing
 from tensorkeep.formats.document import Document
 from tensorkeep.training import OWN_KEY
-from tensorkeep.training.live.tensors import Placeholders, allowed_for
+from tensorkeep.training.live import Placeholders, allowed_for
 from tensorkeep.training.optimizer.internals import (
     POST_HOOKS,
     PRE_HOOKS,

@@ -16,7 +16,7 @@ from tensorkeep.core.tree.keys import is_optimizer_state
 from tensorkeep.distributed.in_place import Saved, copy_all, is_dtensor, is_strided, read_tensor
 from tensorkeep.errors import MismatchError
 from tensorkeep.formats.document import Document
-from tensorkeep.training.live.tensors import (
+from tensorkeep.training.live import (
     Placeholders,
     can_have_placeholder,
     duplicate,

@@ -15,7 +15,7 @@ from tensorkeep.errors import MismatchError, listing
 from tensorkeep.formats.document import Document
 from tensorkeep.runs.header import Header
 from tensorkeep.training.background import Snapshots
-from tensorkeep.training.live.tensors import read
+from tensorkeep.training.live import read
 from tensorkeep.training.stores.devices import Relocation, set_random_state
 from tensorkeep.training.stores.ranks import Ranks
 from tensorkeep.training.stores.restoring import Restoring

@@ -20,11 +20,11 @@ from tensorkeep.core.tree.nodes import Node
 from tensorkeep.core.tree.prefixes import ModelNames
 from tensorkeep.errors import MismatchError, TensorkeepError, listing
 from tensorkeep.formats.document import Document
-from tensorkeep.training.live.tensors import read
-from tensorkeep.training.live.walk import (
+from tensorkeep.training.live import (
     Items,
     Keys,
     items_and_attributes,
+    read,
     replace_at,
     value_at,
     walk_state,

@@ -35,7 +35,7 @@ from tensorkeep.frameworks.torch.digest import digests_of
 from tensorkeep.sharded.assembly import Chunk, coverage_fault
 from tensorkeep.training import OWN_KEY
 from tensorkeep.training.background import Snapshots
-from tensorkeep.training.live.walk import PLAIN_CONTAINERS, Items, items_of, walk_state
+from tensorkeep.training.live import PLAIN_CONTAINERS, Items, items_of, walk_state
 from tensorkeep.training.stores.ranks import Ranks
 from tensorkeep.training.stores.state import plain_tree
 

@@ -21,7 +21,7 @@ from tensorkeep.errors import TensorkeepWarning, UnsavableError, listing, printa
 from tensorkeep.frameworks.capture import capture
 from tensorkeep.frameworks.materialize import Materializer
 from tensorkeep.pickling.numpy_arrays import SCALAR, calls
-from tensorkeep.training.live.walk import (
+from tensorkeep.training.live import (
     PLAIN_CONTAINERS,
     Items,
     Keys,
