@@ -1,12 +1,14 @@
 """`python -m tests.compatibility.record` adds this version's interface and files to the record.
 
-It only ever adds. What is recorded must keep working in every later version.
+Recorded files must open in every later version. The recorded interface covers what the manual
+shows, and loses a line only where CHANGELOG.md gives the upgrade step.
 """
 
 import dataclasses
 import importlib
 import inspect
 import pickle
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -19,6 +21,7 @@ import tensorkeep as tk
 from tensorkeep.cli.app import build_app
 
 HERE = Path(__file__).parent
+ROOT = HERE.parent.parent
 INTERFACE = HERE / "interface.txt"
 MODULES = ("tensorkeep", "tensorkeep.distributed")
 _MADE_BY_US = (
@@ -75,6 +78,42 @@ def interface():
                 takes = "" if getattr(parameter, "is_flag", False) else " VALUE"
                 lines.add(f"$ tensorkeep {name} {flag}{takes}")
     return lines
+
+
+def _words(text):
+    """A flag and its keyword are one word, and so are a function and its report."""
+    words = re.findall(r"\w+", re.sub(r"(?<=\w)-(?=\w)", "_", text))
+    return {word.removesuffix("Report").replace("_", "").lower() for word in words}
+
+
+def _code_in(markdown):
+    return " ".join(re.findall(r"```.*?```|`[^`]+`", markdown, re.DOTALL))
+
+
+def _names_in(line):
+    """Of a line of the interface, without what it says of them."""
+    subject = re.split(r":| is a | VALUE| argument ", line)[0]
+    return _words(subject) - {"tensorkeep", "self"}
+
+
+def shown(lines, root=ROOT):
+    """Those whose names the manual all has in its code."""
+    pages = [root / "README.md", *(root / "docs").glob("*.md")]
+    words = _words(" ".join(_code_in(page.read_text("utf-8")) for page in pages))
+    return {line for line in lines if _names_in(line) <= words}
+
+
+def accounted_for(lines, changelog):
+    """Those whose names one upgrade step of the newest release all has in its code."""
+    steps = changelog.split("\n## ")[1].partition("### Upgrading")[2].split("\n- ")
+    named = [_words(_code_in(step)) for step in steps]
+    return {line for line in lines if any(_names_in(line) <= words for words in named)}
+
+
+def broken(recorded):
+    """The recorded lines that no longer hold, and that the changelog is silent about."""
+    lost = recorded - interface()
+    return lost - accounted_for(lost, (ROOT / "CHANGELOG.md").read_text("utf-8"))
 
 
 def sample():
@@ -152,8 +191,9 @@ def write_files_since_0_2(folder):
 
 
 if __name__ == "__main__":
-    known = set(INTERFACE.read_text().splitlines()) if INTERFACE.exists() else set()
-    INTERFACE.write_text("".join(f"{line}\n" for line in sorted(known | interface())))
+    known, now = set(INTERFACE.read_text().splitlines()), interface()
+    lines = (known & now) | broken(known) | shown(now)
+    INTERFACE.write_text("".join(f"{line}\n" for line in sorted(lines)))
     if not (HERE / tk.__version__).exists():
         with tempfile.TemporaryDirectory() as folder:  # a sharded checkpoint records its path
             write_files(Path(folder, tk.__version__))

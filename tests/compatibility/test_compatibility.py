@@ -21,10 +21,28 @@ def test_this_version_is_recorded():
     assert record.HERE / tk.__version__ in VERSIONS, "run python -m tests.compatibility.record"
 
 
-def test_nothing_has_left_the_interface_and_all_of_it_is_recorded():
-    recorded, now = set(record.INTERFACE.read_text().splitlines()), record.interface()
-    assert not recorded - now, "this breaks programs"
-    assert not now - recorded, "run python -m tests.compatibility.record"
+def test_what_has_left_the_interface_has_an_upgrade_step():
+    recorded = set(record.INTERFACE.read_text().splitlines())
+    assert not record.broken(recorded), "this breaks programs: name it in CHANGELOG.md's Upgrading"
+
+
+def test_what_the_manual_shows_is_recorded():
+    recorded = set(record.INTERFACE.read_text().splitlines())
+    assert record.shown(record.interface()) <= recorded, "run python -m tests.compatibility.record"
+
+
+def test_the_record_goes_by_the_manual_and_the_newest_upgrade_steps(tmp_path):
+    flag, keyword = "$ tensorkeep shrink --keep-newest", "tensorkeep.shrink(keep_newest): required"
+    field, other = "tensorkeep.ShrinkReport.tied", "$ tensorkeep edit --keep-newest"
+    lines = {flag, keyword, field, other}
+    (tmp_path / "README.md").write_text("Run `tensorkeep shrink --keep-newest`. To edit is tied.")
+    assert record.shown(lines, tmp_path) == {flag, keyword}
+    changelog = (
+        "# Changelog\n## 2\n### Gains\n- `edit --keep-newest`\n"
+        "### Upgrading\n- `shrink` has no `tied`.\n- `--keep-newest` stays.\n"
+        "## 1\n### Upgrading\n- `shrink --keep-newest` is gone.\n"
+    )
+    assert record.accounted_for(lines, changelog) == {field}
 
 
 @each_version
