@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import tensorkeep as tk
 
@@ -93,3 +94,37 @@ def test_weights_that_the_config_names(libraries, options, tmp_path):
     assert_equal(
         libraries.load_transformers(tmp_path / "out"), state_of(libraries.load_transformers(folder))
     )
+
+
+def test_the_best_step_of_a_lightning_run(libraries, tmp_path):
+    best = libraries.fit(tmp_path / "run", 3, accelerator="cpu").checkpoint_callback.best_model_path
+    want = state_of(libraries.Lit.load_from_checkpoint(best))
+    assert "epoch=1" in best
+    tk.convert(tmp_path / "run", tmp_path / "best.ckpt", step="best")
+    assert_equal(libraries.Lit.load_from_checkpoint(tmp_path / "best.ckpt"), want)
+    assert "optimizer_states" not in torch.load(tmp_path / "best.ckpt")
+    tk.convert(tmp_path / "run", f"{tmp_path}/out/", step="best")
+    model = libraries.Lit(**json.loads((tmp_path / "out/hparams.json").read_text()))
+    model.load_state_dict(load_file(tmp_path / "out/model.safetensors"))
+    assert_equal(model, want)
+
+
+def test_the_steps_of_a_trainer(libraries, tmp_path):
+    import transformers
+
+    data = [{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}] * 2
+    every_step = {"save_steps": 1, "eval_steps": 1, "eval_strategy": "steps", "max_steps": 2}
+    worst = {"metric_for_best_model": "loss", "greater_is_better": True}
+    arguments = transformers.TrainingArguments(
+        run := tmp_path / "run", use_cpu=True, disable_tqdm=True, **every_step, **worst
+    )
+    model, tokenizer = libraries.llama(), libraries.tokenizer()
+    transformers.Trainer(model, arguments, None, data, data, tokenizer).train()
+    tk.archive(run, tmp_path / "run.tka")
+    want = state_of(libraries.load_transformers(run / "checkpoint-1"))
+    for source in (run, tmp_path / "run.tka"):
+        report = tk.convert(source, out := tmp_path / f"from-{source.name}-best", step="best")
+        assert_equal(libraries.load_transformers(out), want)
+        assert "optimizer.pt" in report.left_behind
+    tk.load_into(other := libraries.llama(), run)
+    assert_equal(other, state_of(model))

@@ -108,6 +108,7 @@ def shrink(
 @examples(
     "tensorkeep convert pytorch_model.bin model.safetensors",
     "tensorkeep convert last.ckpt weights.pt --key state_dict --strip-prefix model.",
+    "tensorkeep convert runs/sft release/ --step best",
     "tensorkeep convert step-5000/ hub/ --key model --dtype bfloat16 --max-shard-size 5GB",
 )
 def convert(
@@ -116,6 +117,10 @@ def convert(
         str,
         typer.Argument(metavar="DST", help="A .pt or .safetensors file, or a folder."),
     ],
+    step: Annotated[
+        str | None,
+        typer.Option(metavar="latest|best|N", help="Export the weights of this step of a run."),
+    ] = None,
     key: Annotated[
         str | None, typer.Option(metavar="PATH", help="Convert just this branch.")
     ] = None,
@@ -145,6 +150,7 @@ def convert(
         report = tensorkeep.convert(
             src,
             dst,
+            step=int(step) if step and step.isdecimal() else step,  # type: ignore[arg-type]
             key=key,
             strip_prefix=strip_prefix or (),
             drop=drop or (),

@@ -89,6 +89,9 @@ FOLDERS = (TRAINER, ACCELERATE, VERL, DEEPSPEED, MEGATRON, DCP)
 # All that a Trainer has written, of the names of checkpoints, before its first mark.
 TRAINER_START = rf"{_MODEL}(\.index\.json)?|optimizer\.pt|scheduler\.pt|rng_state[_\d]*\.pth"
 TRAINER_STEP = r"checkpoint-\d+"
+# Where a step of several checkpoints has its model, and the config that goes with one.
+MODEL_PLACE = r"actor(/.*)?|(pytorch_)?model(_fsdp(_0)?)?([./].*)?|global_step\d+(/.*)?"
+MODEL_CONFIG = r"(huggingface/)?(adapter_)?config\.json"
 # Where a checkpoint that is a dict records its position.
 STEP_KEYS = ("global_step", "global_steps", "step", "iteration", "iter", "iter_num", "num_updates")
 EPOCH_KEYS = ("epoch",)

@@ -62,6 +62,7 @@ class Step:
     optimizer_step: int | None = None
     names_as_best: list[str] = field(default_factory=list)  # other steps, or itself
     header: Header | None = None
+    weight_files: list[str] = field(default_factory=list)  # its checkpoints with weights, once read
     optimizer_files: list[str] = field(default_factory=list)  # those with an optimizer among more
     parts: list[str] = field(default_factory=list)  # the files that `absorb` has added
     shapes: frozenset[tuple[int, ...]] = frozenset()
@@ -89,7 +90,7 @@ class Step:
     def place_of(self, path: str) -> str:
         """Of one of its files."""
         home = self.place if self.is_folder else places.parent(self.place)
-        return reduce(places.child, path.split("/"), home)
+        return reduce(places.child, filter(None, path.split("/")), home)
 
     @property
     def parent(self) -> str:
@@ -195,6 +196,7 @@ class Step:
         views = () if is_tensor(document.tree) else document.table.views
         if weights := [view for view in views if view not in state and _may_be_weight(view)]:
             self.has_weights = True
+            self.weight_files.append(path)
             self.shapes |= {tensor.shape for tensor in weights}
             if isinstance(document.tree, Mapping) and not self.layout.record:
                 self._learn_position(document.tree)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -14,16 +15,22 @@ from tensorkeep.core.report import Line, count_text, size_text, table
 from tensorkeep.core.tree import keys
 from tensorkeep.core.tree.nodes import Node, is_tensor, nodes
 from tensorkeep.core.tree.paths import tensors_by_path
+from tensorkeep.core.tree.prefixes import unwrapper
 from tensorkeep.core.tree.selection import Patterns, select
-from tensorkeep.errors import UsageError, listing
+from tensorkeep.errors import FormatError, UsageError, listing
 from tensorkeep.files.places import Place, StorageOptions, resolve
 from tensorkeep.formats.held import open_held
+from tensorkeep.runs.weights import latest_instead, weights_in
 from tensorkeep.tools.rewrite import Rewrite, RewriteReport
 from tensorkeep.tools.transforms import state_dicts
 from tensorkeep.tools.transforms.dtypes import Cast, Rules, cast_lines
 from tensorkeep.tools.transforms.edits import Dropped, dropped_lines
+from tensorkeep.tools.transforms.optimizers import OptimizerState
 from tensorkeep.tools.transforms.renaming import Renamed, Renames, renamed_lines
+from tensorkeep.tools.transforms.state_dicts import LeftOut
+from tensorkeep.tools.write.conversion import Conversion
 
+_FOR_RESUMING = ("optimizer_states", "lr_schedulers", "callbacks")  # in Lightning's record
 _WRAPPED = re.compile(r"((_orig_mod|module)\.)+")
 
 
@@ -64,12 +71,15 @@ def convert(
     storage_options: StorageOptions = None,
     drop: Patterns = (),
     rename: Renames | None = None,
+    step: int | Literal["latest", "best"] | None = None,
     dry_run: bool = False,
 ) -> ConvertReport:
     """Write `src` in the format that the name of `dst` asks for. Modules become state dicts.
 
     Args:
         dst: A file, or a folder. A model's folder keeps its layout, with its config and tokenizer.
+        step: Export this step of the run `src`: its weights alone, without the prefixes of DDP
+            and torch.compile. A run that is no checkpoint itself stands for its latest.
         key: The path of the one branch to convert, such as "state_dict".
         strip_prefix: To take off the names that have it, such as "module.".
         dtype: As for `shrink`. Its patterns see the names below `key`, with their prefixes.
@@ -81,12 +91,15 @@ def convert(
     """
     rules = Rules(dtype)
     src, dst = resolve(src, storage_options), resolve(dst, storage_options)
-    with (
-        reporting(progress),
-        Rewrite(
-            src, dst, force=force, dry_run=dry_run, to=to, max_shard_size=max_shard_size
-        ) as job,
-    ):
+    start = partial(Rewrite, force=force, dry_run=dry_run, to=to, max_shard_size=max_shard_size)
+    with reporting(progress), ExitStack() as stack:
+        weights = None if step is None else weights_in(src, step)
+        try:
+            job = stack.enter_context(start(weights or src, dst))
+        except FormatError as error:
+            if weights:
+                raise
+            job = stack.enter_context(start(weights := latest_instead(src, error), dst))
         document, conversion = job.source, job.convert()
         job.keeps_shards = False
         held = open_held(document)
@@ -97,6 +110,9 @@ def convert(
         root = {"state_dict": held.tree} if job.record and key == "state_dict" else held.tree
         job.record = {} if key else job.record
         job.tree = conversion.without_modules(keys.branch(root, key or ""))
+        if weights:
+            job.notes.append(f"The step is {weights.step}")
+            _take_model(job, conversion, is_chosen=bool(key))
         if drop:
             job.remove("pattern", partial(select, drop=drop))
         job.cast(rules)
@@ -122,6 +138,23 @@ def convert(
             dropped=job.dropped,
             renamed=job.renamed,
         )
+
+
+def _take_model(job: Rewrite, conversion: Conversion, *, is_chosen: bool) -> None:
+    """Leave the training state of a step behind."""
+    whole = keys.entries(job.tree)
+    if not is_chosen and (key := state_dicts.model_key(job.tree)):
+        if "pytorch-lightning_version" in whole:
+            job.record = {name: value for name, value in whole.items() if name != key}
+        others = (name for name in whole if name not in (*job.record, key.partition(".")[0]))
+        conversion.left_out += [LeftOut(name, "it is no part of the model") for name in others]
+        job.tree = keys.branch(job.tree, key)
+    job.record = {name: job.record[name] for name in job.record if name not in _FOR_RESUMING}
+    if any(used.use == "optimizer" for used in classify(job.tree)):
+        job.remove("optimizer", lambda tree: OptimizerState(tree).removed())
+    # A LightningModule wraps its parts again as it is built.
+    if isinstance(job.tree, dict) and not (job.record and job.holds_record):
+        job.tree = keys.rename(job.tree, unwrapper(tensors_by_path(job.tree)))
 
 
 def _optimizer_among_weights(tree: Node) -> Iterator[str]:

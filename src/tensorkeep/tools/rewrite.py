@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from tensorkeep.core import limits
@@ -19,6 +19,8 @@ from tensorkeep.formats.catalog import DCP, SAFETENSORS, ZIP, Annex, Format
 from tensorkeep.formats.document import DELTA_NOTE, Document, ReadOptions, is_delta, keep_both
 from tensorkeep.formats.shards import passes_for_model
 from tensorkeep.formats.single_piece import is_named_as_piece, lack_in, lack_of
+from tensorkeep.interop.archives.paths import open_folder
+from tensorkeep.runs.weights import Weights
 from tensorkeep.tools.doubts import doubt_notes, foreign_code_notes
 from tensorkeep.tools.transforms import dtypes, edits, embeddings, renaming
 from tensorkeep.tools.transforms.state_dicts import LeftOut
@@ -63,7 +65,7 @@ class Rewrite(ExitStack):
 
     def __init__(
         self,
-        src: Place | Document,
+        src: Place | Document | Weights,
         dst: Place | None,
         *,
         force: bool = False,
@@ -75,6 +77,7 @@ class Rewrite(ExitStack):
         super().__init__()
         if dst is None and not dry_run:
             raise UsageError("name the file or folder to write", "Or ask for a dry run")
+        step, src = (src, src.place) if isinstance(src, Weights) else (None, src)
         self._src = src.name if isinstance(src, Document) else src
         self._force, self._dry_run = force or dry_run, dry_run
         self._most = None if max_shard_size is None else parse_size(max_shard_size)
@@ -92,7 +95,10 @@ class Rewrite(ExitStack):
         self.nbytes = 0  # of the weights' files, once they are drafted
         with ExitStack() as on_failure:
             on_failure.push(self)
-            self.take(self.open(src))
+            model = self.open(src)
+            if step and step.home and (home := open_folder(step.home)):
+                model.folder = self.enter_context(home)
+            self.take(model)
             on_failure.pop_all()
 
     @property
@@ -118,7 +124,7 @@ class Rewrite(ExitStack):
         self.tree: Node = self.source.tree
         self.record = self.source.record
         if self.target and not self._options.salvage:
-            self.target.fit(model)
+            self.target.fit(self._src, model)
 
     def open(self, src: Place | Document) -> ModelFolder:
         """Open a source, until the new checkpoint is written."""
@@ -199,6 +205,7 @@ class Rewrite(ExitStack):
             untied: The tree before its equal tensors were tied, if that was done.
         """
         self.flatten()
+        self._settle_record()
         split = self.model.split if self.keeps_layout else lambda tree: [tree]
         trees = split(self.tree)
         expected = [None] * len(trees) if untied is None else split(untied)
@@ -212,7 +219,7 @@ class Rewrite(ExitStack):
             limits.check_expansion(self.source.file_bytes, self.nbytes, "converted, it")
         target = self.target
         copied = target.plan(self.model, outputs) if target else []
-        is_copy = target and self.to_folder and not target.is_source(self.model.folder)
+        is_copy = target and self.to_folder and not target.in_place
         left_behind = self.model.left_behind() if is_copy else []
         notes = [*self._notes(drafts), *(target.notes if target else ())]
         if target and not self._dry_run:
@@ -246,11 +253,7 @@ class Rewrite(ExitStack):
 
     def _keep(self, formats: list[Format], lossy: bool) -> None:
         self.settle_unused()
-        in_place = False
-        if self.target and self.to_folder:
-            in_place = self.target.is_source(self.model.folder)
-        elif self.target:
-            in_place = self.target.file.is_part_of(self._src, self.source)
+        in_place = bool(self.target and self.target.in_place)
         if self.target and in_place:
             self._require_replaceable(self.target, lossy)
         self._claim(formats, replace=in_place)
@@ -302,6 +305,25 @@ class Rewrite(ExitStack):
                 keep_both(self.tree, path, value, "unused")
             self.notes.append(f"Its files also hold {listing(others, 4)}, kept under those keys")
 
+    @property
+    def holds_record(self) -> bool:
+        """Whether the new file can be one for Lightning's `load_from_checkpoint`."""
+        return self.formats[0].holds_trees and not (self._most or self.to_folder)
+
+    def _settle_record(self) -> None:
+        """Where Lightning's record has no place, a folder still gets the hyperparameters."""
+        left_out = self.conversion.left_out if self.conversion else []
+        if self.holds_record:
+            left_out[:] = [each for each in left_out if each.path[1:-1] not in self.record]
+            return
+        settings, self.record = self.record.get("hyper_parameters"), {}
+        with suppress(TypeError, ValueError):  # they may hold any object
+            if settings and self.to_folder:
+                self.model.companions["hparams.json"] = json.dumps(settings, indent=2).encode()
+                return
+        if settings:
+            self.notes.append("Lightning's hyperparameters are left out. A .ckpt file keeps them")
+
     def _output(
         self,
         part: Part,
@@ -333,14 +355,9 @@ class Rewrite(ExitStack):
             drafts = [
                 Draft(format, _only(expect_dict(tree), set(names)), annex) for names in groups
             ]
-        elif self.record and format.holds_trees and not (self._most or self.to_folder):
+        elif self.record:
             before = None if untied is None else {**self.record, "state_dict": untied}
             drafts = [Draft(format, {**self.record, "state_dict": tree}, annex, untied=before)]
-            if self.conversion:
-                kept = {f"<{key}>" for key in self.record}
-                self.conversion.left_out = [
-                    e for e in self.conversion.left_out if e.path not in kept
-                ]
         else:
             drafts = [Draft(format, tree, annex, untied=untied)]
         inside = f"{part.path}." if part.path else ""

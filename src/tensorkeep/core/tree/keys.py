@@ -13,6 +13,7 @@ from tensorkeep.core.tree.selection import Branches, suggestion
 from tensorkeep.errors import UsageError, listing
 
 OWN_KEY = "tensorkeep"  # in saved state: what is ours, beside what is the user's
+MODEL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net", "weights")
 
 EntriesOf = Callable[[Node], Mapping[str, Node]]
 

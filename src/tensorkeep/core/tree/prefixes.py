@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import filterfalse, product
@@ -99,9 +99,16 @@ def align(saved: Collection[str], reference: Collection[str]) -> Alignment:
     return ways[scores.index(top)] if is_clear else plain
 
 
-def _bare(name: str) -> str:
+def unwrapper(names: Collection[str]) -> Callable[[str], str]:
+    """Spells these names without wrappers. A real layer may be called "module", but not all are."""
+    private = _WRAPPERS - {"module"}
+    is_parallel = all(_bare(name, private).startswith("module.") for name in names)
+    return lambda name: _bare(name, private).removeprefix("module." * is_parallel)
+
+
+def _bare(name: str, wrappers: frozenset[str] = _WRAPPERS) -> str:
     *modules, last = name.split(".")
-    return ".".join([*(step for step in modules if step not in _WRAPPERS), last])
+    return ".".join([*(step for step in modules if step not in wrappers), last])
 
 
 def _prefixes(names: Iterable[str], outer: Collection[str]) -> list[str]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from operator import methodcaller
 from typing import NamedTuple, TypeGuard
 
-from tensorkeep.analysis.classify import ArrayWeights
+from tensorkeep.analysis.classify import ArrayWeights, classify
 from tensorkeep.core.report import size_text
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import AnyTensor, Tensor, without_array_form
@@ -22,7 +22,7 @@ from tensorkeep.core.tree.children import (
     wrapper_form,
 )
 from tensorkeep.core.tree.copier import substitute
-from tensorkeep.core.tree.keys import rename
+from tensorkeep.core.tree.keys import MODEL_KEYS, rename
 from tensorkeep.core.tree.nodes import Call, Node, is_array, is_tensor, nodes
 from tensorkeep.core.tree.paths import Visit, edit, walk, walk_with
 from tensorkeep.errors import UsageError, listing
@@ -122,6 +122,24 @@ def with_torch_weights(root: Node) -> tuple[Node, list[str]]:
 
 def _is_from_numpys_file(array: Tensor) -> bool:
     return not (array.is_pickled_array or is_in_a_record(array))
+
+
+def model_key(root: Node) -> str:
+    """The path of the model's state dict in a checkpoint of training."""
+    visits = (each.visit for each in classify(root) if each.use == "weight")
+    weights = [v for v in visits if is_tensor(v.value) and v.value.shape and v.parent]
+    holders = {visit.parent.path for visit in weights if visit.parent}
+    key = ""
+    while True:
+        inside = (h.removeprefix(key) for h in holders if f"{h}.".startswith(key) and h != key[:-1])
+        branches = sorted({path.partition(".")[0] for path in inside})
+        usual = [name for name in MODEL_KEYS if name in branches]
+        if not usual and (key[:-1] in holders or key[:-1].rpartition(".")[2] in MODEL_KEYS):
+            return key[:-1]
+        if not usual and len(branches) != 1:
+            cause = f"several models: {listing(key + b for b in branches)}" if branches else ""
+            raise UsageError(f"it holds {cause or 'no weights'}", "Choose a branch with --key")
+        key += f"{(usual or branches)[0]}."
 
 
 def without_prefixes(root: Node, prefixes: Sequence[str]) -> Node:

@@ -41,6 +41,10 @@ class Destination:
         return next((each for each in (SAFETENSORS, ZIP) if name.endswith(each.suffixes)), None)
 
     @property
+    def existed(self) -> bool:
+        return self.seen not in (None, ABSENT)
+
+    @property
     def is_named_as_file(self) -> bool:
         return bool(self.codec) or any(self.name.lower().endswith(f.suffixes) for f in WRITTEN)
 

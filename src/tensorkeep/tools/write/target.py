@@ -20,6 +20,7 @@ from tensorkeep.files.versions import Version
 from tensorkeep.formats import shards
 from tensorkeep.formats.catalog import DCP, SAFETENSORS, ZIP, Format
 from tensorkeep.formats.shards import CONFIG
+from tensorkeep.runs import manifest
 from tensorkeep.tools.write.dcp import DcpSet
 from tensorkeep.tools.write.destination import Destination
 from tensorkeep.tools.write.draft import Draft
@@ -70,11 +71,16 @@ class Target:
         self._shadows: list[str] = []  # old weights that loaders would prefer
         self._companions: dict[str, tuple[Destination, bytes, str]] = {}
         self.notes: list[str] = []
+        self.in_place = False  # whether the source is what it replaces
 
-    def fit(self, model: ModelFolder) -> None:
+    def fit(self, src: Place, model: ModelFolder) -> None:
         """A new name that is no file's stands for a folder, if the source is a model's."""
         if self._path and not (self.is_folder or self._asked or self.file.is_named_as_file):
             self.is_folder = model.is_laid_out and not places.exists(self._path)
+        if self.is_folder:
+            self.in_place = self._is_source(model.folder)
+        else:
+            self.in_place = self.file.is_part_of(src, model.document)
         for part in model.parts if self.is_folder else ():
             if part.path not in self._seen:
                 self._seen[part.path] = self._versions(part.path)
@@ -154,11 +160,7 @@ class Target:
 
     def planned(self, outputs: Sequence[NewWeights]) -> list[str]:
         """The names of the weights' files, each index after its shards."""
-        return [
-            places.name_of(self._at(part.path, name))
-            for part, drafts, _ in (outputs if self._sets else ())
-            for name in self._sets[part.path].planned(len(drafts))
-        ] or [self.file.name]
+        return list(map(places.name_of, self._places(outputs))) or [self.file.name]
 
     def write(
         self, outputs: Sequence[NewWeights], last_use: Callable[[], None], sources: Sequence[str]
@@ -170,6 +172,10 @@ class Target:
         size = sum(draft.file.size for output in outputs for draft in output.drafts)
         meter = Meter(2 * size, "writing and checking")
         with ExitStack() as commits:  # in reverse, so a new folder gets its configs last
+            commits.enter_context(
+                manifest.changing(self._changing(outputs), deleting=not self.in_place)
+            )
+            commits.push(lambda failure, *_: None if failure else self._remove_shadows())
             paths = [*self._sets, *map(posixpath.dirname, self._companions)]
             for path in sorted(set(paths)):
                 commits.enter_context(_made(self._at(path)))
@@ -186,16 +192,33 @@ class Target:
                 else:
                     size = commits.enter_context(writers[0](self.file, ()))
             last_use()
-        for place in self._shadows:
-            places.remove(place)
         return size
 
-    def is_source(self, folder: Folder | None) -> bool:
+    def _is_source(self, folder: Folder | None) -> bool:
         if not (folder and self.is_folder and self._path):
             return False
         if places.is_remote(self._path):
             return folder.name.rstrip("/") == self.file.name.rstrip("/")
         return places.same_file(folder.name, self._path)
+
+    def _places(self, outputs: Sequence[NewWeights]) -> list[str]:
+        return [
+            self._at(part.path, name)
+            for part, drafts, _ in (outputs if self._sets else ())
+            for name in self._sets[part.path].planned(len(drafts))
+        ]
+
+    def _changing(self, outputs: Sequence[NewWeights]) -> list[str]:
+        """The files of weights that are replaced, and those that take their place."""
+        old = [self._at(path, n) for path, each in self._sets.items() for n in each.existing()]
+        old += [self._path] if self._path and not self._sets and self.file.existed else []
+        return (
+            sorted({*old, *self._shadows, *self._places(outputs)}) if old or self._shadows else []
+        )
+
+    def _remove_shadows(self) -> None:
+        for place in self._shadows:
+            places.remove(place)
 
     def _name_in_folder(self, model: ModelFolder, part: Part, format: Format) -> str:
         """Weights that come without a config take the name of those that they replace."""
@@ -205,7 +228,7 @@ class Target:
         other = theirs.title if theirs and theirs is not ours and not is_bare else None
         if PIPELINE not in model.companions and self._content(PIPELINE) is not None:
             other = "a pipeline"
-        if other and not self.is_source(model.folder):
+        if other and not self.in_place:
             raise UsageError(
                 f"it holds another kind of model, for {other}, which loaders would still read",
                 "Choose another place",

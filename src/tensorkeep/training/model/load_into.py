@@ -12,10 +12,18 @@ from torch.nn import Module
 
 from tensorkeep.core.tree.selection import Patterns
 from tensorkeep.distributed.in_place import dtype_of
-from tensorkeep.errors import CorruptError, MismatchError, UnsafeError, UsageError, listing
+from tensorkeep.errors import (
+    CorruptError,
+    FormatError,
+    MismatchError,
+    UnsafeError,
+    UsageError,
+    listing,
+)
 from tensorkeep.files.places import Place, StorageOptions, resolve
 from tensorkeep.formats.document import Document, is_delta
 from tensorkeep.formats.opening import open_document
+from tensorkeep.runs.weights import latest_instead
 from tensorkeep.training.model.delta import DeltaLoading
 from tensorkeep.training.model.dry_run import (
     ModelDryRun,
@@ -50,7 +58,7 @@ def load_into(
 
     Args:
         f: A path, a URL, a binary file object, or a checkpoint that is already in memory. It may
-            be a delta, whose base is then the model itself.
+            be a delta, whose base is then the model itself, or a run, for its latest sound step.
         key: The dotted path of the state dict, where more than one fits the model. It may
             also lead to a list in the order of `parameters()`, which leaves buffers as they are.
         strict: Whether missing and unexpected keys are errors, or only reported.
@@ -75,7 +83,11 @@ def load_into(
     )
     if isinstance(f, Mapping | Module) or hasattr(f, "pickled"):
         return DeltaLoading(loading, f, None).run(key) if is_delta(f) else loading.run(f, key)
-    with open_document(resolve(f, storage_options)) as document:
+    try:
+        document = open_document(f := resolve(f, storage_options))
+    except FormatError as error:
+        document = open_document(latest_instead(f, error).place)
+    with document:
         document.verify_files()
         if is_delta(document.tree):
             return DeltaLoading(loading, document.tree, document).run(key)

@@ -31,7 +31,7 @@ from tensorkeep.training.model.dry_run import Write, call_leniently
 from tensorkeep.training.model.writes import tie_key
 
 State = Mapping[str, Any]
-_USUAL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net", "weights")
+
 _LAZY_CLASSES = [f"torch.nn.parameter.Uninitialized{kind}" for kind in ("Parameter", "Buffer")]
 _DEEPEST = 3
 
@@ -246,7 +246,7 @@ def _find_state(root: Any, score: Callable[[Collection[str]], int]) -> tuple[str
     elif score(flat := tensors_by_path(root)):  # nested as the modules are, or a Torch7 network
         return "", flat
     else:  # the model's hooks may yet rename them
-        best = [key for key in found if key in _USUAL_KEYS] or list(found)
+        best = [key for key in found if key in keys.MODEL_KEYS] or list(found)
     if len(best) == 1:
         return best[0], found[best[0]]
     if top:

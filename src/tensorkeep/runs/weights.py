@@ -1,0 +1,62 @@
+"""Finds the model in a step of a run, apart from the training state around it."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from typing import NamedTuple
+
+from tensorkeep.errors import FormatError, UsageError, listing
+from tensorkeep.files import places
+from tensorkeep.files.places import Place
+from tensorkeep.formats import shards
+from tensorkeep.formats.document import NotAssembledError
+from tensorkeep.runs.layouts import MODEL_CONFIG, MODEL_PLACE, matching
+from tensorkeep.runs.run import Wanted, read_run
+from tensorkeep.runs.step import Step
+from tensorkeep.sharded.zero_files import WHOLE_FILE
+
+
+class Weights(NamedTuple):
+    step: str  # its name, for messages
+    place: str  # of the checkpoint that holds them
+    home: str | None = None  # the folder with their config
+
+
+def weights_in(run: Place, wanted: Wanted) -> Weights:
+    """Those of a sound step, which has been read in full."""
+    if (path := places.path_of(run)) is None:
+        raise UsageError("a file object has no steps", "Give the path of the run")
+    with read_run(path) as found:
+        return _weights_of(found.choose(wanted))
+
+
+def latest_instead(place: Place, error: FormatError) -> Weights:
+    """A run stands for its latest step. If `place` is none, `error` says why it did not open."""
+    if (path := places.path_of(place)) is None or isinstance(error, NotAssembledError):
+        raise error
+    with read_run(path) as run:
+        if run.top is None or all(step.number is None for step in run.steps):
+            raise error
+        return _weights_of(run.choose("latest"))
+
+
+def _weights_of(step: Step) -> Weights:
+    name, top = places.name_of(step.place), [path for path in step.paths if "/" not in path]
+    if not step.is_folder or "model_index.json" in top or shards.is_model_folder(top):
+        return Weights(name, step.place)
+    found = sorted(set(step.weight_files))
+    found = matching(MODEL_PLACE, found) or found
+    if len(found) != 1:
+        raise UsageError(
+            f"it holds {'several models: ' + listing(found) if found else 'no weights'}",
+            "Give the path of the one that you mean",
+            file=name,
+        )
+    (path,) = found
+    if posixpath.basename(path) == WHOLE_FILE:  # whose folder gives the float32 weights
+        path = posixpath.dirname(path)
+    configs = filter(None, map(re.compile(f"(.*?/)??({MODEL_CONFIG})").fullmatch, step.paths))
+    homes = [home for each in configs if f"{path}/".startswith(home := each[1] or "")]
+    home = step.place_of(max(homes, key=len).rstrip("/")) if homes else None
+    return Weights(name, step.place_of(path), home)
