@@ -11,8 +11,9 @@ from tensorkeep.files import places
 from tensorkeep.files.places import Place
 from tensorkeep.formats import shards
 from tensorkeep.formats.document import NotAssembledError
+from tensorkeep.interop.archives.paths import open_folder
 from tensorkeep.runs.layouts import MODEL_CONFIG, MODEL_PLACE, matching
-from tensorkeep.runs.run import Wanted, read_run
+from tensorkeep.runs.run import Wanted, read_run, run_in
 from tensorkeep.runs.step import Step
 from tensorkeep.sharded.zero_files import WHOLE_FILE
 
@@ -33,10 +34,12 @@ def weights_in(run: Place, wanted: Wanted) -> Weights:
 
 def latest_instead(place: Place, error: FormatError) -> Weights:
     """A run stands for its latest step. If `place` is none, `error` says why it did not open."""
-    if (path := places.path_of(place)) is None or isinstance(error, NotAssembledError):
+    path = places.path_of(place)
+    if path is None or isinstance(error, NotAssembledError) or not (folder := open_folder(path)):
         raise error
-    with read_run(path) as run:
-        if run.top is None or all(step.number is None for step in run.steps):
+    with folder:
+        run = run_in(folder, path)
+        if all(step.number is None for step in run.steps):
             raise error
         return _weights_of(run.choose("latest"))
 
