@@ -162,7 +162,6 @@ def open_bytes(path):
         (lambda s: s.update(frozen=s["dropped"], dropped=s["frozen"]), "has other values"),
         (lambda s: s.update(frozen=s["frozen"].half()), r"is float16\[4\], and not float32\[4\]"),
         (lambda s: s.pop("frozen"), "'frozen' is missing"),
-        (lambda s: s.update(more=torch.randn(2)), "'more' was not in the base"),
     ],
 )
 def test_a_wrong_base_is_refused(spoil, message):
@@ -185,6 +184,18 @@ def test_a_base_may_have_another_format_prefix_and_ties():
     safetensors.torch.save_file(state, "base.safetensors")
     tk.apply("base.safetensors", "delta.pt", "out.pt")
     assert_same(torch.load("out.pt"), {f"module.{n}": v for n, v in cloned(new).items()})
+
+
+def test_a_base_with_further_tensors_is_used_and_never_replaced():
+    base = {"w": torch.randn(9)}
+    tk.delta(base, new := {**base, "added": torch.randn(2)}, "delta.pt")
+    torch.save({**base, "mask": torch.ones(3)}, "base.pt")
+    assert "also has 'mask'" in str(tk.apply("base.pt", "delta.pt", "out.pt"))
+    assert_same(torch.load("out.pt"), new)
+    with pytest.raises(tk.MismatchError, match="would lose 'mask'"):
+        tk.apply("base.pt", "delta.pt", "base.pt", force=True)
+    with pytest.raises(tk.MismatchError, match="already applied"):
+        tk.apply("out.pt", "delta.pt", "again.pt")
 
 
 def test_in_place_and_twice():
@@ -436,6 +447,8 @@ def test_a_model_that_does_not_fit_is_left_alone(spoil, message):
     with pytest.raises(tk.MismatchError, match=message):
         tk.load_into(model, "delta.pt")
     assert_same(cloned(model), before)
+    with pytest.raises(tk.MismatchError, match="meta device"):
+        tk.load_into(model.to("meta"), "delta.pt")
 
 
 @needs_cuda
@@ -515,6 +528,7 @@ def follow_the_recipe(place, delete):
 
 def test_the_recipe_with_a_folder(tmp_path):
     follow_the_recipe(tmp_path, os.remove)
+    assert tk.latest(tmp_path).endswith("whole-5.pt")
 
 
 def test_the_recipe_with_a_bucket(s3, monkeypatch):

@@ -65,6 +65,7 @@ class Delta:
 
     def __init__(self, tree: Any, name: str) -> None:
         self.name = name
+        self.unknown: list[str] = []  # what the base has here, and had not when it was made
         self._base_views: dict[str, Tensor] = {}
         with self.blamed():
             if (version := tree[DELTA_MARK]) != VERSION:
@@ -94,10 +95,12 @@ class Delta:
             self.new = replace(whole, tree=expect_dict(self.content)["tree"])
 
     def bind(self, views: Mapping[str, Tensor], who: str, *, whole: bool) -> dict[str, str]:
-        """Raise unless `views` are the base, or if not `whole`, agree with it. Gives digests."""
+        """Raise unless `views` have the base, or if not `whole`, agree with it. Gives digests."""
         found = Digests().of(views)
-        base, new = (dict(_faults(found, side, whole)) for side in self._sides)
-        if base and not new:
+        (base, self.unknown), (new, beyond_new) = (
+            _compared(found, side, whole) for side in self._sides
+        )
+        if not new and (base or len(beyond_new) < len(self.unknown)):
             cause = f"it is already applied: {who} has the weights that it gives"
             raise MismatchError(cause, file=self.name)
         for name, fault in base.items():
@@ -206,21 +209,19 @@ def _declared(storages: list[AppliedStorage], persistent_id: Any) -> Storage:
     return storage
 
 
-def _faults(
+def _compared(
     found: dict[str, str], recorded: dict[str, str], whole: bool
-) -> Iterator[tuple[str, str]]:
-    """A name that one side lacks is no fault if it has those values, as of a tie, elsewhere."""
+) -> tuple[dict[str, str], list[str]]:
+    """The faults by name, and the further names. Either side may leave out a tied tensor."""
     found = {new: found[old] for old, new in prefixes.align(found, recorded).renames(found).items()}
-    ours, theirs = set(found.values()), set(recorded.values())
-    for name in {**recorded, **found}:
-        if name in found and name in recorded:
+    ours, theirs, faults = set(found.values()), set(recorded.values()), {}
+    for name, digest in recorded.items():
+        if found.get(name, digest) != digest:
             has, needs = (side[name].partition(" ")[0] for side in (found, recorded))
-            if found[name] != recorded[name]:
-                yield name, "has other values" if has == needs else f"is {has}, and not {needs}"
-        elif whole and name in recorded and recorded[name] not in ours:
-            yield name, "is missing"
-        elif whole and name in found and found[name] not in theirs:
-            yield name, "was not in the base"
+            faults[name] = "has other values" if has == needs else f"is {has}, and not {needs}"
+        elif whole and digest not in ours:
+            faults[name] = "is missing"
+    return faults, [name for name in found if name not in recorded and found[name] not in theirs]
 
 
 def _decompressed(tensor: Tensor) -> bytes:

@@ -121,7 +121,7 @@ def _finish(document: Document, options: ReadOptions) -> None:
             document.piece_note = note
             document.notes.append(note)
         if is_delta(document.tree):
-            document.notes.append(DELTA_NOTE)
+            document.notes.append(f"{DELTA_NOTE}, and only then can those be looked at")
     except BaseException:
         document.close()
         raise

@@ -88,6 +88,13 @@ def _apply_delta(job: Rewrite, delta: Delta) -> ApplyReport:
         job.take(new)
         job.keep_or_convert()
     delta.bind(views_by_name(base.tree), base.name, whole=True)
+    if delta.unknown:  # such as the masks that transformers no longer saves
+        lost = f"{listing(delta.unknown, 3)}, which the delta's base and its result lack"
+        if job.target and (
+            job.target.is_source(old.folder) or job.target.file.is_part_of(base.name, base)
+        ):
+            raise MismatchError(f"it would lose {lost}", "Choose another name", file=base.name)
+        job.notes.append(f"{base.name} also has {lost}")
     size = sum(storage.nbytes for storage in delta.new.table.by_storage())
     limits.check_expansion(base.file_bytes + delta.nbytes, size, "applied, it", delta.name)
     for name, digest in shared_files.items() if job.to_folder else ():

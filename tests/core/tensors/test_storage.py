@@ -1,4 +1,5 @@
 import importlib
+import io
 import pkgutil
 import random
 import zlib
@@ -17,6 +18,7 @@ from tensorkeep.core.tensors.boxes import Box
 from tensorkeep.core.tensors.dtypes import DTYPES
 from tensorkeep.core.tensors.storage import MappedStorage
 from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.deltas.reading import Delta
 from tensorkeep.files.chunk_sums import ChunkCheckedStorage, ChunkSums
 from tensorkeep.files.rows import RowsStorage
 from tensorkeep.files.sources import MemorySource
@@ -71,6 +73,14 @@ def computed_storages():
     yield cast_storage(capture(matrix).storage, DTYPES["float32"], DTYPES["float64"])
     yield MappedStorage([(raw(), 2), (raw(), 2)], 2, lambda a, b: a.view("i2") + b.view("i2"))
     yield Densifier().dense("sparse", capture(matrix.to_sparse())).storage
+    tensorkeep.delta(
+        base := {"a": matrix},
+        {"a": matrix.clamp(3), "b": (matrix + 1).split(4)},
+        file := io.BytesIO(),
+    )
+    delta = Delta(capture(tensorkeep.loads(file.getvalue())), "delta")
+    delta.bind(capture(base), "the base", whole=True)
+    yield from delta.new.table.by_storage()
     yield DeviceStorage(matrix.untyped_storage(), "cpu")
     yield DownloadedStorage(storage.WindowStorage(raw(), 7, 100), raw(), 7)
 

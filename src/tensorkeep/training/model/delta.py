@@ -45,6 +45,9 @@ class DeltaLoading:
         for name, node in saved.state.items():
             if name not in saved.live or is_lazy(value := saved.live[name]):
                 continue
+            if getattr(value, "is_meta", False):
+                cause = f"the model's {name!r} is on the meta device, so it cannot be the base"
+                raise MismatchError(cause, "Load the base first", file=delta.name, paths=[name])
             path = ".".join(filter(None, (saved.key, saved.saved_as[name])))
             live[path] = value.detach() if isinstance(value, torch.Tensor) else value
             if type(node) is Tensor and type(node.storage) is AppliedStorage and tie_key(value):

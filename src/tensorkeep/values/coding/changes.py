@@ -26,16 +26,18 @@ _MOST_CHANGED = 0.25  # beyond this share, coding every value is faster and hard
 def encode_changes(new: memoryview, old: memoryview, dtype: DType) -> bytes:
     """Nothing, if the two are equal."""
     ours, theirs = (np.frombuffer(data, f"<u{dtype.word}") for data in (new, old))
-    differs = ours != theirs
-    if not (count := np.count_nonzero(differs)):
+    marks = np.packbits(ours != theirs, bitorder="little")  # eight times fewer to search
+    if not len(octets := np.flatnonzero(marks != 0)):
         return b""
-    if count > _MOST_CHANGED * len(ours):
+    differs = np.unpackbits(marks.take(octets), bitorder="little").view(bool)
+    if np.count_nonzero(differs) > _MOST_CHANGED * len(ours):
         size, gaps = 0, b""
         transform, planes = encoder.encode(
             new, encoder.ChunkLayout(dtype), encoder.Base(old, dtype)
         )
     else:
-        at = np.flatnonzero(differs)
+        bits = np.flatnonzero(differs)
+        at = octets.take(bits >> 3) << 3 | bits & 7
         plane = _gaps_of(at)
         size, gaps = len(plane), pack_noise(plane)
         transform, planes = encoder.encode_difference(ours.take(at), theirs.take(at))

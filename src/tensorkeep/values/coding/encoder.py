@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, lru_cache
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from tensorkeep.values.coding.transforms import (
     Transform,
     Values,
     compress,
+    pack_noise,
     pack_plane,
     pack_sampled,
     rotated,
@@ -83,12 +85,13 @@ def encode(data: memoryview, layout: ChunkLayout, base: Base | None = None) -> E
 
 def encode_difference(values: Values, base: Values) -> Encoded:
     """For the few values of a chunk that changed, where trying transforms would cost most."""
-    differences = values - base
-    sample = differences[:: len(values) // _SMALL_SAMPLE + 1]
-    transform, histograms, bits, _ = _centred(Transform(Method.DELTA, values.itemsize), sample)
-    differences -= differences.dtype.type(transform.bias)
-    planes = map(pack_sampled, split_planes(differences), histograms, bits)
-    return Encoded(transform, b"".join(planes))
+    bias = -int.from_bytes(b"\x80" * values.itemsize, "little") % 256**values.itemsize
+    residuals = values - base
+    residuals -= residuals.dtype.type(bias)
+    low, *high = split_planes(residuals)
+    usual = (np.bincount(plane[:_SMALL_SAMPLE], minlength=256) for plane in high)
+    planes = [pack_noise(low), *map(pack_sampled, high, usual, repeat(0))]
+    return Encoded(Transform(Method.DELTA, values.itemsize, bias), b"".join(planes))
 
 
 def estimate(data: memoryview, dtype: DType, base: Base | None) -> float:
