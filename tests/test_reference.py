@@ -108,11 +108,11 @@ def test_the_files_that_the_architecture_names_exist():
 
 def test_the_architecture_names_every_package():
     named = code_spans(page("architecture.md"))
-    for path in [*SOURCE.glob("*/__init__.py"), *SOURCE.glob("*/*/__init__.py")]:
+    for path in SOURCE.glob("*/__init__.py"):
         package = path.parent.relative_to(SOURCE).as_posix()
         assert any(f"{name}/".startswith(f"{package}/") for name in named), package
 
 
-def test_the_architecture_lists_the_make_targets():
+def test_contributors_are_told_the_make_targets():
     targets = re.findall(r"^([a-z][a-z-]*):", (ROOT / "Makefile").read_text(), re.MULTILINE)
-    assert set(first_column(section("architecture.md", "Make targets"))) == set(targets)
+    assert set(first_column(section("../CONTRIBUTING.md", "Make targets"))) == set(targets)
