@@ -49,6 +49,13 @@ def t5():
     return T5ForConditionalGeneration(T5Config(vocab_size=40, decoder_start_token_id=0, **sizes))
 
 
+def bert():
+    from transformers import BertConfig, BertForMaskedLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
+    return BertForMaskedLM(BertConfig(vocab_size=40, num_attention_heads=2, **sizes))
+
+
 def layers():
     convolutions = {
         "c1": nn.Conv1d(3, 5, 3),
@@ -111,6 +118,8 @@ KINDS = {
         gpt2,
         {"target_modules": ["lm_head"], "modules_to_save": ["wte"]},
     ),
+    "tied bias": (bert, {"target_modules": ["query"], "bias": "all"}),
+    "tied bias, untied": (bert, {"target_modules": ["query"], "modules_to_save": ["cls"]}),
     "encoder and decoder": (t5, {"target_modules": ["q", "wo", "lm_head"]}),
 }
 

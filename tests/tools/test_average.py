@@ -191,11 +191,17 @@ def test_prefixes_are_matched_and_the_names_are_the_lasts(prefixes):
     assert_same(averaged(layers(1.0, first), layers(3.0, last)), layers(2.0, last))
 
 
+def test_a_published_model_has_masks_that_a_tuned_one_lacks():
+    mask = {"h.0.attn.bias": torch.ones(1, 1, 9, 9).tril()}
+    assert_same(averaged(layers(1.0, **mask), layers(3.0)), layers(2.0))
+    assert_same(averaged(layers(1.0), layers(3.0, **mask)), layers(2.0, **mask))
+
+
 def test_a_head_that_only_one_has_is_not_averaged():
     head = {"score.weight": torch.rand(2)}
     for base in (layers(1.0), layers(1.0, "bert.", **{"lm.weight": torch.ones(2)})):
         report = tk.average(saved(base, layers(3.0, "bert.", **head)), "out.pt", force=True)
         assert_same(torch.load("out.pt"), layers(2.0, "bert.", **head))
-        assert "Only 1.pt has 'score.weight', which are kept" in str(report)
+        assert "Others lack 'score.weight' of 1.pt, which are kept" in str(report)
     with pytest.raises(tk.MismatchError, match=r"no weights for 'decoder\.a"):
         averaged(layers(1.0, "encoder."), layers(1.0, "encoder.") | layers(1.0, "decoder."))

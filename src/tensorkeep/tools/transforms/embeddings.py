@@ -44,6 +44,8 @@ def tied_names(tensors: Tensors, config: Config, wanted: Iterable[str]) -> list[
         if table and may_tie and name.endswith("weight"):
             is_tied = tensor is None or (type(tensor) is Tensor and same_values(tensor, table))
             tensor = table if is_tied else tensor
+        elif may_tie and tensor is None:  # BERT's decoder shares the bias of its parent
+            tensor = tensors.get(name.replace("decoder.bias", "bias"))
         groups[tensor.identity if tensor else name].append(name)
     return list(groups.values())
 

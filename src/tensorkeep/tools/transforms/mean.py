@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -22,6 +23,9 @@ from tensorkeep.errors import MismatchError, UsageError, listing
 from tensorkeep.values.cast import rounded
 from tensorkeep.values.statistics import count_non_finite
 from tensorkeep.values.stream import Array, Values, same_values
+
+# Constants that older releases of transformers saved with a model, and newer ones do not.
+_STALE = re.compile(r"(^|\.)((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)$")
 
 
 class Term:
@@ -73,7 +77,7 @@ def mean_of(terms: Sequence[Term]) -> Mean:
         raise UsageError("it has no floating-point weights to average", file=last.file)
     for term in terms[:-1]:
         term.spell_as(last)
-    _pass_over_heads(terms)
+    _pass_over_extras(terms)
     columns = [_counterparts(term, last) for term in terms]
     weights = [term.weight for term in terms]
     by_storage: dict[Storage, list[str]] = defaultdict(list)
@@ -88,20 +92,22 @@ def mean_of(terms: Sequence[Term]) -> Mean:
     )
 
 
-def _pass_over_heads(terms: Sequence[Term]) -> None:
-    """Leave a task head that only one checkpoint has out of the mean."""
+def _pass_over_extras(terms: Sequence[Term]) -> None:
+    """Stale buffers, and a head beside the shared backbone that only one has, are not averaged."""
     owners = Counter(path for term in terms for path in term.floats)
-    backbone = tuple(
-        {f"{path.partition('.')[0]}." for path in owners if owners[path] == len(terms)}
-    )
-    for term in terms if len(backbone) == 1 else ():
+    shared = {path for path in owners if owners[path] == len(terms)}
+    backbone = tuple({f"{path.partition('.')[0]}." for path in shared})
+    for term in terms:
         tensors = term.floats
         inside = {t.identity: t.nbytes for p, t in tensors.items() if p.startswith(backbone)}
-        head = [p for p in tensors if owners[p] == 1 and tensors[p].identity not in inside]
-        if head and sum(tensors[path].nbytes for path in head) < sum(inside.values()):
-            term.floats = {path: term.floats[path] for path in term.floats if path not in head}
+        extras = [p for p in tensors if owners[p] == 1 and tensors[p].identity not in inside]
+        if len(backbone) != 1 or sum(tensors[p].nbytes for p in extras) >= sum(inside.values()):
+            extras = []
+        extras += [p for p in tensors if p not in shared and _STALE.search(p)]
+        if extras:
+            term.floats = {path: tensors[path] for path in tensors if path not in extras}
             fate = "kept as they are" if term is terms[-1] else "left out"
-            term.notes.append(f"Only {term.file} has {listing(head, 4)}, which are {fate}")
+            term.notes.append(f"Others lack {listing(extras, 4)} of {term.file}, which are {fate}")
 
 
 def _counterparts(term: Term, last: Term) -> dict[str, Tensor]:

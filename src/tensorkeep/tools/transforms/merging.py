@@ -51,10 +51,12 @@ class Merge:
         updates = self._updates({name: start for start, names in ties for name in names}, scale)
         new: dict[str, Tensor] = {}
         for start, names in ties:
-            tensor = self._merged(start, names, updates)
-            new |= dict.fromkeys([name for name in names if name in self._base] or names, tensor)
-        self.tree = self._with(base, new)
+            new |= dict.fromkeys(names, self._merged(start, names, updates))
         self.changes = embeddings.config_changes(config, self._base, {**self._base, **new})
+        if "tie_word_embeddings" not in self.changes:  # so the loader will tie these again
+            tied = {new[name] for name in new if name in self._base}
+            new = {name: new[name] for name in new if name in self._base or new[name] not in tied}
+        self.tree = self._with(base, new)
         self.changes |= self._changes_for_task(config)
 
     def _place(self, name: str) -> str:
@@ -75,7 +77,10 @@ class Merge:
         homeless = (name for group in groups if group[0] not in self._base for name in group)
         if lost := [name for name in homeless if not (self._is_flat and self._is_task_head(name))]:
             raise MismatchError(
-                f"the base has no place for {listing(lost, 4)}", _ADVICE, paths=lost
+                f"the base has no place for {listing(lost, 4)}",
+                f"{_ADVICE}. If transformers renames its weights as it loads them, first save it "
+                "with save_pretrained(save_original_format=False)",
+                paths=lost,
             )
         for group in groups:
             old = self._base.get(group[0]) or self._whole[group[0]]
