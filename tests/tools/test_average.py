@@ -169,12 +169,15 @@ def test_a_mean_that_overflows_the_last_dtype_is_refused(dtype, large, tmp_path)
 def test_an_infinity_in_a_source_is_no_overflow():
     mask = {"mask": torch.tensor([0, -torch.inf])}
     assert averaged(mask, {"mask": mask["mask"].half()})["mask"].tolist() == [0, -torch.inf]
+    assert averaged(mask, mask, weights=[2, -1])["mask"].tolist() == [0, -torch.inf]
 
 
 def test_negative_weights_add_task_vectors():
     base, one, other = (torch.tensor(each) for each in ([1.0, 1], [3.0, 1], [1.0, -4]))
     result = averaged(*({"w": each} for each in (base, one, other)), weights=[-1, 1, 1])
     assert_same(result["w"], base + (one - base) + (other - base))
+    assert main(["average", "0.pt", "1.pt", "--weights", "-1,2", "-o", "twice.pt"]) == 0
+    assert_same(torch.load("twice.pt")["w"], base + 2 * (one - base))
     with pytest.raises(tk.UsageError, match="more than zero"):
         averaged(W, W, W, weights=[0.1, 0.2, -0.3])
 

@@ -30,6 +30,7 @@ from tensorkeep.frameworks.torch.accelerators import DeviceStorage
 from tensorkeep.frameworks.torch.transfers import DownloadedStorage
 from tensorkeep.interop.npy import NpyHeader, _AfterHeader
 from tensorkeep.values.cast import cast_storage
+from tensorkeep.values.lora import MergedStorage, Update
 from tensorkeep.values.sparse import Densifier
 from tests.formats.fixtures import FIXTURES
 
@@ -72,6 +73,8 @@ def computed_storages():
     yield compact(capture([matrix[:, ::2], matrix[0]]))[0].storage  # with zeros in its gaps
     yield cast_storage(capture(matrix).storage, DTYPES["float32"], DTYPES["float64"])
     yield MappedStorage([(raw(), 2), (raw(), 2)], 2, lambda a, b: a.view("i2") + b.view("i2"))
+    update = Update(capture(matrix[:, :2]), capture(matrix[:2]), 0.5, capture(matrix[0]), True)
+    yield MergedStorage("merged", capture(matrix), [update])
     yield Densifier().dense("sparse", capture(matrix.to_sparse())).storage
     tensorkeep.delta(
         base := {"a": matrix},

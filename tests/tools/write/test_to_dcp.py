@@ -68,6 +68,13 @@ def test_it_is_written_without_torch_and_stock_reshards_it():
     """)
 
 
+def test_a_url_is_replaced_like_a_folder(tmp_path):
+    for seed in (1, 2):
+        torch.save(checkpoint(seed), "in.pt")
+        tk.convert("in.pt", url := f"memory://{tmp_path.name}/out", to="dcp", force=True)
+    torch.testing.assert_close(tk.load(url), checkpoint(2), rtol=0, atol=0)
+
+
 def test_a_head_that_the_config_ties_is_written_too():
     Path("in").mkdir()
     Path("in/config.json").write_text(json.dumps({"architectures": ["GPT2LMHeadModel"]}))

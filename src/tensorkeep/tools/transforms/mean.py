@@ -194,7 +194,11 @@ def _mean_storage(path: str, tensors: list[Tensor], weights: list[float]) -> Sto
         parts = (
             each.astype(wide) * weight for each, (_, weight) in zip(arrays, terms, strict=True)
         )
-        mean = _narrowed(sum(parts, next(parts)) / total, dtype)
+        exact = sum(parts, next(parts)) / total
+        if min(weights) < 0:  # or an infinity that all have, as in a mask, would become NaN
+            agree = reduce(np.logical_and, (each == arrays[0] for each in arrays))
+            exact = np.where(agree, arrays[0].astype(wide), exact)
+        mean = _narrowed(exact, dtype)
         if any(count_non_finite(mean)):
             is_finite = np.isfinite(mean).reshape(len(arrays[0]), -1).all(axis=1)
             if (reduce(np.logical_and, map(np.isfinite, arrays)) & ~is_finite).any():
