@@ -384,7 +384,8 @@ class Rewrite(ExitStack):
 
     def _notes(self, drafts: Sequence[Draft]) -> Iterator[str]:
         """With what a new file with new checksums would hide. `recover` tells that itself."""
-        for document in () if self.to_folder else self._documents:
+        in_place = self.target and self.target.in_place
+        for document in () if self.to_folder and not in_place else self._documents:
             yield from document.passed_over_notes
         yield from self.notes
         for document in () if self._options.salvage else self._documents:

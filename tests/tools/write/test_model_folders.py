@@ -78,7 +78,8 @@ def test_what_is_no_part_of_the_model_stays_behind_and_is_listed(command):
 @every_command
 @pytest.mark.parametrize("source", ["in", "in.tka", "in.zip", "memory://models/in/"])
 def test_a_pipeline_keeps_its_layout(command, source):
-    make("in", PIPELINE | {"all-in-one.safetensors": ZEROS, "checkpoint-5/config.json": {}})
+    others = {"all-in-one.safetensors": ZEROS, f"checkpoint-5/{MODEL}": ZEROS, "unet/log.txt": ""}
+    make("in", PIPELINE | others | {"logs/config.json": {}})
     tk.archive("in", "in.tka")
     shutil.make_archive("in", "zip", ".", "in")
     if "://" in source:
@@ -195,9 +196,12 @@ def test_shards_stay_as_they_were():
     assert contents("out").keys() == contents("renamed").keys() == contents("in").keys()
 
 
-def test_a_step_is_not_said_to_lack_an_optimizer():
-    report = tk.shrink(make("in", BERT | {"optimizer.pt": {}}), "out", drop_optimizer=True)
-    assert "no optimizer state" not in str(report)
+@pytest.mark.parametrize("out", ["out", "in"])
+def test_a_step_is_not_said_to_lack_an_optimizer(out):
+    step = make("in", BERT | {"optimizer.pt": {}})
+    text = str(tk.shrink(step, out, drop_optimizer=True, force=True))
+    assert "no optimizer state" not in text
+    assert "'optimizer.pt'" in text
 
 
 @pytest.mark.parametrize(("name", "value"), [(MODEL, ONES), (UNET, ZEROS)])

@@ -163,7 +163,9 @@ class ModelFolder:
         for path, below in _subfolders(folder, [_TEMPLATES, *_named_subfolders(folder)]):
             has_part = any(part.path == path for part in self.parts)
             for name in _files(below):
-                if not (has_part and _WEIGHTS.fullmatch(name)):
+                # A module of sentence-transformers may save anything.
+                is_own = _MODULES in names and not (has_part and _WEIGHTS.fullmatch(name))
+                if is_own or _COMPANION.fullmatch(name) or name.endswith((".py", ".jinja")):
                     found[f"{path}/{name}"] = self._read("", f"{path}/{name}")
         code = {name for name in files if name.endswith(".py")}
         while used := [name for name in code - found.keys() if _is_referred_to(name, found)]:
@@ -295,7 +297,9 @@ def _named_subfolders(folder: Folder) -> list[str]:
     if PIPELINE in names:  # a second VAE, say, is loaded by hand and goes unlisted
         folders = (entry for entry in folder.entries() if entry.kind == "folder")
         inside = {entry.name: folder.child(entry).names() for entry in folders}
-        found += [n for n in inside if CONFIG in inside[n] and not likely_checkpoints([n])]
+        found += [
+            n for n in inside if shards.is_model_folder(inside[n]) and not likely_checkpoints([n])
+        ]
     for name, kind in ((PIPELINE, dict), (_MODULES, list)):
         if name in names:
             with about(folder.name), closing(folder.open(name)) as source:

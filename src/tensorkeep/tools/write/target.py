@@ -245,7 +245,7 @@ class Target:
         at, seen = self._at(part.path), self._seen[part.path]
         variants = dict.fromkeys(("", variant_in(name)))
         order = [library.file_name(f, variant) for variant in variants for f in (SAFETENSORS, ZIP)]
-        before = order[: order.index(name)]
+        before = order[: order.index(name)] if name in order else []
         old = [file for each in before for file in ShardSet(at, each, seen).existing()]
         read = {source.name for source in part.document.sources}
         if old and not is_changed and places.name_of(places.child(at, old[0])) in read:
