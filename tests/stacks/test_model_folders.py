@@ -109,6 +109,32 @@ def test_the_best_step_of_a_lightning_run(libraries, tmp_path):
     assert_equal(model, want)
 
 
+def test_a_lightning_run_in_deepspeeds_folders(libraries, tmp_path):
+    """DeepSpeedStrategy needs a GPU, so real checkpoints are laid out here as it would."""
+    best = libraries.fit(tmp_path / "run", 3, accelerator="cpu").checkpoint_callback.best_model_path
+    want = state_of(libraries.Lit.load_from_checkpoint(best))
+    for path in (tmp_path / "run").iterdir():
+        record = torch.load(path)
+        state, _ = record.pop("state_dict"), record.pop("optimizer_states")
+        record["module"] = {name: value.bfloat16() for name, value in state.items()}
+        record["param_shapes"] = [{name: value.shape for name, value in state.items()}]
+        flat = torch.cat([value.flatten() for value in state.values()])
+        shard = {"partition_count": [1], "single_partition_of_fp32_groups": [flat]}
+        path.unlink()
+        (tag := path / "checkpoint").mkdir(parents=True)
+        (path / "latest").write_text(tag.name)
+        torch.save(record, tag / "mp_rank_00_model_states.pt")
+        torch.save(
+            {"optimizer_state_dict": shard}, tag / "zero_pp_rank_0_mp_rank_00_optim_states.pt"
+        )
+    tk.convert(best, tmp_path / "a.ckpt")
+    tk.convert(tmp_path / "run", tmp_path / "b.ckpt", step="best")
+    tk.shrink(best, tmp_path / "c.ckpt", drop_optimizer=True)
+    tk.average([best, best], tmp_path / "d.ckpt")
+    for name in "abcd":
+        assert_equal(libraries.Lit.load_from_checkpoint(tmp_path / f"{name}.ckpt"), want)
+
+
 def test_the_steps_of_a_trainer(libraries, tmp_path):
     import transformers
 

@@ -199,7 +199,7 @@ class Step:
             self.weight_files.append(path)
             self.shapes |= {tensor.shape for tensor in weights}
             if isinstance(document.tree, Mapping) and not self.layout.record:
-                self._learn_position(document.tree)
+                self._learn_position(document.record or document.tree)
         if self.recorded_step is None and self.optimizer_step is None:
             self.optimizer_step = next(filter(None, map(_counter, optimizers)), None)
 
