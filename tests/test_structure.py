@@ -2,8 +2,10 @@
 
 import graphlib
 import gzip
+import re
 import subprocess
 import sys
+from collections import defaultdict
 from importlib import import_module
 from pathlib import Path
 
@@ -44,6 +46,14 @@ def test_no_files_import_each_other_in_a_circle():
         graphlib.TopologicalSorter(imports).prepare()
     except graphlib.CycleError as error:
         pytest.fail(" imports ".join(reversed(error.args[1])))
+
+
+def test_no_two_classes_have_one_name():
+    homes = defaultdict(list)
+    for file in PACKAGE.rglob("*.py"):
+        for name in re.findall(r"^class _?(\w+)", file.read_text("utf-8"), re.MULTILINE):
+            homes[name].append(file.relative_to(PACKAGE).as_posix())
+    assert {name: files for name, files in homes.items() if len(files) > 1} == {}
 
 
 def test_every_format_is_in_the_table():

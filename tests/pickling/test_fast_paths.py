@@ -45,7 +45,7 @@ def sharing(loaded):
 def test_templates_write_what_the_plain_path_does(saved):
     quickly = tk.dumps(saved)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(writer._BRANCHES, Tensor, writer._Writer._rebuilt)
+        patch.setitem(writer._BRANCHES, Tensor, writer._TreePickler._rebuilt)
         plainly = tk.dumps(saved)
     assert quickly == plainly
     loaded = [torch.load(io.BytesIO(data)) for data in (quickly, plainly)]

@@ -61,7 +61,7 @@ def test_plain_data_is_written_as_the_plain_path_writes_it(saved):
         patch.setattr(PlainData, "includes", lambda *_: False)
         patch.setattr(writer, "spell_numbers", lambda _: None)
         patch.setattr(writer, "_FEW", 0)
-        patch.setattr(writer._Writer, "_columns", lambda *_: False)
+        patch.setattr(writer._TreePickler, "_columns", lambda *_: False)
         assert tk.dumps(saved) == quickly
     assert outline(torch.load(io.BytesIO(quickly), weights_only=False)) == outline(saved)
 
@@ -119,9 +119,9 @@ def test_a_name_that_got_into_a_run_would_not_be_looked_up(code, monkeypatch):
 @pytest.mark.parametrize("dumps", [stock_dumps, tk.dumps])
 def test_most_of_a_table_is_read_in_runs(dumps, monkeypatch):
     saved = [{"id": at, "name": f"n{at}", "size": (at, 3), "box": [0.5, 1]} for at in range(2000)]
-    slow, push_empty = [], reader._Reader.do_push_empty
+    slow, push_empty = [], reader._TreeUnpickler.do_push_empty
     monkeypatch.setattr(
-        reader._Reader, "do_push_empty", lambda *args: slow.append(push_empty(*args))
+        reader._TreeUnpickler, "do_push_empty", lambda *args: slow.append(push_empty(*args))
     )
     assert tk.loads(dumps(saved)) == saved
     assert len(slow) < 400
@@ -155,7 +155,7 @@ def test_a_trusted_load_hands_only_plain_pickles_to_the_unpickler(monkeypatch):
     data = tk.dumps(saved)
     with pytest.raises(tk.CorruptError):
         tk.loads(data.replace(b"other", b"otter"), weights_only=False)
-    monkeypatch.delattr(reader, "_Reader")
+    monkeypatch.delattr(reader, "_TreeUnpickler")
     assert tk.loads(data, weights_only=False) == saved
     with pytest.raises(NameError):
         tk.loads(data)
@@ -226,6 +226,6 @@ def test_columns_write_what_the_plain_path_does(cells, has_names, has_keys):
     saved = [table, rows[300], cells[0](599), "text 400"]
     quickly = writer.write_pickle(saved).data
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writer._Writer, "_columns", lambda *_: False)
+        patch.setattr(writer._TreePickler, "_columns", lambda *_: False)
         assert writer.write_pickle(saved).data == quickly
     assert outline(pickle.loads(quickly)) == outline(saved)

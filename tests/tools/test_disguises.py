@@ -167,6 +167,19 @@ def test_a_wrapper_of_several_parts_says_what_they_make(scale, saved):
     assert (missing.path, "make a float32[2, 3]" in missing.reason) == ("w", True)
 
 
+def test_a_subclass_that_holds_no_tensor_is_refused_in_words(saved, tmp_path):
+    class Hollow:
+        def __reduce_ex__(self, protocol):
+            return torch._tensor._rebuild_from_type_v2, (list, Wrapper, (), {})
+
+    path = saved({"hollow": Hollow(), "w": VALUES})
+    with pytest.raises(tk.UnsavableError, match="has a list in the place of its tensor"):
+        tk.shrink(path, tmp_path / "small.pt")
+    assert not (tmp_path / "small.pt").exists()
+    tk.shrink(path, tmp_path / "small.pt", drop="hollow")
+    assert_same(torch.load(tmp_path / "small.pt"), {"w": VALUES})
+
+
 def test_a_tensordict_has_the_names_of_its_state_dict(saved, tmp_path):
     tensordict = pytest.importorskip("tensordict")
     model, other = (nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 1)) for _ in range(2))

@@ -29,7 +29,7 @@ def measure(
     """Of each tensor that has numbers. Checksums are confirmed on the way."""
     wanted = list(filter(_has_numbers, dict.fromkeys(tensors)))
     storages = {view.storage for tensor in wanted for view in tensor.views()}
-    plan = _Plan(Workload(storages))
+    plan = _MeasuringPlan(Workload(storages))
     parts = {tensor: list(plan.parts_of(tensor)) for tensor in wanted}
     meter = Meter(sum(span.nbytes for span in plan.spans), "measuring")
     run_all((partial(span.run, meter, of) for span in plan.spans), min(cores(), _MOST_WORKERS))
@@ -40,7 +40,7 @@ def measure(
     }
 
 
-class _Span:
+class _ElementRange:
     """Some neighbouring elements of a tensor, each of which stands for `repeats` equal ones."""
 
     def __init__(self, values: Values, start: int, repeats: int, reading: InParts | None) -> None:
@@ -72,14 +72,14 @@ class _Sparse:
         self.statistics = stored + Statistics.of(np.zeros(1)).repeated(zeros)
 
 
-class _Plan:
+class _MeasuringPlan:
     def __init__(self, workload: Workload) -> None:
-        self.spans: list[_Span] = []
+        self.spans: list[_ElementRange] = []
         self._workload = workload
-        self._by_view: dict[object, list[_Span]] = {}  # so that a tied weight is read once
+        self._by_view: dict[object, list[_ElementRange]] = {}  # so that a tied weight is read once
         self.readings: dict[Storage, InParts] = {}  # of the storages that a tensor covers whole
 
-    def parts_of(self, tensor: AnyTensor) -> Iterator[_Span | _Sparse]:
+    def parts_of(self, tensor: AnyTensor) -> Iterator[_ElementRange | _Sparse]:
         if isinstance(tensor, Tensor):
             yield from self._strided(tensor)
             return
@@ -93,7 +93,7 @@ class _Plan:
         for component in tensor.components():
             yield from self._strided(component)
 
-    def _strided(self, view: Tensor) -> list[_Span]:
+    def _strided(self, view: Tensor) -> list[_ElementRange]:
         if (key := view.identity) not in self._by_view:
             distinct, repeats = unrepeated(view)
             self._workload.spend(distinct)
@@ -103,7 +103,7 @@ class _Plan:
                 if values.whole and values.stored.checksummed:
                     reading = self.readings[values.stored] = InParts(values.stored)
                 starts = range(0, values.size, _SPAN)
-                spans = [_Span(values, start, repeats, reading) for start in starts]
+                spans = [_ElementRange(values, start, repeats, reading) for start in starts]
                 self._by_view[key] += spans
                 self.spans += spans
         return self._by_view[key]

@@ -36,7 +36,7 @@ OTHER_BYTES = "it gives other bytes than it was made from. Perhaps the base chan
 _MOST_IN_MEMORY = 64 << 20  # coded bytes, which are then fetched once and before any is used
 
 
-class Part(NamedTuple):
+class DeltaPart(NamedTuple):
     """A range of a storage: usually all of it, and one tensor."""
 
     size: int
@@ -114,7 +114,7 @@ class Delta:
         self._base_views = {found[name]: view for name, view in views.items()}
         return found
 
-    def old_bytes(self, part: Part) -> Storage | None:
+    def old_bytes(self, part: DeltaPart) -> Storage | None:
         if part.base is None:
             return None
         if part.base not in self._base_views:
@@ -123,7 +123,7 @@ class Delta:
         with self.blamed():
             return old_bytes(self._base_views[part.base], part.axes, DTYPES[part.dtype])
 
-    def apply_chunk(self, part: Part, number: int, data: memoryview) -> None:
+    def apply_chunk(self, part: DeltaPart, number: int, data: memoryview) -> None:
         """`data` has the base's bytes, and gets the new ones."""
         start, end = part.ends[number : number + 2]
         with self.blamed():
@@ -141,8 +141,8 @@ class Delta:
             cause = f"the delta is malformed ({error!r:.100})"
             raise CorruptError(cause, "Make it again", file=self.name) from None
 
-    def _checked(self, fields: list[Any]) -> Part:
-        part = Part(*fields)
+    def _checked(self, fields: list[Any]) -> DeltaPart:
+        part = DeltaPart(*fields)
         if not (
             all(type(n) is int and n >= 0 for n in (part.size, *part.axes, *part.ends, *part.crcs))
             and len(part.ends) - 1 == len(part.crcs) == -(-part.size // CHUNK_BYTES) > 0
@@ -161,7 +161,7 @@ class AppliedStorage(Storage):
     origin: Origin
     confirmed_crc: int | None
 
-    def __init__(self, delta: Delta, parts: list[Part], array: list[Any] | None) -> None:
+    def __init__(self, delta: Delta, parts: list[DeltaPart], array: list[Any] | None) -> None:
         self.starts = [0, *accumulate(part.size for part in parts)]
         super().__init__(self.starts.pop())
         self._delta, self.parts, self.origin = delta, parts, Origin(delta.name)

@@ -26,7 +26,7 @@ from tensorkeep.deltas.digests import (
     sums_of,
     views_by_name,
 )
-from tensorkeep.deltas.reading import VERSION, Part, old_bytes
+from tensorkeep.deltas.reading import VERSION, DeltaPart, old_bytes
 from tensorkeep.files.pipeline import Pipeline
 from tensorkeep.files.sources import StreamSource
 from tensorkeep.files.stored import StoredRange
@@ -77,7 +77,7 @@ def make_delta(
     digests = Digests()
     meter = Meter(sum(storage.nbytes for storage in pickled.storages), "coding")
     with Pipeline(most=MOST_THREADS) as pipeline:
-        coder = _Coder(olds, digests, pipeline, spool, meter)
+        coder = _DeltaCoder(olds, digests, pipeline, spool, meter)
         flat = sorted((each for found in ranges for each in found), key=lambda r: r.base is None)
         parts = {each.view: coder.add(each) for each in flat}
     before, after, storages = digests.of(olds), digests.of(news), []
@@ -126,7 +126,7 @@ def _ranges(storage: Storage, candidates: list[_Range]) -> Iterator[_Range]:
     yield from between(done, storage.nbytes)
 
 
-class _Coder:
+class _DeltaCoder:
     """Its parts name their bases, and are complete once the pipeline is finished."""
 
     def __init__(
@@ -139,11 +139,11 @@ class _Coder:
     ) -> None:
         self._olds, self._digests, self._pipeline = olds, digests, pipeline
         self._spool, self._meter = spool, meter
-        self._by_start: dict[int, tuple[Tensor, Part]] = {}
+        self._by_start: dict[int, tuple[Tensor, DeltaPart]] = {}
 
-    def add(self, new: _Range) -> Part:
+    def add(self, new: _Range) -> DeltaPart:
         view, axes, name = new
-        part = Part(view.nbytes, view.dtype.name, name, axes, [], [])
+        part = DeltaPart(view.nbytes, view.dtype.name, name, axes, [], [])
         values = permuted(view, axes).row_major()
         if part.size >= _WORTH_A_SEARCH:  # a tie that was copied, by `.cpu()` or a cast
             start = hash((view.strides, bytes(chunk_at(values, 0, 4096))))
@@ -162,7 +162,7 @@ class _Coder:
         return part
 
     def _store(
-        self, part: Part, sums: list[Any], size: int, coded: tuple[bytes, Sums, Sums]
+        self, part: DeltaPart, sums: list[Any], size: int, coded: tuple[bytes, Sums, Sums]
     ) -> None:
         part.ends.append(part.ends[-1] + self._spool.write(coded[0]))
         part.crcs.append(coded[1][0])

@@ -27,6 +27,7 @@ from tensorkeep.frameworks.torch import to_torch
 from tensorkeep.frameworks.torch.accelerators import copy_in, queues_copies
 from tensorkeep.frameworks.torch.transfers import Upload, upload
 from tensorkeep.sharded.assembly import AssembledStorage, Chunk, overlap
+from tensorkeep.values.stream import permuted
 
 Saved = AnyTensor | torch.Tensor  # still in its file, or in memory
 _T = TypeVar("_T", Tensor, torch.Tensor)
@@ -172,11 +173,6 @@ def _sharded_like(target: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
 
 def can_stream(saved: Tensor) -> bool:
     return not (saved.quantizer or saved.conj or saved.neg or saved.dtype.per_byte > 1)
-
-
-def permuted(saved: Tensor, order: Sequence[int]) -> Tensor:
-    shape, strides = (tuple(each[axis] for axis in order) for each in (saved.shape, saved.strides))
-    return replace(saved, shape=shape, strides=strides)
 
 
 def _elements(saved: Tensor, order: Sequence[int]) -> Storage:

@@ -93,7 +93,7 @@ class Writer(FolderStorage, StorageWriter):
             path = places.child(self._path, name)
             opened = places.open_sink(path, durable=True, replaces=self._replaced)
             with about(self.checkpoint_id), opened as sink:
-                file = _DataFile(name, sink)
+                file = _RankFile(name, sink)
                 for batch in _batches(plan.items, planner):
                     results += file.add_all(batch)
                 file.flush()
@@ -110,7 +110,7 @@ class Writer(FolderStorage, StorageWriter):
         commit(self._path, sealed(pickle.dumps(metadata, 4)), files)
 
 
-class _DataFile(Sink):
+class _RankFile(Sink):
     """One rank's items, one after another. Small ones share a write."""
 
     def __init__(self, name: str, sink: Sink) -> None:

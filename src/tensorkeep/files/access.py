@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from tensorkeep.files import system
 
 ANYONE = 0o666  # before the umask
-_OWNER, _GROUP, _OTHERS = 0o700, 0o070, 0o007
+_OWNER, _OTHERS = 0o700, 0o007
 
 
 def mode_for_copy(originals: Iterable[str], folder: str) -> int:

@@ -26,9 +26,11 @@ class InParts:
         self.storage = storage
         self._sums: dict[int, tuple[int, int]] = {}  # the size and the CRC-32 at each offset
 
-    def at(self, offset: int, memory: memoryview) -> tuple[Storage | Part, memoryview]:
+    def at(self, offset: int, memory: memoryview) -> tuple[Storage | StoragePart, memoryview]:
         """What to give `fill` for the bytes from `offset` on. It confirms after the last."""
-        return self.storage if len(memory) == self.storage.nbytes else Part(self, offset), memory
+        return self.storage if len(memory) == self.storage.nbytes else StoragePart(
+            self, offset
+        ), memory
 
     def add(self, offset: int, size: int, crc: int) -> None:
         if size:
@@ -45,13 +47,13 @@ class InParts:
             self.storage.verify()
 
 
-class Part(NamedTuple):
+class StoragePart(NamedTuple):
     reading: InParts
     offset: int
 
 
 def fill(
-    targets: Iterable[tuple[Storage | Part, memoryview]],
+    targets: Iterable[tuple[Storage | StoragePart, memoryview]],
     *,
     verify: bool = True,
     meter: Meter | None = None,
@@ -59,7 +61,7 @@ def fill(
     """Read each storage, or part of one, into the memory beside it."""
     meter = meter or Meter(0, "")
     small: dict[Source, list[_Target]] = {}
-    large: list[tuple[Part, memoryview]] = []
+    large: list[tuple[StoragePart, memoryview]] = []
     for storage, memory in targets:
         # Sharing a read costs a copy, which matters unless the read itself is slow.
         if isinstance(storage, StoredRange) and storage.nbytes <= (
@@ -68,7 +70,12 @@ def fill(
             small.setdefault(storage.source, []).append((storage, memory))
         else:
             large.append(
-                (storage if isinstance(storage, Part) else Part(InParts(storage), 0), memory)
+                (
+                    storage
+                    if isinstance(storage, StoragePart)
+                    else StoragePart(InParts(storage), 0),
+                    memory,
+                )
             )
     jobs: list[Callable[[], None]] = []
     workers = 1

@@ -118,19 +118,19 @@ def codec_named_in(name: str) -> Codec | None:
 
 def peek_content(outer: Source, codec: Codec, size: int) -> bytes:
     """Up to `size` bytes from the start of the content, without decompressing the rest."""
-    return first_bytes(_Decompressed(outer, codec), size)
+    return first_bytes(_DecompressedPieces(outer, codec), size)
 
 
 def decompress(outer: Source, codec: Codec) -> Decompressed:
     """The content of `outer`, which is not needed afterwards."""
-    content = _Decompressed(outer, codec)
+    content = _DecompressedPieces(outer, codec)
     inner = spooled(content, outer.name)
     inner.stored_size = outer.stored_size
     outer.consumed(outer.size)
     return Decompressed(inner, content.checksummed and not content.damage, content.damage)
 
 
-class _Decompressed:
+class _DecompressedPieces:
     """The content in pieces. Parallel compressors write several streams one after another."""
 
     def __init__(self, source: Source, codec: Codec) -> None:

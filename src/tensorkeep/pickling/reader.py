@@ -104,7 +104,7 @@ def read_pickle(
         if found := read_if_plain(data):
             reading.plain = found[0]
             return found
-    reader = _Reader(data, fetch, reading, persistent, makers or {})
+    reader = _TreeUnpickler(data, fetch, reading, persistent, makers or {})
     reader.scan(reading.budget)
     if reading.transcript:
         reading.transcript.pickles.append(reader.data[: reader.position])
@@ -112,7 +112,7 @@ def read_pickle(
     return reader.result, reader.position
 
 
-class _Reader(Scanner):
+class _TreeUnpickler(Scanner):
     result: Node
 
     def __init__(

@@ -89,9 +89,9 @@ class Runs:
         codes = bytes(map(itemgetter(0), opcodes))
         if b"}" in codes and (enough := _ENOUGH_TUPLES.match(codes)):
             codes = enough[0]
-        run = _Run(opcodes, codes)
+        run = _OpcodeRun(opcodes, codes)
         if (refused := run.first_refused_get(self._memo)) is not None:
-            run = _Run(opcodes, codes[:refused])
+            run = _OpcodeRun(opcodes, codes[:refused])
         if not run.codes or len(run.slots) != len(run.puts):
             return 0
         try:
@@ -104,7 +104,7 @@ class Runs:
         return sum(map(len, run.opcodes))
 
 
-class _Run:
+class _OpcodeRun:
     def __init__(self, opcodes: list[bytes], codes: bytes) -> None:
         """The longest prefix that closes each mark it opens, cut after its last container."""
         codes = codes[: _balanced_pattern().match(codes).end()]  # type: ignore[union-attr]

@@ -75,7 +75,9 @@ class TensorSpelling:
             inner = node.args[0]
             made = inner if type(inner) is Call and inner.how == "call" else self.call(inner)
             return _from_type(made, node.callee, node.state)
-        assert isinstance(node, (Tensor, Composite))
+        if not isinstance(node, (Tensor, Composite)):
+            cause = f"a tensor subclass has a {type(node).__name__} in the place of its tensor"
+            raise UnsavableError(cause, "No loader could rebuild it. Leave it out with drop=")
         if isinstance(node, Tensor) and node.array:
             return self._array(node)
         if node.parameter:

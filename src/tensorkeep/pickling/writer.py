@@ -116,7 +116,7 @@ class Pickled(NamedTuple):
 def write_pickle(root: Node, table: Table | None = None, *, protocol: int = 2) -> Pickled:
     """What the reader would refuse is not written. `table`, if it is root's, saves a pass."""
     table = table or Table.of(root)
-    writer = _Writer(TensorSpelling(table), protocol)
+    writer = _TreePickler(TensorSpelling(table), protocol)
     try:
         pickled = writer.write(root)
         _check_limits(pickled, table, writer.keyed)
@@ -172,19 +172,21 @@ def _past_a_limit(error: LimitError) -> UnsavableError:
     return UnsavableError(f"the file would not load: {error.cause}", advice)
 
 
-class _Opcode(bytes):
+class _RawOpcode(bytes):
     """Among the nodes to be written, it stands for itself."""
 
 
-_APPENDS, _SETITEMS = (_Opcode(pickle.APPENDS),), (_Opcode(pickle.SETITEMS),)
-_SHORT_TUPLES = [*map(_Opcode, (pickle.EMPTY_TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3))]
+_APPENDS, _SETITEMS = (_RawOpcode(pickle.APPENDS),), (_RawOpcode(pickle.SETITEMS),)
+_SHORT_TUPLES = [
+    *map(_RawOpcode, (pickle.EMPTY_TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3))
+]
 
 
 class _Refused(Exception):  # noqa: N818
     """A node that cannot be saved, and the error that says why."""
 
 
-class _Writer:
+class _TreePickler:
     def __init__(self, spelling: TensorSpelling, protocol: int) -> None:
         self._spelling = spelling
         self._protocol = protocol
@@ -211,11 +213,11 @@ class _Writer:
                         out.append(found if type(found) is bytes else self._recall(node))
                 elif kind in unshared:
                     out.append(unshared[kind](node))
-                elif kind is _Opcode:
+                elif kind is _RawOpcode:
                     out.append(node)
                 elif (key := node if kind is Global else id(node)) in written:
                     out.append(self._recall(key))
-                elif steps := _BRANCHES.get(kind, _Writer._storage)(self, node):
+                elif steps := _BRANCHES.get(kind, _TreePickler._storage)(self, node):
                     stack.append(steps)
                     break
             else:
@@ -484,19 +486,19 @@ class _Writer:
         return made
 
 
-_BRANCHES: dict[type, Callable[[_Writer, Any], _Steps | None]] = {
-    bytes: _Writer._bytes,
-    Global: _Writer._global,
-    tuple: _Writer._tuple,
-    Unshared: _Writer._unshared_tuple,
-    list: _Writer._list,
-    dict: _Writer._dict,
-    OrderedDict: _Writer._ordered_dict,
-    set: _Writer._set,
-    frozenset: _Writer._set,
-    Call: _Writer._object,
-    Tensor: _Writer._tensor,
-    Composite: _Writer._rebuilt,
+_BRANCHES: dict[type, Callable[[_TreePickler, Any], _Steps | None]] = {
+    bytes: _TreePickler._bytes,
+    Global: _TreePickler._global,
+    tuple: _TreePickler._tuple,
+    Unshared: _TreePickler._unshared_tuple,
+    list: _TreePickler._list,
+    dict: _TreePickler._dict,
+    OrderedDict: _TreePickler._ordered_dict,
+    set: _TreePickler._set,
+    frozenset: _TreePickler._set,
+    Call: _TreePickler._object,
+    Tensor: _TreePickler._tensor,
+    Composite: _TreePickler._rebuilt,
 }
 
 

@@ -114,7 +114,7 @@ def changed() -> CorruptError:
     )
 
 
-class _Range(NamedTuple):
+class _CachedRange(NamedTuple):
     file: object
     start: int
     data: memoryview
@@ -124,7 +124,7 @@ class MemoryCache:
     """Recently fetched ranges, within a fixed amount of memory."""
 
     def __init__(self) -> None:
-        self._ranges: list[_Range] = []  # the most recently used is last
+        self._ranges: list[_CachedRange] = []  # the most recently used is last
         self._locks: dict[int, threading.Lock] = {}
 
     @property
@@ -144,7 +144,7 @@ class MemoryCache:
 
     def add(self, file: object, start: int, data: memoryview) -> None:
         with self._lock:
-            self._ranges.append(_Range(file, start, data))
+            self._ranges.append(_CachedRange(file, start, data))
             del self._ranges[:-_MOST_RANGES]
             while sum(len(kept.data) for kept in self._ranges) > _MOST_BYTES:
                 del self._ranges[0]

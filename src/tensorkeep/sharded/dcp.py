@@ -273,7 +273,7 @@ class DataFiles(Source):
 
     def tree_of(self, extent: Extent, reading: Reading | None = None) -> Node:
         """What `torch.save` wrote in the extent. Its storages are still in the file."""
-        options = _SharedReading(shared=reading or Reading(self.budget))
+        options = SharedReading(shared=reading or Reading(self.budget))
         try:
             document: Document = catalog.ZIP.read(self._slice(extent), options)
         except FormatError as error:
@@ -340,8 +340,8 @@ def check_apart(extents: Iterable[Extent]) -> None:
 
 
 @dataclass(frozen=True)
-class _SharedReading(ReadOptions):
-    """Makes all zips of a folder draw on one budget."""
+class SharedReading(ReadOptions):
+    """Has every file that is read use `shared`, and so one budget and one transcript."""
 
     shared: Reading = field(kw_only=True)
 

@@ -48,7 +48,7 @@ class DataFile:
         self.index = sealed(write_pickle(metadata).data)
 
     def write(self, sink: Sink) -> None:
-        meter, part = Meter(self.size, "writing"), _Part(sink)
+        meter, part = Meter(self.size, "writing"), _ShardSink(sink)
         for shard in self._shards:
             with meter.part(shard.size):
                 shard.write(part)
@@ -87,7 +87,7 @@ class DataFile:
         self.size += file.size
 
 
-class _Part(Sink):
+class _ShardSink(Sink):
     """Keeps a shard's size from being taken for that of the file."""
 
     def __init__(self, sink: Sink) -> None:

@@ -25,7 +25,7 @@ from tensorkeep.sharded import zero_files
 from tensorkeep.sharded.assembly import Chunk
 from tensorkeep.sharded.incomplete import require_each_rank
 from tensorkeep.sharded.piece_set import Block, PieceSet, interpreting, mismatch, missing_ranks
-from tensorkeep.sharded.zero_files import ModelFile, OptimizerFile, flat_tensor
+from tensorkeep.sharded.zero_files import ModelFile, OptimizerFile, partition_of
 from tensorkeep.values.cast import rounded
 from tensorkeep.values.stream import same_bits
 
@@ -275,7 +275,7 @@ def _frozen_shares(pieces: PieceSet, models: Sequence[ModelFile]) -> Iterator[tu
         shares = []
         for model in models:
             with interpreting(model.name):
-                shares.append(Block(model.name, flat_tensor(model.frozen[name])))
+                shares.append(Block(model.name, partition_of(model.frozen[name])))
         parts = list(_Joined(shares).between(0, prod(shape)))
         yield name, _parameter(pieces, shape, parts, shares[0].values)
 

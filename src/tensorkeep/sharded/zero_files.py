@@ -69,7 +69,7 @@ class OptimizerFile:
             groups = (expect_sequence(g, "paddings") for g in expect_sequence(listed, "paddings"))
             paddings = [[expect(n, int, "a padding") for n in group] for group in groups]
         inner = state.get("optimizer_state_dict" if is_stage_3 else "base_optimizer_state")
-        flats = list(map(flat_tensor, flats))
+        flats = list(map(partition_of, flats))
         return cls(
             name, is_stage_3, max(counts), flats, paddings, _names_in_partition(tree), _step(inner)
         )
@@ -109,7 +109,7 @@ class ModelFile:
         )
 
 
-def flat_tensor(node: Node) -> Tensor:
+def partition_of(node: Node) -> Tensor:
     if not stores_its_values(node) or node.is_meta or len(node.shape) != 1:
         raise TypeError("a partition is not a flat tensor")
     return node

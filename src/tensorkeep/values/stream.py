@@ -164,10 +164,8 @@ class Workload:
             limits.check_expansion(self._stored, self._spent, what, worst.storage.file)
 
 
-def permuted(tensor: Tensor, order: list[int]) -> Tensor:
-    shape, strides = (
-        [numbers[axis] for axis in order] for numbers in (tensor.shape, tensor.strides)
-    )
+def permuted(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    shape, strides = ([each[axis] for axis in order] for each in (tensor.shape, tensor.strides))
     return replace(tensor, shape=tuple(shape), strides=tuple(strides))
 
 

@@ -85,18 +85,18 @@ class _RenameRules:
 
 
 @dataclass(eq=False)
-class _Relocation:
+class _NewPlace:
     """A visit, and where it ends up."""
 
     visit: Visit
-    parent: _Relocation | None
+    parent: _NewPlace | None
     path: str
     is_renamed: bool  # or else it only follows its parent
     in_own_record: bool  # tensorkeep's, whose names stay
 
 
-def _plan(root: Node, rules: _RenameRules) -> list[_Relocation]:
-    def step(visit: Visit, parent: _Relocation | None) -> _Relocation:
+def _plan(root: Node, rules: _RenameRules) -> list[_NewPlace]:
+    def step(visit: Visit, parent: _NewPlace | None) -> _NewPlace:
         name = visit.child.name
         in_own_record = name == keys.OWN_KEY or bool(parent and parent.in_own_record)
         is_leaf = is_tensor(visit.value) or not (visit.entered and children(visit.value))
@@ -108,12 +108,12 @@ def _plan(root: Node, rules: _RenameRules) -> list[_Relocation]:
         if path != following and not path:
             advice = "`tensorkeep convert --key` writes one branch by itself"
             raise UsageError(f"{visit.path!r} would have no name", advice, paths=[visit.path])
-        return _Relocation(visit, parent, path, path != following, in_own_record)
+        return _NewPlace(visit, parent, path, path != following, in_own_record)
 
     return [each for _, each in walk_with(root, step)]
 
 
-def _refuse_clashes(steps: list[_Relocation]) -> None:
+def _refuse_clashes(steps: list[_NewPlace]) -> None:
     """Two values may have one new path only if they had one old path."""
     # An empty key adds nothing to its path, so it does not clash with the dict that holds it.
     named = [step for step in steps if step.visit.child.name and step.path]
@@ -126,7 +126,7 @@ def _refuse_clashes(steps: list[_Relocation]) -> None:
             raise UsageError(cause, "Choose another name, or drop one of them", paths=old)
 
 
-def _refuse_disagreement(steps: list[_Relocation]) -> None:
+def _refuse_disagreement(steps: list[_NewPlace]) -> None:
     """Refuse to rename an entry in two ways, where one mapping is saved under two paths."""
     first: dict[object, tuple[str, str]] = {}
     for step in steps:
@@ -143,12 +143,12 @@ class _Change:
     """What becomes of one mapping."""
 
     holder: Node
-    owner: _Relocation  # whose entries or attributes it holds
+    owner: _NewPlace  # whose entries or attributes it holds
     names: dict[str, str | None] = field(default_factory=dict)  # None for an entry that leaves
     arrivals: dict[str, Node] = field(default_factory=dict)
 
 
-def _versions(steps: list[_Relocation], rules: _RenameRules) -> dict[int, Node]:
+def _versions(steps: list[_NewPlace], rules: _RenameRules) -> dict[int, Node]:
     mappings = {step.path: step for step in reversed(steps) if isinstance(step.visit.value, dict)}
     changes: dict[int, _Change] = {}
     for step in steps:
@@ -165,7 +165,7 @@ def _versions(steps: list[_Relocation], rules: _RenameRules) -> dict[int, Node]:
     return {key: _changed(change, rules) for key, change in changes.items()}
 
 
-def _home(step: _Relocation, parent: _Relocation, mappings: dict[str, _Relocation]) -> _Relocation:
+def _home(step: _NewPlace, parent: _NewPlace, mappings: dict[str, _NewPlace]) -> _NewPlace:
     """The innermost mapping that its new path leads through. The rest becomes a dotted name."""
     above = step.path
     while above:
@@ -179,7 +179,7 @@ def _home(step: _Relocation, parent: _Relocation, mappings: dict[str, _Relocatio
     raise UsageError(f"there is no mapping that could hold {step.path!r}", paths=[step.visit.path])
 
 
-def _require_renamable(step: _Relocation, name: str | None) -> None:
+def _require_renamable(step: _NewPlace, name: str | None) -> None:
     """`name` is its new one in the same holder, or None if it leaves that."""
     child, path = step.visit.child, step.visit.path
     key = child.entry_key if _is_entry_of_call(child) else child.key
@@ -219,7 +219,7 @@ def _changed(change: _Change, rules: _RenameRules) -> Node:
     return renamed
 
 
-def _relative(path: str, holder: _Relocation) -> str | None:
+def _relative(path: str, holder: _NewPlace) -> str | None:
     prefix = f"{holder.path}." if holder.path else ""
     return path[len(prefix) :] if path.startswith(prefix) else None
 

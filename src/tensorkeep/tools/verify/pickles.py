@@ -5,7 +5,6 @@ from __future__ import annotations
 import pickle
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from functools import partial
 from typing import cast
 
@@ -15,7 +14,6 @@ from tensorkeep.errors import CorruptError, TruncatedError
 from tensorkeep.files.sources import MemorySource, SliceSource, Source
 from tensorkeep.formats import catalog
 from tensorkeep.formats.catalog import HEAD
-from tensorkeep.formats.document import ReadOptions
 from tensorkeep.formats.legacy import LegacyStream, PickleCursor
 from tensorkeep.frameworks.gate import Permissions, is_foreign
 from tensorkeep.frameworks.materialize import Materializer
@@ -23,6 +21,7 @@ from tensorkeep.pickling import interpret, torch_reading
 from tensorkeep.pickling.reader import Reading, Transcript
 from tensorkeep.pickling.scanner import Scanner
 from tensorkeep.pickling.torch_reading import RECORD_CALL
+from tensorkeep.sharded.dcp import SharedReading
 from tensorkeep.sharded.dcp_index import sealed
 
 Embedded = dict[bytes | str, None]  # in order, each once
@@ -76,15 +75,7 @@ def read_all(source: Source, reading: Reading, embedded: Embedded) -> None:
 
 def read_tar_checkpoint(source: Source, reading: Reading) -> None:
     """Its members mix pickles with numbers, so only its own reader can follow them."""
-    catalog.TAR.read(source, _Transcribed(shared=reading)).close()
-
-
-@dataclass(frozen=True)
-class _Transcribed(ReadOptions):
-    shared: Reading = field(kw_only=True)
-
-    def reading(self, source: Source) -> Reading:
-        return self.shared
+    catalog.TAR.read(source, SharedReading(shared=reading)).close()
 
 
 def _load_from_bytes(embedded: Embedded, *args: Node) -> Node:

@@ -14,7 +14,7 @@ from zlib_ng.zlib_ng import crc32
 from tensorkeep.core.tensors.storage import MemoryStorage
 from tensorkeep.core.tensors.views import Tensor, element_span
 from tensorkeep.deltas.digests import MOST_THREADS, chunk_at, chunks_of, views_by_name
-from tensorkeep.deltas.reading import OTHER_BYTES, AppliedStorage, Delta, Part
+from tensorkeep.deltas.reading import OTHER_BYTES, AppliedStorage, Delta, DeltaPart
 from tensorkeep.distributed.in_place import can_stream, dtype_of, is_strided, read_tensor
 from tensorkeep.errors import CorruptError, MismatchError
 from tensorkeep.files.pipeline import Pipeline
@@ -80,7 +80,7 @@ class DeltaLoading:
                 self._change(write, part, pipeline)
         return others
 
-    def _part_for(self, write: Write) -> Part | None:
+    def _part_for(self, write: Write) -> DeltaPart | None:
         """The one that is just this tensor, and is coded against what the target holds."""
         saved = write.saved
         if not (type(saved) is Tensor and type(saved.storage) is AppliedStorage and saved.nbytes):
@@ -96,7 +96,7 @@ class DeltaLoading:
         )
         return part if fits else None
 
-    def _change(self, write: Write, part: Part, pipeline: Pipeline) -> None:
+    def _change(self, write: Write, part: DeltaPart, pipeline: Pipeline) -> None:
         """A chunk at a time: in the tensor's own memory if that can be, and else in a copy."""
         target = write.target.detach().permute(part.axes)
         old = capture_tensor(target).row_major()

@@ -23,14 +23,13 @@ from tensorkeep.distributed.in_place import (
     dtype_of,
     is_dtensor,
     is_strided,
-    permuted,
     read_tensor,
 )
 from tensorkeep.errors import MismatchError, listing
 from tensorkeep.frameworks.capture import capture_tensor
 from tensorkeep.training.live import duplicate, inner_tensors, is_custom
 from tensorkeep.training.model.dry_run import Write, parameters_and_buffers
-from tensorkeep.values.stream import same_values
+from tensorkeep.values.stream import permuted, same_values
 
 
 def checked_writes(writes: Iterable[Write]) -> list[Write]:

@@ -84,9 +84,8 @@ class FrozenBase:
         changed, frozen = [], {}
         for name in (name for name in objects if name in self.of_models):
             parameters, base = _parameters(objects[name]), self.of_models[name]
-            renames = (
-                ModelNames(parameters).align(base).renames(base)
-            )  # it may have been wrapped since
+            # The model may have been wrapped since.
+            renames = ModelNames(parameters).align(base).renames(base)
             self.of_models[name] = {renames[key]: each for key, each in base.items()}
             for key in self.of_models[name]:
                 if (each := parameters.get(key)) is None or each.requires_grad or each.is_meta:

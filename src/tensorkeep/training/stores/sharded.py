@@ -68,7 +68,7 @@ from tensorkeep.training.stores.sharded_entries import (
     Placement,
     SnapshotPlanner,
     filled,
-    is_sharded,
+    is_sharded_tensor,
     placements,
 )
 from tensorkeep.training.stores.state import LiveState
@@ -157,7 +157,7 @@ class ShardedStore(CheckpointStore):
             path = (*_path(home, "state"), name) if home or name == OWN_KEY else (name,)
             outline = entries.spread(path, states[name])
             added = list(entries.values)[known:]
-            whole = [key for key in added if not is_sharded(entries.values[key])]
+            whole = [key for key in added if not is_sharded_tensor(entries.values[key])]
             if whole != added:
                 sharded.append(name)
             for at, holder in exceptions.items():

@@ -42,7 +42,7 @@ from tensorkeep.training.stores.state import plain_tree
 KeyPath = tuple[str | int, ...]
 
 
-def is_sharded(value: object) -> bool:
+def is_sharded_tensor(value: object) -> bool:
     """Whether each rank has a part of it, as of a DTensor."""
     return hasattr(type(value), "__create_write_items__") or isinstance(value, ShardedTensor)
 
@@ -104,7 +104,7 @@ def _is_spread(state: Any) -> bool:
         return all(type(key) in (str, int) for key in state)
     if type(state) is list:
         return _holds(state, lambda part: isinstance(part, torch.Tensor | Mapping))
-    return type(state) is tuple and _holds(state, is_sharded)
+    return type(state) is tuple and _holds(state, is_sharded_tensor)
 
 
 def _holds(sequence: Any, wanted: Callable[[Any], bool]) -> bool:
@@ -182,7 +182,7 @@ def _digests(objects: dict[str, dict[str, Any]]) -> dict[str, dict[str, str]]:
         (name, key): value if _is_stored_as_tensor(key, value) else {key: value}
         for name, entries in objects.items()
         for key, value in entries.items()
-        if not is_sharded(value)
+        if not is_sharded_tensor(value)
     }
     digests: dict[str, dict[str, str]] = {name: {} for name in objects}
     for (name, key), digest in zip(whole, digests_of(whole.values()), strict=True):
@@ -278,9 +278,9 @@ class SnapshotPlanner(DefaultSavePlanner):
 
 def _is_stored_as_tensor(name: str, value: Any) -> bool:
     """Anything else is stored as a value, which keeps more."""
-    if is_sharded(value) and any(p.is_partial() for p in getattr(value, "placements", ())):
+    if is_sharded_tensor(value) and any(p.is_partial() for p in getattr(value, "placements", ())):
         raise UnsavableError(f"tensor {name!r} awaits a reduction", "Redistribute it first")
-    return is_sharded(value) or (
+    return is_sharded_tensor(value) or (
         type(value) is torch.Tensor
         and value.layout is torch.strided
         and not (value.is_quantized or value.is_nested or value.is_meta or value.requires_grad)
