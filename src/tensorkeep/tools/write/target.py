@@ -78,7 +78,7 @@ class Target:
         if self._path and not (self.is_folder or self._asked or self.file.is_named_as_file):
             self.is_folder = model.is_laid_out and not places.exists(self._path)
         if self.is_folder:
-            self.in_place = self._is_source(model.folder)
+            self.in_place = self.is_source(model.folder)
         else:
             self.in_place = self.file.is_part_of(src, model.document)
         for part in model.parts if self.is_folder else ():
@@ -194,7 +194,7 @@ class Target:
             last_use()
         return size
 
-    def _is_source(self, folder: Folder | None) -> bool:
+    def is_source(self, folder: Folder | None) -> bool:
         if not (folder and self.is_folder and self._path):
             return False
         if places.is_remote(self._path):
