@@ -103,21 +103,22 @@ def test_each_command_wins_back_what_it_promises(kind, trainer):
     ("older", "kept"),
     [
         (["epoch=9-step=90-loss=0.31.ckpt"], ["epoch=10-step=100-loss=0.29.ckpt"]),
-        (["G_900.pth", "D_800.pth"], ["G_1000.pth", "D_900.pth"]),
+        (["G_800.pth", "D_800.pth"], ["G_900.pth", "D_900.pth", "G_1000.pth"]),
         (["a/step-1.pt"], ["a/step-2.pt", "b/step-1.pt"]),
-        (["global_step1/rank_0.pt"], ["global_step2/rank_0.pt", "global_step1/rank_1.pt"]),
+        ([], ["global_step2/rank_0.pt", "global_step1/rank_0.pt", "global_step1/rank_1.pt"]),
         ([], ["seed_1.pt", "seed_2.pt", "fold-1/last.pt", "fold-2/last.pt"]),
         ([], ["resnet18_5.pt", "resnet50_9.pt"]),
-        (["best.pt"], ["last.pt"]),
+        ([], ["best.pt", "last.pt"]),
     ],
 )
 def test_only_a_later_checkpoint_of_the_same_run_supersedes_one(older, kept, tmp_path):
     for time, name in enumerate(older + kept, 1):
-        os.utime(save(trained(time), tmp_path / name), (time, time))
+        (state := trained(time))["optimizer"]["state"][0]["step"] *= time
+        os.utime(save(state, tmp_path / name), (time, time))
     os.utime(save(trained(0, width=8), tmp_path / "another model.pt"), (0.5, 0.5))
     promised = [file for item in tk.explain(tmp_path).reclaimable for file in item.files]
     done = tk.shrink_in_place(tmp_path, drop_optimizer=True, keep_newest=True, dry_run=True)
-    assert promised == [report.source for report in done.files]
+    assert sorted(promised) == sorted(report.source for report in done.files)
     assert sorted(names(promised, tmp_path)) == sorted(older)
 
 

@@ -35,7 +35,8 @@ Use = Literal[
 USES: tuple[Use, ...] = get_args(Use)
 
 _NEAR_OPTIMIZER = ("optimizer", "uncertain")
-_RANDOM_KEY = re.compile(r"(^|[._])(rng|random|random_states?)([._]|$)", re.IGNORECASE)
+_RANDOM_KEY = re.compile(r"(^|[._])(rng|random|manual_seed|cuda)([._]|$)", re.IGNORECASE)
+_GENERATORS = {("uint8", (5056,)), ("uint32", (624,))}  # torch's and numpy's, under any name
 _SCHEDULES = (("base_lrs", "last_epoch"), ("scale", "_growth_tracker"))
 _LUA_GRADIENTS = ("gradWeight", "gradBias")
 # As torch, Keras, Flax and Caffe2 name a layer's matrix and its bias.
@@ -216,6 +217,8 @@ def _is_schedule(visit: Visit) -> bool:
 
 def _is_random_state(visit: Visit) -> bool:
     dtype = visit.value.dtype.name if is_tensor(visit.value) else None
+    if is_tensor(visit.value) and (dtype, visit.value.shape) in _GENERATORS:
+        return True
     # torch keeps bytes and numpy words, and a Checkpointer keeps Python's numbers as int64.
     fits = dtype in ("uint8", "uint32") or (dtype == "int64" and visit.path.startswith(OWN_KEY))
     return fits and _RANDOM_KEY.search(visit.path[-LONGEST_NAME:]) is not None

@@ -23,11 +23,12 @@ from tensorkeep.core.progress import Meter
 from tensorkeep.errors import CorruptError
 from tensorkeep.files.pipeline import Pipeline
 from tensorkeep.files.sources import Source
-from tensorkeep.tools.folders import in_natural_order, step_in
+from tensorkeep.runs.names import StepName, in_natural_order
 from tensorkeep.values.coding import encoder
 from tensorkeep.values.coding.transforms import WIDTHS
 
 _NUMBER = re.compile(r"[0-9a-f]{16,}|[0-9]+(?:\.[0-9]+)?")  # a long one is some random name
+_NO_STEP = (math.inf,)
 _StreamsOfFile = dict[int, ValueStream]  # by name and dtype
 _DEEPEST_STEP = DEEPEST - 1  # which leaves room for a cast on top
 
@@ -40,7 +41,7 @@ def step_order(item: Item) -> list[tuple[Any, ...]]:
     """
     *folders, file = item.name.split("/")
     step = _step_of(file)
-    time = item.mtime_ns if step == math.inf else 0
+    time = item.mtime_ns if step == _NO_STEP else 0
     way = [(_step_of(folder), 0, 0, in_natural_order(folder)) for folder in folders]
     return [*way, (step, -item.size.bit_length(), time, in_natural_order(file))]
 
@@ -61,9 +62,8 @@ def _freed(name: str) -> str:
     return _NUMBER.sub("*", name)
 
 
-def _step_of(name: str) -> float:
-    step, _ = step_in(name)
-    return math.inf if step is None else step
+def _step_of(name: str) -> tuple[float, ...]:
+    return StepName.of(name).counters or _NO_STEP
 
 
 class Relatives(NamedTuple):

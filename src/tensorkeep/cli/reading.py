@@ -162,7 +162,8 @@ def history(
         typer.Argument(metavar="PATTERN", help="Follow only the weights that these match."),
     ] = None,
     html: Annotated[
-        str | None, typer.Option("--html", metavar="PAGE", help="Also write a page with a plot.")
+        str | None,
+        typer.Option("--html", metavar="PAGE", help="Also plot each layer's change and norm."),
     ] = None,
     force: ForcePage = False,
     as_json: Json = False,

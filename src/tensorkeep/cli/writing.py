@@ -53,7 +53,7 @@ def shrink(
     ] = False,
     keep_newest: Annotated[
         bool,
-        typer.Option("--keep-newest", help="With --in-place, spare each run's newest checkpoint."),
+        typer.Option("--keep-newest", help="With --in-place, change only each run's older steps."),
     ] = False,
     drop: Annotated[
         list[str] | None,

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 
 from tensorkeep.errors import UsageError
+from tensorkeep.files import places, system
 from tensorkeep.runs.step import Step
 
 
@@ -32,10 +34,28 @@ class Plan:
     reasons: dict[Step, str] = field(default_factory=dict)  # why each of the others is spared
     relied_on: set[Step] = field(default_factory=set)  # read in full, and found sound
 
+    def sync(self) -> None:
+        """The trainer may not have, and a power cut must not find old steps gone and new empty."""
+        for step in (each for each in self.relied_on if not places.is_remote(each.place)):
+            files = list(map(step.place_of, step.paths))
+            for path in (*files, *{places.parent(each) for each in (step.place, *files)}):
+                with suppress(FileNotFoundError):  # which `require_current` will tell
+                    system.sync_folder(path)  # it serves for a file too
 
-def plan(steps: Sequence[Step], policy: Policy, protected: Collection[Step] = ()) -> Plan:
-    """Steps are read in full only where another's fate depends on them."""
-    planner = _Planner(policy, protected)
+    def require_current(self) -> None:
+        """Call this before each loss."""
+        if not all(step.is_unchanged() for step in self.relied_on):
+            raise UsageError("the step that was to take its place has changed meanwhile")
+
+
+def plan(
+    steps: Sequence[Step], policy: Policy, protected: Collection[Step] = (), *, read: bool = True
+) -> Plan:
+    """Steps are read in full only where another's fate depends on them.
+
+    Without `read`, none is, and the plan is only a forecast.
+    """
+    planner = _Planner(policy, protected, read)
     for step in reversed(steps):
         planner.decide(step)
     result = planner.plan
@@ -51,8 +71,9 @@ def plan(steps: Sequence[Step], policy: Policy, protected: Collection[Step] = ()
 
 
 class _Planner:
-    def __init__(self, policy: Policy, protected: Collection[Step]) -> None:
+    def __init__(self, policy: Policy, protected: Collection[Step], read: bool) -> None:
         self.plan = Plan()
+        self._check = Step.check if read else lambda step: step.status == "sound"
         self._policy, self._protected = policy, protected
         self._staying: dict[int, list[Step]] = {}  # by series, newest first
 
@@ -97,7 +118,7 @@ class _Planner:
             return reason
         if (successor := self._successor(step, staying)) is not None:
             self.plan.relied_on.add(successor)
-        elif step.check() or not step.is_finished:
+        elif self._check(step) or not step.is_finished:
             return f"no later step {'can be resumed' if step.has_optimizer else 'is sound'}"
         # Reading may have shown that some of those do not count.
         return self._why_among_newest(step, staying, max(count, 1), of_optimizer)
@@ -115,8 +136,8 @@ class _Planner:
     def _successor(self, step: Step, staying: list[Step]) -> Step | None:
         def is_enough(later: Step) -> bool:
             keeps_optimizer = later.has_optimizer and later not in self.plan.losing_optimizer
-            return keeps_optimizer or not step.has_optimizer
+            return (keeps_optimizer or not step.has_optimizer) and not later.may_lack_ranks_of(step)
 
         # Twice, since only the check tells an optimizer's file from what a shrink has left of one.
         fit = (later for later in staying if is_enough(later) and later.supersedes(step))
-        return next((later for later in fit if later.check() and is_enough(later)), None)
+        return next((later for later in fit if self._check(later) and is_enough(later)), None)

@@ -276,7 +276,9 @@ def _read(steps: list[Step]) -> list[Step]:
 def _begins_trainer_run(step: Step) -> bool:
     written = list(filter(manifest.holds_tensors, step.paths))
     is_named = matching(layouts.TRAINER_STEP, [places.base_name(step.place)])
-    return bool(is_named) and matching(layouts.TRAINER_START, written) == written
+    # Named by itself, a lone model is one that `save_pretrained` wrote.
+    is_export = not step.path and written and "optimizer.pt" not in written
+    return bool(is_named) and not is_export and matching(layouts.TRAINER_START, written) == written
 
 
 def _file_steps(folder: Folder, place: str, path: str, names: list[str]) -> list[Step]:
@@ -360,8 +362,7 @@ def _note_unfinished(folder: Folder, series: list[Step]) -> None:
                 step.status = "sound" if step.status == "damaged" else step.status
                 step.fail("unfinished", f"it lacks its place in {pointer!r}, which names {text}")
     before = [step for step in series[:-1] if step.is_finished][-2:]
-    has_own_end = newest.layout.record or newest.header or manifest.NAME in newest.paths
-    if before and not has_own_end:
+    if before and not newest.has_own_end:
         usual = reduce(set.intersection, map(_kinds_of_files, before))
         if lacking := sorted(usual - _kinds_of_files(newest)):
             newest.fail("unfinished", f"it lacks {listing(lacking, 3)}, which earlier steps have")

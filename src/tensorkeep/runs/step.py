@@ -104,6 +104,16 @@ class Step:
     def resumable(self) -> bool:
         return self.status == "sound" and self.has_optimizer
 
+    @property
+    def has_own_end(self) -> bool:
+        """Whether it shows by itself that its save came to an end."""
+        return bool(self.layout.record or self.header or manifest.NAME in self.paths)
+
+    def may_lack_ranks_of(self, earlier: Step) -> bool:
+        """The newest may come from a smaller job, or some of its ranks may still be saving."""
+        own, theirs = (sum(map(manifest.holds_tensors, step.paths)) for step in (self, earlier))
+        return self is self.series[-1] and not self.has_own_end and own < theirs
+
     def is_unchanged(self) -> bool:
         """Whether its files are still those that were listed. Others may have come, or gone."""
         try:
@@ -164,7 +174,7 @@ class Step:
         # A Trainer's files are known by their names, and their pickles are long.
         self.has_weights = is_known = layout is layouts.TRAINER
         whole = set(filter(self._ends_as_zip, paths)) if is_known else set()
-        for found in self._checkpoints(path for path in paths if path not in whole):
+        for found in self.checkpoints(path for path in paths if path not in whole):
             if found.error or not is_known:
                 self.learn(found)
 
@@ -249,7 +259,7 @@ class Step:
         with closing(self.folder.open(path)) as source:
             return source.peek(max(source.size - END.size, 0), END.size).startswith(END_MARK)
 
-    def _checkpoints(self, paths: Iterable[str]) -> Iterator[Found]:
+    def checkpoints(self, paths: Iterable[str]) -> Iterator[Found]:
         names = sorted({path.partition("/")[0] for path in paths if self._is_judged(path)})
         return find_checkpoints(RecordingFolder(self.folder, names))
 
@@ -296,7 +306,7 @@ class Step:
                 if self.layout.record in self.paths:
                     with closing(self.folder.open(self.layout.record)) as source:
                         read_json(source, 0, source.size, self.layout.record)
-            for found in self._checkpoints(self.paths):
+            for found in self.checkpoints(self.paths):
                 self.learn(found)
                 with meter.part(found.nbytes), self._noting_damage(found):
                     if found.document and self.status == "sound":

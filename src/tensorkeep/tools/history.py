@@ -1,17 +1,24 @@
-"""`history`: each layer's norm over the steps of a run, and where that went wrong."""
+"""`history`: each layer's norm and change over the steps of a run, and where that went wrong."""
 
 from __future__ import annotations
 
 import html
 import math
 import os
+import posixpath
 import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from statistics import median_low
 from string import Template
-from typing import Literal, NamedTuple
+from typing import Literal
+
+import numpy as np
 
 from tensorkeep.analysis.classify import classify
 from tensorkeep.analysis.statistics import measure
@@ -25,23 +32,24 @@ from tensorkeep.core.report import (
     note_lines,
     number_text,
 )
-from tensorkeep.core.tensors.views import AnyTensor
+from tensorkeep.core.tensors.views import AnyTensor, Tensor
 from tensorkeep.core.tree.nodes import is_tensor
 from tensorkeep.core.tree.selection import Matcher, Patterns
-from tensorkeep.errors import UsageError, about, listing, printable
-from tensorkeep.files.folders import Folder
-from tensorkeep.files.places import StorageOptions, name_of, resolve
-from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.errors import TensorkeepError, UsageError, listing, printable
+from tensorkeep.files.places import StorageOptions, resolve
+from tensorkeep.files.threads import cores, run_all
+from tensorkeep.formats.document import Document
+from tensorkeep.formats.folders import pattern_of
 from tensorkeep.formats.held import open_held
-from tensorkeep.formats.opening import open_content
-from tensorkeep.interop.archives.paths import open_place
-from tensorkeep.interop.search import Found
+from tensorkeep.formats.wrong_files import likely_checkpoints
+from tensorkeep.runs.run import Run, read_run
+from tensorkeep.runs.step import Step
 from tensorkeep.tools.describe import shortened
-from tensorkeep.tools.folders import Position, each_checkpoint, failure_text, position_of
-from tensorkeep.values.statistics import Statistics
+from tensorkeep.tools.folders import failure_text
+from tensorkeep.values.statistics import Statistics, finite_norm
+from tensorkeep.values.stream import Workload, in_reading_order, pieces, unrepeated
 
 _MOST_COLUMNS, _MOST_ROWS = 8, 100
-_STEP_KEYS = ("global_step", "step", "iteration", "epoch")
 _JUMP = 10  # times its size at the checkpoint before
 _DRIFT = 100  # times its smallest size so far
 _COLLAPSE = 1000
@@ -49,9 +57,10 @@ _COLLAPSE = 1000
 _RUNNING_STATISTICS, _RUNNING_ALLOWANCE = ("running_mean", "running_var"), 1000
 Norms = Sequence[float | None]
 _MOST_LAYERS = 2000
+_MOST_WORKERS = 8
 _MOST_TICKS = 10
-_PLOT = (60, 36, 1180, 390)  # left, top, right and bottom, within the template's viewBox
-_SPARKLINE = (4, 4, 236, 22)
+_PLOT = (70, 36, 1180, 290)  # left, top, right and bottom, within the template's viewBox
+_SPARKLINE = (4, 4, 156, 22)
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,6 +73,8 @@ class HistoryReport(Report):
     """For each step, the checkpoints that its weights came from."""
     norms: dict[str, list[float | None]]
     """For each layer, its norm at each step. NaN or infinite if a value is, and None if absent."""
+    changes: dict[str, list[float | None]]
+    """For each layer, the norm of its change since the step before, as a share of its norm then."""
     first_wrong: Divergence | None
     wrong: list[Divergence]
     """The first thing that went wrong in each layer, earliest first."""
@@ -71,9 +82,30 @@ class HistoryReport(Report):
     notes: list[str]
 
     def to_html(self) -> str:
-        """One self-contained page with a plot of the norms."""
-        remarks = as_html([*self._verdict(), *note_lines(self.notes)])
-        return _page(self._title(), remarks, self.steps, self.norms, self.wrong)
+        """One self-contained page with plots of the changes and the norms. It has no script."""
+        steps, wrong = self.steps, self.wrong
+        causes = {each.layer: f"Step {each.step}: {each.cause}" for each in wrong}
+        names = list(dict.fromkeys([*causes, *self.norms]))[:_MOST_LAYERS]
+        kinds = dict.fromkeys(names, "") | dict.fromkeys(names[: len(causes)], "wrong")
+        kinds |= {each.layer: "first" for each in wrong[:1]}
+        more = len(self.norms) - len(names)
+        return Template(Path(__file__).with_suffix(".html").read_text("utf-8")).substitute(
+            title=_text(self._title()),
+            remarks=as_html([*self._verdict(), *note_lines(self.notes)]),
+            changes=_plot(steps, self.changes, kinds, self.first_wrong),
+            norms=_plot(steps, self.norms, kinds, self.first_wrong),
+            rows="\n".join(self._row(name, kinds[name], causes.get(name, "")) for name in names),
+            more=f"{more:,} more layers are left out. Name some with a pattern." if more else "",
+        )
+
+    def _row(self, name: str, kind: str, cause: str) -> str:
+        cells = [f"{_text(name)}<small>{_text(cause)}</small>"]
+        for values in (self.changes[name], self.norms[name]):
+            curve = _Axes(_SPARKLINE, self.steps, values).curve(name, values, kind)
+            known: Norms = [value for value in values if value is not None]
+            ends = map(number_text, (known[0], known[-1]) if known else (None, None))
+            cells += [f'<svg viewBox="0 0 160 26">{curve}</svg>', *ends]
+        return f'<tr class="{kind}">{"".join(f"<td>{cell}</td>" for cell in cells)}</tr>'
 
     def _title(self) -> str:
         layers, steps = count_text(len(self.norms), "layer"), count_text(len(self.steps), "step")
@@ -131,27 +163,23 @@ def history(
     Args:
         patterns: Shell patterns over the paths of the weights to follow. By default, all.
     """
-    options = ReadOptions()
-    with reporting(progress), about(name_of(run)):
-        opened = open_place(resolve(run, storage_options))
-        with opened if isinstance(opened, Folder) else open_content(opened, options) as folder:
-            if not isinstance(folder, Folder):
-                raise UsageError(
-                    "it is one checkpoint, and not a run",
-                    "Name the folder or archive that it is in, or use `tensorkeep inspect --stats`",
-                )
-            found = _measure_run(folder, options, Matcher(patterns))
+    with (
+        reporting(progress),
+        read_run(resolve(os.fspath(run), storage_options), nested=True) as opened,
+    ):
+        found = _measure_run(opened, Matcher(patterns))
     wrong = _divergences(found)
     norms = {
         name: [_norm(steps.get(step)) for step in found.files]
         for name, steps in found.layers.items()
     }
     return HistoryReport(
-        run=folder.name,
+        run=opened.name,
         ok=not (wrong or found.unreadable),
         steps=list(found.files),
         files=list(found.files.values()),
         norms=norms,
+        changes={name: list(map(found.changes[name].get, found.files)) for name in norms},
         first_wrong=wrong[0] if wrong else None,
         wrong=wrong,
         unreadable=found.unreadable,
@@ -169,106 +197,161 @@ def _norm(found: Statistics | None) -> float | None:
 class _Measurements:
     files: dict[int, list[str]] = field(default_factory=dict)  # by step, in order
     layers: dict[str, dict[int, Statistics]] = field(default_factory=dict)  # by path, then by step
+    changes: dict[str, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))
+    paths: set[str] = field(default_factory=set)  # of all weights, followed or not
     matrices: set[str] = field(default_factory=set)  # the layers with two dimensions or more
     unreadable: dict[str, str] = field(default_factory=dict)  # the cause, by path
     notes: list[str] = field(default_factory=list)
 
 
-class _Candidate(NamedTuple):
-    path: str
-    position: Position
-    saved_step: int | None  # as the checkpoint itself says
-    nbytes: int
+def _measure_run(run: Run, matcher: Matcher) -> _Measurements:
+    """Two steps are open at a time."""
+    found = _Measurements()
+    lines = _series(run, found)
+    meter = Meter(sum(step.nbytes for line in lines for step in line), "measuring")
+    for line in lines:
+        before: dict[str, tuple[AnyTensor, Statistics]] = {}
+        prefix = re.sub(r"\d*\*\d*", "*", pattern_of([step.path for step in line])) + ": "
+        with ExitStack() as earlier:
+            for step, number in zip(line, _numbers(line, found), strict=True):
+                try:
+                    with meter.part(step.nbytes), ExitStack() as files:
+                        weights, paths = _step_weights(step, matcher, files, found)
+                        measured = measure(weights.values())
+                        now = {
+                            prefix * (len(lines) > 1) + name: (t, measured[t])
+                            for name, t in weights.items()
+                        }
+                        for layer, change in _changes(before, now).items():
+                            found.changes[layer][number] = change
+                        earlier.close()
+                        earlier.push(files.pop_all())
+                except (TensorkeepError, OSError) as error:
+                    found.unreadable[step.path] = failure_text(error)
+                    continue
+                for layer, (tensor, statistics) in (before := now).items():
+                    found.layers.setdefault(layer, {})[number] = statistics
+                    found.matrices.update([layer] if len(tensor.shape) > 1 else [])
+                found.files.setdefault(number, []).extend(paths)
+    matcher.require_all_used("path", sorted(found.paths))
+    found.files = {number: paths for number, paths in sorted(found.files.items()) if paths}
+    return found
 
 
-def _measure_run(folder: Folder, options: ReadOptions, matcher: Matcher) -> _Measurements:
-    """A first pass reads only structures, so that no tensor outside the run is read."""
-    run = _Measurements()
-    candidates = _candidates(folder, options, matcher, run)
-    steps = _steps(candidates, run)
-    chosen = {each.path: each for each in candidates if each.path in steps}
-    has_several_series = len({each.position.series for each in chosen.values()}) > 1
-    meter = Meter(sum(each.nbytes for each in chosen.values()), "measuring")
-
-    def measure_weights(found: Found) -> None:
-        if found.path not in chosen or not found.document:
-            return
-        step, weights = steps[found.path], _weights(found.document, matcher)
-        with meter.part(found.nbytes):
-            measured = measure(weights.values())
-        run.files.setdefault(step, []).append(found.path)
-        pattern = re.sub(rf"(?<!\d)0*{step}(?!\d)|\d+\.\d+", "*", found.path)
-        for path, tensor in weights.items():
-            layer = f"{pattern}: {path}" if has_several_series else path
-            run.layers.setdefault(layer, {})[step] = measured[tensor]
-            run.matrices.update([layer] if len(tensor.shape) > 1 else [])
-
-    failures = each_checkpoint(folder, options, measure_weights).failures
-    run.unreadable |= {each.path: failure_text(each.error) for each in failures}
-    run.files = dict(sorted(run.files.items()))
-    return run
-
-
-def _candidates(
-    folder: Folder, options: ReadOptions, matcher: Matcher, run: _Measurements
-) -> list[_Candidate]:
-    paths: set[str] = set()
-
-    def candidate(found: Found) -> _Candidate | None:
-        assert found.document
-        paths.update(_weights(found.document, Matcher(())))
-        if not _weights(found.document, matcher):
-            return None
-        return _Candidate(found.path, position_of(found), _saved_step(found.document), found.nbytes)
-
-    survey = each_checkpoint(folder, options, candidate)
-    run.unreadable |= {each.path: failure_text(each.error) for each in survey.failures}
-    if survey.format == "folder" and not (paths or run.unreadable):
-        raise survey.nothing_found()
-    matcher.require_all_used("path", sorted(paths))
-    return survey.results
-
-
-def _steps(candidates: list[_Candidate], run: _Measurements) -> dict[str, int]:
-    """The step of each checkpoint in a series. Series numbered by name are preferred."""
-    by_series: dict[Hashable, list[_Candidate]] = {}
-    for each in sorted(candidates, key=lambda each: (each.position.modified or 0, each.path)):
-        by_series.setdefault(each.position.series, []).append(each)
-    series = [members for members in by_series.values() if len(members) > 1]
-    series = [members for members in series if members[0].position.step is not None] or series
-    if len(runs := sorted({members[0].position.run or "." for members in series})) > 1:
-        raise UsageError(f"it holds several runs: {listing(runs)}", "Name the folder of one")
-    if not series:
-        found = f"only {listing(each.path for each in candidates)}" if candidates else "none"
-        damage = "".join(f"; {path!r}: {cause}" for path, cause in [*run.unreadable.items()][:1])
+def _series(run: Run, found: _Measurements) -> list[list[Step]]:
+    """The lines of steps to follow, each oldest first. One may also be best.pt and last.pt."""
+    if run.top is None:
         raise UsageError(
-            f"it has no two checkpoints with the weights of one model, but {found}{damage}",
+            "it is one checkpoint, and not a run",
+            "Name the folder or archive that it is in, or use `tensorkeep inspect --stats`",
+        )
+    for step in run.steps:
+        if step.is_abandoned:
+            found.notes.append(f"{step.path} is left out, as a rollback abandoned it")
+        elif step.status == "unfinished" and step.is_folder:
+            found.notes.append(f"{step.path} is left out, as {step.cause}")
+        elif not step.is_finished:
+            found.unreadable[step.path] = step.cause
+    steps = [step for step in run.steps if step.is_finished and not step.is_abandoned]
+    series: dict[object, list[Step]] = defaultdict(list)
+    for step in steps:
+        series[id(step.series)].append(step)
+    if len(series) == len(steps):
+        series.clear()
+        for step in steps:
+            if step.number is not None:
+                series[step.parent, step.shapes].append(step)
+    lines = [line for line in series.values() if any(any(b.evidence(a)) for a, b in pairwise(line))]
+    if len(runs := sorted({line[0].parent or "." for line in lines})) > 1:
+        raise UsageError(f"it holds several runs: {listing(runs)}", "Name the folder of one")
+    if not lines:
+        some = f"only {listing(step.path or '.' for step in steps)}" if steps else "none"
+        damage = "".join(f"; {path!r}: {cause}" for path, cause in [*found.unreadable.items()][:1])
+        raise UsageError(
+            f"it has no two checkpoints of one model whose order is known, but {some}{damage}",
             "For one checkpoint, use `tensorkeep inspect --stats`",
         )
-    steps: dict[str, int] = {}
-    for members in series:
-        by_step = dict(zip(_numbers(members, run), members, strict=True))
-        steps.update((each.path, step) for step, each in by_step.items())
-    if others := [each.path for each in candidates if each.path not in steps]:
-        run.notes.append(f"left out, as they have no step of their own here: {listing(others, 4)}")
-    return steps
+    owned, followed = (
+        {path for step in run.steps for path in step.paths_from_top},
+        {s for line in lines for s in line},
+    )
+    files = likely_checkpoints(each.name for each in run.top.entries() if each.kind == "file")
+    others = [
+        *(step.path for step in steps if step not in followed),
+        *(name for name in files if name not in owned),
+    ]
+    if others:
+        found.notes.append(
+            f"left out, as they have no step of their own here: {listing(others, 4)}"
+        )
+    return lines
 
 
-def _numbers(members: list[_Candidate], run: _Measurements) -> list[int]:
-    named = [each.position.step for each in members if each.position.step is not None]
-    saved = [each.saved_step for each in members if each.saved_step is not None]
-    if len(named) == len(members) or len(set(saved)) == len(members):
-        return named or saved
-    run.notes.append("the files name no steps, so they are numbered in the order of their times")
-    return list(range(1, len(members) + 1))
+def _numbers(line: list[Step], found: _Measurements) -> list[int]:
+    for numbers in ([step.number for step in line], [step.optimizer_step for step in line]):
+        known = [number for number in numbers if number is not None]
+        if len(known) == len(line) and all(a < b for a, b in pairwise(known)):
+            return known
+    found.notes.append("no number grows from each step to the next, so they are counted from 1")
+    return list(range(1, len(line) + 1))
 
 
-def _saved_step(document: Document) -> int | None:
-    fields = document.tree if isinstance(document.tree, dict) else {}
-    return next((fields[key] for key in _STEP_KEYS if type(fields.get(key)) is int), None)
+def _step_weights(
+    step: Step, matcher: Matcher, files: ExitStack, found: _Measurements
+) -> tuple[dict[str, AnyTensor], list[str]]:
+    """By layer, and the checkpoints that they are from. Those stay open as long as `files`."""
+    by_file: dict[str, dict[str, AnyTensor]] = {}
+    for each in step.checkpoints(step.paths):
+        if each.error:
+            raise each.error
+        if each.document and (weights := _weights(each.document)):
+            files.enter_context(each.document)
+            each.document = None  # so that the search leaves it open
+            by_file[each.path] = weights
+            found.paths.update(weights)
+    layers, paths = dict[str, AnyTensor](), []
+    for file, weights in sorted(by_file.items()):
+        name = re.sub(rf"(?<!\d)0*{step.name.number}(?!\d)", "*", file)
+        prefix = f"{name}: " * (len(by_file) > 1)
+        if chosen := {prefix + at: t for at, t in weights.items() if not matcher or matcher(at)}:
+            layers |= chosen
+            paths.append(
+                posixpath.join(step.path, file).rstrip("/") if step.is_folder else step.path
+            )
+    return layers, paths
 
 
-def _weights(document: Document, matcher: Matcher) -> dict[str, AnyTensor]:
+def _changes(
+    before: Mapping[str, tuple[AnyTensor, Statistics]],
+    now: Mapping[str, tuple[AnyTensor, Statistics]],
+) -> dict[str, float]:
+    """Of the dense layers that kept their shape. They are streamed in pieces."""
+    changes: dict[str, float] = {}
+
+    def compare(layer: str, old: Tensor, new: Tensor) -> None:
+        (pair, repeats), norm = unrepeated(old, new), 0.0
+        Workload({old.storage, new.storage}).spend(pair)
+        with np.errstate(all="ignore"):
+            for tiles in in_reading_order(*pair):
+                for a, b in zip(*map(pieces, tiles), strict=True):
+                    gaps = np.abs(np.subtract(b, a, dtype=np.result_type(a, b, np.float64)))
+                    norm = math.hypot(norm, finite_norm(gaps))
+        was, stands = before[layer][1], now[layer][1]
+        is_finite = not (was.nans or stands.nans) and was.infs == stands.infs
+        share = norm * math.sqrt(repeats) / (was.norm or stands.norm or 1)
+        changes[layer] = share if is_finite else math.nan
+
+    pairs = ((layer, before[layer][0], new) for layer, (new, _) in now.items() if layer in before)
+    jobs = [
+        partial(compare, layer, old, new)
+        for layer, old, new in pairs
+        if type(old) is Tensor and type(new) is Tensor and old.shape == new.shape
+    ]
+    run_all(jobs, min(cores(), _MOST_WORKERS))
+    return changes
+
+
+def _weights(document: Document) -> dict[str, AnyTensor]:
     """The floating-point parameters and buffers. A scalar among them is usually a metric."""
     return {
         visit.path: visit.value
@@ -278,7 +361,6 @@ def _weights(document: Document, matcher: Matcher) -> dict[str, AnyTensor]:
         and visit.value.dtype.kind in ("float", "complex", "quantized")
         and (visit.value.shape or visit.value.parameter or "." in visit.path)
         and not any(view.is_meta for view in visit.value.views())
-        and (not matcher or matcher(visit.path))
     }
 
 
@@ -332,34 +414,20 @@ def _of_layer(name: str, steps: dict[int, Statistics], usual: float) -> Iterator
         smallest = min(smallest, before, key=lambda pair: pair[1].rms)
 
 
-def _page(
-    title: str,
-    remarks_html: str,
+def _plot(
     steps: Sequence[int],
-    norms: Mapping[str, Norms],
-    wrong: Sequence[Divergence],
+    values: Mapping[str, Norms],
+    kinds: Mapping[str, str],
+    first: Divergence | None,
 ) -> str:
-    """Fills in `history.html`, which has no script."""
-    causes = {each.layer: f"Step {each.step}: {each.cause}" for each in wrong}
-    names = list(dict.fromkeys([*causes, *norms]))[:_MOST_LAYERS]
-    kinds = dict.fromkeys(causes, "wrong") | {each.layer: "first" for each in wrong[:1]}
-    axes = _Axes(_PLOT, steps, [norm for name in names for norm in norms[name]])
+    axes = _Axes(_PLOT, steps, [value for name in kinds for value in values[name]])
     # What is drawn last lies on top.
-    curves = [axes.curve(name, norms[name], kinds.get(name, "")) for name in reversed(names)]
-    marker = axes.marker(wrong[0].step) if wrong else ""
-    rows = [_row(name, steps, norms[name], kinds.get(name, ""), causes) for name in names]
-    more = len(norms) - len(names)
-    return Template(Path(__file__).with_suffix(".html").read_text("utf-8")).substitute(
-        title=_text(title),
-        remarks=remarks_html,
-        plot="".join([*axes.grid(), marker, *curves]),
-        rows="\n".join(rows),
-        more=f"{more:,} more layers are left out. Name some with a pattern." if more else "",
-    )
+    curves = [axes.curve(name, values[name], kind) for name, kind in reversed([*kinds.items()])]
+    return "".join([*axes.grid(), axes.marker(first.step) if first else "", *curves])
 
 
 class _Axes:
-    """Steps to the right, and the logarithm of the norm upwards. NaN lies along the top."""
+    """Steps to the right, and logarithms upwards. NaN lies along the top, and zero below."""
 
     def __init__(self, box: tuple[int, int, int, int], steps: Sequence[int], norms: Norms) -> None:
         self._left, self._top, self._right, self._bottom = box
@@ -373,7 +441,8 @@ class _Axes:
         crosses = "".join(
             f"M{x - 3:.1f} {self._top - 3}l6 6m0 -6l-6 6" for x, n in known if not math.isfinite(n)
         )
-        shapes = f'<polyline points="{line}"/><path d="{crosses}"/>'
+        # A line needs two points, and its round ends make a dot of one.
+        shapes = f'<polyline points="{line} {line.rpartition(" ")[2]}"/><path d="{crosses}"/>'
         return f'<g class="layer {kind}"><title>{_text(name)}</title>{shapes}</g>'
 
     def grid(self) -> Iterator[str]:
@@ -402,20 +471,6 @@ class _Axes:
     def _y(self, norm: float) -> float:
         share = (math.log10(norm) - self._low) / (self._high - self._low) if norm else 0
         return round(self._bottom - share * (self._bottom - self._top), 1)
-
-
-def _row(
-    name: str, steps: Sequence[int], norms: Norms, kind: str, causes: Mapping[str, str]
-) -> str:
-    curve = _Axes(_SPARKLINE, steps, norms).curve(name, norms, kind)
-    cells = [
-        _text(name),
-        f'<svg viewBox="0 0 240 26">{curve}</svg>',
-        number_text(norms[0]),
-        number_text(norms[-1]),
-        _text(causes.get(name, "")),
-    ]
-    return f'<tr class="{kind}">{"".join(f"<td>{cell}</td>" for cell in cells)}</tr>'
 
 
 def _text(text: str) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -99,12 +98,12 @@ def prune(
 def carry_out(plan: retention.Plan, *, dry_run: bool = False) -> dict[Step, PrunedStep]:
     """What became of each step. A failure is reported, and the rest go on."""
     outcomes = {step: _outcome(step, "keep", 0, reason) for step, reason in plan.reasons.items()}
-    for step in () if dry_run else plan.relied_on:
-        _sync(step)
+    if not dry_run:
+        plan.sync()
     for step in (*plan.going, *plan.losing_optimizer):
         try:
-            if not dry_run and not all(each.is_unchanged() for each in plan.relied_on):
-                raise UsageError("the step that was to take its place has changed meanwhile")
+            if not dry_run:
+                plan.require_current()
             free = _delete if step in plan.going else _drop_optimizer
             outcomes[step] = free(step, dry_run)
         except UsageError as error:
@@ -116,15 +115,6 @@ def carry_out(plan: retention.Plan, *, dry_run: bool = False) -> dict[Step, Prun
 
 def _outcome(step: Step, action: Action, freed: int, reason: str = "") -> PrunedStep:
     return PrunedStep(places.name_of(step.place), step.number, action, freed, reason)
-
-
-def _sync(step: Step) -> None:
-    """Its trainer may not have, and a power cut must not find the old steps gone and this empty."""
-    if not places.is_remote(step.place):
-        files = list(map(step.place_of, step.paths))
-        for path in (*files, *{places.parent(each) for each in (step.place, *files)}):
-            with suppress(FileNotFoundError):  # which `is_unchanged` will tell
-                system.sync_folder(path)  # it serves for a file too
 
 
 def _delete(step: Step, dry_run: bool) -> PrunedStep:

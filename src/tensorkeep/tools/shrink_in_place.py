@@ -5,9 +5,11 @@ from __future__ import annotations
 import inspect
 import os
 import pathlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 from tensorkeep.core.progress import Meter, Progress, reporting
@@ -21,7 +23,7 @@ from tensorkeep.core.report import (
     size_text,
     table,
 )
-from tensorkeep.errors import TensorkeepError, UsageError, about
+from tensorkeep.errors import TensorkeepError, UsageError, about, listing
 from tensorkeep.files import places, system
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Path, StorageOptions, resolve
@@ -29,16 +31,11 @@ from tensorkeep.formats.document import ReadOptions
 from tensorkeep.interop.archives.folder import MemberSource
 from tensorkeep.interop.archives.paths import open_place
 from tensorkeep.interop.search import Found
-from tensorkeep.tools.folders import (
-    Position,
-    each_checkpoint,
-    failure_text,
-    has_optimizer,
-    in_natural_order,
-    position_of,
-    superseded,
-    why_not_in_place,
-)
+from tensorkeep.runs import manifest, retention
+from tensorkeep.runs.names import in_natural_order
+from tensorkeep.runs.run import run_in
+from tensorkeep.runs.step import Step
+from tensorkeep.tools.folders import each_checkpoint, failure_text, why_not_in_place
 from tensorkeep.tools.shrink import ShrinkReport, shrink
 from tensorkeep.tools.transforms.dtypes import Rules
 
@@ -73,10 +70,8 @@ class ShrinkInPlaceReport(Report):
             for r in self.files
         ]
         yield from table(rows, ">>><<")
-        skipped = [(each.file, each.reason) for each in self.skipped]
-        yield from section(
-            f"Left {count_text(len(skipped), 'checkpoint')} unchanged", skipped, "<<", 20
-        )
+        title = f"Left {count_text(len(self.skipped), 'checkpoint')} unchanged"
+        yield from section(title, list(self._by_reason()), "><<", 20)
         failed = [(each.file, each.reason) for each in self.failed]
         title = f"Failed on {count_text(len(failed), 'checkpoint')}"
         yield from section(title, failed, "<<", style="bad")
@@ -85,6 +80,12 @@ class ShrinkInPlaceReport(Report):
             yield DRY_RUN
         elif self.files:
             yield "Each was read back and compared with its source"
+
+    def _by_reason(self) -> Iterator[tuple[str, str, str]]:
+        """Files with nothing to remove are only counted."""
+        for reason, count in Counter(each.reason for each in self.skipped).most_common():
+            files = (each.file for each in self.skipped if each.reason == reason)
+            yield f"{count:,}", reason, "" if reason == _NO_GAIN else listing(files, 2)
 
 
 def shrink_in_place(
@@ -102,7 +103,8 @@ def shrink_in_place(
     A file that would not get smaller is not written. A failure is reported, and the rest go on.
 
     Args:
-        keep_newest: In a folder, change only checkpoints that have a newer one in their run.
+        keep_newest: Change only the older steps of each run. The newest, the best and the last
+            that can be resumed stay as they are, and that one is read in full first.
         force: Needed for any option that loses data.
         options: Those of `shrink`, such as `drop_optimizer` and `dtype`.
     """
@@ -114,9 +116,9 @@ def shrink_in_place(
             "See what would go with --dry-run. With --force it is gone for good",
         )
     job = _Job(options, keep_newest, dry_run)
-    for path in [paths] if isinstance(paths, str | bytes | os.PathLike) else paths:
-        job.add(resolve(path, storage_options))
-    with reporting(progress):
+    with reporting(progress), ExitStack() as folders:
+        for path in [paths] if isinstance(paths, str | bytes | os.PathLike) else paths:
+            job.add(resolve(path, storage_options), folders)
         return job.run()
 
 
@@ -126,17 +128,20 @@ class _Job:
     keep_newest: bool
     dry_run: bool
     sizes: dict[str, int] = field(default_factory=dict)  # of the files to try, by their places
+    plans: dict[str, retention.Plan] = field(default_factory=dict)  # by which they may change
     skipped: list[Unchanged] = field(default_factory=list)
     failed: list[Unchanged] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def add(self, place: Path) -> None:
+    def add(self, place: Path, folders: ExitStack) -> None:
         """All is listed before anything is written, so that a wrong path changes nothing."""
         if (path := places.path_of(place)) is None:
             raise UsageError("a file object cannot be replaced safely", "Give a path")
-        with about(places.name_of(path)), closing(open_place(path)) as opened:
+        with about(places.name_of(path)), ExitStack() as stack:
+            opened = stack.enter_context(closing(open_place(path)))
             if isinstance(opened, Folder):
-                self._add_folder(path, opened, ReadOptions())
+                folders.push(stack.pop_all())
+                self._add_folder(path, opened)
             elif isinstance(opened, MemberSource):
                 self.skipped.append(Unchanged(opened.name, "it is in an archive"))
             elif self.keep_newest:
@@ -144,30 +149,26 @@ class _Job:
             else:
                 self.sizes[_normal(path)] = opened.size
 
-    def _add_folder(self, path: str, folder: Folder, options: ReadOptions) -> None:
-        positions: dict[str, Position] = {}
-
-        def candidate(found: Found) -> tuple[str, str, int] | None:
-            assert found.document
-            # The newest that training can resume from is the one to keep.
-            needs_optimizer = self.options.get("drop_optimizer")
-            if self.keep_newest and (not needs_optimizer or has_optimizer(found.document)):
-                positions[found.path] = position_of(found)
+    def _add_folder(self, path: str, folder: Folder) -> None:
+        def candidate(found: Found) -> Found | None:
             if reason := why_not_in_place(found):
                 self.skipped.append(Unchanged(found.name, reason))
-                return None
-            return found.path, found.name, found.nbytes
+            return None if reason else found
 
-        survey = each_checkpoint(folder, options, candidate)
+        survey = each_checkpoint(folder, ReadOptions(), candidate)
         self.failed += [Unchanged(each.name, failure_text(each.error)) for each in survey.failures]
-        older = superseded(positions.items())
-        for below, name, size in survey.results:
-            if not self.keep_newest or below in older:
-                self.sizes[_normal(_descend(path, below))] = size
-            else:
-                reason = "it is the newest of its kind" if below in positions else _NO_GAIN
-                self.skipped.append(Unchanged(name, reason))
         self.notes += survey.notes()
+        steps = run_in(folder, path, nested=True).steps if self.keep_newest else []
+        plan = retention.plan(steps, retention.Policy(keep_last=1))
+        step_of = {file: step for step in steps for file in step.paths_from_top}
+        for found in survey.results:
+            if self.keep_newest and (reason := _why_spared(step_of.get(found.path), plan)):
+                self.skipped.append(Unchanged(found.name, reason))
+            else:
+                place = _normal(reduce(places.child, found.path.split("/"), path))
+                self.sizes[place], self.plans[place] = found.nbytes, plan
+        if not self.dry_run:
+            plan.sync()
 
     def run(self) -> ShrinkInPlaceReport:
         meter, reports = Meter(sum(self.sizes.values()), "shrinking"), []
@@ -197,18 +198,21 @@ class _Job:
             raise UsageError(_NO_GAIN)
         if self.dry_run:
             return planned
+        if plan := self.plans.get(path):
+            plan.require_current()
         before = None if places.is_remote(path) else os.stat(path)
-        report = shrink(path, path, force=True, progress=progress, **self.options)
+        with manifest.changing([path]):
+            report = shrink(path, path, force=True, progress=progress, **self.options)
         if before:  # scripts resume from the file that was written last
             with suppress(OSError):
                 system.change_time(os.path.realpath(path), before.st_mtime_ns)
         return report
 
 
-def _descend(folder: str, path: str) -> str:
-    for step in path.split("/"):
-        folder = places.child(folder, step)
-    return folder
+def _why_spared(step: Step | None, plan: retention.Plan) -> str | None:
+    if step is None:
+        return "it belongs to no step of a run"
+    return plan.reasons.get(step) if step.is_finished else f"its step is {step.status}"
 
 
 def _normal(path: str) -> str:

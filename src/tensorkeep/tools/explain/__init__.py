@@ -47,6 +47,6 @@ def _explain_stored(place: Place, options: ReadOptions) -> ExplainReport:
     opened = open_place(place)
     with opened if isinstance(opened, Folder) else open_content(opened, options) as content:
         if isinstance(content, Folder):
-            return explain_folder(content, options)
+            return explain_folder(content, place, options)
         with collector_paused():
             return explain_document(content, set())

@@ -24,13 +24,17 @@ NOTHING = "Nothing."
 # Every flag that a fix may have is here, so a new one cannot pass for harmless.
 _LOSSES = {
     "--drop-optimizer": "The ability to resume training exactly.",
-    "--keep-newest": "The newest checkpoint of each run keeps that ability.",
+    "--keep-optimizer": "The ability to resume training from older steps. The newest step that can "
+    "be resumed keeps it, and so does the best.",
+    "--keep-last": "The older steps, with their weights. The newest, the best and the last that "
+    "can be resumed stay.",
     "--drop-scratch": "The last batch's activations and gradients. The next batch makes new ones.",
     "--dedupe": "No values, but the copies become tied: once loaded, a change to one changes both.",
     "--dtype": "All but 2 to 3 significant digits of each weight.",
     "--remove": "No bytes, but every file in the folder, checkpoint or not, moves into the "
-    "archive. Other programs can read them only after `tensorkeep extract`.",
-    "--force": "The files are replaced, so this cannot be undone.",
+    "archive. Other programs can read them, and a trainer resume, only after `tensorkeep extract`. "
+    "Beside a running job, add --keep-last 2.",
+    "--force": "This cannot be undone.",
     "--in-place": "",
     "--add": "",
 }
@@ -46,7 +50,7 @@ def command_fix(*commands: Sequence[str], also_loses: Sequence[str] = ()) -> Fix
     """Commands of ours, each as the words after `tensorkeep`, to be run one after another."""
     lines = (" ".join(["tensorkeep", *map(_quoted, words)]) for words in commands)
     losses = [*also_loses, *(loss for words in commands for loss in _losses(words))]
-    return Fix(" && ".join(lines), " ".join(filter(None, losses)) or NOTHING)
+    return Fix(" && ".join(lines), " ".join(filter(None, dict.fromkeys(losses))) or NOTHING)
 
 
 def _losses(words: Sequence[str]) -> Iterator[str]:
@@ -71,9 +75,9 @@ class _Converted(NamedTuple):
 class FileFixes:
     """The fixes of a stored checkpoint. Each writes a new file, and leaves the old one."""
 
-    def __init__(self, document: Document, held: Held, taken: set[str]) -> None:
+    def __init__(self, document: Document, held: Held, taken: set[str], home: str) -> None:
         """`taken` has the names that other fixes of the same report write."""
-        self._document, self._held, self._taken = document, held, taken
+        self._document, self._held, self._taken, self._home = document, held, taken, home
         self._source = as_argument(name := document.name)
         # Beside a local file, and in the current folder for a URL or a member of an archive.
         beside = named_path(name) if os.path.exists(name) else places.base_name(name)
@@ -87,6 +91,16 @@ class FileFixes:
             return self.convert(*flags, drop=drop)
         if self._document.has_unused_optimizer and "--drop-optimizer" not in flags:
             flags += ("--drop-optimizer",)  # without which `shrink` refuses it
+        if self._home and format.same_loader:  # so that its config and tokenizer go with it
+            stem = (
+                named_path(self._home)
+                if os.path.exists(self._home)
+                else places.base_name(self._home)
+            )
+            small = f"{self._new_name('.small', stem)}/"
+            return command_fix(
+                ["shrink", as_argument(self._home), small, *flags, *_drop_words(drop)]
+            )
         is_usual = self._suffix in format.suffixes and self._suffix != ".tar"
         small = self._new_name(".small" + (self._suffix if is_usual else format.suffixes[0]))
         return command_fix(["shrink", self._source, small, *flags, *_drop_words(drop)])
@@ -132,9 +146,9 @@ class FileFixes:
             losses.append(f"The form of {listing(self._held.paths, 3)}, which is no longer bytes.")
         return _Converted(tree, had_modules, losses)
 
-    def _new_name(self, ending: str) -> str:
+    def _new_name(self, ending: str, stem: str = "") -> str:
         if ending not in self._new_names:
-            self._new_names[ending] = free_name(self._stem, ending, self._taken)
+            self._new_names[ending] = free_name(stem or self._stem, ending, self._taken)
         return self._new_names[ending]
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -12,9 +13,13 @@ from tensorkeep.core.report import Line, count_text, size_text, table
 from tensorkeep.errors import listing
 from tensorkeep.files import places
 from tensorkeep.files.folders import Folder
+from tensorkeep.files.places import Place
 from tensorkeep.formats import shards
 from tensorkeep.formats.document import ReadOptions
+from tensorkeep.interop.archives.folder import ArchiveFolder
 from tensorkeep.interop.search import Found
+from tensorkeep.runs import retention
+from tensorkeep.runs.step import Step
 from tensorkeep.tools.explain.accounting import CATEGORIES
 from tensorkeep.tools.explain.findings import WASTES, Finding
 from tensorkeep.tools.explain.fixes import (
@@ -28,22 +33,23 @@ from tensorkeep.tools.explain.fixes import (
 from tensorkeep.tools.explain.report import Advice, ExplainReport, explain_document
 from tensorkeep.tools.folders import (
     OtherFile,
-    Position,
     each_checkpoint,
     failure_text,
-    position_of,
-    superseded,
+    steps_below,
     why_not_in_place,
 )
+from tensorkeep.tools.prune import carry_out
 
 _MOST_ROWS = 12
 _WORTH_ARCHIVING = 1 << 20
 # The findings that one `shrink --in-place` fixes, with the flags that it needs besides their own.
-_IN_PLACE = {"unreached": (), "optimizer": ("--keep-newest", "--force"), "scratch": ("--force",)}
+_IN_PLACE = {"unreached": (), "scratch": ("--force",)}
 _TITLES = {kind: WASTES[kind].title for kind in _IN_PLACE} | {
-    "optimizer": "{} of optimizer state in all but the newest checkpoints",
+    "optimizer": "{} of optimizer state in older steps",
+    "steps": "{} in older steps",
     "archive": "{} saved by an archive",
 }
+_OF_SEVERAL_PARTS = ("model_index.json", "modules.json")  # diffusers and sentence-transformers
 _SUSPECT = ("all_meta", "some_meta", "all_empty")  # many a sound file of a run has no tensors
 
 
@@ -54,6 +60,17 @@ class RunSize:
     bytes: int
     categories: dict[str, int]
     files: list[str]
+    steps: int
+    models: int
+    """Those that are no steps, such as a final export."""
+
+
+class _Unit(NamedTuple):
+    """What people count: a step or a model, of however many files."""
+
+    kind: str  # empty for a file without weights, such as training_args.bin
+    path: str
+    run: str
 
 
 @dataclass(frozen=True)
@@ -72,13 +89,21 @@ class FolderExplainReport(ExplainReport):
     reclaimable: list[Reclaimable]  # largest first
     unreadable: list[Unreadable]
     not_looked_at: list[OtherFile]
+    archive_bytes: int | None
+    """The size of the archive itself, if that was named."""
+    _units: dict[_Unit, dict[str, int]]  # with their categories
 
     def _title(self) -> str:
+        name, size = self.file, size_text(self.file_bytes)
+        if self.archive_bytes is not None:
+            size = f"{size_text(self.archive_bytes)}, an archive of {size}"
+        elif len(self.files) == 1:
+            name = self.files[0].file
         if len(self.files) == 1:
-            return f"{self.files[0].file}: {size_text(self.file_bytes)} ({self.format})"
-        runs = f" of {len(self.runs):,} runs" if len(self.runs) > 1 else ""
-        count = count_text(len(self.files), "checkpoint")
-        return f"{self.file}: {size_text(self.file_bytes)} in {count}{runs}"
+            return f"{name}: {size} ({self.format})"
+        count = sum(run.steps > 0 for run in self.runs)
+        runs = f", of {count:,} runs" if count > 1 else ""
+        return f"{name}: {size} in {_counted(self._units)}{runs}"
 
     def _advice(self) -> list[Advice]:
         faults = [
@@ -101,35 +126,57 @@ class FolderExplainReport(ExplainReport):
 
     def _breakdown(self) -> Iterator[str | Line]:
         if len(self.runs) > 1:
-            rows = [
-                _row(run.path or ".", run.categories, count_text(len(run.files), "checkpoint"))
-                for run in self.runs
-            ]
-            yield from ("", Line("Runs", "heading"), *table(rows, "<>><", _MOST_ROWS))
-        elif len(self.files) > 1:
-            largest = sorted(self.files, key=lambda report: -report.file_bytes)
-            rows = [_row(each.file, each.categories, each.format) for each in largest]
-            yield from ("", Line("Checkpoints", "heading"), *table(rows, "<><<", _MOST_ROWS))
+            heading, rows = (
+                "Folders",
+                [
+                    _row(
+                        run.path,
+                        run.categories,
+                        _counted(u for u in self._units if u.run == run.path),
+                    )
+                    for run in self.runs
+                ],
+            )
+        elif sum(bool(unit.kind) for unit in self._units) > 1:
+            largest = sorted(self._units.items(), key=lambda pair: -sum(pair[1].values()))
+            heading, rows = (
+                "Largest",
+                [_row(u.path, sizes, u.kind) for u, sizes in largest if u.kind],
+            )
+        else:
+            files = sorted(self.files, key=lambda report: -report.file_bytes)
+            heading, rows = (
+                "Files",
+                [_row(each.file, each.categories, each.format) for each in files],
+            )
+        if len(rows) > 1:
+            yield from ("", Line(heading, "heading"), *table(rows, "<><<", _MOST_ROWS))
 
 
-def explain_folder(folder: Folder, options: ReadOptions) -> FolderExplainReport:
-    model, taken = shards.model_among(folder.names()), set[str]()
+def explain_folder(folder: Folder, place: Place, options: ReadOptions) -> FolderExplainReport:
+    names, taken, doubts = folder.names(), set[str](), list[str]()
+    model, steps = shards.model_among(names), steps_below(folder, place, doubts)
+    has_config = any(name.endswith(shards.CONFIG) for name in names)
+    home = folder.name if has_config and all(step.path for step in steps) else ""
 
     def explain_one(found: Found) -> _Explained:
         assert found.document
         # Looking for equal tensors reads some, so it is done only for the folder's own model.
         is_model = found.path in ("", model)
         with collector_paused():
-            report = explain_document(found.document, taken, copies=is_model)
-        facts = found.nbytes, position_of(found), found.is_member, not why_not_in_place(found)
-        return _Explained(found.path, replace(report, file=found.name), *facts, found.is_folder)
+            report = explain_document(found.document, taken, copies=is_model, home=home * is_model)
+        return _Explained(found, replace(report, file=found.name), not why_not_in_place(found))
 
     survey = each_checkpoint(folder, options, explain_one)
     explained, failures = survey.results, survey.failures
     if not explained:
         raise failures[0].error if failures else survey.nothing_found()
     reports = [each.report for each in explained]
-    items = _reclaimable(folder, explained)
+    units = _units(folder, explained, steps, survey.passed_over)
+    on_disk = [each for each in explained if not each.found.is_member]
+    items = [*_shrinks(folder.name, on_disk), *_archived(folder, on_disk)]
+    items += _prunes(folder.name, steps, on_disk) if on_disk else ()
+    items.sort(key=lambda item: -item.bytes)
     findings = [finding for report in reports for finding in report.findings]
     notes = reports[0].notes if len(reports) == 1 else list(_notes(explained, items))
     return FolderExplainReport(
@@ -138,47 +185,84 @@ def explain_folder(folder: Folder, options: ReadOptions) -> FolderExplainReport:
         file_bytes=sum(report.file_bytes for report in reports),
         categories=_summed(reports),
         findings=sorted(findings, key=lambda finding: -finding.bytes),
-        notes=[*notes, *(f"{note}." for note in survey.notes())],
+        notes=[*notes, *(f"{note}." for note in (*doubts, *survey.notes()))],
         _tiles=[
-            tile._replace(file=each.path) if len(reports) > 1 else tile
+            tile._replace(file=each.found.path) if len(reports) > 1 else tile
             for each in explained
             for tile in each.report._tiles
         ],
         files=reports,
-        runs=_runs(explained),
+        runs=_runs(units),
         reclaimable=items,
         unreadable=[Unreadable(f.name, f.nbytes, failure_text(f.error)) for f in failures],
         not_looked_at=survey.passed_over,
+        archive_bytes=folder.contents.source.stored_size
+        if isinstance(folder, ArchiveFolder) and folder.is_top
+        else None,
+        _units={unit: _summed(members) for unit, members in units.items()},
     )
 
 
 def _notes(explained: list[_Explained], items: list[Reclaimable]) -> Iterator[str]:
     if len(items) > 1:
         yield "These savings may overlap, so they do not add up."
-    if any(each.is_member for each in explained):
+    if any(each.found.is_member for each in explained):
         yield "No fix is offered for checkpoints in an archive, which may take less room than this."
     told = {item.kind for item in items} | {"optimizer"}
     rest: Counter[str] = Counter()
     for each in explained:
         for finding in each.report.findings:
             if finding.kind in WASTES and finding.kind not in told:
-                rest[each.path] += finding.bytes
+                rest[each.found.path] += finding.bytes
     if rest:
         names = listing((path for path, _ in rest.most_common()), 3)
         yield f"{size_text(rest.total())} more may be spared in {names}. Explain each to see how."
     yield "Equal tensors within one file show when you explain that file."
 
 
-def _runs(explained: list[_Explained]) -> list[RunSize]:
-    by_run: dict[str, list[ExplainReport]] = {}
-    for each in explained:
-        by_run.setdefault(each.position.run, []).append(each.report)
-    runs = [
-        RunSize(
-            path, sum(r.file_bytes for r in reports), _summed(reports), [r.file for r in reports]
-        )
-        for path, reports in by_run.items()
-    ]
+def _units(
+    top: Folder, explained: list[_Explained], steps: list[Step], others: list[OtherFile]
+) -> dict[_Unit, list[ExplainReport]]:
+    # A file of weights alone that records no position is a model, whatever lies beside it.
+    steps = [s for s in steps if s.is_folder or s.has_optimizer or s.number is not None]
+    own = {step: _Unit("step", step.path, step.parent) for step in steps}
+    of_steps = {path: own[step] for step in steps for path in step.paths_from_top}
+    runs, paths = {step.parent for step in steps}, (posixpath.split(each.path) for each in others)
+    wholes = {folder for folder, name in paths if name in _OF_SEVERAL_PARTS}
+
+    def other(found: Found, has_weights: bool) -> _Unit:
+        parts = found.path.split("/")
+        above = ["/".join(parts[:count]) for count in reversed(range(len(parts)))]
+        is_usual = shards.is_model_folder([shards.indexed_name(parts[-1])])
+        path = next(filter(wholes.__contains__, above), above[0] if is_usual else found.path)
+        run = next(filter(runs.__contains__, above), min(path, above[0], key=len))
+        kind = "archived checkpoint" if found.is_member and not top.archive else "model"
+        return _Unit(kind * has_weights, path, run)
+
+    units: dict[_Unit, list[ExplainReport]] = {unit: [] for unit in own.values()}
+    for found, report, _ in explained:
+        has_weights = any(report.categories[key] for key in ("weights", "duplicates"))
+        unit = of_steps.get(found.files[0].name) or other(found, has_weights)
+        units.setdefault(unit, []).append(report)
+    return units
+
+
+def _counted(units: Iterable[_Unit]) -> str:
+    counts = Counter(unit.kind for unit in units)
+    known = [count_text(count, kind) for kind, count in counts.items() if kind]
+    return " and ".join(known) or count_text(counts[""], "checkpoint")
+
+
+def _runs(units: dict[_Unit, list[ExplainReport]]) -> list[RunSize]:
+    by_run: dict[str, list[_Unit]] = {}
+    for unit in units:
+        by_run.setdefault(unit.run, []).append(unit)
+    runs = []
+    for path, members in by_run.items():
+        reports = [report for unit in members for report in units[unit]]
+        sizes, kinds = _summed(reports), Counter(unit.kind for unit in members)
+        files = [report.file for report in reports]
+        runs.append(RunSize(path, sum(sizes.values()), sizes, files, kinds["step"], kinds["model"]))
     return sorted(runs, key=lambda run: -run.bytes)
 
 
@@ -194,19 +278,15 @@ def _row(name: str, categories: dict[str, int], detail: str) -> tuple[str, ...]:
     whole = sum(categories.values())
     largest = [(key, n) for key, n in Counter(categories).most_common(3) if n > whole // 20]
     shares = ", ".join(f"{n / whole:.0%} {CATEGORIES[key]}" for key, n in largest)
-    return name, size_text(whole), detail, shares
+    return name or ".", size_text(whole), detail, shares
 
 
 class _Explained(NamedTuple):
     """One checkpoint of a folder."""
 
-    path: str
+    found: Found
     report: ExplainReport
-    nbytes: int  # of its files
-    position: Position
-    is_member: bool  # of an archive, in which nothing can be changed
     can_shrink_in_place: bool
-    is_folder: bool
 
 
 @dataclass(frozen=True)
@@ -220,13 +300,6 @@ class Reclaimable:
     loses: str
 
 
-def _reclaimable(top: Folder, found: Sequence[_Explained]) -> list[Reclaimable]:
-    """Largest first."""
-    on_disk = [each for each in found if not each.is_member]
-    items = [*_shrinks(top.name, on_disk), *_archived(top, on_disk)]
-    return sorted(items, key=lambda item: -item.bytes)
-
-
 def _advice_on(item: Reclaimable) -> Advice:
     size = f"About {size_text(item.bytes)}" if item.estimated else size_text(item.bytes)
     files = item.files[0] if len(item.files) == 1 else count_text(len(item.files), "file")
@@ -234,12 +307,48 @@ def _advice_on(item: Reclaimable) -> Advice:
     return Advice(title, item.bytes, item.cause, item.fix, item.loses)
 
 
+def _prunes(top: str, steps: list[Step], explained: list[_Explained]) -> Iterator[Reclaimable]:
+    """By dry runs of `prune`. Whole steps are offered where their optimizer state cannot go."""
+    runs = {step.parent for step in steps}
+    # It looks no deeper than the first steps that it finds.
+    is_nested = any(f"{a}/".startswith(f"{b}/".lstrip("/")) for a in runs for b in runs - {a})
+    for kind, flag, policy, cause in (
+        (
+            "optimizer",
+            "--keep-optimizer",
+            retention.Policy(keep_optimizer=1),
+            WASTES["optimizer"].cause,
+        ),
+        (
+            "steps",
+            "--keep-last",
+            retention.Policy(keep_last=1),
+            "Their optimizer state cannot be removed by itself.",
+        ),
+    ):
+        plan = retention.plan(steps, policy, read=False)
+        outcomes = carry_out(plan, dry_run=True)
+        if freed := {step: each.freed_bytes for step, each in outcomes.items() if each.freed_bytes}:
+            paths = {path for step in freed for path in step.paths_from_top}
+            inside = (each.report for each in explained if each.found.files[0].name in paths)
+            files = [each.file for each in inside if kind == "steps" or each.categories[kind]]
+            below = sorted({step.parent for step in freed}) if is_nested else [""]
+            folders = (as_argument(places.child(top, run) if run else top) for run in below)
+            fix = command_fix(*(["prune", folder, flag, "1", "--force"] for folder in folders))
+            yield Reclaimable(kind, sum(freed.values()), False, files, cause, *fix)
+        holders = {
+            each.found.files[0].name for each in explained if each.report.categories["optimizer"]
+        }
+        if all(
+            step in freed or holders.isdisjoint(step.paths_from_top)
+            for step in plan.losing_optimizer
+        ):
+            return
+
+
 def _shrinks(folder: str, found: list[_Explained]) -> Iterator[Reclaimable]:
-    resumable = (each for each in found if each.report.categories["optimizer"])
-    older = superseded((each.path, each.position) for each in resumable)
     for kind, flags in _IN_PLACE.items():
-        wasteful = (each for each in found if _findings([each], kind))
-        concerned = [each for each in wasteful if kind != "optimizer" or each.path in older]
+        concerned = [each for each in found if _findings([each], kind)]
         waste = WASTES[kind]
         if in_place := [each for each in concerned if each.can_shrink_in_place]:
             fix = command_fix(["shrink", "--in-place", as_argument(folder), *waste.flags, *flags])
@@ -267,15 +376,15 @@ def _item(kind: str, found: list[_Explained], cause: str, fix: Fix) -> Reclaimab
 
 
 def _archived(top: Folder, found: list[_Explained]) -> Iterator[Reclaimable]:
-    sizes = [each.nbytes for each in found]
+    sizes = [each.found.nbytes for each in found]
     if len(found) < 2 or sum(sizes) < _WORTH_ARCHIVING:
         return
     from tensorkeep.archiving.estimate import FolderFile, estimate_archived
 
     candidates = [
-        FolderFile(each.path, size, each.position.modified, each.is_folder)
-        for each, size in zip(found, sizes, strict=True)
-        if size
+        FolderFile(each.path, each.nbytes, each.files[0].modified, each.is_folder)
+        for each, _, _ in found
+        if each.nbytes
     ]
     left = estimate_archived(top, candidates)
     if left > 0.95 * sum(sizes):

@@ -166,10 +166,13 @@ def explain_live(obj: object) -> ExplainReport:
     return _report(subject, _with_container(entries, subject.nbytes), used, LiveFixes(), [])
 
 
-def explain_document(document: Document, taken: set[str], *, copies: bool = True) -> ExplainReport:
+def explain_document(
+    document: Document, taken: set[str], *, copies: bool = True, home: str = ""
+) -> ExplainReport:
     """Without `copies` it does not look for equal tensors, and so reads none.
 
-    `taken` has the names of the files that the fixes of other checkpoints write.
+    `taken` has the names of the files that the fixes of other checkpoints write. `home` is
+    the folder whose model it is.
     """
     held = open_held(document)
     tree: Node = held.tree
@@ -201,7 +204,7 @@ def explain_document(document: Document, taken: set[str], *, copies: bool = True
         )
     if document.has_unused_optimizer:
         notes.append("The files that hold its optimizer state hold its weights too. Keep them all.")
-    fixes = FileFixes(document, held, taken)
+    fixes = FileFixes(document, held, taken, home)
     return _report(
         _Subject(document.name, document.format.name, size, document.format.holds_bfloat16),
         entries,

@@ -33,7 +33,8 @@ def verify(
     """Check structure, bounds, sparse indices and checksums, without torch or running any code.
 
     Damage is reported, not raised. A file that is no checkpoint at all raises `FormatError`.
-    For a folder or an archive, `report.files` has the report of each checkpoint below it.
+    For a folder or an archive, `report.files` has the report of each checkpoint below it, and
+    of each step that is unfinished or lacks what its manifest lists.
 
     Args:
         finite: Also look for NaN and infinity in tensors and numpy arrays.
@@ -64,7 +65,7 @@ def _check_for_damage(
 ) -> VerifyReport:
     new_audit = partial(Audit, finite, options)
     if isinstance(opened, Folder):
-        return verify_folder(opened, options, new_audit)
+        return verify_folder(opened, f, options, new_audit)
     again: Callable[[], Place | Source] = lambda: f  # noqa: E731
     if path_of(f) is None:  # it may have to be opened twice, and a pipe gives its bytes once
         again = partial(SliceSource, opened, 0, opened.size)
@@ -72,5 +73,7 @@ def _check_for_damage(
     audit = new_audit()
     if isinstance(content := audit.open(opened, again), Folder):
         with content:
-            return verify_folder(content, options, new_audit)
+            return verify_folder(content, f, options, new_audit)
+    if content and not content.checksummed:
+        audit.use_manifest_beside(content)
     return audit.finish(name_of(f), content)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from tensorkeep.analysis.damage import Damage, has_one_stream, is_padding
 from tensorkeep.analysis.statistics import measure
@@ -19,6 +20,7 @@ from tensorkeep.errors import (
     CorruptError,
     FormatError,
     LimitError,
+    TensorkeepError,
 )
 from tensorkeep.files import places
 from tensorkeep.files.folders import Folder
@@ -29,6 +31,9 @@ from tensorkeep.formats.held import open_held
 from tensorkeep.formats.opening import open_content
 from tensorkeep.interop.archives.folder import ArchiveFolder, MemberSource
 from tensorkeep.interop.search import Failure, Found
+from tensorkeep.runs import manifest
+from tensorkeep.runs.names import in_natural_order
+from tensorkeep.runs.step import Step
 from tensorkeep.tools.compare.items import list_contents
 from tensorkeep.tools.doubts import doubt_notes, recovery_marks
 from tensorkeep.tools.folders import (
@@ -36,15 +41,18 @@ from tensorkeep.tools.folders import (
     Survey,
     each_checkpoint,
     failure_text,
-    in_natural_order,
+    steps_below,
 )
 
-Status = Literal["verified", "readable", "non-finite", "damaged", "unreadable", "unsafe"]
+Status = Literal[
+    "verified", "readable", "non-finite", "unfinished", "damaged", "unreadable", "unsafe"
+]
 Reopen = Callable[[], Place | Source | Folder]
 _WORST_FIRST: tuple[Status, ...] = (
     "unsafe",
     "damaged",
     "unreadable",
+    "unfinished",
     "non-finite",
     "readable",
     "verified",
@@ -103,6 +111,9 @@ class VerifyReport(Report):
         elif self.status == "non-finite":
             count = count_text(len(self.problems), "tensor")
             yield Line(f"{self.file}: NaN or infinity in {count} of {self.tensors:,}", "bad")
+        elif self.status == "unfinished":
+            yield Line(f"{self.file}: unfinished: {self.problems[0].cause}", "bad")
+            return
         else:
             extent = f" ({damaged:,} of {count_text(self.tensors, 'tensor')})" if damaged else ""
             yield Line(f"{self.file}: {self.status}{extent}", "bad")
@@ -124,6 +135,7 @@ class Audit:
         self._tensors = 0
         self._checksummed = True
         self._is_recovered = False
+        self._is_vouched = False  # by a manifest, for which all of its files have been read
 
     def open(self, source: Source, again: Reopen) -> Document | Folder | None:
         """As `load` would, since salvaging overlooks some damage. Then salvage, to name tensors."""
@@ -140,6 +152,23 @@ class Audit:
             self._checksummed = False
             return None
 
+    def use_manifest(self, files: list[str], listed: manifest.Files, folder: Folder) -> bool:
+        """Read those of its files that have a checksum there. Says whether all do, and match."""
+        try:
+            manifest.check_contents({path: listed.get(path, {}) for path in files}, folder)
+        except CorruptError as error:
+            self._problems.append(Problem("structure", "", error.args[0]))
+            return False
+        data = [path for path in files if manifest.holds_tensors(path) or len(files) == 1]
+        self._is_vouched = bool(data) and all("crc32" in listed.get(path, {}) for path in data)
+        return self._is_vouched
+
+    def use_manifest_beside(self, document: Document) -> None:
+        with suppress(OSError, TensorkeepError):  # as a rule there is none
+            if folder := places.folder_of(document.sources[0]):
+                names = dict.fromkeys(places.base_name(each.name) for each in document.sources)
+                self.use_manifest(list(names), manifest.read(folder), folder)
+
     def finish(self, name: str, document: Document | None) -> VerifyReport:
         """Check what could be opened, and close it."""
         if document:
@@ -152,7 +181,7 @@ class Audit:
     def _check_members(self, document: Document) -> None:
         """An archive may have a checksum of a whole file that has none of its own."""
         members = [source for source in document.sources if isinstance(source, MemberSource)]
-        if not members or self._problems or self._refusals:
+        if not members or self._problems or self._refusals or self._is_vouched:
             return
         try:
             self._checksummed |= all([member.verify() for member in members])  # noqa: C419
@@ -169,11 +198,11 @@ class Audit:
         tensors = [(i.path, i.content.value) for i in items if i.content.kind == "tensor"]
         records = {**document.extras, **document.bookkeeping}
         self._tensors += len(tensors)
-        self._checksummed &= document.checksummed
+        self._checksummed &= document.checksummed or self._is_vouched
         self._is_recovered |= bool(recovery_marks(document))
         self._notes += doubt_notes(document)
 
-        damage = Damage([*table.by_storage(), *records.values()])
+        damage = Damage([*table.by_storage(), *records.values()], checksums_only=self._is_vouched)
         views = [view for _, tensor in tensors for view in tensor.views() if not view.is_meta]
         reached = {view.storage for view in views}
         inexact = (t for _, t in tensors if self._finite and t.dtype.kind not in ("int", "bool"))
@@ -269,24 +298,36 @@ class FolderVerifyReport(VerifyReport):
 
 
 def verify_folder(
-    folder: Folder, options: ReadOptions, new_audit: Callable[[], Audit]
+    folder: Folder, place: Place, options: ReadOptions, new_audit: Callable[[], Audit]
 ) -> FolderVerifyReport:
+    notes: list[str] = []
+    steps = steps_below(folder, place, notes)
+    listed = dict(_in_manifests(steps))
+
     def check(found: Found) -> VerifyReport | Literal[True] | None:
-        return _check_file(found, new_audit())
+        audit, files = new_audit(), [file.name for file in found.files]
+        if found.is_checkpoint:
+            audit.use_manifest(files, listed, folder)
+        elif not found.same_as and "crc32" in listed.get(found.path, {}):
+            return audit.use_manifest(files, listed, folder) or audit.report(found.name, None)
+        return _check_file(found, audit)
 
     survey = each_checkpoint(folder, options, check, every_file=True)
     reports = [each for each in survey.results if each is not True]
-    intact = len(survey.results) - len(reports)  # other files, by their archive's checksums
+    intact = len(survey.results) - len(
+        reports
+    )  # other files, by the checksums of an archive or a manifest
     reports += [_failed(each.name, each.error) for each in survey.failures]
     if isinstance(folder, ArchiveFolder) and folder.is_top:
         reports += _rest_of_archive(folder, reports, survey)
+    reports += _faulty_steps(steps, {report.file for report in reports if not report.ok})
     if not reports:
         raise survey.nothing_found()
     reports.sort(key=lambda report: in_natural_order(report.file))
     statuses = {report.status for report in reports}
-    notes = [note for report in reports for note in report.notes]
+    notes += [note for report in reports for note in report.notes]
     if intact:
-        notes.append(f"the archive's checksums also match for {count_text(intact, 'other file')}")
+        notes.append(f"checksums also match for {count_text(intact, 'other file')}")
     return FolderVerifyReport(
         file=folder.name,
         format=survey.format,
@@ -301,6 +342,31 @@ def verify_folder(
         files=reports,
         not_looked_at=survey.passed_over,
     )
+
+
+def _in_manifests(steps: list[Step]) -> Iterator[tuple[str, dict[str, Any]]]:
+    for step in steps:
+        if step.is_folder and manifest.NAME in step.paths:
+            with suppress(CorruptError, FormatError, FileNotFoundError):  # its status tells
+                for path, facts in manifest.read(step.folder).items():
+                    yield posixpath.join(step.path, path), facts
+
+
+def _faulty_steps(steps: list[Step], failed: set[str]) -> Iterator[VerifyReport]:
+    """What the reports of their files do not tell."""
+    for step in (each for each in steps if each.status != "sound"):
+        name = (
+            step.folder.name
+            if step.is_folder
+            else places.child(step.folder.name, posixpath.basename(step.path))
+        )
+        inside = tuple(places.child(step.folder.name, path) for path in step.paths)
+        is_told = step.status == "damaged" and not failed.isdisjoint(inside)
+        if name not in failed and not is_told:
+            problem = Problem("structure", "", step.cause)
+            yield VerifyReport(
+                name, None, cast(Status, step.status), False, False, 0, [problem], []
+            )
 
 
 def _check_file(found: Found, audit: Audit) -> VerifyReport | Literal[True] | None:
