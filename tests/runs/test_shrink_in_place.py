@@ -76,3 +76,16 @@ def test_a_file_that_fails_its_manifest_gets_no_new_checksum(tmp_path):
     (weights := step / "model.safetensors").write_bytes(weights.read_bytes()[:-4] + bytes(4))
     assert [each.file for each in strip(tmp_path, dtype="bfloat16").failed] == [str(weights)]
     assert told(tmp_path, verify=True)[0][1] == "damaged"
+
+
+def test_the_shards_of_an_older_step_are_cast_together(tmp_path):
+    for step in saved("trainer", tmp_path, (1, 2)):
+        (step / "model.safetensors").rename(weights := tmp_path / "weights.safetensors")
+        tk.convert(weights, f"{step}/", max_shard_size=200)
+        weights.unlink()
+        manifest.write(str(step))
+    before = sorted(tmp_path.rglob("*"))
+    assert len(strip(tmp_path, dtype="bfloat16").files) == 1
+    assert sorted(tmp_path.rglob("*")) == before
+    dtypes = [tk.load(step.path)["weight"].dtype for step in tk.steps(tmp_path)]
+    assert (dtypes, tk.verify(tmp_path).status) == ([torch.bfloat16, torch.float32], "verified")

@@ -257,8 +257,9 @@ ZERO = Format(
     "zero", "a DeepSpeed checkpoint", Files(".*zero_pp_rank_.*"), "sharded.zero",
     successor=ZIP, same_loader=False,
 )
-ZERO_RUN = Format(
-    "zero run", "a DeepSpeed run", Files(r"latest|mp_rank_00_model_states\.pt"), "sharded.zero_run"
+RUN = Format(
+    "run", "a run", Files(r"latest(_checkpointed_iteration\.txt)?|mp_rank_00_model_states\.pt"),
+    "sharded.pointers",
 )
 SAFETENSORS_PIECES = Format(
     "safetensors pieces", "the safetensors of several ranks", Files(r"shard-.*\.safetensors"),
@@ -287,7 +288,7 @@ TABLE = (
     ZIP, TORCHSCRIPT, NPZ, WRONG_ZIP, TAR,
     *ARCHIVES, GZIP, BZIP2, XZ, INDEX,
     PICKLE, T7,  # last of the files, because they have no magic number
-    *SETS, ZERO_RUN, MODEL_FOLDER,
+    *SETS, RUN, MODEL_FOLDER,
 )
 # fmt: on
 

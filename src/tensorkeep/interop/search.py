@@ -278,6 +278,8 @@ def only_checkpoint(archive: Folder, options: ReadOptions) -> Document:
     assert isinstance(archive, ArchiveFolder)
     if archive.contents.damage and not options.salvage:
         raise archive.contents.damage
+    if find_sets(catalog.RUN, archive, archive.names()):
+        return cast(Document, read_content(archive, options))
     with ExitStack() as others:
         candidates, paths = _candidates(archive, options, others)
         if not candidates:

@@ -11,7 +11,7 @@ from tensorkeep.core.progress import Meter
 from tensorkeep.core.report import count_text, size_text
 from tensorkeep.errors import FormatError, TensorkeepError, listing
 from tensorkeep.files.folders import Folder
-from tensorkeep.files.places import Place, path_of
+from tensorkeep.files.places import Place, folder_of, path_of
 from tensorkeep.formats import shards, wrong_files
 from tensorkeep.formats.document import ReadOptions
 from tensorkeep.interop.archives.folder import ArchiveFolder
@@ -129,19 +129,28 @@ def failure_text(error: Failure) -> str:
     return str(error.args[0] if isinstance(error, TensorkeepError) else error.strerror or error)
 
 
+def is_sharded_model(found: Found) -> bool:
+    """Whether it is the index that its folder stands for."""
+    name = found.path.rpartition("/")[2]
+    if not (found.document and shards.is_index_name(name) and shards.is_model_folder([name])):
+        return False
+    folder = folder_of(found.document.sources[0])
+    return folder is not None and shards.model_among(folder.names()) == name
+
+
 def why_not_in_place(found: Found) -> str | None:
     """Why a readable checkpoint cannot be replaced by a smaller file. None if it can."""
-    document, file = found.document, found.files[0]
+    document = found.document
     assert document
     if found.is_member:
         return "it is in an archive"
-    if found.is_folder or len(found.files) > 1:
+    if (found.is_folder or len(found.files) > 1) and not is_sharded_model(found):
         return "it is a set of several files"
-    if file.is_link:
+    if any(file.is_link for file in found.files):
         return "it is reached through a symlink"
     if any(step.startswith(".") or step == "blobs" for step in found.path.split("/")[:-1]):
         return "it is in a hidden folder or a cache, whose owner may know it by its hash"
-    if (path := document.sources[0].path) and os.stat(path).st_nlink > 1:
+    if any(source.path and os.stat(source.path).st_nlink > 1 for source in document.sources):
         return "it has other hard links, so a new file would take more room"
     if not (document.format.rewritten_as and document.format.same_loader):
         return f"it is {document.format.title}, which shrink cannot write"

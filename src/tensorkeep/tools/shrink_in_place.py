@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorkeep.core.progress import Meter, Progress, reporting
 from tensorkeep.core.report import (
@@ -31,11 +31,16 @@ from tensorkeep.formats.document import ReadOptions
 from tensorkeep.interop.archives.folder import MemberSource
 from tensorkeep.interop.archives.paths import open_place
 from tensorkeep.interop.search import Found
-from tensorkeep.runs import manifest, retention
+from tensorkeep.runs import retention
 from tensorkeep.runs.names import in_natural_order
 from tensorkeep.runs.run import run_in
 from tensorkeep.runs.step import Step
-from tensorkeep.tools.folders import each_checkpoint, failure_text, why_not_in_place
+from tensorkeep.tools.folders import (
+    each_checkpoint,
+    failure_text,
+    is_sharded_model,
+    why_not_in_place,
+)
 from tensorkeep.tools.shrink import ShrinkReport, shrink
 from tensorkeep.tools.transforms.dtypes import Rules
 
@@ -122,13 +127,18 @@ def shrink_in_place(
         return job.run()
 
 
+class _Task(NamedTuple):
+    nbytes: int
+    files: list[str]  # their places
+    plan: retention.Plan  # by which it may change
+
+
 @dataclass
 class _Job:
     options: dict[str, Any]
     keep_newest: bool
     dry_run: bool
-    sizes: dict[str, int] = field(default_factory=dict)  # of the files to try, by their places
-    plans: dict[str, retention.Plan] = field(default_factory=dict)  # by which they may change
+    tasks: dict[str, _Task] = field(default_factory=dict)  # by the place to shrink
     skipped: list[Unchanged] = field(default_factory=list)
     failed: list[Unchanged] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -147,13 +157,13 @@ class _Job:
             elif self.keep_newest:
                 raise UsageError("--keep-newest compares the files of a folder", "Name the folder")
             else:
-                self.sizes[_normal(path)] = opened.size
+                self.tasks[_normal(path)] = _Task(opened.size, [path], retention.Plan())
 
     def _add_folder(self, path: str, folder: Folder) -> None:
-        def candidate(found: Found) -> Found | None:
+        def candidate(found: Found) -> tuple[Found, bool] | None:
             if reason := why_not_in_place(found):
                 self.skipped.append(Unchanged(found.name, reason))
-            return None if reason else found
+            return None if reason else (found, is_sharded_model(found))
 
         survey = each_checkpoint(folder, ReadOptions(), candidate)
         self.failed += [Unchanged(each.name, failure_text(each.error)) for each in survey.failures]
@@ -161,21 +171,22 @@ class _Job:
         steps = run_in(folder, path, nested=True).steps if self.keep_newest else []
         plan = retention.plan(steps, retention.Policy(keep_last=1))
         step_of = {file: step for step in steps for file in step.paths_from_top}
-        for found in survey.results:
+        for found, is_sharded in survey.results:
             if self.keep_newest and (reason := _why_spared(step_of.get(found.path), plan)):
                 self.skipped.append(Unchanged(found.name, reason))
             else:
-                place = _normal(reduce(places.child, found.path.split("/"), path))
-                self.sizes[place], self.plans[place] = found.nbytes, plan
+                files = [reduce(places.child, file.name.split("/"), path) for file in found.files]
+                place = places.parent(files[0]) if is_sharded else files[0]
+                self.tasks[_normal(place)] = _Task(found.nbytes, files, plan)
         if not self.dry_run:
             plan.sync()
 
     def run(self) -> ShrinkInPlaceReport:
-        meter, reports = Meter(sum(self.sizes.values()), "shrinking"), []
-        for path in sorted(self.sizes, key=in_natural_order):
+        meter, reports = Meter(sum(task.nbytes for task in self.tasks.values()), "shrinking"), []
+        for path in sorted(self.tasks, key=in_natural_order):
             name = places.name_of(path)
             try:
-                with meter.part(self.sizes[path]) as part:
+                with meter.part(self.tasks[path].nbytes) as part:
                     reports.append(self._shrink(path, part))
             except UsageError as error:
                 self.skipped.append(Unchanged(name, error.cause))
@@ -198,14 +209,15 @@ class _Job:
             raise UsageError(_NO_GAIN)
         if self.dry_run:
             return planned
-        if plan := self.plans.get(path):
-            plan.require_current()
-        before = None if places.is_remote(path) else os.stat(path)
-        with manifest.changing([path]):
-            report = shrink(path, path, force=True, progress=progress, **self.options)
-        if before:  # scripts resume from the file that was written last
+        _, files, plan = self.tasks[path]
+        plan.require_current()
+        times = (
+            {} if places.is_remote(path) else {file: os.stat(file).st_mtime_ns for file in files}
+        )
+        report = shrink(path, path, force=True, progress=progress, **self.options)
+        for file, time in times.items():  # scripts resume from the file that was written last
             with suppress(OSError):
-                system.change_time(os.path.realpath(path), before.st_mtime_ns)
+                system.change_time(os.path.realpath(file), time)
         return report
 
 

@@ -1,0 +1,70 @@
+"""The folder of a DeepSpeed, Megatron or verl run stands for the step that its pointer names.
+
+A step of ZeRO stage 0 is read here too: it is one file, and so no set to the commands that search.
+"""
+
+from __future__ import annotations
+
+import re
+from contextlib import closing, suppress
+
+from tensorkeep.errors import CorruptError, about
+from tensorkeep.files.folders import Folder
+from tensorkeep.formats import folders
+from tensorkeep.formats.document import Document, ReadFile, ReadOptions
+from tensorkeep.sharded import zero, zero_files
+
+_LATEST, _ITERATION = "latest", "latest_checkpointed_iteration.txt"
+_TAG = re.compile(r"\w[\w.=+, -]{0,254}")
+_ONLY_RANK, _ITS_FILE = "mp_rank_00", "model_optim_rng.pt"  # of Megatron's older format
+
+
+def find_sets(folder: Folder, names: list[str]) -> list[list[str]]:
+    if list(filter(zero_files.is_step_file, names)) == [zero_files.WHOLE_FILE]:
+        return [[zero_files.WHOLE_FILE]]
+    if _ITERATION in names and _tag(folder, _ITERATION):
+        return [[_ITERATION]]
+    if _LATEST not in names or not (tag := _tag(folder, _LATEST)):
+        return []
+    is_deepspeed = tag.startswith("global_step") or "zero_to_fp32.py" in names
+    has_files = is_deepspeed or any(map(zero_files.is_step_file, _names(folder, tag)))
+    return [[_LATEST]] if has_files else []
+
+
+def read_folder(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Document:
+    (pointer,) = folder.names()
+    if pointer == zero_files.WHOLE_FILE:
+        return zero.read_folder(folder, options, read_file)
+    paths = [tag := _tag(folder, pointer)]
+    if pointer == _ITERATION and tag.isdecimal():
+        paths = [f"iter_{int(tag):07d}", f"global_step_{tag}/actor", f"global_step_{tag}"]
+    for path in paths:
+        names = _names(folder, path)
+        if names := list(filter(zero_files.is_step_file, names)) if pointer == _LATEST else names:
+            with folder.child(path) as step, about(step.name):
+                if pointer == _LATEST:
+                    return zero.read_folder(
+                        folders.RecordingFolder(step, names), options, read_file
+                    )
+                if [name for name in names if name.startswith("mp_rank_")] == [_ONLY_RANK]:
+                    return read_file(step.open(f"{_ONLY_RANK}/{_ITS_FILE}"))
+                return folders.read_folder(step, options, read_file)
+    raise CorruptError(
+        f"its file {pointer!r} names the step {tag!r}, whose files are missing",
+        "Fetch that folder, or name the folder of another step",
+    )
+
+
+def _tag(folder: Folder, pointer: str) -> str:
+    """Empty if the file is something else, such as a link to a checkpoint."""
+    with suppress(IsADirectoryError, FileNotFoundError, PermissionError):
+        with closing(folder.open(pointer)) as source:
+            text = source.peek(0, 512).decode(errors="replace").strip()
+        return text if _TAG.fullmatch(text) else ""
+    return ""
+
+
+def _names(folder: Folder, path: str) -> list[str]:
+    with suppress(FileNotFoundError, NotADirectoryError), folder.child(path) as step:
+        return step.names()
+    return []
