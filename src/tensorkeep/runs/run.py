@@ -361,7 +361,7 @@ def _note_unfinished(folder: Folder, series: list[Step]) -> None:
             for step in series[series.index(named[-1]) + 1 :] if named else ():
                 step.status = "sound" if step.status == "damaged" else step.status
                 step.fail("unfinished", f"it lacks its place in {pointer!r}, which names {text}")
-    before = [step for step in series[:-1] if step.is_finished][-2:]
+    before = [s for s in series[:-1] if s.is_finished and s.is_folder == newest.is_folder][-2:]
     if before and not newest.has_own_end:
         usual = reduce(set.intersection, map(_kinds_of_files, before))
         if lacking := sorted(usual - _kinds_of_files(newest)):

@@ -33,8 +33,8 @@ def verify(
     """Check structure, bounds, sparse indices and checksums, without torch or running any code.
 
     Damage is reported, not raised. A file that is no checkpoint at all raises `FormatError`.
-    For a folder or an archive, `report.files` has the report of each checkpoint below it, and
-    of each step that is unfinished or lacks what its manifest lists.
+    For a folder or an archive, `report.files` has the report of each checkpoint below it.
+    A run fails if a step is unfinished.
 
     Args:
         finite: Also look for NaN and infinity in tensors and numpy arrays.

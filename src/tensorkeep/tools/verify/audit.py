@@ -277,10 +277,12 @@ class FileProblem(Problem):
 
 @dataclass(frozen=True, repr=False)
 class FolderVerifyReport(VerifyReport):
-    """Its status is the worst of its files', and its tensors and problems are all of theirs."""
+    """It has the worst status of its files and steps, and all their tensors and problems."""
 
     files: list[VerifyReport] = field(default_factory=list)
     not_looked_at: list[OtherFile] = field(default_factory=list)
+    faulty_steps: list[VerifyReport] = field(default_factory=list)
+    """Those that are unfinished, or lack what their manifests list."""
 
     def _lines(self) -> Iterator[str | Line]:
         sound = sum(report.ok for report in self.files)
@@ -292,6 +294,8 @@ class FolderVerifyReport(VerifyReport):
             tally = ", ".join(f"{counts[s]:,} {s}" for s in _WORST_FIRST if s in counts)
             text = f"{self.file}: {count_text(len(self.files), 'checkpoint')}: {tally}"
             yield Line(text, "heading" if self.ok else "bad")
+        for report in self.faulty_steps:
+            yield from report._file_lines()
         of_files = {note for report in self.files for note in report.notes}
         yield from note_lines(note for note in self.notes if note not in of_files)
         yield from self._safety_lines()
@@ -320,10 +324,10 @@ def verify_folder(
     reports += [_failed(each.name, each.error) for each in survey.failures]
     if isinstance(folder, ArchiveFolder) and folder.is_top:
         reports += _rest_of_archive(folder, reports, survey)
-    reports += _faulty_steps(steps, {report.file for report in reports if not report.ok})
-    if not reports:
+    faults = list(_faulty_steps(steps, {report.file for report in reports if not report.ok}))
+    files = sorted(reports, key=lambda report: in_natural_order(report.file))
+    if not (reports := files + faults):
         raise survey.nothing_found()
-    reports.sort(key=lambda report: in_natural_order(report.file))
     statuses = {report.status for report in reports}
     notes += [note for report in reports for note in report.notes]
     if intact:
@@ -339,7 +343,8 @@ def verify_folder(
             FileProblem(**vars(p), file=each.file) for each in reports for p in each.problems
         ],
         notes=[*notes, *survey.notes()],
-        files=reports,
+        files=files,
+        faulty_steps=faults,
         not_looked_at=survey.passed_over,
     )
 

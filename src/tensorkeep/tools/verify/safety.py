@@ -356,7 +356,9 @@ def with_hazards(report: VerifyReport, hazards: Sequence[Hazard]) -> VerifyRepor
         by_file.setdefault(owner, []).append(hazard)
     judged = [_judged(files[name], found) for name, found in by_file.items()]
     problems: list[Problem] = [
-        FileProblem(**vars(problem), file=each.file) for each in judged for problem in each.problems
+        FileProblem(**vars(problem), file=each.file)
+        for each in (*judged, *report.faulty_steps)
+        for problem in each.problems
     ]
     notes = list(report.notes)
     if report.not_looked_at:
