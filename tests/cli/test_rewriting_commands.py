@@ -35,7 +35,7 @@ def checkpoint(tmp_path, monkeypatch):
         ("convert in.pt out.safetensors", 0, "epoch"),
         ("convert in.pt hub/ --key model --strip-prefix module. --max-shard-size 4KB", 0, "index"),
         ("convert in.pt out --to pt --dtype bf16", 0, "to zip"),
-        ("convert in.pt out --to onnx", 2, "'pt' or 'safetensors'"),
+        ("convert in.pt out --to onnx", 2, "'pt', 'safetensors'"),
         ("recover cut.pt out.pt", 1, "model.module.b"),
         ("recover in.pt out.pt", 0, "Recovered 3 of 3"),
         ("recover cut.pt cut.pt --force", 2, "never"),
