@@ -12,7 +12,7 @@ import re
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -40,29 +40,15 @@ _HOOKS = Global("collections", "OrderedDict")
 _MOST_TENSORS_AT_ONCE = 1000
 # The opcodes of an ordinary tensor, for `read_tensors`.
 _GET = rb"h.|j...."
-_PUT = rb"(?:r....|q.|)"  # faster than with a question mark
-_SLOT = rb"(?:[rq]((?<=r)....|(?<=q).)|)"
 _INT = rb"(?:K.|M..|J....)"
-_TUPLE = rb"(%b\x85|%b{2}\x86|\)|%b{3}\x87|\(%b{0,64}t)" % ((_INT,) * 4)
-_NAMES = [  # each is taken from the memo, or is spelled out
-    rb"(%b|%b%b)" % (_GET, spelled, _PUT)
-    for spelled in (
-        rb"X\x07\0\0\0storage", rb"ctorch\n\w{1,20}\n",
-        rb"X(?:\x03\0\0\0cpu|\x06\0\0\0cuda:\d)", rb"ccollections\nOrderedDict\n",
-    )
-]  # fmt: skip
-_TENSOR = re.compile(
-    b"".join((
-        rb"\(\(", _NAMES[0], _NAMES[1], rb"X(.)\0\0\0(\d+)", _SLOT,  # "storage", class, key
-        _NAMES[2], rb"(%b)t" % _INT, _SLOT, b"Q", _SLOT,  # location, size
-        rb"(%b)" % _INT, _TUPLE, _SLOT, _TUPLE, _SLOT,  # offset, shape, strides
-        rb"([\x88\x89])", _NAMES[3], rb"\)R", _SLOT, b"t", _SLOT, b"R", _SLOT,  # grad, hooks
-    )),
-    re.DOTALL,
-)  # fmt: skip
-_WIDE = {bytes([slot]): bytes([slot, 0, 0, 0]) for slot in range(256)}
+_TUPLE = rb"(\)|%b\x85|%b{2}\x86|%b{3}\x87|\(%b{0,64}t)" % ((_INT,) * 4)
+_SPELLED_NAMES = (
+    *(rb"X\x07\0\0\0storage", rb"ctorch\n\w{1,20}\n"),
+    *(rb"X(?:\x03\0\0\0cpu|\x06\0\0\0cuda:\d)", rb"ccollections\nOrderedDict\n"),
+)
+_NO_PUTS = (None,) * 8
 _INTS = re.compile(_INT, re.DOTALL)
-_NEXT = re.compile(_SLOT + rb"(%b)(?=\()" % _GET, re.DOTALL)
+_WIDE: dict[Any, Any] = {None: None} | {bytes([n]): bytes([n, 0, 0, 0]) for n in range(256)}
 
 
 @dataclass
@@ -426,47 +412,60 @@ def read_tensors(
     named or not. It leaves the stack and the memo as the opcodes would, and leaves to them what it
     does not recognise. The pattern admits only integers where the interpreter would check for them.
     """
+    is_narrow = len(memo) <= 256  # so a pickler's next slot takes one byte
+    match_tensor, match_next = _patterns(is_narrow)
     for count in range(_MOST_TENSORS_AT_ONCE):
-        match = _TENSOR.match(data, position)
+        match = match_tensor(data, position)
         if match is None:
             return count, position
-        tag, kind, key_length, key, location, size, offset, shape, strides, flag, hooks = (
-            match.group(1, 2, 3, 4, 6, 7, 10, 11, 13, 15, 16)
-        )
-        puts = match.group(5, 8, 9, 12, 14, 17, 18, 19)
-        if has_puts := any(puts):
-            puts = tuple(map(_WIDE.get, puts, puts))
+        (
+            tag, kind, key_length, key, key_slot, location, size, id_slot, storage_slot,
+            offset, shape, shape_slot, strides, strides_slot, flag, hooks, hooks_slot,
+            args_slot, tensor_slot,
+        ) = match.groups()  # fmt: skip
+        puts = (
+            key_slot, id_slot, storage_slot, shape_slot, strides_slot, hooks_slot, args_slot,
+            tensor_slot,
+        )  # fmt: skip
         slots, gets, spelled, added = _names(tag, kind, location, hooks)
+        if (has_puts := puts != _NO_PUTS) and is_narrow:
+            puts = tuple(map(_WIDE.get, puts))
         # Where the opcodes use one slot twice, their order matters.
         if slots is None or key_length[0] != len(key) or (has_puts and not slots.isdisjoint(puts)):
             return count, position
-        tag, kind, location, hooks = map(memo.get, gets, spelled)
-        if hooks != _HOOKS or None in (tag, kind, location):
+        if (spelled[3] or memo.get(gets[3])) != _HOOKS:
             return count, position
-        if any(spelled):
+        if added is not None:
             reading.names.update(filter(None, spelled[1::2]))
             memo.update(added)
         size, offset, shape, strides = _numbers(size, offset, shape, strides)
-        identity = (tag, kind, key := key.decode(), location, size)
+        identity = (
+            spelled[0] or memo[gets[0]], spelled[1] or memo[gets[1]], key := key.decode(),
+            spelled[2] or memo[gets[2]], size,
+        )  # fmt: skip
         if not isinstance(storage := persistent(identity), Storage):
             raise TypeError("a tensor's storage is not one")
         stack[-1] = tensor = Tensor.on(storage, storage.dtype or UINT8, shape, strides, offset)
         tensor.requires_grad = grad = flag == b"\x88"
         if has_puts:
-            hooks = OrderedDict()
-            args = (storage, offset, shape, strides, grad, hooks)
-            values = (key, identity, storage, shape, strides, hooks, args, tensor)
-            memo.update(zip(puts, values, strict=True))
+            memo[puts[0]] = key
+            memo[puts[1]] = identity
+            memo[puts[2]] = storage
+            memo[puts[3]] = shape
+            memo[puts[4]] = strides
+            memo[puts[5]] = hooks = OrderedDict()
+            memo[puts[6]] = (storage, offset, shape, strides, grad, hooks)
+            memo[puts[7]] = tensor
 
         position = name_end = match.end()
-        if is_named := data[position : position + 1] == b"X":
+        if is_named := data.startswith(b"X", position):
             name_end += 5 + int.from_bytes(data[position + 1 : position + 5], "little")
-        following = _NEXT.match(data, name_end) if count < _MOST_TENSORS_AT_ONCE - 1 else None
-        if following is None:
+        following = match_next(data, name_end)
+        if following is None or count == _MOST_TENSORS_AT_ONCE - 1:
             break
-        name_slot, function = following.groups()
-        name_slot, function = _WIDE.get(name_slot, name_slot), function[1:].ljust(4, b"\0")
-        name = data[position + 5 : name_end]
+        name_slot, narrow_get, function = following.groups()
+        function, name = function or _WIDE[narrow_get], data[position + 5 : name_end]
+        name_slot = _WIDE[name_slot] if is_narrow else name_slot
         if memo.get(function) is not TENSOR_FUNCTION or name_slot == function or not name.isascii():
             break
         if is_named:
@@ -477,8 +476,22 @@ def read_tensors(
     return count + 1, position
 
 
+@cache
+def _patterns(is_narrow: bool) -> list[Callable[[bytes, int], re.Match[bytes] | None]]:
+    """For a tensor, and for what leads from the name after it to the next one."""
+    put = rb"(?:q(.)|)" if is_narrow else rb"(?:r(....)|)"  # faster than with a question mark
+    tag, kind, location, hooks = (rb"(%b|%b(?:q.|r....|))" % (_GET, n) for n in _SPELLED_NAMES)
+    tensor = b"".join((
+        rb"\(\(", tag, kind, rb"X(.)\0\0\0(\d+)", put, location, rb"(%b)t" % _INT, put, b"Q", put,
+        rb"(%b)" % _INT, _TUPLE, put, _TUPLE, put,  # offset, shape, strides
+        rb"([\x88\x89])", hooks, rb"\)R", put, b"t", put, b"R", put,  # requires_grad, hooks
+    ))  # fmt: skip
+    following = put + rb"(?:h(.)|j(....))(?=\()"
+    return [re.compile(pattern, re.DOTALL).match for pattern in (tensor, following)]
+
+
 @lru_cache(maxsize=256)
-def _names(*opcodes: bytes) -> tuple[set[bytes] | None, list[bytes], list[Any], dict[bytes, Any]]:
+def _names(*opcodes: bytes) -> tuple[set[bytes] | None, list[bytes], list[Any], Any]:
     """All their slots, unless one is used twice; each one's GET or else value; and their PUTs."""
     gets, spelled, added, slots = [], [], {}, []
     for each in opcodes:
@@ -494,7 +507,8 @@ def _names(*opcodes: bytes) -> tuple[set[bytes] | None, list[bytes], list[Any], 
             added[slots[-1]] = value
         gets.append(b"" if value else slots[-1])
         spelled.append(value)
-    return set(slots) if len(set(slots)) == len(slots) else None, gets, spelled, added
+    distinct = set(slots) if len(set(slots)) == len(slots) else None
+    return distinct, gets, spelled, added if any(spelled) else None
 
 
 @lru_cache(maxsize=4096)
