@@ -116,6 +116,7 @@ def test_a_small_new_file_falls_back_on_a_temporary_name(tmp_path, monkeypatch, 
             os.fchmod(fd, 0o666)
         return fd
 
+    monkeypatch.setattr(system, "FORGETS_UMASK", True)
     monkeypatch.setattr(system, "link_open", link)
     monkeypatch.setattr(system, "open", open_)
     tk.save(2, path)

@@ -32,11 +32,10 @@ class Meter:
     """One stage of a job. Make it on the caller's thread, and advance it from any."""
 
     def __init__(self, total: int, label: str) -> None:
-        progress = total > 0 and _current.get()
-        self._report = _line_on_stderr(label) if progress is True else progress or None
-        self._total = total
-        self._done = 0
-        self._lock = threading.Lock()
+        self._report: Callback | None = None
+        if total > 0 and (progress := _current.get()):
+            self._report = _line_on_stderr(label) if progress is True else progress
+            self._total, self._done, self._lock = total, 0, threading.Lock()
 
     def advance(self, count: int) -> None:
         if self._report and count:

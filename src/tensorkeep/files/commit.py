@@ -67,7 +67,7 @@ class _SmallNewFile(Sink):
         try:
             fd = system.open(folder, system.UNNAMED | os.O_WRONLY)
             try:
-                if os.fstat(fd).st_mode & stat.S_IWOTH:  # Linux before 6.0 may forget the umask
+                if system.FORGETS_UMASK and os.fstat(fd).st_mode & stat.S_IWOTH:
                     return False
                 DescriptorSink(fd).write(memoryview(self._data))
                 system.flush(fd)

@@ -28,6 +28,8 @@ REFUSALS = UNSUPPORTED | {
     *(errno.EBUSY, errno.EEXIST, errno.ETXTBSY, errno.EXDEV),
 }
 UNNAMED: int = getattr(os, "O_TMPFILE", 0)  # opens a file without a name in a folder, on Linux
+# Linux before 6.0 may give such a file its mode without the umask.
+FORGETS_UMASK = sys.platform == "linux" and int(os.uname().release.partition(".")[0]) < 6
 _NO_ACL = UNSUPPORTED | {errno.ENODATA}
 _ACL, _DEFAULT_ACL = "system.posix_acl_access", "system.posix_acl_default"
 _LARGEST_READ = 1 << 30  # macOS refuses 2 GiB at once

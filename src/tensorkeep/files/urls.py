@@ -8,12 +8,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib.parse import quote, unquote
 
+# These are compiled only if a URL is met.
 # Two letters at least, so that `C://data` stays a path. fsspec chains protocols with `::`.
-_URL = re.compile(r"(?:[a-z][\w+.-]+::)*[a-z][\w+.-]+://", re.IGNORECASE)
-_CACHES = re.compile(r"(?:(?:filecache|simplecache|blockcache|cached)::)*")
+_URL = r"(?:[a-z][\w+.-]+::)*[a-z][\w+.-]+://"
+_CACHES = r"(?:(?:filecache|simplecache|blockcache|cached)::)*"
 # A user's name or a token; or a password, which may hold a `/`, `?` or `#` that nobody escaped.
-_LOGIN = re.compile(r"(?<=://)(?:[^/?#]*|[^/?#:\[]*:(?!:|\d+(?:[/?#:]|$))(?:[^?#]*|[^@\s]*))@")
-_QUERY = re.compile(r"(://[^\s'\"?]*)\?[^\s'\"]*")
+_LOGIN = r"(?<=://)(?:[^/?#]*|[^/?#:\[]*:(?!:|\d+(?:[/?#:]|$))(?:[^?#]*|[^@\s]*))@"
+_QUERY = r"(://[^\s'\"?]*)\?[^\s'\"]*"
 
 
 class Url(str):
@@ -46,7 +47,7 @@ def with_options(text: str, options: Mapping[str, Any]) -> Url:
 
 
 def is_url(path: str) -> bool:
-    return "://" in path and _URL.match(path) is not None
+    return "://" in path and re.match(_URL, path, re.IGNORECASE) is not None
 
 
 def is_web(url: str) -> bool:
@@ -61,25 +62,25 @@ def web_address_in(url: str) -> str | None:
 
 def split_caches(url: str) -> tuple[str, str]:
     """The caches that `url` begins with, such as `filecache::`, and the URL behind them."""
-    caches = found[0] if (found := _CACHES.match(url)) else ""
+    caches = found[0] if (found := re.match(_CACHES, url)) else ""
     return caches, url[len(caches) :]
 
 
 def without_inner_caches(url: str) -> str:
     """`url` without the caches in the middle of its chain, as in `zip://a::filecache::s3://b`."""
     caches, rest = split_caches(url)
-    return caches + re.sub(f"::{_CACHES.pattern}", "::", rest)
+    return caches + re.sub(f"::{_CACHES}", "::", rest)
 
 
 def shown(url: str) -> str:
     """`url` without its login and its query, which is where a signature or a token goes."""
-    url = _LOGIN.sub("", url)
+    url = re.sub(_LOGIN, "", url)
     return url.partition("?")[0]
 
 
 def secrets_in(url: str) -> list[str]:
     """The login and the query of `url`, and the values in them."""
-    logins = [login[:-1] for login in _LOGIN.findall(url)]
+    logins = [login[:-1] for login in re.findall(_LOGIN, url)]
     query = url.partition("?")[2]
     passwords = [login.partition(":")[2] for login in logins]
     values = [pair.partition("=")[2] for pair in query.split("&")]
@@ -92,7 +93,7 @@ def scrubbed(text: str, secrets: Iterable[str]) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) > 3:
             text = text.replace(secret, "***")
-    return _QUERY.sub(r"\1", re.sub(r"(?<=://)[^\s/]*@", "", text))
+    return re.sub(_QUERY, r"\1", re.sub(r"(?<=://)[^\s/]*@", "", text))
 
 
 def split(url: str) -> tuple[str, str]:

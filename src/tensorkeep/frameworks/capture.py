@@ -8,7 +8,7 @@ import sys
 import types
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
 from typing import TYPE_CHECKING, Any
 
 from tensorkeep.core.limits import Budget
@@ -68,6 +68,14 @@ def downloading(storages: list[Storage]) -> AbstractContextManager[list[Storage]
     return transfers.downloading(storages)
 
 
+@cache
+def _torch_capture() -> type[TorchCapture]:
+    """An import statement costs as much as describing a tensor, even when it finds the module."""
+    from tensorkeep.frameworks.torch.capture import TorchCapture
+
+    return TorchCapture
+
+
 class _MayChange(Exception):  # noqa: N818
     """An object's own code is about to run, and could change the plain data that was shared."""
 
@@ -78,11 +86,8 @@ class _Capture(Copier):
         self.shared = shared
         self._protocol = min(protocol, 4)  # 5 only adds buffers that travel outside the pickle
         self._array_records = array_records and "numpy" in sys.modules
-        self._torch: TorchCapture | None = None
-        if sys.modules.get("torch"):  # if it is not, there is nothing of torch's to find
-            from tensorkeep.frameworks.torch.capture import TorchCapture
-
-            self._torch = TorchCapture()
+        # Without torch, there is nothing of torch's to find.
+        self._torch = _torch_capture()() if sys.modules.get("torch") else None
 
     @cached_property
     def _interpreter(self) -> Interpreter:

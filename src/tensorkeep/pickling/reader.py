@@ -41,7 +41,7 @@ _MOST_TENSORS_AT_ONCE = 1000
 # The opcodes of an ordinary tensor, for `read_tensors`.
 _GET = rb"h.|j...."
 _INT = rb"(?:K.|M..|J....)"
-_TUPLE = rb"(\)|%b\x85|%b{2}\x86|%b{3}\x87|\(%b{0,64}t)" % ((_INT,) * 4)
+_TUPLE = rb"(\(?%b{0,64}[)\x85-\x87t])" % _INT  # `_ints` checks that its two ends agree
 _SPELLED_NAMES = (
     *(rb"X\x07\0\0\0storage", rb"ctorch\n\w{1,20}\n"),
     *(rb"X(?:\x03\0\0\0cpu|\x06\0\0\0cuda:\d)", rb"ccollections\nOrderedDict\n"),
@@ -433,12 +433,12 @@ def read_tensors(
         # Where the opcodes use one slot twice, their order matters.
         if slots is None or key_length[0] != len(key) or (has_puts and not slots.isdisjoint(puts)):
             return count, position
-        if (spelled[3] or memo.get(gets[3])) != _HOOKS:
+        size, offset, shape, strides = _numbers(size, offset, shape, strides)
+        if shape is None or strides is None or (spelled[3] or memo.get(gets[3])) != _HOOKS:
             return count, position
         if added is not None:
             reading.names.update(filter(None, spelled[1::2]))
             memo.update(added)
-        size, offset, shape, strides = _numbers(size, offset, shape, strides)
         identity = (
             spelled[0] or memo[gets[0]], spelled[1] or memo[gets[1]], key := key.decode(),
             spelled[2] or memo[gets[2]], size,
@@ -514,7 +514,7 @@ def _names(*opcodes: bytes) -> tuple[set[bytes] | None, list[bytes], list[Any], 
 @lru_cache(maxsize=4096)
 def _numbers(
     size: bytes, offset: bytes, shape: bytes, strides: bytes
-) -> tuple[int, int, Shape, Shape]:
+) -> tuple[int, int, Shape | None, Shape | None]:
     return _int(size), _int(offset), _ints(shape), _ints(strides)
 
 
@@ -522,5 +522,8 @@ def _int(raw: bytes) -> int:
     return int.from_bytes(raw[1:], "little", signed=len(raw) == 5)
 
 
-def _ints(raw: bytes) -> Shape:
-    return tuple(map(_int, _INTS.findall(raw, raw[0] == ord("("), len(raw) - 1)))
+def _ints(raw: bytes) -> Shape | None:
+    is_marked = raw.startswith(b"(")
+    values = tuple(map(_int, _INTS.findall(raw, is_marked, len(raw) - 1)))
+    ending = b"t" if is_marked else b")\x85\x86\x87"[len(values) : len(values) + 1]
+    return values if raw[-1:] == ending else None

@@ -223,6 +223,8 @@ class _TreePickler:
             else:
                 stack.pop()
         out.append(pickle.STOP)
+        if len(out) < _BATCH:
+            return Pickled(b"".join(out), self._storages)
         file = io.BytesIO()
         file.writelines(out)  # `join` would need 80 more bytes for each piece
         return Pickled(file.getvalue(), self._storages)

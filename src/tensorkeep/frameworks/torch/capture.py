@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch.nn import Parameter
 
 from tensorkeep.core.tensors.storage import MemoryStorage, MetaStorage, Storage
-from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor
+from tensorkeep.core.tensors.views import AnyTensor, Composite, Shape, Tensor, element_span
 from tensorkeep.core.tree.nodes import Call, Node, Unsavable
 from tensorkeep.files.memory import memory_at
 from tensorkeep.frameworks.torch import FROM_TORCH
@@ -60,12 +61,13 @@ class TorchCapture:
             storage = self._storage(tensor.untyped_storage(), on_cpu)
         except RuntimeError as error:  # such as a tensor inside vmap, which has no storage
             return Unsavable(error)
+        shape, strides, span = _layout(tensor.shape, tensor.stride())
         view = Tensor(
-            storage, dtype, tuple(tensor.shape), tensor.stride(), tensor.storage_offset(),  # type: ignore[arg-type]
+            storage, dtype, shape, strides, offset := tensor.storage_offset(),  # type: ignore[arg-type]
             tensor.requires_grad, type(tensor) is Parameter, None,
-            tensor.is_conj(), tensor.is_neg(),
+            dtype.kind == "complex" and tensor.is_conj(), tensor.is_neg(),
         )  # fmt: skip
-        if view.end > storage.nbytes:
+        if span and (offset + span) * dtype.itemsize > storage.nbytes:
             return Unsavable(ValueError(f"its storage was freed or shrunk: {view.fault()}"))
         return view
 
@@ -130,3 +132,9 @@ class TorchCapture:
                 storage = DeviceStorage(live, location)
             self._storages[identity] = storage
         return storage
+
+
+@lru_cache(maxsize=4096)
+def _layout(size: torch.Size, strides: Shape) -> tuple[Shape, Shape, int]:
+    """Tuples that tensors of one layout share, and the elements from its first to its last."""
+    return tuple(size), strides, element_span(tuple(size), strides)

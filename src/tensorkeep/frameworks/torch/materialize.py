@@ -18,7 +18,7 @@ from tensorkeep.core.limits import Budget
 from tensorkeep.core.progress import Meter
 from tensorkeep.core.tensors.dtypes import UINT8
 from tensorkeep.core.tensors.storage import MetaStorage, Storage, WindowStorage
-from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor
+from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor, dense_count
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.errors import TensorkeepError, UsageError
 from tensorkeep.files.filling import fill
@@ -145,6 +145,7 @@ class TorchMemory:
         self.placer = placer
         self.storages: dict[Storage, torch.UntypedStorage] = {}
         self.whole: dict[Tensor, torch.Tensor] = {}  # tensors that were made with their storage
+        self._first_of: dict[object, torch.Tensor] = {}  # among those, by their layout
         self._devices: dict[str, torch.device | None] = {}
         self._maps: dict[FileSource, torch.UntypedStorage | None] = {}
 
@@ -169,11 +170,7 @@ class TorchMemory:
                 )
             elif target != "cpu":
                 moving.append(storage)
-            elif len(views) == 1 and _is_whole(view := views[0]) and not bare:
-                # One call in place of three, which matters for many small tensors.
-                made = self.whole[view] = torch.empty_strided(
-                    view.shape, view.strides, dtype=to_torch(view.dtype), device=_CPU
-                )
+            elif len(views) == 1 and not bare and (made := self._whole(views[0])) is not None:
                 staying.append((storage, fresh_memory_at(made.data_ptr(), storage.nbytes)))
             else:
                 staying.append((storage, self._allocate(storage)))
@@ -184,6 +181,22 @@ class TorchMemory:
             self._upload(uploads, verify, meter)
         if moving:
             self._move(moving, verify, meter)
+
+    def _whole(self, view: Tensor) -> torch.Tensor | None:
+        """One call in place of three for a view that fills its storage, as most do."""
+        if view.offset or view.quantizer:
+            return None
+        kind = view.shape, view.strides, view.dtype, view.storage.nbytes
+        shape, strides, dtype, size = kind
+        if (like := self._first_of.get(kind)) is not None:
+            made = torch.empty_like(like)  # which is quicker still
+        elif 0 < size == dense_count(shape, strides) * dtype.itemsize and dtype.per_byte == 1:
+            made = torch.empty_strided(shape, strides, dtype=to_torch(dtype), device=_CPU)
+            self._first_of[kind] = made
+        else:
+            return None
+        self.whole[view] = made
+        return made
 
     def _accelerator(self, location: str) -> torch.device | None:
         """The device to upload straight to, if such storages go to one that allows it."""
@@ -229,10 +242,6 @@ class TorchMemory:
             self._maps[source] = whole if source.is_at_its_path() else None  # type: ignore[assignment]
         found = self._maps[source]
         return None if found is None else found[start : start + storage.nbytes]
-
-
-def _is_whole(view: Tensor) -> bool:
-    return not view.offset and not view.quantizer and 0 < view.end == view.storage.nbytes
 
 
 def _meta(storage: Storage) -> torch.UntypedStorage:
