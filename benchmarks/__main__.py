@@ -1,12 +1,15 @@
 """Runs the benchmarks, and prints their table and the targets that were missed."""
 
 import argparse
+import compileall
 import json
 import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
+import tensorkeep
 from benchmarks import measure, report
 from benchmarks.rows import EVERYDAY, ROWS, STATES
 
@@ -52,6 +55,8 @@ def main():
         parser.error(f"there is no row {', '.join(sorted(unknown))}")
     names = [*(EVERYDAY if options.everyday else ()), *options.rows] or ROWS
     options.folder.mkdir(exist_ok=True)
+    # As pip does for the rivals. A checkout may have no bytecode, and first calls would compile it.
+    compileall.compile_dir(Path(tensorkeep.__file__).parent, quiet=1)
     results = {}
     print(report.HEADER, flush=True)
     for name in [name for name in names if not (options.quick and ROWS[name].large)]:
@@ -59,7 +64,8 @@ def main():
         print(report.line(ROWS[name], results[name]), flush=True)
         (options.folder / "performance.json").write_text(json.dumps(results))
     print("", *report.misses(results), sep="\n")
-    report.chart(results, options.folder / "performance.svg")
+    if find_spec("matplotlib"):
+        report.chart(results, options.folder / "performance.svg")
 
 
 if __name__ == "__main__":

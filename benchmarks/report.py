@@ -24,7 +24,7 @@ def _cell(results):
     """Everyone's time in one state, with our speed-up over each rival."""
     lines = []
     for name, result in results.items():
-        gain = "" if "tensorkeep" in name else f": **{_gain(results, name):.2f}x**"
+        gain = "" if name == "tensorkeep" else f": **{_gain(results, name):.2f}x**"
         lines.append(f"{name} {_times(result)}{gain}")
     return "<br>".join(lines)
 

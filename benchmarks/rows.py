@@ -13,6 +13,7 @@ from benchmarks.contestants import SAVE, touch
 EVERYONE = list(SAVE)
 RIVALS = ["tensorkeep", "torch", "safetensors"]
 PAIR = ["tensorkeep", "torch"]
+SAVERS = {"tensorkeep": work.checkpointer_in_background, "dcp": work.dcp_in_background}
 STATES = ("warmed", "unwarmed")
 GIB = 1 << 30
 SMALL = GIB // 4
@@ -49,6 +50,7 @@ ROWS = {
     "save-over": Row(
         "save 1 GiB over the last file, which only we sync",
         work.saving_in_a_loop(RIVALS, replacing=True),
+        targets={"torch": 1},
         states=("unwarmed",),
     ),
     "sync": Row(
@@ -62,7 +64,7 @@ ROWS = {
         work.writing(work.large, EVERYONE),
         GIB,
         {"torch": 2, "safetensors": 1},
-        unwarmed_targets={"torch": 1.5, "safetensors": 1},
+        unwarmed_targets={"torch": 1.5, "safetensors": 1.2},
         idle_seconds=4,
     ),
     "cold": Row(
@@ -82,26 +84,26 @@ ROWS = {
         work.loading(RIVALS, stock_file=True),
         work.writing(work.small, ["torch", "safetensors"]),
         20_000 * 1024,
-        {"torch": 6, "safetensors": 1.2},
+        {"torch": 6, "safetensors": 1.5},
         working_bytes=SMALL,
     ),
     "save-files": Row(
         "save 1,000 files of one 12 KB sample",
         {name: partial(work.saving_samples, name) for name in PAIR},
-        targets={"torch": 1},
+        targets={"torch": 1.2},
         working_bytes=SMALL,
     ),
     "load-files": Row(
         "load 1,000 such files",
         {name: partial(work.loading_samples, name) for name in PAIR},
         work.writing_samples,
-        targets={"torch": 1.2},
+        targets={"torch": 1.5},
         working_bytes=SMALL,
     ),
     "save-dicts": Row(
         "save 50,000 small dicts of plain values",
         work.saving(work.plain_dicts, PAIR),
-        targets={"torch": 1},
+        targets={"torch": 0.8},
         working_bytes=SMALL,
     ),
     "load-dicts": Row(
@@ -157,6 +159,7 @@ ROWS = {
             "tensorkeep": work.appending,
             "tensorkeep, `save`": work.saving(work.features, ["tensorkeep"])["tensorkeep"],
         },
+        targets={"tensorkeep, `save`": 0.8},
     ),
     "save-gpt2": Row(
         "save GPT-2 with AdamW state, 1.5 GB",
@@ -201,6 +204,7 @@ ROWS = {
         GIB,
         {"torch": 1, "safetensors": 0.9},
         working_bytes=SMALL,
+        unwarmed_targets={"torch": 1, "safetensors": 0.5},
     ),
     "one": Row(
         "one 33 MB tensor out of 10 GB",
@@ -231,6 +235,17 @@ ROWS = {
         {"tensorkeep": work.checkpointer_pause, "plain copy": work.plain_copy},
         targets={"plain copy": 1 / 1.5},
     ),
+    "background": Row(
+        "what a loop bound by Python loses to a background save of 1 GiB",
+        {name: work.training_beside(saver, count_lost=True) for name, saver in SAVERS.items()},
+        targets={"dcp": 1},
+        states=("unwarmed",),
+    ),
+    "background-done": Row(
+        "until that save is done",
+        {name: work.training_beside(saver, count_lost=False) for name, saver in SAVERS.items()},
+        states=("unwarmed",),
+    ),
     "shrink": Row(
         "`shrink` 1 GiB, output verified",
         {
@@ -255,6 +270,7 @@ ROWS = {
             "tensorkeep": work.command("-c", "import tensorkeep"),
             "bare Python": work.command("-c", ""),
             "tensorkeep, and `save`": work.command("-c", "from tensorkeep import save"),
+            "tensorkeep, and `load`": work.command("-c", "from tensorkeep import load"),
         },
     ),
     "inspect": Row(
@@ -304,7 +320,7 @@ ROWS = {
     ),
 }
 EVERYDAY = [
-    *("save", "save-loop", "load", "save-small", "load-small", "save-files", "load-files"),
-    *("save-dicts", "load-dicts", "trust-dicts", "save-floats", "load-floats"),
-    *("trust-array", "save-records", "load-records", "mmap", "one", "shrink", "convert"),
+    *("save", "save-loop", "save-over", "load", "save-small", "load-small"),
+    *("save-files", "load-files", "save-dicts", "load-dicts", "create", "views", "mmap"),
+    "background",
 ]

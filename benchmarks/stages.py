@@ -1,6 +1,7 @@
 """Where our time goes in rows of the benchmark, from a sample of the stack each millisecond."""
 
 import argparse
+import re
 import signal
 import tempfile
 import time
@@ -18,8 +19,9 @@ SOURCE = f"{Path(tensorkeep.__file__).parent}/"
 # A sample counts for the first stage that is anywhere on the stack.
 STAGES = {
     "importing on first use": ["<frozen importlib"],
+    "compiling patterns on first use": [f"{Path(re.__file__).parent}/_compiler"],
     "checking the output": ["tools/compare"],
-    "the temporary file and its rename": ["files/commit", "files/temporary"],
+    "the commit, with a small file's write": ["files/commit", "files/temporary"],
     "writing the bytes": ["files/output"],
     "capturing the objects": ["frameworks/capture"],
     "writing the pickle": ["pickling/writer"],
@@ -29,9 +31,9 @@ STAGES = {
     "reading the zip's directory": ["formats/zip/directory"],
     "the zip's other records": ["formats/zip/reader"],
     "checking the tensors' bounds": ["formats/document"],
-    "opening the file and finding its format": ["formats/detect"],
+    "opening the file and finding its format": ["formats/detect", "formats/opening"],
     "reading the bytes": ["files/filling", "files/stored"],
-    "allocating or mapping memory": ["frameworks/torch/allocate"],
+    "allocating or mapping memory": ["frameworks/torch/materialize.py:read"],
     "making the objects": ["api/realize"],
     "the rest of the call": [""],
 }
@@ -40,7 +42,7 @@ STAGES = {
 def stage_of(frame):
     files = []
     while frame:
-        files.append(frame.f_code.co_filename)
+        files.append(f"{frame.f_code.co_filename}:{frame.f_code.co_name}")
         frame = frame.f_back
     if not any(file.startswith(SOURCE) for file in files):
         return "the benchmark's own work"

@@ -1,8 +1,10 @@
 """What is saved and loaded, and functions that set up a job and return it to be timed."""
 
+import itertools
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from statistics import median
 
@@ -10,6 +12,7 @@ import numpy as np
 import safetensors
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 
 import tensorkeep
 from benchmarks.contestants import LOAD, SAVE, sync, touch
@@ -147,6 +150,65 @@ def checkpointer_pause(folder):
     return partial(checkpointer.save, 2, model=model)
 
 
+def checkpointer_in_background(folder, model):
+    checkpointer, steps = tensorkeep.Checkpointer(folder), itertools.count(1)
+
+    def start():
+        checkpointer.save(next(steps), model=model)
+        return checkpointer.wait
+
+    return start
+
+
+def dcp_in_background(folder, model):
+    steps = itertools.count(1)
+    return lambda: (
+        dcp.async_save(
+            model.state_dict(), checkpoint_id=folder / f"{next(steps)}", no_dist=True
+        ).result
+    )
+
+
+def training_beside(saver, *, count_lost):
+    """A loop of tiny steps, bound by Python, that goes on while 1 GiB is saved a second time.
+
+    It reports the seconds until the save is done, or how many of those the loop lost.
+    """
+
+    def setup(folder):
+        torch.set_num_threads(1)
+        layers = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(4)))
+        optimizer, batch = torch.optim.SGD(layers.parameters(), 1e-3), torch.rand(4, 8)
+        start = saver(folder / "output", torch.nn.ParameterList(large().values()))
+        start()()
+
+        def train(until):
+            steps = 0
+            while not until():
+                optimizer.zero_grad()
+                layers(batch).square().mean().backward()
+                optimizer.step()
+                steps += 1
+            return steps
+
+        def steps_a_second():
+            end = time.perf_counter() + 1
+            return train(lambda: time.perf_counter() > end)
+
+        def job():
+            steps_a_second()
+            before, began = steps_a_second(), time.perf_counter()
+            with ThreadPoolExecutor(1) as pool:
+                steps = train(pool.submit(start()).done)
+            seconds = time.perf_counter() - began
+            lost = seconds - steps / ((before + steps_a_second()) / 2)
+            return OwnTime(max(lost, 1e-3) if count_lost else seconds)
+
+        return job
+
+    return setup
+
+
 def plain_copy(_):
     state, copies = large(), large()
     return lambda: [copies[name].copy_(tensor) for name, tensor in state.items()]
@@ -198,7 +260,12 @@ def features():
 
 
 def samples():
-    return [{"image": noise(3072).view(3, 32, 32), "label": at % 10} for at in range(1000)]
+    """Each has a shape, a label and a name of its own, so that no two pickles are alike."""
+    shapes = [(3, 17 + at % 32, 17 + at // 32) for at in range(1000)]
+    return [
+        {"image": torch.rand(shape), "label": at, "name": f"sample-{at}"}
+        for at, shape in enumerate(shapes)
+    ]
 
 
 def save_each(name, items, folder):

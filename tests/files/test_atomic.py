@@ -2,7 +2,9 @@ import contextlib
 import ctypes
 import errno
 import os
+import queue
 import stat
+import sys
 import tempfile
 import threading
 import zipfile
@@ -11,7 +13,7 @@ import pytest
 import torch
 
 import tensorkeep as tk
-from tensorkeep.files import io_choice, system
+from tensorkeep.files import commit, sinks, system
 from tests.support import needs_posix, run_python
 
 # Root may write anything, so these run as nobody: after the imports, which may need root.
@@ -122,6 +124,25 @@ def test_a_small_new_file_falls_back_on_a_temporary_name(tmp_path, monkeypatch, 
     tk.save(2, path)
     assert (torch.load(path), os.listdir(tmp_path)) == (2, ["new.pt"])
     assert not path.stat().st_mode & stat.S_IWOTH
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux holds the old file")
+def test_a_large_old_file_is_freed_by_another_thread(path, monkeypatch):
+    if not os.major(path.stat().st_dev):
+        pytest.skip("this is no local disk")
+    closers, old = queue.SimpleQueue(), path.stat()
+
+    def close(fd, real=os.close):
+        found = os.fstat(fd)
+        real(fd)
+        if found.st_ino == old.st_ino:
+            closers.put((threading.get_ident(), found.st_nlink))
+
+    monkeypatch.setattr(commit, "_SLOW_TO_FREE", 0)
+    monkeypatch.setattr(os, "close", close)
+    tk.save(2, path)
+    thread, links = closers.get(timeout=60)
+    assert (thread != threading.get_ident(), links) == (True, 0)
 
 
 def test_a_small_file_that_changes_during_its_one_read_is_read_again(path, monkeypatch):
@@ -263,8 +284,8 @@ def test_direct_writes_and_their_fallbacks(path, monkeypatch, mishap):
             data = data[:4096] if mishap == "short" else data
         return real(fd, data)
 
-    monkeypatch.setattr(io_choice, "DIRECT_BLOCK", 1 << 20)
-    monkeypatch.setattr(io_choice, "LEAST_FILE", 8 << 20)
+    monkeypatch.setattr(sinks, "DIRECT_BLOCK", 1 << 20)
+    monkeypatch.setattr(sinks, "LEAST_FILE", 8 << 20)
     monkeypatch.setattr(system, "write", write)
     tk.save(tensor := torch.rand(3_000_001), path)
     assert path.read_bytes() == tk.dumps(tensor)

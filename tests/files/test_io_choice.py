@@ -2,13 +2,14 @@
 
 import errno
 import os
+import sys
 
 import pytest
 import torch
 
 import tensorkeep as tk
-from tensorkeep.files import io_choice, sinks, system, threads
-from tensorkeep.files.io_choice import CACHED_BLOCK, DIRECT_BLOCK, PathChooser
+from tensorkeep.files import sinks, system, threads
+from tensorkeep.files.sinks import CACHED_BLOCK, DIRECT_BLOCK, PathChooser
 
 GIB = 1 << 30
 
@@ -34,7 +35,7 @@ def seconds_for(size, cached, direct):
 @pytest.mark.parametrize("size", [GIB, 10 * GIB])
 def test_no_regime_loses_more_than_one_trial(size, cached, direct):
     taken = seconds_for(size, steady(cached), steady(direct))
-    trial = io_choice.WINDOW / direct / 1e9
+    trial = sinks.WINDOW / direct / 1e9
     assert taken <= 1.05 * size / cached / 1e9 + trial
     if cached <= 1 and direct >= 2 * cached:
         assert taken <= 1.4 * size / direct / 1e9
@@ -58,7 +59,7 @@ def test_it_follows_rates_that_change():
 def test_the_file_is_the_same_however_often_the_path_changes(tmp_path, monkeypatch, cores, refuses):
     settings = {"LEAST_FILE": 0, "DIRECT_BLOCK": 2 << 20, "WINDOW": 2 << 20, "FIRST_WAIT": 0}
     for name, value in settings.items():
-        monkeypatch.setattr(io_choice, name, value)
+        monkeypatch.setattr(sinks, name, value)
     now, is_direct, paths = 0.0, False, []
 
     def bypass_cache(_, on):
@@ -87,3 +88,32 @@ def test_the_file_is_the_same_however_often_the_path_changes(tmp_path, monkeypat
     tk.save(state, tmp_path / "a.pt")
     assert (tmp_path / "a.pt").read_bytes() == tk.dumps(state)
     assert "d" not in paths if refuses else "".join(paths).count("dc") >= 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has direct I/O")
+def test_create_writes_the_whole_pages_of_each_append_directly(tmp_path, monkeypatch):
+    import fcntl
+
+    def create(path):
+        with tk.create(path) as out:
+            for rows in torch.arange(9_000_003, dtype=torch.int32).split(1_500_001):
+                out.append("rows", rows)
+            out["last"] = torch.arange(500_000)
+        return path.read_bytes()
+
+    def write(fd, data):
+        count = os.write(fd, data)
+        direct.append(count if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT else 0)
+        return count
+
+    with open(tmp_path / "probe", "wb") as probe:
+        if not (
+            system.preallocate(probe.fileno(), 1) and system.bypass_cache(probe.fileno(), True)
+        ):
+            pytest.skip("this file system has no direct I/O")
+    cached, direct = create(tmp_path / "cached.pt"), []
+    monkeypatch.setattr(sinks, "LEAST_FILE", 0)
+    monkeypatch.setattr(PathChooser, "observe", lambda self, *_: setattr(self, "is_direct", True))
+    monkeypatch.setattr(system, "write", write)
+    assert create(tmp_path / "direct.pt") == cached
+    assert sum(direct) > 0.7 * len(cached)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tensorkeep as tk
-from tensorkeep.files.chunk_sums import CHUNK_BYTES, RunningSum
+from tensorkeep.files.stored import CHUNK_BYTES, RunningSum
 
 TABLE = "archive/.chunk_sums"
 ROW = 4000  # bytes, so that some rows lie in two chunks

@@ -22,12 +22,11 @@ from tensorkeep.archiving.tka.contents import EXTRACT_THE_REST, Contents, Item
 from tensorkeep.errors import CorruptError, TensorkeepError, TruncatedError, about
 from tensorkeep.files import places, system
 from tensorkeep.files.access import ANYONE, mode_for_copy
-from tensorkeep.files.folders import Entry, Folder
+from tensorkeep.files.folders import Entry, Folder, walk
 from tensorkeep.files.sinks import DescriptorSink, Sink
 from tensorkeep.files.sources import FileSource, Source
 from tensorkeep.files.temporary import HIDDEN, Temporary
 from tensorkeep.files.versions import Version, local_version
-from tensorkeep.files.walk import walk
 from tensorkeep.formats.wrong_files import is_named_as_checkpoint
 
 CHANGED_SINCE = "it has changed since it was archived"

@@ -19,9 +19,9 @@ from tensorkeep.core.compaction import compact
 from tensorkeep.core.tensors.storage import Storage, UncheckedStorage
 from tensorkeep.core.tensors.views import AnyTensor, Tensor, row_major_strides
 from tensorkeep.errors import CorruptError
-from tensorkeep.files.chunk_sums import ChunkCheckedStorage
 from tensorkeep.files.filling import fill
 from tensorkeep.files.memory import fresh_memory_at
+from tensorkeep.files.stored import ChunkCheckedStorage
 from tensorkeep.frameworks.capture import capture_tensor
 from tensorkeep.frameworks.torch import to_torch
 from tensorkeep.frameworks.torch.accelerators import copy_in, queues_copies

@@ -13,11 +13,13 @@ import stat
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 from tensorkeep.files import access, system
 from tensorkeep.files.sinks import DescriptorSink, FileSink, Sink
 from tensorkeep.files.temporary import HIDDEN, Temporary, doubtful_devices, locked, may_have_dead
+from tensorkeep.files.threads import Workers
 from tensorkeep.files.versions import ABSENT, Version, local_version, superseded
 
 REMOVED = f"{HIDDEN}-removed"  # a folder while it is deleted; the next deletion there finishes it
@@ -35,6 +37,7 @@ class Terms(NamedTuple):
 
 _PLAIN_TERMS = (Terms(), Terms(durable=False))
 _SMALL_FILE = 256 << 10
+_SLOW_TO_FREE = 64 << 20
 
 
 def write_path(path: str, terms: Terms, size: int | None = None) -> AbstractContextManager[Sink]:
@@ -268,24 +271,46 @@ def _replacing(
 
 
 def _commit(temporary: Temporary, sink: FileSink, target: str, terms: Terms, name: str) -> None:
-    exists = _stat(target) is not None
+    exists = (old := _stat(target)) is not None
     durable = exists if terms.durable is None else terms.durable
     if replaced := [target] * exists + [*terms.replaces]:
         with suppress(FileNotFoundError):  # it is gone, and the first mode is narrow enough
             access.inherit(temporary.fd, temporary.path, replaced, terms.widest_mode)
     if durable:
         system.sync(temporary.fd)
-    if exists or not _try_new_name(temporary, target, terms):
-        with locked(target):
-            system.flush(temporary.fd)  # which may take long, so before the last look
-            _require_expected(target, terms, name)
-            if not temporary.try_rename(target):
-                from tensorkeep.files import without_rename
+    with _freeing_later(target, old):
+        if exists or not _try_new_name(temporary, target, terms):
+            with locked(target):
+                system.flush(temporary.fd)  # which may take long, so before the last look
+                _require_expected(target, terms, name)
+                if not temporary.try_rename(target):
+                    from tensorkeep.files import without_rename
 
-                without_rename.commit(temporary, sink, target, durable=durable)
-    if durable:
-        system.sync_folder(os.path.dirname(target))
+                    without_rename.commit(temporary, sink, target, durable=durable)
+        if durable:
+            system.sync_folder(os.path.dirname(target))
     temporary.clear_kept_for(target)
+
+
+@contextmanager
+def _freeing_later(path: str, old: os.stat_result | None) -> Iterator[None]:
+    """Hold a large file while it is replaced, and let a thread wait for its blocks to be freed.
+
+    Only on a local disk, since NFS would keep it under another name, and only if there is room to
+    save again meanwhile.
+    """
+    fd = None
+    if sys.platform == "linux" and old and old.st_size >= _SLOW_TO_FREE and os.major(old.st_dev):
+        with suppress(OSError):
+            if (disk := os.statvfs(path)).f_bavail * disk.f_frsize > 4 * old.st_size:
+                fd = os.open(path, os.O_PATH)
+    try:
+        yield
+    finally:
+        if fd is not None:
+            closer = Workers(1)
+            closer.submit(partial(os.close, fd))
+            closer.end_when_idle()
 
 
 def _try_new_name(temporary: Temporary, target: str, terms: Terms) -> bool:

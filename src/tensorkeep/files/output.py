@@ -17,12 +17,12 @@ from zlib_ng.zlib_ng import crc32_combine
 
 from tensorkeep.core.progress import Meter
 from tensorkeep.core.tensors.storage import Storage
-from tensorkeep.files import io_choice, threads
-from tensorkeep.files.chunk_sums import RunningSum
-from tensorkeep.files.sinks import Sink
+from tensorkeep.files import threads
+from tensorkeep.files.sinks import CACHED_BLOCK, Sink
+from tensorkeep.files.stored import RunningSum
 from tensorkeep.files.threads import Task, Workers
 
-_BUFFER = io_choice.CACHED_BLOCK
+_BUFFER = CACHED_BLOCK
 _BUFFERS = 3
 _BLOCK_BUFFERS = 2  # for a sink that wants large blocks
 
@@ -41,7 +41,7 @@ class Output:
         self._block = sink.block  # that the buffer in use is for
         self._buffer = self._new_buffer()
         self._capacity = len(self._buffer)
-        self._used = self._sent = 0
+        self._first = self._used = self._sent = 0  # the buffer's bytes are from `_first` to `_used`
         wants_thread = sink.threadsafe and size > _BUFFERS * _BUFFER and threads.cores() > 1
         self._writer = Workers(1) if wants_thread else None
         self._writes: deque[tuple[Task[None], memoryview]] = deque()
@@ -78,7 +78,7 @@ class Output:
             self._writer.finish()
             self._spares += [buffer for _, buffer in self._writes]
             self._writes.clear()
-        self._sink.write(self._buffer[: self._used])
+        self._sink.write(self._buffer[self._first : self._used])
         self._advance()
 
     def __enter__(self) -> Output:
@@ -99,7 +99,7 @@ class Output:
         return room
 
     def _send(self) -> None:
-        write = partial(self._sink.write, self._buffer[: self._used])
+        write = partial(self._sink.write, self._buffer[self._first : self._used])
         if self._writer:
             self._writes.append((self._writer.submit(write), self._buffer))
             while len(self._writes) >= (_BLOCK_BUFFERS if self._block else _BUFFERS):
@@ -114,11 +114,12 @@ class Output:
         self._advance()
 
     def _advance(self) -> None:
-        self._meter.advance(self._used)
-        self._sent += self._used
-        self._used = 0
-        # After a flush, one short write aligns the rest again, which the page cache takes faster.
-        self._capacity = len(self._buffer) - (0 if self._block else self._sent % len(self._buffer))
+        self._meter.advance(self._used - self._first)
+        self._sent += self._used - self._first
+        # After a flush, the bytes lie in the buffer as they will in the file's pages or blocks, so
+        # that one short write aligns the rest again.
+        self._capacity = len(self._buffer)
+        self._first = self._used = self._sent % (mmap.PAGESIZE if self._block else self._capacity)
 
     def _spare_buffer(self) -> memoryview | None:
         for at, buffer in enumerate(self._spares):

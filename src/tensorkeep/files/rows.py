@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from tensorkeep.core.tensors.boxes import Box
 from tensorkeep.core.tensors.storage import CHUNK, DerivedStorage, GatheredStorage, Storage
-from tensorkeep.files.chunk_sums import ChunkCheckedStorage
 from tensorkeep.files.sources import Source
-from tensorkeep.files.stored import StoredRange
+from tensorkeep.files.stored import ChunkCheckedStorage, StoredRange
 from tensorkeep.files.threads import run_all
 
 

@@ -4,20 +4,31 @@ from __future__ import annotations
 
 import errno
 import io
+import mmap
 import os
 from time import perf_counter
 from typing import IO
 
-from tensorkeep.files import io_choice, system
-from tensorkeep.files.io_choice import PathChooser
+from tensorkeep.files import system
 from tensorkeep.files.sources import FileSource
 
 _WORTH_PREALLOCATING = 1 << 20
+_UNKNOWN_REST = 1 << 40  # of a file that grows
+LEAST_FILE = 128 << 20  # a smaller file always goes through the page cache
+CACHED_BLOCK = 1 << 20  # about a core's own cache; twice this was 15% slower
+DIRECT_BLOCK = 16 << 20
+GROWING_BLOCK = 4 << 20  # direct, but small enough that one append's copies and writes overlap
+WINDOW = 16 << 20  # a rate is measured over this many bytes
+FAST_ENOUGH = 1.5e9  # bytes a second, at which the other path is not worth a trial
+DIRECT_ADVANTAGE = 1.3  # that direct I/O must show, since it leaves the next load a cold cache
+FIRST_WAIT = 128 << 20  # bytes between the first two trials; each later wait is four times as long
+LEAST_SECONDS_LEFT = 0.2  # a trial cannot pay for itself in less
+MOST_RISKED = 0.05  # of the time left, on one more trial of the disk
 
 
 class Sink:
     threadsafe = False  # whether another thread may do the writing
-    block: int | None = None  # set for as long as it wants writes of this size, page-aligned
+    block: int | None = None  # while it wants writes this large, from a map paged like the file
 
     def expect(self, size: int) -> None:
         """Note how many bytes will be written."""
@@ -58,38 +69,43 @@ class FileSink(DescriptorSink):
         self._durable, self._preallocate = durable, preallocate
         self._written = 0
         self._chooser: PathChooser | None = None
+        self._direct_block: int | None = DIRECT_BLOCK  # None once direct I/O has been refused
         self._is_direct = False  # the descriptor's mode
 
     def expect(self, size: int) -> None:
         is_worth_it = self._preallocate and size >= _WORTH_PREALLOCATING
         is_reserved = is_worth_it and system.preallocate(self.fd, size)
-        if size < io_choice.LEAST_FILE:
+        if size < LEAST_FILE:
             return
         if self._durable:
             # Bytes that must reach the disk anyway get there sooner if they skip the page cache.
             if self._set_direct(True):
-                self.block = io_choice.DIRECT_BLOCK
+                self.block = DIRECT_BLOCK
         elif is_reserved and not self.will_be_read:
             # Mixing the paths reorders writes, which is safe where the whole file has its space.
             self._chooser = PathChooser(size)
 
     def reserve(self, size: int) -> None:
         """Make room for `size` more bytes. The file's length still counts only those written."""
-        if size >= _WORTH_PREALLOCATING:
-            system.preallocate(self.fd, size, self._written)
+        is_worth_it = size >= _WORTH_PREALLOCATING
+        if not (is_worth_it and system.preallocate(self.fd, size, self._written)):
+            self.block = self._chooser = None
+        elif self._direct_block and not self._chooser and self._written + size >= LEAST_FILE // 4:
+            self._chooser, self._direct_block = PathChooser(_UNKNOWN_REST), GROWING_BLOCK
 
     def write(self, data: memoryview) -> None:
         start, size, began = self._written, len(data), perf_counter()
-        direct = self._write_directly(data) if size == self.block else 0
-        if direct < size:
-            self._set_direct(False)
-            super().write(data[direct:])
-            if self._durable:
-                system.start_writeback(self.fd, start, size)
+        done = direct = 0
+        if self.block and size >= CACHED_BLOCK and type(data.obj) is mmap.mmap:
+            self._write_cached(data[: (done := -start % mmap.PAGESIZE)])
+            direct = self._write_directly(data[done : size - (start + size) % mmap.PAGESIZE])
+        self._write_cached(data[done + direct :])
+        if self._durable and direct < size:
+            system.start_writeback(self.fd, start, size)
         self._written += size
         if self._chooser:
-            self._chooser.observe(direct == size, size, perf_counter() - began)
-            self.block = io_choice.DIRECT_BLOCK if self._chooser.is_direct else None
+            self._chooser.observe(direct > 0, size, perf_counter() - began)
+            self.block = self._direct_block if self._chooser.is_direct else None
 
     def read_back(self) -> FileSource:
         """Open what was written. Nothing more may be written after this."""
@@ -110,8 +126,13 @@ class FileSink(DescriptorSink):
             if error.errno != errno.EINVAL:
                 raise
         if count != len(data):
-            self.block = self._chooser = None
+            self.block = self._chooser = self._direct_block = None
         return count
+
+    def _write_cached(self, data: memoryview) -> None:
+        if data:
+            self._set_direct(False)
+            super().write(data)
 
     def _set_direct(self, on: bool) -> bool:
         if on != self._is_direct:
@@ -152,3 +173,52 @@ class StreamSink(Sink):
             except (AttributeError, io.UnsupportedOperation):
                 return
             system.sync(fd)
+
+
+class PathChooser:
+    """Keeps to the page cache or to direct I/O while that is fast, and else tries the other.
+
+    The page cache is usually several times as fast as the disk. But a virtual machine may have to
+    ask its host for each fresh page, and then the disk is several times as fast.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.is_direct = False
+        self._left = size
+        self._rates: dict[bool, float] = {}  # the latest of each path
+        self._bytes, self._seconds = 0, 0.0
+        self._is_trial = False
+        self._next_trial_at, self._wait = size, FIRST_WAIT  # in bytes left
+
+    def observe(self, was_direct: bool, size: int, seconds: float) -> None:
+        """Record how long a write took. It may have been queued before the latest choice."""
+        self._left -= size
+        if was_direct != self.is_direct:
+            return
+        self._bytes += size
+        self._seconds += seconds
+        if self._bytes >= WINDOW:
+            self._choose(self._bytes / max(self._seconds, 1e-9))
+            self._bytes, self._seconds = 0, 0.0
+
+    def _choose(self, rate: float) -> None:
+        self._rates[self.is_direct] = rate
+        if self._is_trial:
+            self._is_trial = False
+            self.is_direct = self._direct_wins()
+        elif self.is_direct and not self._direct_wins():
+            self.is_direct = False  # the disk's own buffer or its burst allowance has run out
+        elif self._is_worth_a_trial(rate):
+            self._is_trial, self.is_direct = True, not self.is_direct
+            self._next_trial_at = self._left - self._wait
+            self._wait *= 4
+
+    def _direct_wins(self) -> bool:
+        return self._rates[True] > DIRECT_ADVANTAGE * self._rates[False]
+
+    def _is_worth_a_trial(self, rate: float) -> bool:
+        if rate >= FAST_ENOUGH or self._left > self._next_trial_at:
+            return False
+        # If the disk lost its last trial, another will probably waste as much time.
+        risk = 0 if self.is_direct else WINDOW / self._rates.get(True, FAST_ENOUGH)
+        return self._left / rate > max(LEAST_SECONDS_LEFT, risk / MOST_RISKED)

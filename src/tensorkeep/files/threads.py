@@ -1,9 +1,10 @@
 """All our threads. No call returns or raises while one of its threads runs.
 
-They use memory and files that the caller frees next, and `fork` is only safe without them. Ctrl-C
-can strike between any two lines of the main thread, so a wait for threads survives it, and their
-state is only ever changed in one step. `threading` and `concurrent.futures` promise neither: an
-interrupted `Thread.start` loses its thread, and an interrupted `join` takes it for finished.
+The exceptions are a background save, and the closing of a large file that was replaced. Threads use
+memory and files that the caller frees next, and `fork` is only safe without them. Ctrl-C can strike
+between any two lines of the main thread, so a wait for threads survives it, and their state is only
+ever changed in one step. `threading` and `concurrent.futures` promise neither: an interrupted
+`Thread.start` loses its thread, and an interrupted `join` takes it for finished.
 """
 
 from __future__ import annotations

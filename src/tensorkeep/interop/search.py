@@ -13,9 +13,8 @@ from typing import cast
 from tensorkeep.core import limits
 from tensorkeep.errors import CorruptError, FormatError, LimitError, TensorkeepError, listing
 from tensorkeep.files import places
-from tensorkeep.files.folders import Entry, Folder
+from tensorkeep.files.folders import Entry, Folder, Listed, walk
 from tensorkeep.files.sources import MemorySource, Source
-from tensorkeep.files.walk import Listed, walk
 from tensorkeep.formats import catalog, shards, wrong_files
 from tensorkeep.formats.catalog import HEAD
 from tensorkeep.formats.detect import read_content

@@ -423,7 +423,7 @@ def read_tensors(
             offset, shape, shape_slot, strides, strides_slot, flag, hooks, hooks_slot,
             args_slot, tensor_slot,
         ) = match.groups()  # fmt: skip
-        puts = (
+        puts: tuple[Any, ...] = (
             key_slot, id_slot, storage_slot, shape_slot, strides_slot, hooks_slot, args_slot,
             tensor_slot,
         )  # fmt: skip

@@ -12,10 +12,9 @@ from zlib_ng.zlib_ng import crc32
 
 from tensorkeep.errors import CorruptError, UsageError, about, listing
 from tensorkeep.files import places
-from tensorkeep.files.folders import Entry, Folder
+from tensorkeep.files.folders import Entry, Folder, files_below
 from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import StoredRange
-from tensorkeep.files.walk import files_below
 from tensorkeep.formats.catalog import ZIP, head_of
 from tensorkeep.formats.json_header import read_json
 from tensorkeep.formats.wrong_files import is_named_as_checkpoint

@@ -22,9 +22,8 @@ from tensorkeep.errors import (
     listing,
 )
 from tensorkeep.files import places
-from tensorkeep.files.folders import Entry, Folder
+from tensorkeep.files.folders import Entry, Folder, files_below
 from tensorkeep.files.sources import Source
-from tensorkeep.files.walk import files_below
 from tensorkeep.formats import shards
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.folders import RecordingFolder, pattern_of

@@ -19,8 +19,7 @@ from tensorkeep.core.tree.keys import is_optimizer_state
 from tensorkeep.core.tree.nodes import Node, Table, is_tensor
 from tensorkeep.errors import CorruptError, FormatError, TensorkeepError, listing
 from tensorkeep.files import places
-from tensorkeep.files.folders import Entry, Folder
-from tensorkeep.files.walk import files_below
+from tensorkeep.files.folders import Entry, Folder, files_below
 from tensorkeep.formats.document import Document
 from tensorkeep.formats.folders import RecordingFolder
 from tensorkeep.formats.json_header import read_json

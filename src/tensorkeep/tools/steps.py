@@ -10,8 +10,8 @@ from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.core.report import Line, Report, columns, count_text, size_text, table
 from tensorkeep.errors import UsageError
 from tensorkeep.files import places
+from tensorkeep.files.folders import files_below
 from tensorkeep.files.places import Path, StorageOptions
-from tensorkeep.files.walk import files_below
 from tensorkeep.runs.run import Run, read_run
 from tensorkeep.runs.step import Status, Step
 

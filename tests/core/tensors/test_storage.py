@@ -19,10 +19,9 @@ from tensorkeep.core.tensors.dtypes import DTYPES
 from tensorkeep.core.tensors.storage import MappedStorage
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.deltas.reading import Delta
-from tensorkeep.files.chunk_sums import ChunkCheckedStorage, ChunkSums
 from tensorkeep.files.rows import RowsStorage
 from tensorkeep.files.sources import MemorySource
-from tensorkeep.files.stored import StoredRange
+from tensorkeep.files.stored import ChunkCheckedStorage, ChunkSums, StoredRange
 from tensorkeep.formats.opening import open_document
 from tensorkeep.formats.zip.journal import SegmentedStorage
 from tensorkeep.frameworks.capture import capture

@@ -9,7 +9,7 @@ from struct import Struct
 
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.errors import CorruptError
-from tensorkeep.files.chunk_sums import CHUNK_BYTES, ChunkSums, RunningSum
+from tensorkeep.files.stored import CHUNK_BYTES, ChunkSums, RunningSum
 
 # signature, version, flags, method, time and date, CRC, stored size, size, name and extra lengths
 LOCAL = Struct("<4sHHHIIIIHH")

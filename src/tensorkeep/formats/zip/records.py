@@ -22,9 +22,8 @@ from tensorkeep.core.tensors.storage import (
     SwappedStorage,
 )
 from tensorkeep.errors import CorruptError, FormatError
-from tensorkeep.files.chunk_sums import MOST_CHECKED_WHOLE, ChunkCheckedStorage, ChunkSums
 from tensorkeep.files.sources import Source
-from tensorkeep.files.stored import StoredRange
+from tensorkeep.files.stored import MOST_CHECKED_WHOLE, ChunkCheckedStorage, ChunkSums, StoredRange
 from tensorkeep.formats.zip import layout
 from tensorkeep.formats.zip.directory import Record, ZipListing
 from tensorkeep.formats.zip.layout import CHUNK_TABLE, LOCAL, ChunkTable

@@ -16,9 +16,9 @@ from zlib_ng.zlib_ng import crc32
 from tensorkeep.core.tensors.storage import MemoryStorage, Storage
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.errors import UsageError
-from tensorkeep.files.chunk_sums import MOST_CHECKED_WHOLE, RunningSum
 from tensorkeep.files.output import Output
 from tensorkeep.files.sinks import Sink
+from tensorkeep.files.stored import MOST_CHECKED_WHOLE, RunningSum
 from tensorkeep.formats.zip import layout
 from tensorkeep.formats.zip.layout import (
     CENTRAL,

@@ -19,9 +19,8 @@ from tensorkeep.core import limits
 from tensorkeep.core.tree.opaque import allow_advice
 from tensorkeep.errors import CorruptError, FormatError, TensorkeepError
 from tensorkeep.files import places
-from tensorkeep.files.folders import Folder
+from tensorkeep.files.folders import Folder, Listed, walk
 from tensorkeep.files.sources import MemorySource, SliceSource, Source
-from tensorkeep.files.walk import Listed, walk
 from tensorkeep.formats import catalog, shards, wrong_files
 from tensorkeep.formats.catalog import HEAD
 from tensorkeep.formats.document import ReadOptions

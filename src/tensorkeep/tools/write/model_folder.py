@@ -19,9 +19,8 @@ from tensorkeep.core.tree.nodes import Node, expect_dict
 from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.errors import CorruptError, UsageError, about, listing
 from tensorkeep.files import places
-from tensorkeep.files.folders import Folder
+from tensorkeep.files.folders import Folder, walk
 from tensorkeep.files.places import Place
-from tensorkeep.files.walk import walk
 from tensorkeep.formats import shards
 from tensorkeep.formats.catalog import SAFETENSORS, Format
 from tensorkeep.formats.document import Document, ReadOptions
