@@ -10,6 +10,7 @@ from contextlib import suppress
 from itertools import count
 from typing import NamedTuple
 
+import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from tensorkeep.archiving.tka import frames
@@ -235,6 +236,7 @@ class ArchiveWriter:
         self._sink, self._written = sink, written
         self.size = self.crc = 0  # of all that was written
         self._next_group = 0  # the offset of the first that may still lack its parity
+        self._group = np.empty(GROUP, np.uint8).data  # used again, as fresh pages are slow
         self._old_parity: set[int] = set()  # the offsets of the groups whose parity was copied
         self.items = dict(old.items) if old else {}
         self._largest = max((item.size for item in self.items.values()), default=0)
@@ -276,7 +278,7 @@ class ArchiveWriter:
     def _write_parity(self, size: int) -> None:
         start, self._next_group = self._next_group, self._next_group + GROUP
         if start not in self._old_parity:
-            self._written.read_into(start, group := memoryview(bytearray(size)))
+            self._written.read_into(start, group := self._group[:size])
             self._frame(FrameKind.PARITY, Parity.of(start, group).pack())
 
     def _pad(self, item_count: int) -> None:

@@ -217,6 +217,8 @@ def _sample_positions(count: int) -> NDArray[np.intp]:
 @cache
 def _float_facts(dtype: DType) -> tuple[int, int]:
     """The bits of its mantissa, and the bias of its exponent."""
+    if dtype.name == "bfloat16":  # whose finfo needs an import that takes most of a second
+        return 7, 127
     return int(dtype.finfo.nmant), 1 - int(dtype.finfo.minexp)
 
 

@@ -80,7 +80,13 @@ class Coding(IntEnum):
 
 def split_planes(values: Values) -> Plane:
     """One row for each plane, least significant first."""
-    return np.ascontiguousarray(values.view(np.uint8).reshape(-1, values.itemsize).T)
+    data, width = values.view(np.uint8), values.itemsize
+    planes = np.empty((width, len(values)), np.uint8)
+    # Narrowing whole values, read from a byte further each time, is far faster than a transpose.
+    for byte, plane in enumerate(planes):
+        plane[:-1] = data[byte : byte + len(data) - width].view(values.dtype)
+    planes[:, -1] = data[-width:]
+    return planes
 
 
 def read_values(fields: Fields, count: int, width: int) -> Values:
@@ -193,6 +199,13 @@ class Rounding(NamedTuple):
 
     def prediction(self, wide: Values, width: int) -> Values:
         bits, number = 8 * wide.itemsize, wide.dtype.type
+        if not self.rebias and self.shift == bits - 8 * width:  # as to bfloat16: the sign stays
+            rounded = wide >> self.shift
+            rounded &= 1
+            rounded += wide
+            rounded += number((1 << self.shift - 1) - 1)
+            rounded >>= self.shift
+            return rounded.astype(f"<u{width}")
         magnitude = wide & number((1 << bits - 1) - 1)
         if self.rebias:
             np.maximum(magnitude, number(self.rebias), out=magnitude)
