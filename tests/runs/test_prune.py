@@ -40,13 +40,14 @@ def test_the_last_step_that_can_be_resumed_stays(kind, fault, tmp_path):
     assert told(tmp_path, verify=True)[0] == (9, "sound", True)
 
 
-@pytest.mark.parametrize("kind", ["trainer", "accelerate", "verl", "megatron", "folder", "loose"])
+@every_layout
 def test_keep_optimizer(kind, tmp_path):
     steps = saved(kind, tmp_path)
     for step in steps if kind == "trainer" else ():
         manifest.write(str(step))
     assert tk.prune(tmp_path, keep_optimizer=1, force=True).freed_bytes > 2 * 2 * 32 * 32 * 4
-    assert told(tmp_path, verify=True) == [(n, "sound", n == 10) for n in (8, 9, 10)]
+    expected = [(n, "sound", n == 10) for n in (8, 9, 10)]
+    assert told(tmp_path) == told(tmp_path, verify=True) == expected
     assert not tk.prune(tmp_path, keep_optimizer=1, force=True).freed_bytes
 
 

@@ -157,7 +157,10 @@ def files_below(top: Folder, entries: list[Entry] | None = None) -> list[Entry]:
         if at.error:
             raise at.error
         own = (entry for entry in at.entries if entry.kind == "file")
-        files += [entry._replace(name=posixpath.join(at.path, entry.name)) for entry in own]
+        files += [
+            e._replace(name=posixpath.join(at.path, e.name), is_link=e.is_link or at.is_linked)
+            for e in own
+        ]
     return files
 
 

@@ -3,24 +3,47 @@
 from __future__ import annotations
 
 import json
+import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from tensorkeep.core.tree.keys import OWN_KEY
+from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import FormatError, TensorkeepError, UsageError
 from tensorkeep.files.sources import Source
 
 STEP_NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})(\.pt)?")
 RECORD_NAME = re.compile(r"rollback-[0-9a-f]{16}\.json")
 _VERSION = 1
+OWN_FIELDS: tuple[str, ...]
 OWN_FIELDS = ("version", "id", "objects", "rollbacks", "non_finite", "serial", "abandoned")
+OWN_FIELDS += ("ranking", "dropped")  # which older steps lack
+SERIAL, DROPPED = f"{OWN_KEY}.serial", f"{OWN_KEY}.dropped"  # as entries of a folder
 
 # For a checkpoint's id, how often it was abandoned or resumed after that. Odd means abandoned.
 # Counts only grow, so records from several folders merge by their maximum, without any clock.
 Rollbacks = dict[str, int]
+_Step = TypeVar("_Step")
+
+
+class Ranking(NamedTuple):
+    """How a run tells its best steps."""
+
+    metric: str
+    mode: str
+    keep_best: int
+
+    def best_first(self, headers: Mapping[_Step, Header]) -> list[_Step]:
+        """Those that have a number for the metric. Of equals, the earlier is the better."""
+        sign, scores = 1 if self.mode == "min" else -1, {}
+        for step, header in headers.items():
+            value = header.metrics.get(self.metric)
+            if isinstance(value, int | float) and not math.isnan(value):
+                scores[step] = sign * value
+        return sorted(scores, key=scores.__getitem__)
 
 
 @dataclass(frozen=True)
@@ -33,10 +56,12 @@ class Header:
     serial: int  # counts the saves in its folder
     abandoned: tuple[int, ...]  # serials, which is how 0.1.0 records a rollback
     non_finite: int = 0  # how many tensors of its weights hold a NaN or an infinity
+    ranking: Ranking | None = None
+    dropped: tuple[str, ...] = ()  # the paths of the optimizer state that it has lost since
 
     def entries(self) -> dict[str, Any]:
         """As plain data, to stand beside the user's entries."""
-        fields = {"version": _VERSION, **vars(self)}
+        fields = {"version": _VERSION, **vars(self), "ranking": tuple(self.ranking or ())}
         own = {name: fields[name] for name in OWN_FIELDS}
         return {"step": self.step, "metrics": self.metrics, OWN_KEY: own}
 
@@ -50,6 +75,7 @@ class Header:
             raise UsageError("a newer tensorkeep wrote this checkpoint", "Upgrade to restore it")
         try:
             step, serial = int(entries["step"]), int(own["serial"])
+            metric, mode, count = own.get("ranking") or ("", "", 0)
             return cls(
                 step=step,
                 metrics=dict(entries["metrics"]),
@@ -59,9 +85,19 @@ class Header:
                 serial=serial,
                 abandoned=tuple(map(int, own["abandoned"])),
                 non_finite=int(own.get("non_finite", 0)),
+                ranking=Ranking(str(metric), str(mode), int(count)) if metric else None,
+                dropped=tuple(map(str, own.get("dropped", ()))),
             )
         except (LookupError, TypeError, ValueError, OverflowError) as error:
             raise FormatError(f"its step and metrics cannot be read ({error!r})") from None
+
+
+def with_dropped(tree: Node, paths: list[str]) -> Node:
+    """A Checkpointer's file says what it has lost, so that a restore can."""
+    own = tree.get(OWN_KEY) if paths and isinstance(tree, dict) else None
+    if not (isinstance(tree, dict) and isinstance(own, dict) and "serial" in own):
+        return tree
+    return {**tree, OWN_KEY: {**own, "dropped": tuple(paths)}}
 
 
 def checked_rollbacks(saved: Any) -> Rollbacks:

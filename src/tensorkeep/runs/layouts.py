@@ -10,7 +10,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 _MODEL = r"(adapter_|pytorch_)?model[\w.-]*\.(safetensors|bin)"
-_DCP_DATA = r"(.*/)?[^/]*\.distcp"
+_TRAINING_STATE = r"training_args|optimizer|scheduler|scaler|rng_state|rank\d"
+_TRACKER = "latest_checkpointed_iteration.txt"
 _DCP_INDEX = r"(.*/)?(__\d+)?\.metadata"
 _DEEPSPEED_MODEL = r"(.*/)?(mp_rank|layer)_[^/]*model_states\.pt"  # stage 3 has placeholders only
 
@@ -22,8 +23,10 @@ class Layout:
     needs: Mapping[str, str] = field(default_factory=dict)  # of a finished step, by what we call it
     weights: str = ""  # files that hold a whole model without the `optimizer` files
     optimizer: str = ""  # files that a step can lose whole, if it has `weights`
+    emptied: str = ""  # those of them that stay, without their state
     record: str = ""  # the JSON file with the step's number, if that is not beside the weights
     pointer: str = ""  # the file of the run that names its newest finished step
+    is_marked_late: bool = False  # after the weights, so that a step may be cut short before that
     one_run: bool = True  # whether its steps in one folder are one run, whatever their names
 
     def lacking(self, paths: list[str]) -> list[str]:
@@ -38,12 +41,14 @@ TRAINER = Layout(
     "Trainer",
     mark=r"trainer_state\.json|training_args\.bin",
     needs={
-        "the weights": rf"(.*/)?({_MODEL}|.*model_states\.pt)|{_DCP_DATA}",
+        "the weights": rf"(?!{_TRAINING_STATE}).*\.(safetensors|bin|pth?|ckpt|distcp)",
         "trainer_state.json": r"trainer_state\.json",  # which it writes last
     },
     weights=rf"{_MODEL}|pytorch_model_fsdp_0/.*",
-    optimizer=r"optimizer\.(pt|bin)|optimizer_\d+/.*|global_step\d+/.*|latest",
+    optimizer=r"(rank.*-)?optimizer\.(pt|bin)|optimizer_\d+[/_].*|global_step\d+/.*|latest",
+    emptied=r"optimizer\.pt",  # without which it would begin its schedule again
     record="trainer_state.json",
+    is_marked_late=True,
 )
 ACCELERATE = Layout(
     "Accelerate",
@@ -51,18 +56,26 @@ ACCELERATE = Layout(
     needs={"random_states_0.pkl": r"random_states_\d+\.pkl"},
     weights=rf"{_MODEL}|pytorch_model_fsdp_0/.*|{_DEEPSPEED_MODEL}",
     optimizer=r"optimizer_\d+/.*|.*_optim_states\.pt",  # `load_state` needs an optimizer.bin
+    is_marked_late=True,
 )
 VERL = Layout(
     "verl",
-    mark=r"(\w+/)?(model|optim|extra_state)_world_size_\d+_rank_\d+\.pt|actor/dist_ckpt/.*",
+    mark=r"(\w+/)?(model|optim|extra_state)_world_size_\d+_rank_\d+\.pt|(\w+/)*dist_ckpt/.*",
     needs={"the weights": rf"(\w+/)?model_world_size_.*|{_DCP_INDEX}"},
-    weights=r"(\w+/)?model_world_size_.*",
-    optimizer=r"(\w+/)?optim_world_size_.*",
-    pointer="latest_checkpointed_iteration.txt",
+    weights=r"(\w+/)?model(_world_size_.*|/.*\.(distcp|safetensors))",
+    optimizer=r"(\w+/)?(optim_world_size_|optimizer/dist_ckpt/).*",
+    pointer=_TRACKER,
+)
+LIGHTNING_DEEPSPEED = Layout(
+    "Lightning",
+    mark=r"checkpoint/[^/]*_(model|optim)_states\.pt",
+    needs={"the file 'latest'": "latest"},
+    weights=_DEEPSPEED_MODEL,
+    optimizer=r".*_optim_states\.pt",
 )
 DEEPSPEED = Layout(
     "DeepSpeed",
-    mark=r"(checkpoint/)?[^/]*_(model|optim)_states\.pt",  # Lightning's tag is "checkpoint"
+    mark=r"[^/]*_(model|optim)_states\.pt",
     needs={"the model states": r".*model_states\.pt"},
     weights=_DEEPSPEED_MODEL,
     optimizer=r".*_optim_states\.pt",
@@ -74,21 +87,34 @@ MEGATRON = Layout(
     needs={"the weights, or their index": r".*/model_optim_rng\.pt|\.metadata"},
     weights=r".*/model_optim_rng\.pt",
     optimizer=r".*/distrib_optim\.pt",
-    pointer="latest_checkpointed_iteration.txt",
+    pointer=_TRACKER,
 )
 DCP = Layout(
-    "DCP", mark=r"[^/]*\.distcp|\.metadata", needs={".metadata": _DCP_INDEX}, one_run=False
+    "DCP",
+    mark=r"[^/]*\.distcp|\.metadata",
+    needs={".metadata": _DCP_INDEX},
+    pointer=_TRACKER,
+    one_run=False,
 )
 # These two are known by what a checkpoint holds, and may be files or folders.
 CHECKPOINTER = Layout("Checkpointer")
 LIGHTNING = Layout("Lightning")
-LOOSE = Layout("files", one_run=False)
+LIGHTNING_KEY = "pytorch-lightning_version"
+LOOSE = Layout("files", pointer="last_checkpoint", one_run=False)  # of detectron2 and mmengine
 
 # In the order in which they are tried: the first two wrap the files of the others.
-FOLDERS = (TRAINER, ACCELERATE, VERL, DEEPSPEED, MEGATRON, DCP)
+FOLDERS = (TRAINER, ACCELERATE, VERL, LIGHTNING_DEEPSPEED, DEEPSPEED, MEGATRON, DCP)
 # All that a Trainer has written, of the names of checkpoints, before its first mark.
 TRAINER_START = rf"{_MODEL}(\.index\.json)?|optimizer\.pt|scheduler\.pt|rng_state[_\d]*\.pth"
 TRAINER_STEP = r"checkpoint-\d+"
+# Files that are written once all the tensors of a step are.
+LAST_FILES = rf"trainer_state\.json|rng_state.*\.pth|random_states_\d+\.pkl|{_DCP_INDEX}"
+NUMBERED_PART = re.compile(r"custom_checkpoint_\d+\.pkl")  # Accelerate's, and no step
+OPTIMIZER_WORD = re.compile(r"optim(i[sz]er)?|opt(?![a-z])")
+# What evaluation and logging leave in a step, often later, and no trainer needs to resume.
+BYPRODUCT = re.compile(
+    r"eval|result|predict|samples|metric|score|losses|history|\.(log|txt|csv|md|png|jpe?g|jsonl)$"
+)
 # Where a step of several checkpoints has its model, and the config that goes with one.
 MODEL_PLACE = r"actor(/.*)?|(pytorch_)?model(_fsdp(_0)?)?([./].*)?|global_step\d+(/.*)?"
 MODEL_CONFIG = r"(huggingface/)?(adapter_)?config\.json"

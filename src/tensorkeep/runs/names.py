@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 _EPOCH = r"epoch|ep"
@@ -11,7 +12,7 @@ _SAVE = r"checkpoint|ckpt|chkpt|snapshot"
 _NUMBERS = r"\d{1,18}(?:[-_]\d{1,18})*(?!\.?\d|e-\d)"
 # `max_steps=1000` and `epochs3` are settings of a run, and no positions in it.
 _LABELLED = re.compile(
-    rf"(?<![a-z])(?<!max_)(?<!num_)(?<!total_)(?<!warmup_)"
+    rf"(?<![a-z])(?<!max_)(?<!num_)(?<!total_)(?<!warmup_)(?<!lr_)(?<!decay_)(?<!accum_)"
     rf"(?:(?P<epoch>{_EPOCH})|(?P<step>{_STEP})|{_SAVE})[-_=.]?(?P<numbers>{_NUMBERS})"
 )
 # These tell apart files that were written side by side, and not one after another.
@@ -27,6 +28,11 @@ _METRIC = re.compile(
     rf"|wer|cer|psnr|ssim|fid|mae|mse|rmse|f1|top)\d{{0,2}}[-_=]|(?:loss|acc)|#[-_]){_FRACTION}"
 )
 _ROLE = re.compile(r"(?<![a-z])(best|last|latest|final)(?![a-z])")
+# One run may use several of these words, as in checkpoint.pth beside checkpoint0099.pth.
+_COMMON = re.compile(
+    rf"(?<![a-z])({_EPOCH}|{_STEP}|{_SAVE}|checkpoints|global|model|weights|state|recovery|backup"
+    r"|best|last|latest|final|te?mp|bak|old|prev|pth?|tar|bin|pkl|safetensors)(?![a-z])|[-_.=#]"
+)
 _Ordered = TypeVar("_Ordered", int, tuple[int, ...])
 
 
@@ -37,6 +43,7 @@ class StepName(NamedTuple):
     role: str | None  # such as "best" or "last", which a run gives to a step beside its series
 
     @classmethod
+    @lru_cache(maxsize=1 << 12)
     def of(cls, name: str) -> StepName:
         # A Checkpointer's series may go on as files where it began as folders.
         name = name.lower().removesuffix(".pt")
@@ -54,6 +61,16 @@ class StepName(NamedTuple):
     @property
     def number(self) -> int | None:
         return self.counters[-1] if self.counters else None
+
+    @property
+    def stem(self) -> str:
+        """What may tell its run from another in the same folder."""
+        return _COMMON.sub("", self.pattern)
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it is only a number, or a word such as "last"."""
+        return bool(self.counters or self.role) and not self.stem
 
     def compare(self, other: StepName) -> int | None:
         """Negative if it is earlier than `other`. None if their names do not tell."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -59,22 +60,31 @@ def plan(
     for step in reversed(steps):
         planner.decide(step)
     result = planner.plan
-    # G_100.pth and D_100.pth are of use only together.
-    needed = {(step.parent, step.name.counters): step for step in result.relied_on}
+    newest = {id(step.series): step for step in steps if step.status == "sound"}
+    needed = defaultdict(list)
+    for step in {*result.relied_on, *newest.values()}:
+        needed[step.parent, step.name.counters].append(step)
     for losers in (result.going, result.losing_optimizer):
         for step in losers:
-            partner = needed.get((step.parent, step.name.counters))
-            if partner and partner.series is not step.series:
-                result.reasons[step] = f"it was saved with {partner.path}"
+            for partner in needed[step.parent, step.name.counters]:
+                if _may_be_saved_together(step, partner):
+                    result.reasons[step] = f"it was saved with {partner.path}"
         losers[:] = [step for step in reversed(losers) if step not in result.reasons]
     return result
+
+
+def _may_be_saved_together(step: Step, other: Step) -> bool:
+    """G_100.pth is of no use without D_100.pth. Unlike a sweep's, they differ or keep pace."""
+    if step.series is other.series or other.name.role:
+        return False
+    keeps_pace = step.series[-2].name.counters <= other.series[-1].name.counters
+    return keeps_pace or step.shapes != other.shapes
 
 
 class _Planner:
     def __init__(self, policy: Policy, protected: Collection[Step], read: bool) -> None:
         self.plan = Plan()
-        self._check = Step.check if read else lambda step: step.status == "sound"
-        self._policy, self._protected = policy, protected
+        self._policy, self._protected, self._read = policy, protected, read
         self._staying: dict[int, list[Step]] = {}  # by series, newest first
 
     def decide(self, step: Step) -> None:
@@ -96,12 +106,17 @@ class _Planner:
         self.plan.reasons[step] = reason
         staying.append(step)
 
+    def _check(self, step: Step) -> bool:
+        return step.check() if self._read else step.status == "sound"
+
     def _pin(self, step: Step) -> str | None:
         every = self._policy.keep_every
         if step.is_best:
             return "it is the best"
         if step.is_linked_to:
-            return "a symlink leads to it"
+            return "a link leads to it"
+        if step.is_unknown:
+            return "it may be in a format that tensorkeep does not know"
         if step in self._protected:
             return "it is protected"
         if every and step.is_finished and step.number is not None and step.number % every == 0:
@@ -136,7 +151,7 @@ class _Planner:
     def _successor(self, step: Step, staying: list[Step]) -> Step | None:
         def is_enough(later: Step) -> bool:
             keeps_optimizer = later.has_optimizer and later not in self.plan.losing_optimizer
-            return (keeps_optimizer or not step.has_optimizer) and not later.may_lack_ranks_of(step)
+            return (keeps_optimizer or not step.has_optimizer) and not later.may_lack_files_of(step)
 
         # Twice, since only the check tells an optimizer's file from what a shrink has left of one.
         fit = (later for later in staying if is_enough(later) and later.supersedes(step))

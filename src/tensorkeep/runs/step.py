@@ -1,40 +1,31 @@
-"""One step of a run: what it holds, whether it is sound, and whether it follows another."""
+"""One step of a run: its files, whether it is sound, and whether it follows another."""
 
 from __future__ import annotations
 
-import json
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from functools import reduce
-from typing import Any, Literal
+from functools import cached_property, reduce
+from typing import Literal
 
-from tensorkeep.analysis.classify import classify
-from tensorkeep.analysis.statistics import measure
 from tensorkeep.core.progress import Meter
-from tensorkeep.core.tensors.views import Tensor
-from tensorkeep.core.tree.keys import is_optimizer_state
-from tensorkeep.core.tree.nodes import Node, Table, is_tensor
-from tensorkeep.errors import CorruptError, FormatError, TensorkeepError, listing
+from tensorkeep.errors import CorruptError, EmptyFileError, FormatError, TruncatedError, listing
 from tensorkeep.files import places
 from tensorkeep.files.folders import Entry, Folder, files_below
-from tensorkeep.formats.document import Document
 from tensorkeep.formats.folders import RecordingFolder
 from tensorkeep.formats.json_header import read_json
 from tensorkeep.formats.zip.layout import END, END_MARK
 from tensorkeep.interop.search import Found, find_checkpoints
 from tensorkeep.runs import layouts, manifest
+from tensorkeep.runs.contents import Contents, non_finite_paths
 from tensorkeep.runs.header import Header
 from tensorkeep.runs.layouts import Layout, matching
 from tensorkeep.runs.names import StepName, compare
-from tensorkeep.values.statistics import Statistics, count_non_finite
-from tensorkeep.values.stream import Array, Values
 
 Status = Literal["sound", "unfinished", "damaged", "non-finite"]
-_RECORD_HEAD = 4 << 10
-_DEEPEST_OPTIMIZER = 3
+_OWN_RECORDS = 8  # at most, in the zip of a checkpoint without tensors
 
 
 @dataclass(eq=False, repr=False)
@@ -50,19 +41,23 @@ class Step:
     layout: Layout = layouts.LOOSE
     status: Status = "sound"
     cause: str = ""  # of any other status
+    ends_early: bool = False  # whether its damage is that a file does
+    is_unknown: bool = False  # whether its damage is that a file is of no format that we know
     has_weights: bool = False
+    is_model: bool = False  # whether those are named as a model's are, and so are no mere data
     has_optimizer: bool = False
     is_best: bool = False
     is_link: bool = False  # so that its bytes belong to some other folder
-    is_linked_to: bool = False  # by a symlink beside it, such as "last.ckpt"
+    is_linked_to: bool = False  # by a link such as "last.ckpt", another step, or the run's pointer
     is_abandoned: bool = False  # by a rollback
     recorded_step: int | None = None
     recorded_epoch: int | None = None
     optimizer_step: int | None = None
+    settings: str = ""  # that it records of its run
     names_as_best: list[str] = field(default_factory=list)  # other steps, or itself
     header: Header | None = None
     weight_files: list[str] = field(default_factory=list)  # its checkpoints with weights, once read
-    optimizer_files: list[str] = field(default_factory=list)  # those with an optimizer among more
+    optimizer_files: list[str] = field(default_factory=list)  # those with an optimizer's state
     parts: list[str] = field(default_factory=list)  # the files that `absorb` has added
     shapes: frozenset[tuple[int, ...]] = frozenset()
     series: list[Step] = field(default_factory=list)  # itself and those named like it, in order
@@ -108,10 +103,21 @@ class Step:
         """Whether it shows by itself that its save came to an end."""
         return bool(self.layout.record or self.header or manifest.NAME in self.paths)
 
-    def may_lack_ranks_of(self, earlier: Step) -> bool:
-        """The newest may come from a smaller job, or some of its ranks may still be saving."""
+    @cached_property
+    def kinds_of_files(self) -> set[str]:
+        """What its save wrote, without numbers, since the ranks may change."""
+        paths = (path for path in (self.paths if self.is_folder else self.parts) if path[0] != ".")
+        saved = (p for p in paths if "/" not in p or manifest.holds_tensors(p))
+        kinds = (re.sub(r"__\w+(?=\.distcp)|\d+", "*", path) for path in saved)
+        return {kind for kind in kinds if not layouts.BYPRODUCT.search(kind)} - {manifest.NAME}
+
+    def may_lack_files_of(self, earlier: Step) -> bool:
+        """It may come from a smaller job or another script, or its save may not have ended."""
+        if self.has_own_end or self.is_folder != earlier.is_folder:
+            return False
         own, theirs = (sum(map(manifest.holds_tensors, step.paths)) for step in (self, earlier))
-        return self is self.series[-1] and not self.has_own_end and own < theirs
+        is_newest = self is self.series[-1]
+        return (is_newest and own < theirs) or not self.kinds_of_files >= earlier.kinds_of_files
 
     def is_unchanged(self) -> bool:
         """Whether its files are still those that were listed. Others may have come, or gone."""
@@ -119,9 +125,8 @@ class Step:
             now = files_below(self.folder) if self.is_folder else self.folder.entries()
         except FileNotFoundError:
             return False
-        return {file[:5] for file in self.files if self._is_judged(file.name)} <= {
-            f[:5] for f in now
-        }
+        listed = {file[:5] for file in self.files if self._is_judged(file.name)}
+        return listed <= {file[:5] for file in now}
 
     def fail(self, status: Status, cause: str) -> None:
         """The first fault that is found stands."""
@@ -130,51 +135,75 @@ class Step:
 
     # Order
 
-    def evidence(self, other: Step) -> Iterator[int]:
+    def evidence(self, other: Step) -> list[int]:
         """Negative for each sign that it was saved before `other`, the strongest first."""
         if self.is_abandoned != other.is_abandoned:
-            yield -1 if self.is_abandoned else 1
-            return
-        # Some trainers count steps within each epoch.
+            return [-1 if self.is_abandoned else 1]
+        by_name = self.name.compare(other.name)
+        return self._recorded_evidence(other) + ([] if by_name is None else [by_name])
+
+    def _recorded_evidence(self, other: Step) -> list[int]:
         records = [(each.recorded_epoch, each.recorded_step) for each in (self, other)]
         shared = [(a, b) for a, b in zip(*records, strict=True) if a is not None and b is not None]
-        if shared:
-            yield next(filter(None, (compare(*pair) for pair in shared)), 0)
+        # Some scripts count steps within each epoch, and only the name has the epoch.
+        is_in_names = all(s.name.counters[1:] == (s.recorded_step,) for s in (self, other))
+        signs = []
+        if len(shared) > is_in_names:
+            signs.append(next(filter(None, (compare(*pair) for pair in shared)), 0))
         if self.optimizer_step is not None and other.optimizer_step is not None:
-            yield compare(self.optimizer_step, other.optimizer_step)
-        if (by_name := self.name.compare(other.name)) is not None:
-            yield by_name
+            signs.append(compare(self.optimizer_step, other.optimizer_step))
+        return signs
 
     def supersedes(self, other: Step) -> bool:
         """Whether all the evidence says that it is a later state of the same run."""
-        signs = set(self.evidence(other))
+        signs = self.evidence(other)
         if self.series is not other.series or 1 not in signs or -1 in signs:
             return False
+        if self.name.is_labelled:
+            return self.is_like(other)
         # A bare number may be a seed or a width, so the contents must agree that it counts steps.
-        is_alike = self.shapes <= other.shapes or other.shapes <= self.shapes
-        return self.name.is_labelled or (0 not in signs and is_alike)
+        is_same_model = self.shapes <= other.shapes or other.shapes <= self.shapes
+        return is_same_model and any(self._recorded_evidence(other) or [1])
 
-    # Reading its structure
+    def is_like(self, other: Step) -> bool:
+        """Whether they may hold the same model. A vocabulary or a log may have grown."""
+        own, theirs = self.shapes, other.shapes
+        return 2 * len(own & theirs) >= min(len(own), len(theirs))
+
+    # Reading
+
+    def checkpoints(self, paths: Iterable[str]) -> Iterator[Found]:
+        names = sorted({path.partition("/")[0] for path in paths if self._is_judged(path)})
+        return find_checkpoints(RecordingFolder(self.folder, names))
 
     def read_structure(self) -> None:
         """Of a folder. A step of files has `learn` called with them, as they are found."""
         paths, layout = self.paths, self.layout
-        self.has_optimizer = any("optim" in path for path in matching(layout.optimizer, paths))
+        without_end: Status = "damaged" if manifest.NAME in paths else "unfinished"
         if manifest.NAME in paths:
             with self._noting_damage():
                 manifest.check_sizes(manifest.read(self.folder), self.files)
         if lacking := layout.lacking(paths):
-            status: Status = "damaged" if manifest.NAME in paths else "unfinished"
-            self.fail(status, f"it lacks {' and '.join(lacking)}")
+            self.fail(without_end, f"it lacks {' and '.join(lacking)}")
         if layout.record in paths:
-            self._read_record()
+            try:
+                with closing(self.folder.open(layout.record)) as source:
+                    record = Contents.of_record(source)
+                self.recorded_step, self.names_as_best = record.step, record.best
+            except (CorruptError, ValueError):
+                self.fail(without_end, f"it lacks a whole {layout.record}")
+        optimizer_files = matching(layout.optimizer, paths)
         if self.status != "sound":
+            self.has_optimizer = bool(optimizer_files)
             return
         # A Trainer's files are known by their names, and their pickles are long.
-        self.has_weights = is_known = layout is layouts.TRAINER
-        whole = set(filter(self._ends_as_zip, paths)) if is_known else set()
-        for found in self.checkpoints(path for path in paths if path not in whole):
-            if found.error or not is_known:
+        self.has_weights = self.is_model = is_known = layout is layouts.TRAINER
+        records = {path: self._records_in_zip(path) for path in paths if is_known}
+        in_doubt = {path for path in optimizer_files if records.get(path, 0) <= _OWN_RECORDS}
+        self.optimizer_files = [path for path in optimizer_files if path not in in_doubt]
+        self.has_optimizer = bool(self.optimizer_files)
+        for found in self.checkpoints(p for p in paths if p in in_doubt or not records.get(p)):
+            if found.error or not is_known or in_doubt.intersection(f.name for f in found.files):
                 self.learn(found)
 
     def learn(self, found: Found) -> None:
@@ -183,7 +212,27 @@ class Step:
             if found.error:
                 raise found.error
             if found.document:
-                self._learn_tree(found.document, found.path)
+                self.take(Contents.of(found.document, found.path), found.path)
+
+    def take(self, contents: Contents, path: str) -> None:
+        self.has_optimizer |= contents.has_optimizer
+        self.optimizer_files += [path] * contents.can_lose_optimizer
+        if contents.shapes:
+            self.has_weights = True
+            self.is_model |= contents.is_model
+            self.weight_files.append(path)
+            self.shapes |= contents.shapes
+        if not self.layout.record:
+            if self.recorded_step is None or contents.header:
+                self.recorded_step = contents.step
+            if self.recorded_epoch is None:
+                self.recorded_epoch = contents.epoch
+            if contents.layout:
+                self.layout, self.header = contents.layout, contents.header
+                self.settings, self.names_as_best = contents.settings, contents.best
+        is_in_name = self.name.counters[1:] == (self.recorded_step,)
+        if self.optimizer_step is None and (self.recorded_step is None or is_in_name):
+            self.optimizer_step = contents.optimizer_step()
 
     def absorb(self, part: Step) -> None:
         """Take the file that holds its optimizer."""
@@ -192,94 +241,8 @@ class Step:
         self.optimizer_files += part.optimizer_files
         self.has_optimizer |= part.has_optimizer
         self.optimizer_step = self.optimizer_step or part.optimizer_step
+        self.ends_early |= part.ends_early
         self.fail(part.status, part.cause and f"{part.paths[0]}: {part.cause}")
-
-    def _learn_tree(self, document: Document, path: str) -> None:
-        optimizers = list(_optimizers(document.tree))
-        state = _optimizer_tensors(document.tree, optimizers)
-        has_state = bool(state) or document.has_unused_optimizer
-        if has_state or any(map(_needs_no_state, optimizers)):
-            self.has_optimizer = True
-            self.optimizer_files += [path] * has_state
-        # A file of one tensor without a name is data, such as predictions.
-        views = () if is_tensor(document.tree) else document.table.views
-        if weights := [view for view in views if view not in state and _may_be_weight(view)]:
-            self.has_weights = True
-            self.weight_files.append(path)
-            self.shapes |= {tensor.shape for tensor in weights}
-            if isinstance(document.tree, Mapping) and not self.layout.record:
-                self._learn_position(document.record or document.tree)
-        if self.recorded_step is None and self.optimizer_step is None:
-            self.optimizer_step = next(filter(None, map(_counter, optimizers)), None)
-
-    def _learn_position(self, tree: Mapping[Any, Node]) -> None:
-        if self.recorded_step is None:
-            self.recorded_step = _integer_at(tree, layouts.STEP_KEYS)
-        if self.recorded_epoch is None:
-            self.recorded_epoch = _integer_at(tree, layouts.EPOCH_KEYS)
-        if header := Header.of(tree):
-            # Its other entries are the user's, whatever their names.
-            self.header, self.layout, self.recorded_epoch = header, layouts.CHECKPOINTER, None
-            self.recorded_step = header.step
-        elif "pytorch-lightning_version" in tree:
-            self.layout = layouts.LIGHTNING
-            callbacks = tree.get("callbacks")
-            for state in callbacks.values() if isinstance(callbacks, Mapping) else ():
-                if isinstance(state, Mapping) and state.get("monitor"):
-                    kept = state.get("best_k_models")
-                    self._note_best(state.get("best_model_path"))
-                    self._note_best(*kept if isinstance(kept, Mapping) else ())
-
-    def _read_record(self) -> None:
-        """Only its ends, since it holds the whole log. The Trainer sorts its keys."""
-        with closing(self.folder.open(self.layout.record)) as source:
-            head, log, _ = source.peek(0, _RECORD_HEAD).partition(b',\n  "log_history": [')
-            is_whole = source.peek(max(source.size - 3, 0), 3) == b"\n}\n"
-            try:
-                if log and is_whole and b'"global_step"' in head:
-                    record = json.loads(head + b"}")
-                else:
-                    record = read_json(source, 0, source.size, "JSON")
-            except (CorruptError, ValueError):
-                status: Status = "damaged" if manifest.NAME in self.paths else "unfinished"
-                self.fail(status, f"it lacks a whole {self.layout.record}")
-                return
-        self.recorded_step = _integer_at(record, layouts.STEP_KEYS)
-        self._note_best(record.get("best_model_checkpoint"))
-
-    def _note_best(self, *paths: object) -> None:
-        """By their last names, since the run may have moved, or have come from Windows."""
-        texts = (path.rstrip("/\\") for path in paths if isinstance(path, str) and path)
-        self.names_as_best += [re.split(r"[/\\]", text)[-1] for text in texts]
-
-    def _ends_as_zip(self, path: str) -> bool:
-        if "/" in path or not path.endswith((".pt", ".pth", ".bin")) or "-of-" in path:
-            return False
-        with closing(self.folder.open(path)) as source:
-            return source.peek(max(source.size - END.size, 0), END.size).startswith(END_MARK)
-
-    def checkpoints(self, paths: Iterable[str]) -> Iterator[Found]:
-        names = sorted({path.partition("/")[0] for path in paths if self._is_judged(path)})
-        return find_checkpoints(RecordingFolder(self.folder, names))
-
-    def _is_judged(self, path: str) -> bool:
-        """We keep its other files, whatever they hold."""
-        return not self.is_folder or manifest.holds_tensors(path) or ".index." in path
-
-    @contextmanager
-    def _noting_damage(self, found: Found | None = None) -> Iterator[None]:
-        """A file that may not be read, or a store that does not answer, is no sign of damage."""
-        try:
-            yield
-        except (CorruptError, FormatError) as error:
-            self.fail("damaged", self._text(error, found))
-
-    def _text(self, error: TensorkeepError, found: Found | None) -> str:
-        names_file = found and found.path and (self.is_folder or len(self.files) > 1)
-        where = [found.path] if found and names_file else []
-        return ": ".join([*where, *[listing(error.paths, 3)] * bool(error.paths), error.cause])
-
-    # Reading all of it
 
     def check(self) -> bool:
         """Read it in full, once, and say whether it is sound."""
@@ -309,80 +272,40 @@ class Step:
                 self.learn(found)
                 with meter.part(found.nbytes), self._noting_damage(found):
                     if found.document and self.status == "sound":
-                        nans += _check_values(found.document, infinite)
+                        with_nan, with_infinity = non_finite_paths(found.document)
+                        nans += with_nan
+                        infinite.update(with_infinity)
             meter.advance(self.nbytes)
             self._infinite = infinite
             if nans:
                 self.fail("non-finite", f"it has NaN in {listing(nans, 3)}")
         return self._infinite or set()
 
+    def _records_in_zip(self, path: str) -> int:
+        """0 unless it is a checkpoint by itself, and ends as a zip does."""
+        if "/" in path or not path.endswith((".pt", ".pth", ".bin")) or "-of-" in path:
+            return 0
+        with closing(self.folder.open(path)) as source:
+            end = source.peek(max(source.size - END.size, 0), END.size)
+        return END.unpack(end)[2] if len(end) == END.size and end.startswith(END_MARK) else 0
+
+    def _is_judged(self, path: str) -> bool:
+        """We keep its other files, whatever they hold."""
+        return not self.is_folder or manifest.holds_tensors(path) or ".index." in path
+
+    @contextmanager
+    def _noting_damage(self, found: Found | None = None) -> Iterator[None]:
+        """A file that may not be read, or a store that does not answer, is no sign of damage."""
+        try:
+            yield
+        except (CorruptError, FormatError) as error:
+            is_cut = isinstance(error, TruncatedError | EmptyFileError)
+            self.ends_early |= is_cut
+            self.is_unknown |= isinstance(error, FormatError) and not is_cut
+            names_file = found and found.path and (self.is_folder or len(self.files) > 1)
+            where = [found.path] if found and names_file else []
+            where += [listing(error.paths, 3)] if error.paths else []
+            self.fail("damaged", ": ".join([*where, error.cause]))
+
     def __repr__(self) -> str:
         return f"<step {places.base_name(self.place)!r}: {self.status}>"
-
-
-def _check_values(document: Document, infinite: set[str]) -> list[str]:
-    """Read every byte. Returns the paths that hold a NaN, and adds to `infinite`."""
-    document.verify_files()
-    used = [
-        each
-        for each in classify(document.tree)
-        if each.use in ("weight", "optimizer", "uncertain") and _has_floats(each.visit.value)
-    ]
-    counts = measure((each.visit.tensor for each in used), _non_finite)
-    spare = (storage for each in document.unused for storage in each.storages)
-    measured = {view.storage for tensor in counts for view in tensor.views()}
-    for storage in {*document.table.by_storage(), *document.extras.values(), *spare} - measured:
-        storage.verify()
-    found = [(each, counts.get(each.visit.tensor, Statistics())) for each in used]
-    infinite.update(each.visit.path for each, count in found if count.infs and each.use == "weight")
-    return [each.visit.path for each, count in found if count.nans]
-
-
-def _non_finite(values: Array) -> Statistics:
-    nans, infs = count_non_finite(values)
-    return Statistics(nans=nans, infs=infs)
-
-
-def _has_floats(node: Node) -> bool:
-    """A scalar is usually a metric, such as the best loss so far."""
-    return is_tensor(node) and bool(node.shape) and node.dtype.kind in ("float", "complex")
-
-
-def _may_be_weight(view: Tensor) -> bool:
-    return bool(view.shape) and view.dtype.kind not in ("int", "bool")
-
-
-def _optimizer_tensors(tree: Node, optimizers: list[Mapping[Any, Any]]) -> set[Node]:
-    """Looking at every path takes as long as opening the file, so only an unusual one gets that."""
-    if optimizers:
-        return set(Table.of([each["state"] for each in optimizers]).views)
-    return {each.visit.value for each in classify(tree) if each.use == "optimizer"}
-
-
-def _integer_at(record: Mapping[Any, Any], keys: Iterable[str]) -> int | None:
-    return next((record[key] for key in keys if type(record.get(key)) is int), None)
-
-
-def _optimizers(node: Node, depth: int = _DEEPEST_OPTIMIZER) -> Iterator[Mapping[Any, Any]]:
-    if isinstance(node, Mapping) and is_optimizer_state(node):
-        yield node
-    elif depth and isinstance(node, Mapping | list | tuple):
-        for item in node.values() if isinstance(node, Mapping) else node:
-            if isinstance(item, Mapping | list | tuple):
-                yield from _optimizers(item, depth - 1)
-
-
-def _needs_no_state(optimizer: Mapping[Any, Any]) -> bool:
-    """Plain SGD has none. Any other optimizer without state has had it dropped."""
-    return all(
-        "nesterov" in group and group.get("momentum") == 0 for group in optimizer["param_groups"]
-    )
-
-
-def _counter(optimizer: Mapping[Any, Any]) -> int | None:
-    states = optimizer["state"].values() if isinstance(optimizer["state"], Mapping) else ()
-    first = next(iter(states), None)
-    count: object = first.get("step") if isinstance(first, Mapping) else None
-    if type(count) is Tensor and not count.shape and not count.is_meta:
-        count = Values(count).read(0, 1).item()
-    return int(count) if isinstance(count, int | float) and 0 <= count < 1e18 else None

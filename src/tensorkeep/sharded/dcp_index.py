@@ -51,6 +51,7 @@ class Index:
     entries: dict[str, Sharded | Extent] = field(default_factory=dict)
     planner_data: Node = None  # from stock's planner: each name's path in the nested state
     save_id: str | None = None
+    stored: dict[Extent, str] = field(default_factory=dict)  # even empty shards, with their names
     is_sealed: bool = False  # so we wrote it, and every shard has a checksum
 
     def add_rank(self, other: Index) -> None:
@@ -90,7 +91,7 @@ def read_index(source: Source) -> Index:
         kind = root.name if type(root) is Call else type(root).__name__
         raise FormatError(f"its {METADATA} holds a {kind:.200}, and no list of shards")
     try:
-        return _index(_fields(root), budget, is_sealed)
+        return _index(fields_of(root), budget, is_sealed)
     except KeyError as error:
         raise _damaged(f"it lacks {error!s:.200}") from None
     except (TypeError, ValueError) as error:
@@ -100,18 +101,19 @@ def read_index(source: Source) -> Index:
 def _index(fields: dict[str, Any], budget: Budget, is_sealed: bool) -> Index:
     extents: dict[tuple[str, Shape | None], Extent] = {}
     for key, place in expect(fields["storage_data"], dict, "the table of shards").items():
-        offsets = _fields(key).get("offset")
-        name = expect(_fields(key)["fqn"], str, "a name")
-        extents[name, None if offsets is None else ints(offsets)] = _extent(_fields(place))
+        offsets = fields_of(key).get("offset")
+        name = expect(fields_of(key)["fqn"], str, "a name")
+        extents[name, None if offsets is None else ints(offsets)] = extent_of(place)
     index = Index(planner_data=fields.get("planner_data"), is_sealed=is_sealed)
+    index.stored = {extent: name for (name, _), extent in extents.items()}
     for name, entry in expect(fields["state_dict_metadata"], dict, "the table of names").items():
         expect(name, str, "a name")
         if expect(entry, Call, "an entry").name.endswith("BytesStorageMetadata"):
             index.entries[name] = extents[name, None]
             continue
-        index.entries[name] = tensor = _tensor(_fields(entry))
-        for listed in expect(_fields(entry)["chunks"], list, "a list of shards"):
-            chunk = Chunk(ints(_fields(listed)["offsets"]), ints(_fields(listed)["sizes"]))
+        index.entries[name] = tensor = _tensor(fields_of(entry))
+        for listed in expect(fields_of(entry)["chunks"], list, "a list of shards"):
+            chunk = Chunk(ints(fields_of(listed)["offsets"]), ints(fields_of(listed)["sizes"]))
             budget.spend(2 + len(chunk.sizes))
             # A shard that is listed but stored nowhere leaves a hole, which is reported by tensor.
             if 0 not in chunk.sizes and (extent := extents.get((name, chunk.offsets))):
@@ -137,7 +139,8 @@ def _tensor(fields: dict[str, Any]) -> Sharded:
     return Sharded(DTYPES[dtype.name], shape, layout_name, {})
 
 
-def _extent(fields: dict[str, Any]) -> Extent:
+def extent_of(place: Node) -> Extent:
+    fields = fields_of(place)
     if fields.get("transform_descriptors"):
         raise FormatError(
             "its shards went through one of torch's experimental stream extensions, such as zstd",
@@ -154,7 +157,7 @@ def _extent(fields: dict[str, Any]) -> Extent:
     return Extent(posixpath.normpath(file), offset, length, crc)  # one name for each file
 
 
-def _fields(node: Node) -> dict[str, Any]:
+def fields_of(node: Node) -> dict[str, Any]:
     return expect(expect(node, Call, "a record").state, dict, "a record's state")
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from tensorkeep.core.compaction import compact
+from tensorkeep.core.limits import Budget
 from tensorkeep.core.progress import Meter
 from tensorkeep.core.tensors.views import Shape, Tensor
 from tensorkeep.core.tree.nodes import Call, Global, Node, is_array, is_tensor
@@ -13,8 +14,9 @@ from tensorkeep.core.tree.paths import walk
 from tensorkeep.errors import UnsavableError
 from tensorkeep.files.sinks import Sink
 from tensorkeep.formats.zip.writer import ZipFile
+from tensorkeep.pickling.reader import Reading, read_pickle
 from tensorkeep.pickling.writer import write_pickle
-from tensorkeep.sharded.dcp_index import sealed
+from tensorkeep.sharded.dcp_index import Extent, extent_of, fields_of, sealed
 from tensorkeep.values.stream import sliced
 
 _PACKAGE = "torch.distributed.checkpoint"
@@ -77,14 +79,34 @@ class DataFile:
 
     def _store(self, value: Node, **key: Node) -> None:
         self._shards.append(file := ZipFile.of(value))
-        extent: dict[str, Node] = {
-            "relative_path": self._name,
-            "offset": self.size,
-            "length": file.size,
-        }
-        place = Call(Global(f"{_PACKAGE}.filesystem", "_StorageInfo"), "new", state=extent)
+        place = _place(Extent(self._name, self.size, file.size))
         self._places[_record("MetadataIndex", **key)] = place
         self.size += file.size
+
+
+def without_entries(
+    index: bytes, names: Collection[str], moved: Mapping[Extent, Extent], added: dict[str, Extent]
+) -> bytes:
+    """An index that was read, less `names`, with the rest at new places and some values `added`.
+
+    All else in it stays as it is, since its trainer may have put records of its own there.
+    """
+    metadata, _ = read_pickle(index, Reading(Budget(len(index))))
+    tables, gone = fields_of(metadata), {*names, *added}
+    described, stored = tables["state_dict_metadata"], tables["storage_data"]
+    paths = tables["planner_data"] if type(tables.get("planner_data")) is dict else {}
+    for name in gone:
+        described.pop(name, None)
+        paths.pop(name, None)
+    for key, place in list(stored.items()):
+        if fields_of(key)["fqn"] in gone:
+            del stored[key]
+        elif new := moved.get(extent_of(place)):
+            fields_of(place).update(relative_path=new.file, offset=new.offset)
+    for name, extent in added.items():
+        described[name], paths[name] = _record("BytesStorageMetadata"), tuple(name.split("."))
+        stored[_record("MetadataIndex", fqn=name, index=None)] = _place(extent)
+    return write_pickle(metadata).data
 
 
 class _ShardSink(Sink):
@@ -135,6 +157,11 @@ def _shards(tensor: Tensor) -> Iterator[tuple[Shape, Tensor]]:
 
 def _record(kind: str, **fields: Node) -> Call:
     return Call(Global(f"{_PACKAGE}.metadata", kind), "new", state=fields or None)
+
+
+def _place(extent: Extent) -> Call:
+    state = dict[str, Node](relative_path=extent.file, offset=extent.offset, length=extent.length)
+    return Call(Global(f"{_PACKAGE}.filesystem", "_StorageInfo"), "new", state=state)
 
 
 def _size(shape: Shape) -> Call:

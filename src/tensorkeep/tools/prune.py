@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import os
+import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Literal
 
 from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.core.report import Line, Report, count_text, size_text, table
+from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.errors import TensorkeepError, UsageError
 from tensorkeep.files import places, system
 from tensorkeep.files.places import Path, StorageOptions
 from tensorkeep.files.versions import Version
+from tensorkeep.formats.document import ReadOptions
+from tensorkeep.formats.opening import open_document
 from tensorkeep.runs import manifest, retention
 from tensorkeep.runs.layouts import matching
 from tensorkeep.runs.run import read_run
 from tensorkeep.runs.step import Step
+from tensorkeep.sharded.dcp_index import METADATA
+from tensorkeep.tools import drop_optimizer
 from tensorkeep.tools.folders import failure_text
-from tensorkeep.tools.shrink import shrink
 from tensorkeep.tools.steps import place_of_run
 
 Action = Literal["delete", "drop optimizer", "keep", "failed"]
@@ -137,9 +143,10 @@ def _remove(step: Step, going: list[str]) -> None:
 
 
 def _drop_optimizer(step: Step, dry_run: bool) -> PrunedStep:
-    """Files that hold only its state are deleted, and those that also hold more are rewritten."""
-    whole = matching(step.layout.optimizer, step.paths)
-    if not matching(step.layout.weights, set(step.paths) - set(whole)):
+    """Files that its trainer does without are deleted, and the others are rewritten."""
+    layout, own = step.layout, [file.name for file in step.files if not file.is_link]
+    whole = matching(layout.optimizer, own)
+    if matching(layout.emptied, whole) or not _has_weights_without(step, whole):
         whole = []
     freed = sum(file.size for file in step.files if file.name in whole)
     if whole and not dry_run:
@@ -147,19 +154,34 @@ def _drop_optimizer(step: Step, dry_run: bool) -> PrunedStep:
         with manifest.changing(going, deleting=True):
             _remove(step, going)
         _remove_empty_folders(step, whole)
+    if not (whole or dry_run or step.is_unchanged()):
+        raise UsageError("it is being written")
     for path in () if whole else step.optimizer_files:
-        if path not in step.paths:
-            raise UsageError("its optimizer state cannot be told from its weights' shards")
-        place = step.place_of(path)
-        report = shrink(place, place, drop_optimizer=True, force=True, dry_run=dry_run)
-        freed += report.before_bytes - report.after_bytes
+        if path in own:
+            freed += drop_optimizer.from_file(step.place_of(path), dry_run=dry_run)
+        elif posixpath.join(path, METADATA) in own:
+            folder = step.folder.child(path) if path else step.folder
+            freed += drop_optimizer.from_dcp(step.place_of(path), folder, dry_run=dry_run)
     if not freed:
-        raise UsageError("its optimizer's files hold the only copy of its weights")
+        raise UsageError("none of its optimizer state can go without a risk to its weights")
     return _outcome(step, "drop optimizer", freed)
+
+
+def _has_weights_without(step: Step, going: list[str]) -> bool:
+    """Under ZeRO stage 3, a model's file may be empty, or hold only placeholders."""
+    weights = matching(step.layout.weights, set(step.paths) - set(going)) if going else []
+    if not any(path.endswith("_states.pt") for path in going):
+        return bool(weights)
+    shapes: dict[str, object] = {}
+    for path in weights:
+        with open_document(step.place_of(path), ReadOptions()) as document:
+            shapes |= {name: each.shape for name, each in tensors_by_path(document.tree).items()}
+    return bool(shapes) and all(shapes[name] != (0,) for name in shapes if name.endswith("weight"))
 
 
 def _remove_empty_folders(step: Step, paths: list[str]) -> None:
     """A Trainer takes an empty optimizer_0/ for a saved optimizer."""
-    for name in {path.partition("/")[0] for path in paths if "/" in path}:
+    folders = {str(each) for path in paths for each in PurePosixPath(path).parents} - {"."}
+    for name in sorted(folders, reverse=True):
         if os.path.isdir(folder := step.place_of(name)) and not os.listdir(folder):
             system.remove_empty_folder(folder)

@@ -203,9 +203,20 @@ def test_a_whole_optimizer_keeps_parameters_that_nothing_else_has(drop, tmp_path
     assert not any(tensor.numel() for entry in got.state.values() for tensor in entry.values())
 
 
-def test_a_file_that_is_all_optimizer_loses_its_state(drop, tmp_path):
-    drop(STATE)
-    assert list(torch.load(tmp_path / "out.pt")) == ["param_groups"]
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda state: state,
+        lambda state: {"generator": state, "critic": copy.deepcopy(state)},
+        lambda state: {"pytorch-lightning_version": "2", "w": WEIGHTS, "optimizer_states": [state]},
+    ],
+    ids=["alone", "two alone", "lightning"],
+)
+def test_an_optimizer_that_a_trainer_will_load_is_only_emptied(drop, tmp_path, wrap):
+    state = trained(lr=torch.tensor(0.1))[1].state_dict()
+    _, report = drop(wrap(state))
+    assert_same(torch.load(tmp_path / "out.pt"), wrap(state | {"state": {}}))
+    assert {each.path.rpartition(".")[2] for each in report.dropped} == {"state"}
 
 
 @pytest.mark.skipif(not STACKS.is_dir(), reason="DeepSpeed's own files are absent")

@@ -118,11 +118,13 @@ def test_objects_are_restored_from_states_that_were_saved_as_values(tmp_path):
         checkpointer.restore(epoch=nn.Linear(1, 1))
 
 
-def test_an_optimizer_that_was_dropped_from_the_file_is_a_mismatch(checkpointer):
+def test_an_optimizer_that_was_dropped_from_the_file_begins_afresh(checkpointer):
     file, run = checkpointer.list()[0].path, build(1)
     tk.shrink(file, file, drop_optimizer=True, force=True)
-    with pytest.raises(tk.MismatchError, match="'optimizer'"):
-        checkpointer.restore(**run)
+    with pytest.warns(tk.TensorkeepWarning, match="dropped to free disk"):
+        checkpointer.restore(**run, last=None)
+    assert not run["optimizer"].state
+    assert_same(run["model"].state_dict(), torch.load(file)["model"])
 
 
 def test_an_option_of_save_is_not_stored_silently(checkpointer):

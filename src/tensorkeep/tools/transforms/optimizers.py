@@ -21,10 +21,13 @@ from tensorkeep.core.tensors.dtypes import DType
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.children import is_module
+from tensorkeep.core.tree.keys import OWN_KEY
 from tensorkeep.core.tree.nodes import Call, Node, is_tensor
 from tensorkeep.core.tree.paths import Visit, walk_with
 from tensorkeep.core.tree.selection import Matcher, Selection, select
 from tensorkeep.pickling.numpy_arrays import ARRAY_MAKERS, calls
+from tensorkeep.runs.header import with_dropped
+from tensorkeep.runs.layouts import LIGHTNING_KEY
 from tensorkeep.values.cast import rounded
 from tensorkeep.values.stream import PIECE, Array, Values, Workload, bytes_behind, same_bits
 
@@ -75,11 +78,30 @@ class OptimizerState:
             found.append(Kept(pattern if len(paths) > 1 else paths[0], len(distinct), size, drop))
         return sorted(found, key=lambda each: -each.bytes)
 
-    def removed(self) -> Selection:
-        """The tree without that state, by the rules of `select`."""
-        state = {_identity(each.visit) for each in self.used if each.use == "optimizer"}
-        going = set(map(_identity, _branches_of_state(self._root, state)))
-        return select(self._root, also_drop=lambda visit: _identity(visit) in going)
+    def going(self, *, loadable: bool) -> list[Visit]:
+        """An optimizer that is to be `loadable` keeps a learning rate that is a tensor."""
+        state = (each.visit for each in self.used if each.use == "optimizer")
+        return [visit for visit in state if not (loadable and "param_groups" in visit.path)]
+
+    def removed(self, *, loadable: bool = False) -> Selection:
+        """The tree without that state, by the rules of `select`.
+
+        An optimizer that stays `loadable` keeps an empty `state` and its `param_groups`. So it does
+        in a file without weights, and in one whose trainer insists on loading it.
+        """
+        root = self._root
+        loadable = loadable or all(each.use != "weight" for each in self.used)
+        loadable |= isinstance(root, dict) and (OWN_KEY in root or LIGHTNING_KEY in root)
+        state = set(map(_identity, self.going(loadable=loadable)))
+        branches = [branch for _, branch in walk_with(root, _Subtree)]
+        for branch in reversed(branches):
+            branch.settle(state, loadable)
+        going = {_identity(branch.visit) for branch in branches if branch.goes}
+        tree, removed = select(root, also_drop=lambda visit: _identity(visit) in going)
+        emptied = {_identity(branch.visit) for branch in branches if branch.is_emptied}
+        told = (v.parent if v.parent and _identity(v.parent) in emptied else v for v in removed)
+        outermost = list({id(visit): visit for visit in told}.values())
+        return Selection(with_dropped(tree, [visit.path for visit in outermost]), outermost)
 
 
 def kept_lines(kept: list[Kept]) -> Iterator[str | Line]:
@@ -146,21 +168,22 @@ class _Subtree:
         self.has_data = False  # other than tensors and settings
         self.children: list[_Subtree] = []
         self.goes = False
+        self.is_emptied = False  # a `state` that stays, while all in it goes
         if parent:
             parent.children.append(self)
 
-    def settle(self, state: set[object]) -> None:
+    def settle(self, state: set[object], loadable: bool) -> None:
         """Decide whether it goes. Call this for its children first."""
         value = self.visit.value
         if is_tensor(value) or isinstance(value, Storage):
             self.goes = self.has_state = _identity(self.visit) in state
             self.must_stay = not self.goes
             return
-        self._pair_groups_with_state()
+        self._pair_groups_with_state(loadable)
         rest = [child for child in self.children if not child.goes]
         self.has_state = any(child.has_state for child in self.children)
         self.must_stay = calls(value, ARRAY_MAKERS) or is_module(value) or not self.visit.entered
-        self.must_stay |= any(child.must_stay for child in rest)
+        self.must_stay |= any(child.must_stay or child.is_emptied for child in rest)
         self.has_data = _is_data(value) or any(child.has_data for child in rest)
         is_named = suggests_optimizer(self.visit.child.name or "")
         is_optimizer = is_named or (type(value) is Call and bool(optimizer_fields(value)))
@@ -168,19 +191,14 @@ class _Subtree:
         may_go = self.is_inside or not rest or (is_optimizer and only_settings)
         self.goes = self.has_state and may_go and not self.must_stay
 
-    def _pair_groups_with_state(self) -> None:
+    def _pair_groups_with_state(self, loadable: bool) -> None:
         """Drop `param_groups` with `state`, except at the root, which would be left empty."""
         parts = {child.visit.child.name: child for child in self.children if child.is_part}
         if len(parts) == 2:
-            groups = parts["param_groups"]
-            groups.goes = parts["state"].goes and not groups.must_stay and self.parent is not None
-
-
-def _branches_of_state(root: Node, state: set[object]) -> Iterator[Visit]:
-    branches = [branch for _, branch in walk_with(root, _Subtree)]
-    for branch in reversed(branches):
-        branch.settle(state)
-    return (branch.visit for branch in branches if branch.goes)
+            state, groups = parts["state"], parts["param_groups"]
+            if state.goes and (loadable or not self.parent) and isinstance(state.visit.value, dict):
+                state.goes, state.is_emptied = False, True
+            groups.goes = state.goes and not groups.must_stay and self.parent is not None
 
 
 def _identity(visit: Visit) -> object:

@@ -13,6 +13,8 @@ from numbers import Real
 from operator import index
 from typing import Any, Literal
 
+from torch.optim import Optimizer
+
 from tensorkeep.api.save import save
 from tensorkeep.errors import (
     CorruptError,
@@ -266,6 +268,8 @@ class Checkpointer:
 
 def _omissions(choice: Choice, done: Restoring, objects: dict[str, Any]) -> Iterable[str]:
     name = name_of(choice.path)
+    if choice.header.dropped and any(isinstance(each, Optimizer) for each in objects.values()):
+        yield f"the optimizer state in {name} was dropped to free disk, so it begins afresh"
     if done.absent:
         yield f"{name} has no state for {listing(done.absent)}, so that was left as it is"
     # A call without any object only asks for the step and the values.

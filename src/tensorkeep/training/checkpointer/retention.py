@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from tensorkeep.errors import CorruptError, UsageError, printable
-from tensorkeep.runs.header import Header
+from tensorkeep.runs.header import Header, Ranking
 from tensorkeep.training.checkpointer.directory import (
     History,
     Resumption,
@@ -41,14 +41,12 @@ class Retention:
         if self.keep_best and self.metric is None:
             raise UsageError("keep_best needs metric=, the name of the metric to go by")
 
+    @property
+    def ranking(self) -> Ranking:
+        return Ranking(self.metric or "", self.mode, self.keep_best)
+
     def best_first(self, history: History) -> list[SavedCheckpoint]:
-        """Those that have a number for the metric. Of equals, the earlier is the better."""
-        sign, scores = 1 if self.mode == "min" else -1, {}
-        for entry in history.oldest_first():
-            value = history.headers[entry].metrics.get(self.metric or "")
-            if isinstance(value, int | float) and not math.isnan(value):
-                scores[entry] = sign * value
-        return sorted(scores, key=scores.__getitem__)
+        return self.ranking.best_first({e: history.headers[e] for e in history.oldest_first()})
 
     def non_finite_metrics(self, header: Header) -> list[str]:
         """Without a `metric` to go by, a NaN in any counts. An infinity may be "no best yet"."""
@@ -226,6 +224,7 @@ class Housekeeping:
             objects=objects,
             rollbacks=history.rollbacks,
             serial=max((header.serial for header in history.headers.values()), default=0) + 1,
+            ranking=self._retention.ranking,
             abandoned=tuple(sorted(history.headers[entry].serial for entry in history.abandoned)),
         )
         earlier = (history.headers[entry] for entry in history.live)

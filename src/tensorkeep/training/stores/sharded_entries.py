@@ -32,6 +32,7 @@ from tensorkeep.distributed.objects import holds_sharded_tensor
 from tensorkeep.distributed.writer import capture_shard
 from tensorkeep.errors import CorruptError, UnsavableError
 from tensorkeep.frameworks.torch.digest import digests_of
+from tensorkeep.runs.header import DROPPED
 from tensorkeep.sharded.assembly import Chunk, coverage_fault
 from tensorkeep.training import OWN_KEY
 from tensorkeep.training.background import Snapshots
@@ -85,9 +86,11 @@ class _Filler(Copier):
     def __init__(self, entries: Mapping[str, Any]) -> None:
         super().__init__()
         self._entries = entries
+        self._dropped = set(entries.get(DROPPED, ()))
 
     def container(self, node: Any) -> Steps:
-        keys = list(node) if isinstance(node, dict) else range(len(node))
+        keys = list(node if isinstance(node, dict) else range(len(node)))
+        keys = [key for key in keys if type(node[key]) is not str or node[key] not in self._dropped]
         parts = []
         for key in keys:
             if type(part := node[key]) is str and part not in self._entries:
