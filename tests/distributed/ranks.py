@@ -169,6 +169,25 @@ def fsdp_resumes_bit_for_bit(root):
     )
 
 
+@on(2)
+def a_step_that_lost_its_optimizer_state_is_restored(root):
+    objects, run, saved = job(), root / "pruned", {}
+    with tk.Checkpointer(run, metric="loss") as checkpointer:
+        for step, loss in ((1, 0.1), (2, 0.5), (3, 0.4)):
+            train(1, **objects)
+            checkpointer.save(step, {"loss": loss}, **objects)
+            saved[step] = whole(objects)["model"]
+    if dist.get_rank() == 0:
+        tk.prune(run, keep_optimizer=1, force=True)
+    dist.barrier()
+    assert [step.resumable for step in tk.steps(run, verify=True)] == [True, False, True]
+    with pytest.warns(tk.TensorkeepWarning, match="dropped to free disk"):
+        tk.Checkpointer(run).restore(2, **objects)
+    torch.testing.assert_close(whole(objects)["model"], saved[2], rtol=0, atol=0)
+    assert not any(objects["optimizer"].state.values())
+    train(1, **objects)
+
+
 @on(1, 3)
 def fsdp_restores_on_another_number_of_ranks(root):
     objects, rank = job(seed=1), dist.get_rank()
