@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from tensorkeep.archiving.originals import (
     Originals,
     remove_originals,
 )
+from tensorkeep.archiving.selection import OlderSteps, exclusions
 from tensorkeep.archiving.staging import Staging
 from tensorkeep.archiving.streams import WORTH_OPENING, TensorFinder, divide
 from tensorkeep.archiving.tka.archive import TkaArchive, healed_text
@@ -24,6 +26,7 @@ from tensorkeep.archiving.tka.chunks import FileMap
 from tensorkeep.archiving.tka.contents import ArchiveWriter, Contents, Item, backup_name, is_archive
 from tensorkeep.core.progress import Meter, Progress, reporting
 from tensorkeep.core.report import (
+    DRY_RUN,
     Line,
     Report,
     count_text,
@@ -38,6 +41,8 @@ from tensorkeep.files.pipeline import Pipeline
 from tensorkeep.files.places import Path, Place, StorageOptions, resolve
 from tensorkeep.files.sources import Source
 from tensorkeep.interop.archives.paths import open_place
+from tensorkeep.runs.retention import Policy
+from tensorkeep.runs.run import read_run
 from tensorkeep.tools.write.destination import Destination
 
 _CHANGED = "it changed or vanished while it was read"
@@ -52,6 +57,7 @@ class ArchiveReport(Report):
     original_bytes: int
     """Of those files."""
     archive_bytes: int
+    """After a dry run, this and the two above are of the archive as it was."""
     added: list[str]
     """The files that this call stored."""
     removed: list[str]
@@ -65,27 +71,45 @@ class ArchiveReport(Report):
     complete: bool
     """Whether no file was kept, or skipped for having changed."""
     notes: list[str]
+    steps_left: dict[str, str]
+    """The steps that `keep_last` has left alone, and why."""
+    excluded: list[str]
+    dry_run: bool
 
     def _lines(self) -> Iterator[str | Line]:
-        share = f" ({share_text(self.archive_bytes, self.original_bytes)})"
-        yield Line(
-            f"{self.archive}: {count_text(self.files, 'file')}, {size_text(self.original_bytes)} "
-            f"in {size_text(self.archive_bytes)}{share if self.original_bytes else ''}",
-            "heading",
+        added, removed = (
+            count_text(len(self.added), "file"),
+            count_text(len(self.removed), "original"),
         )
-        if self.added:
-            yield Line(
-                f"  Added {count_text(len(self.added), 'file')}, and read them back.", "good"
-            )
+        if self.dry_run:
+            yield Line(f"{self.archive}: would add {added} and remove {removed}", "heading")
+            tops = dict.fromkeys(name.partition("/")[0] for name in (*self.added, *self.removed))
+            yield from [f"  From {listing(tops, 20)}"] if tops else ()
         else:
-            yield "  No file was added."
-        if self.removed:
-            yield f"  Removed {count_text(len(self.removed), 'original')}."
-        rows = [(name, f"not archived: {cause}") for name, cause in self.skipped.items()]
+            share = (
+                f" ({share_text(self.archive_bytes, self.original_bytes)})"
+                if self.original_bytes
+                else ""
+            )
+            yield Line(
+                f"{self.archive}: {count_text(self.files, 'file')}, "
+                f"{size_text(self.original_bytes)} in {size_text(self.archive_bytes)}{share}",
+                "heading",
+            )
+            yield (
+                Line(f"  Added {added}, and read them back.", "good")
+                if self.added
+                else "  No file was added."
+            )
+            yield from [f"  Removed {removed}."] if self.removed else ()
+        yield from [f"  Excluded {listing(self.excluded, 5)}."] if self.excluded else ()
+        rows = [(name or ".", f"left alone: {cause}") for name, cause in self.steps_left.items()]
+        rows += [(name, f"not archived: {cause}") for name, cause in self.skipped.items()]
         rows += [(name, f"not removed: {cause}") for name, cause in self.why_kept.items()]
         rows += [(name, f"its earlier version is now {old}") for name, old in self.backups.items()]
         yield from table(rows, "<<")
         yield from note_lines(self.notes, "  ")
+        yield from [DRY_RUN] if self.dry_run else ()
 
 
 def archive(
@@ -94,6 +118,9 @@ def archive(
     *,
     add: bool = False,
     remove: bool = False,
+    keep_last: int = 0,
+    exclude: str | Iterable[str] = (),
+    dry_run: bool = False,
     force: bool = False,
     progress: Progress = False,
     storage_options: StorageOptions = None,
@@ -109,9 +136,14 @@ def archive(
         add: Add to `dst` if it exists. Its files stay, and are not coded again. Where a file has
             changed, the earlier version is kept as `NAME.~1~`.
         remove: Then delete each original that is proven to be in the archive and is unchanged.
+        keep_last: Take only the steps that have this many finished ones after them, as beside a
+            running job. The best, the unfinished and the last that can be resumed are left alone
+            too. Files that belong to no step are copied, and never removed.
+        exclude: Paths below `folder` to leave alone, or shell patterns for them.
         force: Replace `dst` if it exists. With `add`, keep no earlier versions instead.
     """
     folder, dst = resolve(folder, storage_options), resolve(dst, storage_options)
+    Policy(keep_last)
     staging = Staging(dst)
     if not (force or add):
         staging.refuse_to_replace()
@@ -119,19 +151,31 @@ def archive(
     with reporting(progress), ExitStack() as stack:
         top = stack.enter_context(closing(open_place(folder)))
         _check_request(top, staging, add=add, remove=remove)
-        originals = stack.enter_context(closing(Originals.below(top, staging.path)))
+        originals = stack.enter_context(
+            closing(Originals.below(top, staging.path, exclusions(exclude)))
+        )
+        older = None
+        if keep_last:
+            run = stack.enter_context(read_run(os.fspath(folder), nested=True))
+            (older := OlderSteps(run.steps, keep_last)).narrow(originals)
+        going = {
+            name: each for name, each in originals.by_name.items() if not older or name in older
+        }
         stack.enter_context(about(staging.name))
         old = stack.enter_context(staging.old_contents()) if add and staging.exists else None
         sizes = [each.item.size for each in originals.by_name.values()]
         meter = Meter(2 * sum(sizes), "Archiving")  # each is coded and read back
         additions = Additions.of(originals, old, force, meter)
-        if old and not (additions.to_code or additions.to_list or remove or old.frames.healed):
-            stored = _StoredFiles(old.items, old.source.size, [], set())
+        is_news = additions.to_code or additions.to_list or (remove and going)
+        if dry_run or (old and not (is_news or old.frames.healed)):
+            stored = _StoredFiles(
+                old.items if old else {}, old.source.size if old else 0, [], set()
+            )
         else:
             with staging.writing(originals.widest_mode(staging.path), confirm=remove) as file:
                 stored = _store(file, originals, additions, old, meter)
         meter.advance(2 * sum(sizes))
-    removed, kept = _remove(originals, additions, stored) if remove else ([], {})
+    removed, kept = _remove(going, older, additions, stored, dry_run) if remove else ([], {})
     files = [item for item in stored.items.values() if item.is_file]
     return ArchiveReport(
         folder=top.name,
@@ -145,8 +189,11 @@ def archive(
         kept=list(kept),
         why_kept=kept,
         backups=additions.backups,
-        complete=not (stored.changed or kept),
+        complete=not kept and going.keys().isdisjoint(stored.changed),
         notes=list(_notes(originals, old)),
+        steps_left=older.staying if older else {},
+        excluded=sorted(originals.excluded),
+        dry_run=dry_run,
     )
 
 
@@ -215,14 +262,29 @@ def _unsound(fault: str) -> UnsavableError:
 
 
 def _remove(
-    originals: Originals, additions: Additions, stored: _StoredFiles
+    going: dict[str, Original],
+    older: OlderSteps | None,
+    additions: Additions,
+    stored: _StoredFiles,
+    dry_run: bool,
 ) -> tuple[list[str], dict[str, str]]:
     """The files that were removed, and those that were kept, with the reasons."""
+    files = {name for name, each in going.items() if not each.item.is_folder}
+    if dry_run:
+        reasons = {
+            name: reason for name in sorted(files) if (reason := going[name].reason_to_stay())
+        }
+        return sorted(files.difference(reasons)), reasons
+    if older:
+        older.plan.sync()
+        try:
+            older.plan.require_current()
+        except UsageError as error:
+            return [], dict.fromkeys(sorted(files), error.cause)
     proven = stored.equal.union(additions.present)
-    proven.update(name for name, each in originals.by_name.items() if not each.item.size)
-    files = {name for name, each in originals.by_name.items() if not each.item.is_folder}
+    proven.update(name for name, each in going.items() if not each.item.size)
     kept = dict.fromkeys(files.difference(proven, stored.changed), CHANGED_SINCE)
-    kept |= remove_originals(each for name, each in originals.by_name.items() if name in proven)
+    kept |= remove_originals(each for name, each in going.items() if name in proven)
     return sorted((files & proven).difference(kept)), dict(sorted(kept.items()))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import accumulate
@@ -79,16 +78,19 @@ def _order(each: FolderFile) -> list[tuple[Any, ...]]:
 
 def _estimate(top: Folder, group: list[list[FolderFile]], sampling: _Sampling) -> float:
     sizes = [files[0].size for files in group]
-    picks = Counter(index for index, _ in _spread(sizes, _FILES))
-    windows, values = sampling
+    picks = [index for index, _ in _spread(sizes, _FILES)]
+    # Files are alike, so each is sampled at other places. The same ones would repeat one error.
+    points = {
+        index: [n for n in range(_FILES * sampling.windows) if picks[n % _FILES] == index]
+        for index in picks
+    }
     shares = (
-        count * _share(top, group[index], _Sampling(count * windows, values))
-        for index, count in picks.items()
+        _share(top, group[index], points[index], sampling) * picks.count(index) for index in points
     )
     return sum(sizes) * sum(shares) / _FILES
 
 
-def _share(top: Folder, files: list[FolderFile], sampling: _Sampling) -> float:
+def _share(top: Folder, files: list[FolderFile], points: list[int], sampling: _Sampling) -> float:
     """Of the first file, given its neighbours. What cannot be read is taken not to shrink."""
     with suppress(TensorkeepError, OSError), ExitStack() as stack:
         places = (top.child(f.path or ".") if f.is_folder else top.open(f.path) for f in files)
@@ -97,8 +99,8 @@ def _share(top: Folder, files: list[FolderFile], sampling: _Sampling) -> float:
         names, sizes = list(tensors), [each.storage.nbytes for each in tensors.values()]
         if not sizes or document.codec:
             return 1.0
-        shares = []
-        for index, offset in _spread(sizes, sampling.windows):
+        shares, spread = [], list(_spread(sizes, _FILES * sampling.windows))
+        for index, offset in map(spread.__getitem__, points):
             name = names[index]
             bases = [each[name] for each in neighbours if name in each]
             bases += _possible_masters(name, tensors)

@@ -9,7 +9,7 @@ import re
 import stat
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -31,7 +31,7 @@ from tensorkeep.formats.wrong_files import is_named_as_checkpoint
 
 CHANGED_SINCE = "it has changed since it was archived"
 _SPECIAL = "it is neither a file, a folder nor a symlink"
-_UNFINISHED = re.compile(r"\.(tmp|temp|part|partial|incomplete)(/|$)|(^|/)tmp-checkpoint-\d+/")
+UNFINISHED = re.compile(r"\.(tmp|temp|part|partial|incomplete)(/|$)|(^|/)tmp-checkpoint-\d+/")
 
 
 class ChangedError(TensorkeepError):
@@ -100,6 +100,9 @@ class Original:
     def is_untouched(self) -> bool:
         return True
 
+    def reason_to_stay(self) -> str | None:
+        return None
+
 
 @dataclass(eq=False)
 class MappedOriginal:
@@ -150,7 +153,7 @@ class LocalOriginal(Original):
 
     def reason_to_stay(self) -> str | None:
         """A writer on another machine shows only by the file's name and content."""
-        if _UNFINISHED.search(self.item.name):
+        if UNFINISHED.search(self.item.name):
             return "its name says that it is still being saved"
         if self.item.is_file and is_named_as_checkpoint(self.item.name):
             with suppress(ChangedError), self.reading() as source:
@@ -223,18 +226,24 @@ class Originals:
 
     by_name: dict[str, Original] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)  # with the reasons
+    excluded: list[str] = field(default_factory=list)
     paths: list[str] = field(default_factory=list)  # the local files and folders that it is from
 
     @classmethod
-    def below(cls, folder: Folder | Source, archive_path: str | None) -> Originals:
+    def below(
+        cls, folder: Folder | Source, archive_path: str | None, exclude: Callable[[str], bool]
+    ) -> Originals:
         """Without the archive itself, which may lie among them."""
         originals = cls()
         if isinstance(folder, Source):
             originals._add_archived(folder)
         elif type(folder) is Folder:
-            originals._add_local(os.path.realpath(folder.name), archive_path)
+            originals._add_local(os.path.realpath(folder.name), archive_path, exclude)
         else:
             originals._add_elsewhere(folder, archive_path)
+        for name in list(filter(exclude, originals.by_name)):
+            del originals.by_name[name]
+            originals.excluded.append(name)
         return originals
 
     def reading(self, name: str) -> AbstractContextManager[Source]:
@@ -259,7 +268,9 @@ class Originals:
             if isinstance(original, _Elsewhere) and original.source:
                 original.source.close()
 
-    def _add_local(self, top: str, archive_path: str | None) -> None:
+    def _add_local(
+        self, top: str, archive_path: str | None, exclude: Callable[[str], bool]
+    ) -> None:
         ours = _names_of(archive_path) if archive_path else set()
         waiting = [(top, "")]
         while waiting:
@@ -268,6 +279,9 @@ class Originals:
             for name in _names_in(folder, may_be_gone=bool(prefix)):
                 path = os.path.join(folder, name)
                 if path in ours:
+                    continue
+                if exclude(prefix + name):  # it may not even be readable
+                    self.excluded.append(prefix + name)
                     continue
                 if f"{HIDDEN}-" in name and (Temporary.is_named_like(name) or os.path.isdir(path)):
                     self.skipped[prefix + name] = "a save keeps it only while it runs"

@@ -363,7 +363,7 @@ def recover(
 
 @examples(
     "tensorkeep archive runs/sft run.tka",
-    "tensorkeep archive runs/sft run.tka --add --remove",
+    "tensorkeep archive runs/sft run.tka --add --remove --keep-last 2",
     "tensorkeep inspect run.tka/checkpoint-500/optimizer.pt",
 )
 def archive(
@@ -376,6 +376,19 @@ def archive(
         bool,
         typer.Option("--remove", help="Delete each original once it is decoded and compared."),
     ] = False,
+    keep_last: Annotated[
+        int,
+        typer.Option(
+            metavar="N",
+            help="Leave alone the newest N steps, and all that a running job needs.",
+            show_default=False,
+        ),
+    ] = 0,
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Leave alone the paths that match. May be repeated."),
+    ] = None,
+    dry_run: DryRun = False,
     force: Annotated[
         bool,
         typer.Option(
@@ -399,6 +412,9 @@ def archive(
             dst,
             add=add,
             remove=remove,
+            keep_last=keep_last,
+            exclude=exclude or (),
+            dry_run=dry_run,
             force=force,
             progress=progress,
             storage_options=storage_options(storage_option),
