@@ -61,9 +61,9 @@ def test_a_full_disk_is_freed():
     assert sum(file.stat().st_size for file in Path().rglob("*") if file.is_file()) < size / 5
     for file, state in before.items():
         if file.name != "step-300.pt":
-            del state["optimizer"]
-        assert file.exists() == (file in files)
-        got = torch.load(file) if file in files else tk.load(f"finished.tka/{file.name}")
+            state["optimizer"]["state"] = {}
+        assert file.exists() == (file in files[1:])
+        got = tk.load(file if file.exists() else f"{file.parent.name}.tka/{file.name}")
         assert_same(got, state)
 
 

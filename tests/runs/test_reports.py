@@ -90,6 +90,7 @@ def test_explain_counts_steps_and_models(tmp_path):
         report = tk.explain(place)
         assert str(report).splitlines()[0].endswith("in 3 steps and 2 models")
         assert report.categories["weights"] == 6 * 33 * 32 * 4  # with no random state
+    assert "3 steps, 2 models and 1 archive" in str(tk.explain(tmp_path))
     assert report.archive_bytes == run.with_suffix(".tka").stat().st_size
     assert f"run.tka: {report.archive_bytes / 1000:.1f} KB, an archive of" in str(report)
 

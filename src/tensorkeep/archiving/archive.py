@@ -41,6 +41,7 @@ from tensorkeep.files.pipeline import Pipeline
 from tensorkeep.files.places import Path, Place, StorageOptions, resolve
 from tensorkeep.files.sources import Source
 from tensorkeep.interop.archives.paths import open_place
+from tensorkeep.runs.names import in_natural_order
 from tensorkeep.runs.retention import Policy
 from tensorkeep.runs.run import read_run
 from tensorkeep.tools.write.destination import Destination
@@ -83,8 +84,8 @@ class ArchiveReport(Report):
         )
         if self.dry_run:
             yield Line(f"{self.archive}: would add {added} and remove {removed}", "heading")
-            tops = dict.fromkeys(name.partition("/")[0] for name in (*self.added, *self.removed))
-            yield from [f"  From {listing(tops, 20)}"] if tops else ()
+            tops = {name.partition("/")[0] for name in (*self.added, *self.removed)}
+            yield from [f"  From {listing(sorted(tops, key=in_natural_order), 20)}"] if tops else ()
         else:
             share = (
                 f" ({share_text(self.archive_bytes, self.original_bytes)})"

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from tensorkeep.archiving.originals import UNFINISHED, Originals
 from tensorkeep.core.tree.selection import Matcher
 from tensorkeep.runs import retention
-from tensorkeep.runs.layouts import FOLDERS
+from tensorkeep.runs.layouts import FOLDERS, LOOSE
 from tensorkeep.runs.step import Step
 
-_POINTERS = {layout.pointer for layout in FOLDERS}
+_POINTERS = {layout.pointer for layout in (*FOLDERS, LOOSE)}
 
 
 def exclusions(patterns: str | Iterable[str]) -> Matcher:

@@ -451,7 +451,7 @@ class _Axes:
         for norm in ticks if len(ticks) > 1 else (10**self._low, 10**self._high):
             y = self._y(norm)
             yield f'<path class="grid" d="M{self._left} {y}H{self._right}"/>'
-            yield f'<text x="{self._left - 8}" y="{y + 4}" text-anchor="end">{norm:.3g}</text>'
+            yield f'<text x="{self._left - 8}" y="{y + 4}" text-anchor="end">{norm:.4g}</text>'
         last = -math.inf
         for step in self._steps:
             if (x := self._x(step)) - last > (self._right - self._left) / (2 * _MOST_TICKS):

@@ -156,6 +156,9 @@ class FolderExplainReport(ExplainReport):
 def explain_folder(folder: Folder, place: Place, options: ReadOptions) -> FolderExplainReport:
     names, taken, doubts = folder.names(), set[str](), list[str]()
     model, steps = shards.model_among(names), steps_below(folder, place, doubts)
+    doubts += [
+        f"{s.path or 'It'} is unfinished: {s.cause}" for s in steps if s.status == "unfinished"
+    ]
     has_config = any(name.endswith(shards.CONFIG) for name in names)
     home = folder.name if has_config and all(step.path for step in steps) else ""
 
@@ -235,9 +238,15 @@ def _units(
         above = ["/".join(parts[:count]) for count in reversed(range(len(parts)))]
         is_usual = shards.is_model_folder([shards.indexed_name(parts[-1])])
         path = next(filter(wholes.__contains__, above), above[0] if is_usual else found.path)
-        run = next(filter(runs.__contains__, above), min(path, above[0], key=len))
-        kind = "archived checkpoint" if found.is_member and not top.archive else "model"
-        return _Unit(kind * has_weights, path, run)
+        kind, archive = "model" * has_weights, found.document and found.document.archive
+        if found.is_member and not top.archive:
+            kind, path = (
+                "archive",
+                next((a for a in above if places.child(top.name, a) == archive), path),
+            )
+        return _Unit(
+            kind, path, next(filter(runs.__contains__, above), min(path, above[0], key=len))
+        )
 
     units: dict[_Unit, list[ExplainReport]] = {unit: [] for unit in own.values()}
     for found, report, _ in explained:
@@ -249,8 +258,11 @@ def _units(
 
 def _counted(units: Iterable[_Unit]) -> str:
     counts = Counter(unit.kind for unit in units)
-    known = [count_text(count, kind) for kind, count in counts.items() if kind]
-    return " and ".join(known) or count_text(counts[""], "checkpoint")
+    known = [
+        count_text(counts[kind], kind) for kind in ("step", "model", "archive") if counts[kind]
+    ]
+    *others, last = known or [count_text(counts[""], "checkpoint")]
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _runs(units: dict[_Unit, list[ExplainReport]]) -> list[RunSize]:
