@@ -60,10 +60,11 @@ def test_a_full_disk_is_freed():
     assert set(follow("Free a full disk").statuses) == {0}
     assert sum(file.stat().st_size for file in Path().rglob("*") if file.is_file()) < size / 5
     for file, state in before.items():
-        if file.name != "step-300.pt":
-            state["optimizer"]["state"] = {}
         assert file.exists() == (file in files[1:])
         got = tk.load(file if file.exists() else f"{file.parent.name}.tka/{file.name}")
+        if file.name != "step-300.pt":
+            assert state.pop("optimizer")["state"]
+            assert not got.pop("optimizer", {}).get("state")
         assert_same(got, state)
 
 
