@@ -15,7 +15,7 @@ WINDOWS_TESTS ?= tests/platforms/test_windows.py tests/api/test_load.py tests/ap
 FUZZ_SECONDS ?= 300
 FUZZERS := $(addprefix fuzz-,zip pickle runs legacy tar safetensors t7 numpy exported pieces archive tka)
 
-.PHONY: test-core test-mounts test-windows test-versions
+.PHONY: test-transformers4 bench-trainer test-core test-mounts test-windows test-versions
 .PHONY: test-device test-gpu bench-gpu
 .PHONY: demo test lint test-stacks test-slow test-package test-oldest bench bench-archive bench-delta fuzz seeds $(FUZZERS)
 
@@ -37,9 +37,14 @@ lint: $(VENV)/.stacks
 	$(BIN)/lint-imports
 
 test-stacks: $(VENV)/.stacks
-	$(PYTEST) -m stacks
+	$(PYTEST) -m 'stacks and not slow'
 
-test-slow: $(VENV)/.dev
+# `attach` on the oldest transformers that it accepts.
+test-transformers4: $(VENV)/transformers4
+	PYTHONPATH=$< $(PYTEST) -m 'stacks and not slow' tests/stacks/test_trainer.py \
+		-k 'not (rank or killed or workers or sft)'
+
+test-slow: $(VENV)/.stacks
 	$(PYTEST) -n 2 -m slow
 
 test-package: $(VENV)/.dev
@@ -73,6 +78,10 @@ test-oldest:
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+	$(if $(ARGS),,$(MAKE) bench-trainer)
+
+bench-trainer: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.trainer $(ARGS)
 
 bench-delta: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.delta $(ARGS)
@@ -101,6 +110,10 @@ $(VENV)/.dev: $(VENV)/.base requirements-dev.txt
 $(VENV)/.stacks: $(VENV)/.dev requirements-stacks.txt
 	$(INSTALL) --requirement requirements-stacks.txt
 	@touch $@
+
+$(VENV)/transformers4: | $(VENV)/.stacks
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ \
+		'transformers==4.57.*' 'huggingface_hub<1' 'tokenizers==0.22.*'
 
 # tensorizer and s3fs both need botocore, so pip has to choose their versions together.
 $(VENV)/.bench: $(VENV)/.base benchmarks/requirements.txt

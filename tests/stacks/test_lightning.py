@@ -1,7 +1,11 @@
 """Real Lightning trainers, with our plug-in. The libraries are imported only if a test runs."""
 
+import errno
 import importlib
 import os
+import pickle
+import signal
+import threading
 from dataclasses import dataclass
 
 import pytest
@@ -9,6 +13,8 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import tensorkeep as tk
+from tensorkeep.files import system
+from tests.reliability.faults import refusal
 from tests.support import assert_same
 
 pytestmark = [
@@ -51,13 +57,21 @@ def regressor(library, recipe=None):
     return Regressor(recipe)
 
 
-def fit(folder, epochs, io=None, *, library="lightning.pytorch", recipe=None, **resuming):
+def fit(folder, epochs, io=None, *, library="lightning.pytorch", recipe=None, at=None, **resuming):
+    """`at` has a function of the model to call at the beginning of some epochs."""
     library = importlib.import_module(library)
+
+    def begin_epoch(trainer, model):
+        (at or {}).get(trainer.current_epoch, id)(model)
+
     trainer = library.Trainer(
         max_epochs=epochs,
         accelerator="cpu",
         plugins=[io] if io else None,
-        callbacks=[library.callbacks.ModelCheckpoint(folder, "{epoch}")],
+        callbacks=[
+            library.callbacks.ModelCheckpoint(folder, "{epoch}", save_on_exception=bool(at)),
+            library.callbacks.LambdaCallback(on_train_epoch_start=begin_epoch),
+        ],
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -96,7 +110,56 @@ def test_each_resumes_from_the_others_checkpoint(tmp_path, unbroken):
     assert_same(fit(stock.parent, 4, plugin(), ckpt_path=stock).state_dict(), unbroken)
 
 
-def test_in_the_background(tmp_path, unbroken):
+def test_training_goes_on_before_a_write_and_resumes_from_the_latest(
+    tmp_path, unbroken, monkeypatch
+):
+    has_gone_on, seen, write = threading.Event(), set(), system.write
+    monkeypatch.setattr(system, "write", lambda *a: seen.add(has_gone_on.wait(60)) or write(*a))
+    for epochs in (2, 4):
+        options = {"at": {1: lambda _: has_gone_on.set()}, "ckpt_path": tk.latest(tmp_path)}
+        model = fit(tmp_path, epochs, plugin(background=True), **options)
+        assert model.steps_taken == 8
+    # Lightning never deletes the one that it resumed from.
+    assert sorted(os.listdir(tmp_path)) == ["epoch=1.ckpt", "epoch=3.ckpt"]
+    assert seen == {True}
+    assert_same(model.state_dict(), unbroken)
+
+
+def test_a_failed_write_in_the_background_costs_no_checkpoint(tmp_path, monkeypatch):
+    io = plugin(background=True)
+
+    def fill_the_disk(_):
+        io.wait()
+        monkeypatch.setattr(system, "write", refusal(errno.ENOSPC))
+
+    with pytest.raises(OSError, match="No space"):
+        fit(tmp_path, 2, io, at={1: fill_the_disk})
+    assert os.listdir(tmp_path) == ["epoch=0.ckpt"]
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_the_last_finite_checkpoint_stays(tmp_path, background):
+    diverge = {2: lambda model: model.net[0].weight.data.fill_(torch.nan)}
+    with pytest.warns(tk.TensorkeepWarning, match="epoch=1.ckpt is kept"):
+        fit(tmp_path, 5, plugin(background=background), at=diverge)
+    assert sorted(os.listdir(tmp_path)) == ["epoch=1.ckpt", "epoch=4.ckpt"]
+
+
+def test_sigterm_saves_and_exits_with_143(tmp_path):
+    terminate = {1: lambda _: signal.raise_signal(signal.SIGTERM)}
+    with pytest.raises(SystemExit) as stopped:
+        fit(tmp_path, 4, plugin(background=True), at=terminate)
+    assert stopped.value.code == 143
+    assert tk.load(tk.latest(tmp_path))["global_step"] == 5
+
+
+def test_the_plugin_can_be_sent_to_spawned_ranks(tmp_path):
+    io = plugin(background=True)
+    fit(tmp_path, 2, io)
+    assert pickle.loads(pickle.dumps(io)).load_checkpoint(tk.latest(tmp_path))["epoch"] == 1
+
+
+def test_inside_lightnings_own_asynchronous_plugin(tmp_path, unbroken):
     from lightning.pytorch.plugins import AsyncCheckpointIO
 
     fit(tmp_path, 1, AsyncCheckpointIO(plugin()))

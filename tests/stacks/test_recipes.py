@@ -116,6 +116,37 @@ def test_an_accelerated_run_resumes(accelerate, step):
     assert_resumes(run, stop_after=step, steps_left=15 - step)
 
 
+def test_save_state_resumes_past_a_damaged_step_and_half_a_save(accelerate):
+    page = (ROOT / "docs" / "integrations.md").read_text()
+    [recipe] = [block for _, block in BLOCK.findall(page) if "save_state" in block]
+
+    def run(seed, limit):
+        accelerator, names = accelerate.Accelerator(), classifier(seed, limit)
+        model, optimizer = accelerator.prepare(names["model"], names["optimizer"])
+
+        def train(step):
+            inputs, targets = DATA[step : step + 8]
+            optimizer.zero_grad()
+            accelerator.backward(names["loss_function"](model(inputs), targets))
+            optimizer.step()
+
+        given = {"accelerator": accelerator, "train_one_step": train}
+        exec(recipe, given | {"last_step": 8, "save_every": 2})
+        return model.state_dict()
+
+    unbroken = run(0, None)
+    shutil.rmtree("run")
+    with pytest.raises(StoppedError):
+        run(0, 7)
+    weights = Path("run/step-6/pytorch_model.bin")
+    bias = torch.load(weights)["0.bias"].numpy().tobytes()
+    weights.write_bytes(weights.read_bytes().replace(bias, bytes(len(bias))))
+    Path("run/.saving").mkdir()
+    Path("run/.saving/optimizer.bin").write_bytes(b"PK")
+    assert_same(run(1, 4), unbroken)
+    assert sorted(path.name for path in Path("run").iterdir()) == ["step-6", "step-8"]
+
+
 def test_a_prepared_loader_without_a_position_is_explained(accelerate):
     loader = accelerate.Accelerator().prepare(DataLoader(DATA))
     with pytest.raises(tk.UsageError, match="use_stateful_dataloader=True"):
