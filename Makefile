@@ -12,6 +12,7 @@ WINDOWS_TESTS ?= tests/platforms/test_windows.py tests/api/test_load.py tests/ap
 	tests/cli/test_main.py tests/files/test_atomic.py tests/files/test_changes.py \
 	tests/files/test_without_rename.py tests/tools/write tests/tools/test_recover.py \
 	tests/tools/test_shrink.py tests/training/checkpointer/test_checkpointer.py
+TRANSFORMERS4_TESTS ?= stocks or finished or best or between or hub or subclasses
 FUZZ_SECONDS ?= 300
 FUZZERS := $(addprefix fuzz-,zip pickle runs legacy tar safetensors t7 numpy exported pieces archive tka)
 
@@ -42,7 +43,7 @@ test-stacks: $(VENV)/.stacks
 # `attach` on the oldest transformers that it accepts.
 test-transformers4: $(VENV)/transformers4
 	PYTHONPATH=$< $(PYTEST) -m 'stacks and not slow' tests/stacks/test_trainer.py \
-		-k 'not (rank or killed or workers or sft)'
+		-p no:huggingface_hub -k '$(TRANSFORMERS4_TESTS)'
 
 test-slow: $(VENV)/.stacks
 	$(PYTEST) -n 2 -m slow
@@ -111,9 +112,11 @@ $(VENV)/.stacks: $(VENV)/.dev requirements-stacks.txt
 	$(INSTALL) --requirement requirements-stacks.txt
 	@touch $@
 
+# With the releases of its time, since newer ones need a newer huggingface_hub.
 $(VENV)/transformers4: | $(VENV)/.stacks
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ \
-		'transformers==4.57.*' 'huggingface_hub<1' 'tokenizers==0.22.*'
+		'transformers==4.57.*' 'huggingface_hub<1' 'tokenizers==0.22.*' \
+		'accelerate==1.12.*' 'datasets==4.0.*' 'peft==0.18.*'
 
 # tensorizer and s3fs both need botocore, so pip has to choose their versions together.
 $(VENV)/.bench: $(VENV)/.base benchmarks/requirements.txt

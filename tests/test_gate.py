@@ -22,6 +22,7 @@ COMPUTED_NAMES = {
     "frameworks/constructors/torch.py": "its own list of torch's constants",
     "core/tree/scratch.py": "a file, but it only reads a list of names off an imported class",
     "integrations/lightning.py": "its own list of Lightning's packages",
+    "integrations/staging.py": "its own list of the modules that write safetensors",
     "formats/catalog.py": "the table of formats",
 }
 

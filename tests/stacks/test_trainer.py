@@ -149,7 +149,6 @@ def test_a_failed_write_stops_the_run_and_costs_no_step(
 
 def test_where_nothing_can_be_renamed(stock, train, tmp_path, monkeypatch, recwarn):
     monkeypatch.setattr(system, "replace", refusal(errno.ENOSYS))
-    monkeypatch.setattr("tensorkeep.files.without_rename._PAUSES", [0])
     train(max_steps=4)
     assert_same(train(str(tmp_path / "checkpoint-2")), stock.weights)
     assert numbers(tmp_path) == [10, 12]

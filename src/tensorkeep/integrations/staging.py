@@ -62,6 +62,7 @@ class DeferredWrites:
         pending, self._pending = self._pending, {}
         for path, (copied, lay_out) in pending.items():
             if os.path.exists(path):  # or the library has deleted it again
+                commit.remove(path)
                 with about(path), places.open_sink(path, durable=True) as sink:
                     lay_out(copied()).write(sink)
 

@@ -39,7 +39,7 @@ from tensorkeep.training.stores.ranks import Ranks
 __all__ = ["attach"]
 
 if TYPE_CHECKING:
-    Trainer = Any
+    Trainer: Any
     TrainerCallback = object
 else:
     from transformers import Trainer, TrainerCallback
@@ -360,6 +360,7 @@ def _is_read_at_once(trainer: Any) -> bool:
     """Whether any code might look at a step's files before the next step of training."""
     writers = [each for name in _WRITERS for each in _overrides(trainer, name)]
     writers += _overrides(trainer.model, "save_pretrained")
+    writers += filter(None, (vars(trainer).get(name) for name in _WRITERS if name != _SAVE_STEP))
     return (
         (trainer.args.push_to_hub and trainer.args.hub_strategy != "end")
         or any(map(_acts_on_save, trainer.callback_handler.callbacks))
