@@ -16,13 +16,16 @@ TRANSFORMERS4_TESTS ?= stocks or finished or best or between or hub or subclasse
 FUZZ_SECONDS ?= 300
 FUZZERS := $(addprefix fuzz-,zip pickle runs legacy tar safetensors t7 numpy exported pieces archive tka)
 
-.PHONY: test-transformers4 bench-trainer test-core test-mounts test-windows test-versions
+.PHONY: reference test-transformers4 bench-trainer test-core test-mounts test-windows test-versions
 .PHONY: test-device test-gpu bench-gpu
 .PHONY: demo test lint test-stacks test-slow test-package test-oldest bench bench-archive bench-delta fuzz seeds $(FUZZERS)
 
 demo: $(VENV)/.base
 	@$(BIN)/python examples/demo.py $(if $(value FILE),"$$DEMO_FILE")
 demo: export DEMO_FILE := $(value FILE)
+
+reference: $(VENV)/.dev
+	$(BIN)/python -m tests.reference
 
 test: $(VENV)/.dev
 	$(PYTEST) -n 2 --dist loadgroup

@@ -27,6 +27,8 @@ PYTHON
         "$1/bin/tensorkeep" $words >/dev/null
     done
     rm a.html
+    manual=$("$1/bin/tensorkeep" --help | sed -n 's/^ *Manual: //p')
+    test -f "$manual" -a -f "$(dirname "$manual")/docs/reference.md"
 }
 
 "${PYTHON:-python3}" -m venv from-wheel

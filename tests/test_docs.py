@@ -3,8 +3,10 @@
 import re
 
 import pytest
+import typer.main
 
-import tensorkeep as tk
+from tensorkeep.cli.app import build_app
+from tests import reference
 from tests.support import PAGES, ROOT
 
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -33,9 +35,23 @@ def test_links(page):
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
 
-def test_every_public_name_is_in_the_reference():
-    reference = (ROOT / "docs" / "api.md").read_text()
-    assert not [name for name in tk.__all__ if f"`{name}" not in reference]
+def test_the_reference_is_current():
+    assert reference.PAGE.read_text("utf-8") == reference.text(), "run make reference"
+
+
+def test_example_commands_use_flags_that_exist():
+    manual = "\n".join(page.read_text("utf-8") for page in PAGES)
+    for name, command in typer.main.get_command(build_app()).commands.items():
+        flags = {flag for parameter in command.params for flag in parameter.opts}
+        for words in re.findall(rf"tensorkeep {name} ([^`\n|&;]*)", manual):
+            assert set(re.findall(r"(?<!\S)--?[a-z][a-z-]*", words)) <= flags, f"{name} {words}"
+
+
+def test_the_source_files_that_the_manual_names_exist():
+    source = ROOT / "src" / "tensorkeep"
+    named = re.findall(r"`(\w+/[\w/]+\.py)`", " ".join(page.read_text("utf-8") for page in PAGES))
+    assert named
+    assert not [name for name in named if not (source / name).exists() | (ROOT / name).exists()]
 
 
 def table(page, heading):

@@ -45,6 +45,8 @@ def test_each_command_has_examples_and_the_common_options(command, capsys):
     assert f"tensorkeep {command} " in text.partition("Examples:")[2]
     assert "--json" in text
     assert "--storage-option" in text
+    assert os.path.isfile(text.partition("Manual: ")[2].strip())
+    assert ("--force, -f" in text or "-f, --force" in text) == ("Consent to" in text)
 
 
 @pytest.mark.parametrize("command", ["inspect", "explain"])

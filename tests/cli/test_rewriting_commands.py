@@ -1,12 +1,14 @@
-"""`shrink`, `convert` and `recover`, as they are typed."""
+"""The commands that write, as they are typed."""
 
 import json
 import os
 import shlex
+from pathlib import Path
 
 import pytest
 import torch
 
+import tensorkeep as tk
 from tensorkeep.cli.main import main
 from tests.support import run_python
 
@@ -28,6 +30,9 @@ def checkpoint(tmp_path, monkeypatch):
         ("shrink in.pt out.pt --only model --dtype half --dtype '*.b=bf16'", 0, "to bfloat16"),
         ("shrink in.pt out.pt --drop-optimizer --drop-scratch --dedupe", 0, "no optimizer state"),
         ("shrink in.pt", 2, "name the file"),
+        ("convert in.pt", 2, "Add -o DST"),
+        ("convert in.pt a.pt -o b.pt", 2, "named twice"),
+        ("shrink --in-place in.pt -o b.pt", 2, "Leave out -o"),
         ("shrink in.pt cut.pt", 2, "--force"),
         ("shrink in.pt cut.pt --force", 0, "smaller"),
         ("shrink in.pt nowhere/out.pt", 2, "nowhere"),
@@ -57,11 +62,45 @@ def test_json(command, key, capsys):
     assert json.loads(capsys.readouterr().out)[key] == os.path.getsize("out.pt")
 
 
+@pytest.mark.parametrize(
+    ("line", "dst"),
+    [
+        ("shrink in.pt", "out.pt"),
+        ("convert in.pt", "out/"),
+        ("edit in.pt --set epoch=4", "out.pt"),
+        ("average in.pt in.pt", "out.pt"),
+        ("recover in.pt", "out.pt"),
+        ("delta in.pt run/new.pt", "out.pt"),
+        ("apply in.pt run/delta.pt", "out.pt"),
+        ("extract run.tka", "out/"),
+    ],
+)
+def test_each_takes_a_destination_a_dry_run_and_consent_alike(line, dst, capsys):
+    os.mkdir("run")
+    tk.edit("in.pt", "run/new.pt", set={"epoch": 4})
+    tk.delta("in.pt", "run/new.pt", "run/delta.pt")
+    tk.archive("run", "run.tka")
+    command, before = [*line.split(), "-o", dst], set(Path().rglob("*"))
+
+    assert main([*command, "--dry-run", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["dry_run"]
+    assert set(Path().rglob("*")) == before
+    assert main(command) == 0
+    assert Path(dst).exists()
+    assert [main([*command, *flag]) for flag in ([], ["--dry-run"], ["--force"])] == [2, 0, 0]
+
+
+def test_a_dry_run_of_transform_reports_and_writes_nothing():
+    report = tk.transform("in.pt", "out.pt", lambda _, tensor: tensor.numpy() * 2, dry_run=True)
+    assert (len(report.changed), sorted(os.listdir())) == (3, ["cut.pt", "in.pt"])
+
+
 def test_none_of_them_needs_torch():
     run_python("""
         import sys
         sys.modules["torch"] = None
-        from tensorkeep.cli.main import main
+        import tensorkeep as tk
+from tensorkeep.cli.main import main
         assert main("shrink in.pt a.pt --dtype bf16 --dedupe --drop-scratch".split()) == 0
         assert main("convert in.pt hub --max-shard-size 4KB".split()) == 0
         assert main("recover cut.pt b.pt".split()) == 1

@@ -18,7 +18,7 @@ from tensorkeep.archiving.tka.archive import copy_advice, healed_text
 from tensorkeep.archiving.tka.chunks import FileMap
 from tensorkeep.archiving.tka.contents import Contents, Item, open_contents
 from tensorkeep.core.progress import Meter, Progress, reporting
-from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
+from tensorkeep.core.report import DRY_RUN, Line, Report, count_text, note_lines, size_text, table
 from tensorkeep.core.tree.selection import Matcher
 from tensorkeep.errors import CorruptError, UnsafeError, UsageError, about, listing
 from tensorkeep.files import places, system
@@ -43,6 +43,7 @@ class ExtractReport(Report):
     complete: bool
     """Whether all that was asked for is there, as far as an intact index vouches for that."""
     notes: list[str]
+    dry_run: bool
 
     def _lines(self) -> Iterator[str | Line]:
         what = f"{count_text(len(self.files), 'file')}, {size_text(self.nbytes)}"
@@ -51,6 +52,8 @@ class ExtractReport(Report):
             yield Line(f"Lost to damage: {count_text(len(self.lost), 'file')}", "bad")
         yield from table(list(self.lost.items()), "<<")
         yield from note_lines(self.notes, "  ")
+        if self.dry_run:
+            yield f"{DRY_RUN}, and only the index was read"
 
 
 def extract(
@@ -58,6 +61,7 @@ def extract(
     folder: Path,
     *,
     only: str | Iterable[str] = (),
+    dry_run: bool = False,
     force: bool = False,
     progress: Progress = False,
     storage_options: StorageOptions = None,
@@ -68,6 +72,7 @@ def extract(
 
     Args:
         only: Paths in the archive, or shell patterns for them. A folder stands for all below it.
+        dry_run: Read only the index, and say what would be written.
         force: Replace files that exist. Without it, nothing is written if any does.
     """
     archive, folder = resolve(archive, storage_options), resolve(folder, storage_options)
@@ -77,18 +82,24 @@ def extract(
         items = _chosen(contents, [only] if isinstance(only, str) else list(only))
         contents.check_expansion(items)
         target = target_folder(folder)
-        target.prepare(items, force=force, archive=archive)
-        lost = _write_files(contents, [item for item in items if item.is_file], target)
-        left_out = target.finish(items)
+        taken = target.check(items, force=force or dry_run, archive=archive)
+        lost, left_out = {}, []
+        if not dry_run:
+            target.make_folders(items)
+            lost = _write_files(contents, [item for item in items if item.is_file], target)
+            left_out = target.finish(items)
     written = [item for item in items if not item.is_folder and item.name not in lost]
     written = [item for item in written if item.name not in left_out]
     notes = [f"the symlinks {listing(left_out, 4)} cannot be made there"] if left_out else []
+    if taken and not force:
+        notes.append(f"replacing {listing(taken, 4)} needs --force")
     if damage := contents.damage:
         notes.append(f"{damage.cause}, so files that were added last may be missing from this list")
     if not (lost or damage) and (healed := healed_text(contents)):
         notes.append(f"{healed}. {copy_advice(source)}")
     names, nbytes = sorted(item.name for item in written), sum(item.size for item in written)
-    return ExtractReport(name, target.name, names, nbytes, lost, not (lost or damage), notes)
+    complete = not (lost or damage)
+    return ExtractReport(name, target.name, names, nbytes, lost, complete, notes, dry_run)
 
 
 def _chosen(contents: Contents, patterns: list[str]) -> list[Item]:
@@ -162,8 +173,8 @@ class TargetFolder:
         self._path = path
         self._force = False
 
-    def prepare(self, items: list[Item], *, force: bool, archive: Place) -> None:
-        """Raise before anything is written if any item cannot go where it belongs."""
+    def check(self, items: list[Item], *, force: bool, archive: Place) -> list[str]:
+        """Raise if any item cannot go where it belongs. Gives the names that are taken."""
         self._force = force
         for item in items:
             self._check(item)
@@ -173,6 +184,9 @@ class TargetFolder:
         for item in taken:
             if places.same_file(self._place(item), archive):
                 raise UsageError(f"its file {item.name!r:.200} would replace the archive itself")
+        return [item.name for item in taken]
+
+    def make_folders(self, items: list[Item]) -> None:
         parents = {item.name if item.is_folder else item.name.rpartition("/")[0] for item in items}
         for name in sorted({"", *parents}):
             places.make_folder(places.child(self._path, name))

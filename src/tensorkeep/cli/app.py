@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -24,9 +25,9 @@ COMMANDS = {
 }
 _EXAMPLES = (
     "tensorkeep inspect model.pt",
-    "tensorkeep explain model.pt --html why.html",
-    "tensorkeep shrink model.pt small.pt --drop-optimizer",
-    "tensorkeep diff model.pt small.pt",
+    "tensorkeep explain runs/",
+    "tensorkeep prune runs/sft --keep-last 3",
+    "tensorkeep convert runs/sft -o release/ --step best",
 )
 # Typer has its own copy of Click in some versions and not in others; this works in both.
 _ParserError: Any = next(
@@ -81,7 +82,10 @@ def _returning_failures(command: Callable[..., None]) -> Callable[..., Exception
 
 
 def _epilog(examples: Sequence[str]) -> str:
-    return "\n".join(["\b", "Examples:", *(f"  {line}" for line in examples)])  # \b: do not wrap
+    package = Path(__file__).parents[1]
+    home = package / "manual" if (package / "manual").is_dir() else package.parents[1]  # a checkout
+    lines = ["Examples:", *(f"  {line}" for line in examples), f"Manual: {home / 'README.md'}"]
+    return "\n".join(["\b", *lines])  # \b: do not wrap
 
 
 def _print_version(wanted: bool) -> None:
@@ -97,7 +101,7 @@ def _top(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Look into, shrink, convert, compare and repair PyTorch checkpoints.
+    """Look into, shrink, convert, compare and repair PyTorch checkpoints and runs.
 
     No command needs torch or runs a file's code. Exit status: 0 done, 1 different or damaged,
     2 wrong usage or not a checkpoint.

@@ -14,9 +14,12 @@ from tensorkeep.errors import UsageError
 Command = Callable[..., None]
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object in place of text.")]
-Force = Annotated[bool, typer.Option("--force", "-f", help="Replace DST if it exists.")]
+Output = Annotated[
+    str | None, typer.Option("--output", "-o", metavar="DST", help="Where to write: a path or URL.")
+]
+Dst = Annotated[str | None, typer.Argument(metavar="[DST]", help="The same as -o DST.")]
 DryRun = Annotated[
-    bool, typer.Option("--dry-run", help="Say what would happen, and write nothing.")
+    bool, typer.Option("--dry-run", help="Say what would happen, and change nothing.")
 ]
 Dtypes = Annotated[
     list[str] | None,
@@ -54,6 +57,19 @@ StorageOption = Annotated[
         show_default=False,
     ),
 ]
+
+
+def consent(to: str) -> Any:
+    """`--force`, which says what it allows."""
+    return typer.Option("--force", "-f", help=f"Consent to {to}.")
+
+
+def destination(output: str | None, dst: str | None = None) -> str:
+    if output is not None and dst is not None:
+        raise UsageError("the destination is named twice", "Give only -o DST")
+    if not (chosen := output or dst):
+        raise UsageError("name the file or folder to write", "Add -o DST")
+    return chosen
 
 
 def examples(*lines: str) -> Callable[[Command], Command]:

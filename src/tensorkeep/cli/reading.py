@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import tensorkeep
-from tensorkeep.cli.options import Json, StorageOption, examples, storage_options
+from tensorkeep.cli.options import Json, StorageOption, consent, examples, storage_options
 from tensorkeep.cli.output import (
     DIFFERENT_OR_DAMAGED,
     DONE,
@@ -23,9 +23,7 @@ from tensorkeep.cli.output import (
 from tensorkeep.errors import UsageError
 from tensorkeep.files import places
 
-ForcePage = Annotated[
-    bool, typer.Option("--force", "-f", help="Replace PAGE even if tensorkeep did not write it.")
-]
+ForcePage = Annotated[bool, consent("replacing a PAGE that tensorkeep did not write")]
 _PAGE_SIGNATURE = b'<meta name="generator" content="tensorkeep '
 
 
@@ -39,7 +37,7 @@ def inspect(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A file, folder or URL.")],
     patterns: Annotated[
         list[str] | None,
-        typer.Argument(metavar="PATTERN", help="List only the paths that these match."),
+        typer.Argument(metavar="[PATTERN...]", help="List only the paths that these match."),
     ] = None,
     depth: Annotated[
         int | None, typer.Option("--depth", "-d", metavar="N", help="Show only N levels.")
@@ -159,7 +157,7 @@ def history(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, archive or URL.")],
     patterns: Annotated[
         list[str] | None,
-        typer.Argument(metavar="PATTERN", help="Follow only the weights that these match."),
+        typer.Argument(metavar="[PATTERN...]", help="Follow only the weights that these match."),
     ] = None,
     html: Annotated[
         str | None,

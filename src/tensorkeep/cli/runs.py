@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import tensorkeep
-from tensorkeep.cli.options import Json, StorageOption, examples, storage_options
+from tensorkeep.cli.options import DryRun, Json, StorageOption, consent, examples, storage_options
 from tensorkeep.cli.output import (
     DIFFERENT_OR_DAMAGED,
     DONE,
@@ -75,10 +75,8 @@ def prune(
     keep_optimizer: Annotated[
         int | None, _count("Keep optimizer state only in the newest N steps.")
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the plan.")] = False,
-    force: Annotated[
-        bool, typer.Option("--force", "-f", help="Consent to losing what the plan shows.")
-    ] = False,
+    dry_run: DryRun = False,
+    force: Annotated[bool, consent("losing the steps and optimizer state in the plan")] = False,
     as_json: Json = False,
     storage_option: StorageOption = None,
 ) -> None:

@@ -11,13 +11,16 @@ import tensorkeep
 from tensorkeep.cli.options import (
     Drop,
     DryRun,
+    Dst,
     Dtypes,
-    Force,
     Json,
+    Output,
     Rename,
     RenameRegex,
     Src,
     StorageOption,
+    consent,
+    destination,
     examples,
     pairs,
     renames,
@@ -27,26 +30,25 @@ from tensorkeep.cli.output import DIFFERENT_OR_DAMAGED, DONE, finish, progress_b
 from tensorkeep.core.report import Report
 from tensorkeep.errors import UsageError
 
+Force = Annotated[bool, consent("replacing DST, or the weights in that folder")]
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 
 
 @examples(
-    "tensorkeep shrink model.pt model.pt",
+    "tensorkeep shrink model.pt -o model.pt",
     "tensorkeep shrink last.ckpt --drop-optimizer --dtype bfloat16 --dry-run",
-    "tensorkeep shrink last.ckpt small.ckpt --drop 'ema.*' --dedupe",
-    "tensorkeep shrink model.pt half.pt --dtype float16 --dtype '*norm*=float32'",
-    "tensorkeep shrink net.t7 clean.t7 --drop-scratch",
+    "tensorkeep shrink last.ckpt -o small.ckpt --drop 'ema.*' --dedupe",
+    "tensorkeep shrink model.pt -o half.pt --dtype float16 --dtype '*norm*=float32'",
+    "tensorkeep shrink net.t7 -o clean.t7 --drop-scratch",
     "tensorkeep shrink --in-place runs/ --drop-optimizer --keep-newest --dry-run",
 )
 def shrink(
     src: Annotated[str, typer.Argument(metavar="SRC", help="The checkpoint: a path or URL.")],
-    dst: Annotated[
-        str | None,
-        typer.Argument(metavar="DST", help="The file or model folder to write. May be SRC."),
-    ] = None,
+    dst: Dst = None,
     more: Annotated[
         list[str] | None, typer.Argument(metavar="[MORE...]", help="Further paths for --in-place.")
     ] = None,
+    output: Output = None,
     in_place: Annotated[
         bool,
         typer.Option("--in-place", help="Replace each file named, and each below a folder named."),
@@ -55,10 +57,7 @@ def shrink(
         bool,
         typer.Option("--keep-newest", help="With --in-place, change only each run's older steps."),
     ] = False,
-    drop: Annotated[
-        list[str] | None,
-        typer.Option(metavar="PATTERN", help="Leave out the paths that match. May be repeated."),
-    ] = None,
+    drop: Drop = None,
     only: Annotated[
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Keep just the paths that match. May be repeated."),
@@ -74,7 +73,9 @@ def shrink(
     ] = False,
     dtype: Dtypes = None,
     dry_run: DryRun = False,
-    force: Force = False,
+    force: Annotated[
+        bool, consent("replacing DST, and in place, to the loss that the options ask for")
+    ] = False,
     as_json: Json = False,
     storage_option: StorageOption = None,
 ) -> None:
@@ -82,6 +83,8 @@ def shrink(
     if (more or keep_newest) and not in_place:
         extra = "more than two paths need" if more else "--keep-newest needs"
         raise UsageError(f"{extra} --in-place", "See `tensorkeep shrink --help`")
+    if in_place and output is not None:
+        raise UsageError("--in-place replaces the files themselves", "Leave out -o")
     with progress_bar("Shrinking") as progress:
         options: dict[str, Any] = {
             "drop": drop or (),
@@ -101,22 +104,21 @@ def shrink(
             report = many = tensorkeep.shrink_in_place(paths, keep_newest=keep_newest, **options)
             status = DONE if many.ok else DIFFERENT_OR_DAMAGED
         else:
+            dst = destination(output, dst) if output or not dry_run else dst
             report, status = tensorkeep.shrink(src, dst, **options), DONE
     finish(report, as_json, status)
 
 
 @examples(
-    "tensorkeep convert pytorch_model.bin model.safetensors",
-    "tensorkeep convert last.ckpt weights.pt --key state_dict --strip-prefix model.",
-    "tensorkeep convert runs/sft release/ --step best",
-    "tensorkeep convert step-5000/ hub/ --key model --dtype bfloat16 --max-shard-size 5GB",
+    "tensorkeep convert pytorch_model.bin -o model.safetensors",
+    "tensorkeep convert last.ckpt -o weights.pt --key state_dict --strip-prefix model.",
+    "tensorkeep convert runs/sft -o release/ --step best",
+    "tensorkeep convert step-5000/ -o hub/ --key model --dtype bfloat16 --max-shard-size 5GB",
 )
 def convert(
     src: Src,
-    dst: Annotated[
-        str,
-        typer.Argument(metavar="DST", help="A .pt or .safetensors file, or a folder."),
-    ],
+    dst: Dst = None,
+    output: Output = None,
     step: Annotated[
         str | None,
         typer.Option(metavar="latest|best|N", help="Export the weights of this step of a run."),
@@ -145,11 +147,11 @@ def convert(
     as_json: Json = False,
     storage_option: StorageOption = None,
 ) -> None:
-    """Write any checkpoint as .pt or .safetensors. Modules become state dicts."""
+    """Write any checkpoint as a .pt or .safetensors file, or a folder. Modules become state dicts."""
     with progress_bar("Converting") as progress:
         report = tensorkeep.convert(
             src,
-            dst,
+            destination(output, dst),
             step=int(step) if step and step.isdecimal() else step,  # type: ignore[arg-type]
             key=key,
             strip_prefix=strip_prefix or (),
@@ -167,16 +169,15 @@ def convert(
 
 
 @examples(
-    "tensorkeep edit last.ckpt new.ckpt --rename model.encoder=model.backbone",
-    r"tensorkeep edit model.pt new.pt --rename-regex 'layer(\d+)\.=layers.\1.'",
-    "tensorkeep edit last.ckpt new.ckpt --set epoch=0 --set 'optimizer.param_groups.*.lr=1e-4'",
-    "tensorkeep edit model.pt new.pt --drop head --add 'head=other.ckpt#model.head'",
+    "tensorkeep edit last.ckpt -o new.ckpt --rename model.encoder=model.backbone",
+    r"tensorkeep edit model.pt -o new.pt --rename-regex 'layer(\d+)\.=layers.\1.'",
+    "tensorkeep edit last.ckpt -o new.ckpt --set epoch=0 --set 'optimizer.param_groups.*.lr=1e-4'",
+    "tensorkeep edit model.pt -o new.pt --drop head --add 'head=other.ckpt#model.head'",
 )
 def edit(
     src: Src,
-    dst: Annotated[
-        str | None, typer.Argument(metavar="DST", help="The file or model folder to write.")
-    ] = None,
+    dst: Dst = None,
+    output: Output = None,
     rename: Rename = None,
     rename_regex: RenameRegex = None,
     values: Annotated[
@@ -204,7 +205,7 @@ def edit(
     with progress_bar("Editing") as progress:
         report = tensorkeep.edit(
             src,
-            dst,
+            destination(output, dst) if output or not dry_run else dst,
             rename=renames(rename, rename_regex),
             set={
                 path: text if path.startswith("__metadata__.") else _literal(text)
@@ -228,7 +229,7 @@ def _literal(text: str) -> object:
 
 
 @examples(
-    "tensorkeep average run/step-*.pt --key model --output soup.pt",
+    "tensorkeep average run/step-*.pt --key model -o soup.pt",
     "tensorkeep average base.safetensors tuned.bin --weights 0.3,0.7 -o merged.safetensors",
 )
 def average(
@@ -236,12 +237,7 @@ def average(
         list[str],
         typer.Argument(metavar="SRC...", help="Checkpoints of one model, in any formats."),
     ],
-    output: Annotated[
-        str,
-        typer.Option(
-            "--output", "-o", metavar="DST", help="A .pt or .safetensors file, or a folder."
-        ),
-    ],
+    output: Output = None,
     weights: Annotated[
         str | None,
         typer.Option(metavar="W,W,...", help="One for each SRC. They are divided by their sum."),
@@ -262,7 +258,7 @@ def average(
     with progress_bar("Averaging") as progress:
         report = tensorkeep.average(
             sources,
-            output,
+            destination(output),
             weights=numbers,
             key=key,
             dry_run=dry_run,
@@ -280,18 +276,18 @@ def average(
 def delta(
     base: Annotated[str, typer.Argument(metavar="BASE", help="What the receiver has.")],
     new: Annotated[str, typer.Argument(metavar="NEW", help="What the receiver is to get.")],
-    output: Annotated[str, typer.Option("--output", "-o", metavar="DST", help="A .pt file.")],
+    output: Output = None,
     dry_run: DryRun = False,
-    force: Force = False,
+    force: Annotated[bool, consent("replacing DST")] = False,
     as_json: Json = False,
     storage_option: StorageOption = None,
 ) -> None:
-    """Store a checkpoint as its difference from another, with nothing lost."""
+    """Store a checkpoint as its difference from another, in a .pt file, with nothing lost."""
     with progress_bar("Coding") as progress:
         report = tensorkeep.delta(
             base,
             new,
-            output,
+            destination(output),
             dry_run=dry_run,
             force=force,
             progress=progress,
@@ -307,9 +303,7 @@ def delta(
 def apply(
     base: Annotated[str, typer.Argument(metavar="BASE", help="A checkpoint or a model's folder.")],
     change: Annotated[str, typer.Argument(metavar="CHANGE", help="A delta, or a PEFT adapter.")],
-    output: Annotated[
-        str, typer.Option("--output", "-o", metavar="DST", help="A file or a folder.")
-    ],
+    output: Output = None,
     scale: Annotated[
         float, typer.Option(metavar="NUMBER", help="Multiplies what an adapter adds.")
     ] = 1.0,
@@ -323,7 +317,7 @@ def apply(
         report = tensorkeep.apply(
             base,
             change,
-            output,
+            destination(output),
             scale=scale,
             dry_run=dry_run,
             force=force,
@@ -334,14 +328,15 @@ def apply(
 
 
 @examples(
-    "tensorkeep recover truncated.pt rescued.pt",
-    "tensorkeep recover partial.safetensors rescued.pt --json",
+    "tensorkeep recover truncated.pt -o rescued.pt",
+    "tensorkeep recover partial.safetensors -o rescued.pt --json",
 )
 def recover(
     src: Annotated[str, typer.Argument(metavar="SRC", help="The damaged checkpoint.")],
-    dst: Annotated[str, typer.Argument(metavar="DST", help="The file to write. Never SRC.")],
+    dst: Dst = None,
+    output: Output = None,
     dry_run: DryRun = False,
-    force: Force = False,
+    force: Annotated[bool, consent("replacing DST, which is never SRC")] = False,
     as_json: Json = False,
     storage_option: StorageOption = None,
 ) -> None:
@@ -352,7 +347,7 @@ def recover(
     with progress_bar("Recovering") as progress:
         report = tensorkeep.recover(
             src,
-            dst,
+            destination(output, dst),
             dry_run=dry_run,
             force=force,
             progress=progress,
@@ -362,13 +357,14 @@ def recover(
 
 
 @examples(
-    "tensorkeep archive runs/sft run.tka",
-    "tensorkeep archive runs/sft run.tka --add --remove --keep-last 2",
+    "tensorkeep archive runs/sft -o run.tka",
+    "tensorkeep archive runs/sft -o run.tka --add --remove --keep-last 2",
     "tensorkeep inspect run.tka/checkpoint-500/optimizer.pt",
 )
 def archive(
     folder: Annotated[str, typer.Argument(metavar="FOLDER", help="The run to store.")],
-    dst: Annotated[str, typer.Argument(metavar="DST", help="The archive, such as run.tka.")],
+    dst: Dst = None,
+    output: Output = None,
     add: Annotated[
         bool, typer.Option("--add", help="Add to DST. What it holds is not coded again.")
     ] = False,
@@ -390,13 +386,7 @@ def archive(
     ] = None,
     dry_run: DryRun = False,
     force: Annotated[
-        bool,
-        typer.Option(
-            "--force",
-            "-f",
-            help="Replace DST if it exists. With --add, replace only the files that have changed, "
-            "and keep no earlier version of them.",
-        ),
+        bool, consent("replacing DST, or with --add, to losing earlier versions of changed files")
     ] = False,
     as_json: Json = False,
     storage_option: StorageOption = None,
@@ -409,7 +399,7 @@ def archive(
     with progress_bar("Archiving") as progress:
         report = tensorkeep.archive(
             folder,
-            dst,
+            destination(output, dst),
             add=add,
             remove=remove,
             keep_last=keep_last,
@@ -423,24 +413,26 @@ def archive(
 
 
 @examples(
-    "tensorkeep extract run.tka runs/sft",
-    "tensorkeep extract run.tka . --only checkpoint-500 --only '*.json'",
+    "tensorkeep extract run.tka -o runs/sft",
+    "tensorkeep extract run.tka -o . --only checkpoint-500 --only '*.json'",
 )
 def extract(
     archive: Annotated[
         str, typer.Argument(metavar="ARCHIVE", help="A file that `tensorkeep archive` wrote.")
     ],
-    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="Where its files go.")],
+    dst: Dst = None,
+    output: Output = None,
     only: Annotated[
         list[str] | None,
         typer.Option(
             "--only",
             metavar="PATTERN",
-            help="Extract only this file or folder. May be a shell pattern, and may be repeated.",
+            help="Extract only the files and folders that match. May be repeated.",
             show_default=False,
         ),
     ] = None,
-    force: Annotated[bool, typer.Option("--force", "-f", help="Replace files that exist.")] = False,
+    dry_run: DryRun = False,
+    force: Annotated[bool, consent("replacing files of the same names in DST")] = False,
     as_json: Json = False,
     storage_option: StorageOption = None,
 ) -> None:
@@ -451,8 +443,9 @@ def extract(
     with progress_bar("Extracting") as progress:
         report = tensorkeep.extract(
             archive,
-            folder,
+            destination(output, dst),
             only=only or (),
+            dry_run=dry_run,
             force=force,
             progress=progress,
             storage_options=storage_options(storage_option),

@@ -53,6 +53,7 @@ def transform(
     dst: Place,
     function: Function,
     *,
+    dry_run: bool = False,
     force: bool = False,
     progress: Progress = False,
     storage_options: StorageOptions = None,
@@ -65,10 +66,11 @@ def transform(
 
     Args:
         dst: As for `convert`.
+        dry_run: Call the function and report the changes, but leave `dst` as it is.
         force: Replace `dst` if it exists, even if it is `src`.
     """
     src, dst = resolve(src, storage_options), resolve(dst, storage_options)
-    with reporting(progress), Rewrite(src, dst, force=force) as job:
+    with reporting(progress), Rewrite(src, dst, force=force, dry_run=dry_run) as job:
         job.keep_or_convert()
         before = tensors_by_path(job.tree)
         results = job.enter_context(_Results(OpenFile(job.source), function, dst))
