@@ -127,7 +127,7 @@ def shrink_in_place(
         return job.run()
 
 
-class _Task(NamedTuple):
+class _Shrinking(NamedTuple):
     nbytes: int
     files: list[str]  # their places
     plan: retention.Plan  # by which it may change
@@ -138,7 +138,7 @@ class _Job:
     options: dict[str, Any]
     keep_newest: bool
     dry_run: bool
-    tasks: dict[str, _Task] = field(default_factory=dict)  # by the place to shrink
+    tasks: dict[str, _Shrinking] = field(default_factory=dict)  # by the place to shrink
     skipped: list[Unchanged] = field(default_factory=list)
     failed: list[Unchanged] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -157,7 +157,7 @@ class _Job:
             elif self.keep_newest:
                 raise UsageError("--keep-newest compares the files of a folder", "Name the folder")
             else:
-                self.tasks[_normal(path)] = _Task(opened.size, [path], retention.Plan())
+                self.tasks[_normal(path)] = _Shrinking(opened.size, [path], retention.Plan())
 
     def _add_folder(self, path: str, folder: Folder) -> None:
         def candidate(found: Found) -> tuple[Found, bool] | None:
@@ -177,7 +177,7 @@ class _Job:
             else:
                 files = [reduce(places.child, file.name.split("/"), path) for file in found.files]
                 place = places.parent(files[0]) if is_sharded else files[0]
-                self.tasks[_normal(place)] = _Task(found.nbytes, files, plan)
+                self.tasks[_normal(place)] = _Shrinking(found.nbytes, files, plan)
         if not self.dry_run:
             plan.sync()
 

@@ -78,6 +78,9 @@ def walk(root: Node) -> Iterator[Visit]:
             path_bytes += len(path)
             if path_bytes > now.path_bytes:
                 raise limits.exceeded("path_bytes", "its paths are too long or too many")
+            if type(child.value) in ATOMS:  # as most are, and they have no contents
+                yield Visit(path, child, parent, len(stack) - 1, True)
+                continue
             if is_tensor(child.value):
                 path = _unique(path, taken)
             inside = graph.children.get(id(child.value))
