@@ -34,10 +34,9 @@ if TYPE_CHECKING:
     from tensorkeep.archiving.extract import ExtractReport, extract
     from tensorkeep.core.limits import Limits, limits
     from tensorkeep.core.tree.opaque import Opaque
-    from tensorkeep.tools.apply import ApplyReport, apply
     from tensorkeep.tools.average import AverageReport, average
     from tensorkeep.tools.convert import ConvertReport, convert
-    from tensorkeep.tools.delta import DeltaReport, delta
+    from tensorkeep.tools.delta import ApplyReport, DeltaReport, apply, delta
     from tensorkeep.tools.diff import DiffReport, diff
     from tensorkeep.tools.edit import EditReport, edit
     from tensorkeep.tools.explain import ExplainReport, explain
@@ -71,10 +70,9 @@ _HOMES = {
     "core.tree.opaque": ["Opaque"],
     "archiving.archive": ["ArchiveReport", "archive"],
     "archiving.extract": ["ExtractReport", "extract"],
-    "tools.apply": ["ApplyReport", "apply"],
     "tools.average": ["AverageReport", "average"],
     "tools.convert": ["ConvertReport", "convert"],
-    "tools.delta": ["DeltaReport", "delta"],
+    "tools.delta": ["ApplyReport", "DeltaReport", "apply", "delta"],
     "tools.diff": ["DiffReport", "diff"],
     "tools.edit": ["EditReport", "edit"],
     "tools.explain": ["ExplainReport", "explain"],

@@ -18,7 +18,7 @@ from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Call, Global
 from tensorkeep.files.sinks import StreamSink
 from tensorkeep.interop.t7.writer import T7File
-from tensorkeep.tools.write import draft as drafts
+from tensorkeep.tools.write import destination as drafts
 from tests.classes import Colour, Config, Net, Pair
 from tests.formats.fixtures import ARRAYS, FIXTURES, FOLDERS, legacy, records_of, weights, zipped
 from tests.support import (

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import tempfile
 from collections import ChainMap
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,11 +21,17 @@ from tensorkeep.archiving.originals import (
     remove_originals,
 )
 from tensorkeep.archiving.selection import OlderSteps, exclusions
-from tensorkeep.archiving.staging import Staging
 from tensorkeep.archiving.streams import WORTH_OPENING, TensorFinder, divide
 from tensorkeep.archiving.tka.archive import TkaArchive, healed_text
 from tensorkeep.archiving.tka.chunks import FileMap
-from tensorkeep.archiving.tka.contents import ArchiveWriter, Contents, Item, backup_name, is_archive
+from tensorkeep.archiving.tka.contents import (
+    ArchiveWriter,
+    Contents,
+    Item,
+    backup_name,
+    is_archive,
+    open_contents,
+)
 from tensorkeep.core.progress import Meter, Progress, reporting
 from tensorkeep.core.report import (
     DRY_RUN,
@@ -35,11 +43,15 @@ from tensorkeep.core.report import (
     size_text,
     table,
 )
+from tensorkeep.core.tensors.storage import CHUNK
 from tensorkeep.errors import CorruptError, UnsavableError, UsageError, about, listing
+from tensorkeep.files import places, system
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.pipeline import Pipeline
 from tensorkeep.files.places import Path, Place, StorageOptions, resolve
-from tensorkeep.files.sources import Source
+from tensorkeep.files.sinks import DescriptorSink, FileSink
+from tensorkeep.files.sources import FileSource, Source
+from tensorkeep.files.versions import ABSENT
 from tensorkeep.interop.archives.paths import open_place
 from tensorkeep.runs.names import in_natural_order
 from tensorkeep.runs.retention import Policy
@@ -380,3 +392,87 @@ def _introduce_file(
         if stored.ranges(found := stored.chunk_at(ranges[0][0])) == ranges:
             planned.chunks[chunk] = stored.chunks[found]
     coder.neighbours.take(name, streams)
+
+
+class Staging:
+    def __init__(self, place: Place) -> None:
+        self.path, self.name = places.path_of(place), places.name_of(place)
+        self._place = place
+        self._seen = places.version_of(self.path) if self.path else None
+
+    @property
+    def exists(self) -> bool:
+        return self._seen not in (None, ABSENT)
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether it is a file object, a pipe or a device, from which nothing can be had again."""
+        if self.path is None:
+            return True
+        return self.exists and not places.is_remote(self.path) and not os.path.isfile(self.path)
+
+    def refuse_to_replace(self) -> None:
+        """The archive that is there may be the only copy of its files."""
+        if self.path and self.exists and not self.is_stream:
+            with closing(places.open_source(self._place)) as source:
+                if is_archive(source):
+                    advice = "Add to it with --add, or choose another name"
+                    raise UsageError("this archive exists already", advice, file=self.name)
+
+    @contextmanager
+    def old_contents(self) -> Iterator[Contents]:
+        """The archive that is there, locked against others who would add to it."""
+        with closing(places.open_source(self._place)) as source:
+            if isinstance(source, FileSource) and system.try_lock(source.fd) is False:
+                raise self._contended()
+            if self.path and places.version_of(self.path) != self._seen:
+                raise self._contended()
+            contents = open_contents(source)
+            if damage := contents.damage:
+                advice = "Extract what is intact, and archive that anew"
+                raise type(damage)(f"nothing can be added, since {damage.cause}", advice)
+            yield contents
+
+    @contextmanager
+    def writing(self, widest_mode: int, *, confirm: bool) -> Iterator[GrowingFile]:
+        """What is written is committed durably. With `confirm`, an upload is fetched to compare."""
+        with ExitStack() as scratch:
+            with places.open_sink(
+                self._place, durable=True, expected=self._seen, widest_mode=widest_mode
+            ) as sink:
+                if isinstance(sink, FileSink) and _is_readable(sink):
+                    yield GrowingFile(sink, self.name)
+                    return
+                # An upload or a stream cannot be read back, so it gets a copy of a file that was.
+                spool = scratch.enter_context(tempfile.TemporaryFile(prefix="tensorkeep-"))
+                yield (draft := GrowingFile(DescriptorSink(spool.fileno()), self.name))
+                if not isinstance(sink, FileSink):
+                    sink.expect(draft.size)
+                for offset in range(0, draft.size, CHUNK):
+                    sink.write(memoryview(draft.peek(offset, CHUNK)))
+            if confirm:
+                self._confirm(draft)
+
+    def _confirm(self, draft: Source) -> None:
+        with closing(places.open_source(self._place)) as stored:
+            if (stored.size, checksum_of(stored)) != (draft.size, checksum_of(draft)):
+                raise UnsavableError(
+                    "the store gives back other bytes than were sent, so no original was removed",
+                    "Archive the folder again, under another name",
+                    file=self.name,
+                )
+
+    def _contended(self) -> UsageError:
+        cause = "another process is writing this archive, so nothing was changed"
+        return UsageError(cause, "Try again when it has finished", file=self.name)
+
+
+def _is_readable(sink: FileSink) -> bool:
+    """A mounted object store shows nothing of a file until it is whole."""
+    try:
+        system.read_at(sink.fd, memoryview(bytearray(1)), 0)
+    except OSError as error:
+        if error.errno not in {errno.EBADF, errno.EPERM, errno.EACCES, *system.UNSUPPORTED}:
+            raise
+        return False
+    return True

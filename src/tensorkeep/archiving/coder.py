@@ -17,8 +17,7 @@ from tensorkeep.archiving.originals import ChangedError, MappedOriginal, Origina
 from tensorkeep.archiving.streams import TensorFinder, ValueStream, divide
 from tensorkeep.archiving.tka.chunks import DEEPEST, ChunkRef, FileMap, Link, pack_chunk
 from tensorkeep.archiving.tka.contents import ArchiveWriter, Item
-from tensorkeep.archiving.tka.frames import FrameKind
-from tensorkeep.archiving.tka.parity import FrameReader
+from tensorkeep.archiving.tka.frames import FrameKind, FrameReader
 from tensorkeep.core.progress import Meter
 from tensorkeep.errors import CorruptError
 from tensorkeep.files.pipeline import Pipeline

@@ -14,7 +14,7 @@ from zlib_ng.zlib_ng import crc32
 from tensorkeep.archiving.originals import ChangedError, MappedOriginal, Original, Originals
 from tensorkeep.archiving.tka.chunks import DEEPEST, ChunkReader, ChunkRef, FileMap
 from tensorkeep.archiving.tka.contents import Contents, Item
-from tensorkeep.archiving.tka.parity import FrameReader
+from tensorkeep.archiving.tka.frames import FrameReader
 from tensorkeep.core.progress import Meter
 from tensorkeep.core.tensors.storage import CHUNK
 from tensorkeep.errors import CorruptError, TensorkeepError

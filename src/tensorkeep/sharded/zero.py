@@ -26,8 +26,7 @@ from tensorkeep.sharded.assembly import Chunk
 from tensorkeep.sharded.incomplete import require_each_rank
 from tensorkeep.sharded.piece_set import Block, PieceSet, interpreting, mismatch, missing_ranks
 from tensorkeep.sharded.zero_files import ModelFile, OptimizerFile, partition_of
-from tensorkeep.values.cast import rounded
-from tensorkeep.values.stream import same_bits
+from tensorkeep.values.stream import rounded, same_bits
 
 _FLOAT32 = DTYPES["float32"]
 _FOR_RESUMING = ("optimizer", "lr_scheduler", "data_sampler", "random_ltd")

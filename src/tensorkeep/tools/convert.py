@@ -21,10 +21,9 @@ from tensorkeep.errors import FormatError, UsageError, listing
 from tensorkeep.files.places import Place, StorageOptions, resolve
 from tensorkeep.formats.held import open_held
 from tensorkeep.runs.weights import latest_instead, weights_in
-from tensorkeep.tools.rewrite import Rewrite, RewriteReport
+from tensorkeep.tools.rewrite import Dropped, Rewrite, RewriteReport, dropped_lines
 from tensorkeep.tools.transforms import state_dicts
 from tensorkeep.tools.transforms.dtypes import Cast, Rules, cast_lines
-from tensorkeep.tools.transforms.edits import Dropped, dropped_lines
 from tensorkeep.tools.transforms.optimizers import OptimizerState
 from tensorkeep.tools.transforms.renaming import Renamed, Renames, renamed_lines
 from tensorkeep.tools.transforms.state_dicts import LeftOut

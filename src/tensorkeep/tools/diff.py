@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from tensorkeep.analysis.damage import has_one_stream, is_padding
+from tensorkeep.analysis.damage import RECOVERY_MARK, has_one_stream, is_padding
 from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
 from tensorkeep.core.tensors.storage import Storage
@@ -34,7 +34,6 @@ from tensorkeep.tools.compare.trees import (
     ranked,
     state_dict_order_notes,
 )
-from tensorkeep.tools.doubts import RECOVERY_MARK
 from tensorkeep.tools.live import LIVE, open_or_capture
 from tensorkeep.tools.transforms.state_dicts import without_modules
 

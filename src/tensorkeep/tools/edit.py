@@ -2,28 +2,51 @@
 
 from __future__ import annotations
 
+import copy
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import partial
+from math import prod
+from typing import Any, TypeGuard
+
+import numpy as np
 
 from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.core.report import Line, count_text, section, size_text
+from tensorkeep.core.tensors.storage import MemoryStorage
+from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree import keys
-from tensorkeep.core.tree.nodes import Table
-from tensorkeep.core.tree.paths import tensors_by_path
-from tensorkeep.core.tree.selection import Matcher, Patterns, select
+from tensorkeep.core.tree.children import is_module
+from tensorkeep.core.tree.copier import substitute
+from tensorkeep.core.tree.nodes import Call, Node, Table, expect_dict, is_tensor
+from tensorkeep.core.tree.paths import Visit, tensors_by_path, walk
+from tensorkeep.core.tree.paths import edit as edit_tree
+from tensorkeep.core.tree.selection import Matcher, Patterns, select, suggestion
 from tensorkeep.errors import UsageError, about, listing
 from tensorkeep.files import places
 from tensorkeep.files.places import Place, StorageOptions, resolve
 from tensorkeep.formats.catalog import SAFETENSORS
 from tensorkeep.formats.safetensors import METADATA
 from tensorkeep.formats.single_piece import lack_of
-from tensorkeep.tools.rewrite import Rewrite, RewriteReport
-from tensorkeep.tools.transforms.edits import Changed, Dropped, dropped_lines, graft, set_values
+from tensorkeep.frameworks.capture import capture
+from tensorkeep.pickling.numpy_arrays import with_arrays
+from tensorkeep.tools.describe import kind_text, tensor_text, value_text
+from tensorkeep.tools.rewrite import Dropped, Rewrite, RewriteReport, dropped_lines
 from tensorkeep.tools.transforms.renaming import Renamed, Renames, renamed_lines
+from tensorkeep.tools.transforms.state_dicts import without_modules
+from tensorkeep.values.stream import all_values
 
 IN_METADATA = f"{METADATA}."
 Addition = Place | tuple[Place, str]  # a checkpoint, or one with the key of a branch in it
+
+
+@dataclass(frozen=True)
+class Changed:
+    path: str
+    old: str
+    new: str
 
 
 @dataclass(frozen=True)
@@ -166,3 +189,124 @@ def _place_and_key(addition: Addition) -> tuple[Place, str]:
         if places.is_remote(addition) or not places.exists(addition):
             return place, key
     return addition, ""
+
+
+def set_values(root: Node, values: Mapping[str, object]) -> tuple[Node, list[Changed]]:
+    """Each key is a path, or a pattern for several. Only what is there already can be set."""
+    visits = [visit for visit in walk(root) if visit.child.name is not None] if values else []
+    changes: dict[object, tuple[Visit, Node]] = {}
+    matcher, covered = Matcher(values), {pattern: list[Visit]() for pattern in values}
+    for visit in visits:
+        for pattern in matcher.matching(visit.path):
+            covered[pattern].append(visit)
+    for pattern, value in values.items():
+        found = [visit for visit in covered[pattern] if visit.path == pattern]
+        found = found or [visit for visit in covered[pattern] if fnmatchcase(visit.path, pattern)]
+        if not found:
+            advice = suggestion(pattern, (visit.path for visit in visits))
+            raise UsageError(f"there is no value {pattern!r} to set", advice, paths=[pattern])
+        changes.update((visit.child.slot, (visit, _like(visit, value))) for visit in found)
+    listed = [Changed(v.path, _text(v.value), _text(new)) for v, new in changes.values()]
+    return edit_tree(root, changes.values()), listed
+
+
+def _like(visit: Visit, value: object) -> Node:
+    """`value` in the form that the code which loads it expects."""
+    old, new = visit.value, with_arrays(capture(value))
+    if _is_scalar(old) and isinstance(new, int | float):
+        return _scalar(visit.path, old, new)
+    if type(old) is Tensor and type(new) is Tensor and old.shape == new.shape:
+        form = {name: getattr(old, name) for name in ("parameter", "requires_grad", "array")}
+        return replace(new, **form)
+    if Table.of(old).by_storage() or visit.child.role == "key":
+        raise UsageError(
+            f"{visit.path!r} is {_text(old)}, and not a plain value that can become {_text(new)}",
+            "To replace it, --drop it and --add another",
+            paths=[visit.path],
+        )
+    return float(new) if type(old) is float and type(new) is int else new
+
+
+def _is_scalar(node: Node) -> TypeGuard[Tensor]:
+    """Optimizers keep their step, and sometimes their learning rate, as such a tensor."""
+    if type(node) is not Tensor or node.dtype.kind not in ("float", "int", "bool"):
+        return False
+    return prod(node.shape) == 1 and not node.is_meta
+
+
+def _scalar(path: str, old: Tensor, number: float) -> Tensor:
+    with np.errstate(all="ignore"):
+        made = np.array([number], np.float64 if abs(number) >= 1 << 63 else None)
+        made = made.astype(old.dtype.numpy)
+    stored = made.tolist()[0]
+    if stored != number and not (old.dtype.kind == "float" and 0 < abs(stored) < np.inf):
+        cause = f"{path!r} is a {old.dtype} tensor, which cannot hold {number!r}"
+        raise UsageError(cause, paths=[path])
+    storage = MemoryStorage(made.view(np.uint8).data, old.device)
+    return replace(old, storage=storage, offset=0, neg=False)
+
+
+def _text(node: Node) -> str:
+    if _is_scalar(node):
+        return f"tensor({all_values(node).item():.9g})"
+    return tensor_text(node) if type(node) is Tensor else value_text(node) or kind_text(node)
+
+
+def graft(root: Node, path: str, part: Node, *, flat: bool = False) -> tuple[Node, list[str]]:
+    """The tree with `part` at `path`, and the tensors of a module that were left out for that.
+
+    In a state dict, or with `flat` anywhere, a state dict is added as dotted names, which is how
+    `load_state_dict` expects it. With an empty `path`, the entries of `part` join those of `root`.
+    """
+    home = _home(root, path)
+    name = path.removeprefix(f"{home.path}." if home.path else "")
+    holder = expect_dict(home.value)
+    unregistered: list[str] = []
+    spreads = flat or not name or _is_state_dict(holder)
+    if spreads and is_module(part):
+        part, unregistered, _ = without_modules(part)
+    added: dict[Any, Node] = {name: part}
+    if isinstance(part, dict) and (not name or (spreads and _is_state_dict(part))):
+        added = keys.rename(part, keys.Renamer({"": name}))
+    elif not name:
+        raise UsageError("only a mapping can be added without a path", "Give the path to put it at")
+    if flat and (others := [str(key) for key, value in added.items() if not is_tensor(value)]):
+        cause = f"{listing(others)} cannot be added to a file that holds only tensors"
+        raise UsageError(cause, "Write a .pt file, or add a branch of tensors", paths=others)
+    _refuse_clashes(root, [keys.joined(home.path, str(each)) for each in added])
+    extended = copy.copy(holder)
+    extended.update(added)
+    if type(extended) is OrderedDict and (versions := getattr(added, "_metadata", None)):
+        own = getattr(holder, "_metadata", {})
+        vars(extended)["_metadata"] = OrderedDict({**versions, **own})
+    return substitute(root, {id(holder): extended}), unregistered
+
+
+def _home(root: Node, path: str) -> Visit:
+    """The innermost container that `path` leads through, which has to be a mapping."""
+    above = [v for v in walk(root) if not v.parent or path.startswith(f"{v.path}.")]
+    home = max((visit for visit in above if not is_tensor(visit.value)), key=_length, default=None)
+    if home is None or not isinstance(home.value, dict):
+        where = repr(home.path) if home and home.path else "the checkpoint"
+        raise UsageError(f"{path!r} cannot be added, as {where} is not a mapping", paths=[path])
+    return home
+
+
+def _length(visit: Visit) -> int:
+    return len(visit.path)
+
+
+def _is_state_dict(mapping: dict[Any, Node]) -> bool:
+    """Its values are tensors, some perhaps of a subclass."""
+    values = mapping.values()
+    are_tensors = all(is_tensor(v) or (type(v) is Call and v.how == "subclass") for v in values)
+    return hasattr(mapping, "_metadata") or (bool(mapping) and are_tensors)
+
+
+def _refuse_clashes(root: Node, paths: list[str]) -> None:
+    taken = {visit.path for visit in walk(root)}
+    if len(paths) == 1:  # a branch also clashes with the dotted names that go on from it
+        taken.update(paths[0] for path in list(taken) if path.startswith(f"{paths[0]}."))
+    if clashes := [path for path in paths if path in taken]:
+        advice = "Choose another path, or --drop what is there"
+        raise UsageError(f"it has {listing(clashes)} already", advice, paths=clashes)

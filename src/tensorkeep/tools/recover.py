@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from tensorkeep.analysis.damage import Damage, is_padding
+from tensorkeep.analysis.damage import (
+    RECOVERY_MARK,
+    Damage,
+    TrailingZeros,
+    is_padding,
+    recovery_marks,
+    with_recovery_mark,
+)
 from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.core.report import (
     DRY_RUN,
@@ -30,12 +37,6 @@ from tensorkeep.files.places import Place, StorageOptions, resolve
 from tensorkeep.formats.catalog import NPZ, SAFETENSORS, ZIP, Annex
 from tensorkeep.formats.document import Document
 from tensorkeep.formats.single_piece import lack_of
-from tensorkeep.tools.doubts import (
-    RECOVERY_MARK,
-    TrailingZeros,
-    recovery_marks,
-    with_recovery_mark,
-)
 from tensorkeep.tools.rewrite import Rewrite
 from tensorkeep.tools.write.destination import Destination
 

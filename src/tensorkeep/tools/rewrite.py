@@ -8,10 +8,23 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
+from tensorkeep.analysis.damage import doubt_notes, foreign_code_notes
 from tensorkeep.core import limits
-from tensorkeep.core.report import DRY_RUN, Line, Report, listed, note_lines
+from tensorkeep.core.report import (
+    DRY_RUN,
+    Line,
+    Report,
+    count_text,
+    listed,
+    note_lines,
+    section,
+    size_text,
+)
+from tensorkeep.core.tensors.views import AnyTensor
 from tensorkeep.core.tree import keys
-from tensorkeep.core.tree.nodes import Node, Table, expect_dict
+from tensorkeep.core.tree.nodes import Node, Table, expect_dict, is_tensor
+from tensorkeep.core.tree.paths import Visit, tensors_by_path, walk_with
+from tensorkeep.core.tree.selection import Selection
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.files import places
 from tensorkeep.files.places import Place
@@ -21,15 +34,38 @@ from tensorkeep.formats.shards import passes_for_model
 from tensorkeep.formats.single_piece import is_named_as_piece, lack_in, lack_of
 from tensorkeep.interop.archives.paths import open_folder
 from tensorkeep.runs.weights import Weights
-from tensorkeep.tools.doubts import doubt_notes, foreign_code_notes
-from tensorkeep.tools.transforms import dtypes, edits, embeddings, renaming
+from tensorkeep.tools.transforms import dtypes, embeddings, renaming
 from tensorkeep.tools.transforms.state_dicts import LeftOut
-from tensorkeep.tools.write.conversion import Conversion, left_out_lines
-from tensorkeep.tools.write.draft import Draft
-from tensorkeep.tools.write.like_source import annex_for, format_for, lossless_format
+from tensorkeep.tools.write.conversion import (
+    Conversion,
+    annex_for,
+    format_for,
+    left_out_lines,
+    lossless_format,
+)
+from tensorkeep.tools.write.destination import Draft
 from tensorkeep.tools.write.model_folder import ModelFolder, Part, open_model
 from tensorkeep.tools.write.shards import as_before, by_size, parse_size
 from tensorkeep.tools.write.target import NewWeights, Target
+from tensorkeep.values.stream import bytes_behind
+
+Selector = Callable[[Node], Selection]
+
+
+@dataclass(frozen=True)
+class Dropped:
+    path: str
+    reason: str
+    """One of "pattern", "scratch" and "optimizer"."""
+    tensors: int
+    bytes: int
+    """Of those tensors. The file shrinks by less where they shared memory with one that stays."""
+
+
+def dropped_lines(dropped: list[Dropped]) -> Iterator[str | Line]:
+    count = count_text(sum(each.tensors for each in dropped), "tensor")
+    rows = [(d.path, size_text(d.bytes) if d.tensors else "", d.reason) for d in dropped]
+    return section(f"Dropped, with {count}", rows, "<><")
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -88,7 +124,7 @@ class Rewrite(ExitStack):
         self._is_flat = False
         self.keeps_shards = True  # or else a sharded model becomes one file
         self.conversion: Conversion | None = None
-        self.dropped: list[edits.Dropped] = []
+        self.dropped: list[Dropped] = []
         self.casts: list[dtypes.Cast] = []
         self.renamed: list[renaming.Renamed] = []
         self.notes: list[str] = []
@@ -163,8 +199,8 @@ class Rewrite(ExitStack):
     def use_format(self, format: Format) -> None:
         self._claim([format] * len(self._parts), replace=False)
 
-    def remove(self, reason: str, selector: edits.Selector) -> None:
-        self.tree, dropped, notes = edits.remove(self.tree, reason, selector)
+    def remove(self, reason: str, selector: Selector) -> None:
+        self.tree, dropped, notes = _removed(self.tree, reason, selector)
         # "Nothing to drop" is untrue if it was beside the tree, or in another file of the folder.
         is_elsewhere = any(each.reason == reason for each in self.dropped)
         self.notes += notes if dropped or not (is_elsewhere or self.source.passed_over) else []
@@ -295,7 +331,7 @@ class Rewrite(ExitStack):
         for each in unused:
             if each.kind == "optimizer":
                 size = sum(storage.nbytes for storage in each.storages)
-                self.dropped.append(edits.Dropped(each.path, each.kind, len(each.storages), size))
+                self.dropped.append(Dropped(each.path, each.kind, len(each.storages), size))
         others = {
             e.path: e.value for e in unused if e.kind == "other" and e.path not in self.record
         }
@@ -401,3 +437,34 @@ class Rewrite(ExitStack):
 
 def _only(tree: dict[str, Node], names: set[str]) -> Node:
     return keys.rename(tree, lambda name: name if name in names or name[-1:] in ("", ".") else None)
+
+
+def _removed(root: Node, reason: str, selector: Selector) -> tuple[Node, list[Dropped], list[str]]:
+    """The tree that `selector` leaves, what it took, and notes on that."""
+    tree, removed = selector(root)
+    taken: dict[object, set[AnyTensor]] = {visit.child.slot: set() for visit in removed}
+
+    def outermost_taken(visit: Visit, outer: set[AnyTensor] | None) -> set[AnyTensor] | None:
+        return taken.get(visit.child.slot) if outer is None else outer
+
+    for visit, place in walk_with(root, outermost_taken):
+        if place is not None and is_tensor(visit.value):
+            place.add(visit.value)
+    dropped = [
+        Dropped(visit.path, reason, len(found), sum(map(bytes_behind, found)))
+        for visit in removed
+        for found in [taken[visit.child.slot]]
+    ]
+    notes = [] if removed or reason == "pattern" else [f"It has no {reason} state to drop"]
+    gone = {tensor for found in taken.values() for tensor in found}
+    if same := _sharing_memory(tensors_by_path(tree), gone):
+        notes.append(f"Some dropped bytes stay, as they are also {listing(same, 3)}")
+    return tree, dropped, notes
+
+
+def _sharing_memory(kept: dict[str, AnyTensor], gone: set[AnyTensor]) -> list[str]:
+    """The paths of the tensors that cover the same bytes as a dropped one."""
+    reached = {(v.storage, v.box) for tensor in gone for v in tensor.views() if v.nbytes}
+    return [
+        p for p, each in kept.items() if any((v.storage, v.box) in reached for v in each.views())
+    ]

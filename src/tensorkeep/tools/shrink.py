@@ -23,9 +23,8 @@ from tensorkeep.core.tree.scratch import without_scratch
 from tensorkeep.core.tree.selection import Patterns, select
 from tensorkeep.errors import UsageError
 from tensorkeep.files.places import Place, StorageOptions, resolve
-from tensorkeep.tools.rewrite import Rewrite, RewriteReport
+from tensorkeep.tools.rewrite import Dropped, Rewrite, RewriteReport, dropped_lines
 from tensorkeep.tools.transforms.dtypes import Cast, Rules, cast_lines
-from tensorkeep.tools.transforms.edits import Dropped, dropped_lines
 from tensorkeep.tools.transforms.optimizers import Kept, OptimizerState, kept_lines
 
 

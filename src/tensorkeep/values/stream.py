@@ -1,4 +1,4 @@
-"""Streams the values of a strided tensor as numpy arrays of bounded size."""
+"""Streams the values of a strided tensor as numpy arrays of bounded size, and casts them."""
 
 from __future__ import annotations
 
@@ -11,13 +11,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorkeep.core import limits
-from tensorkeep.core.tensors.dtypes import UINT8
+from tensorkeep.core.tensors.dtypes import DTYPES, UINT8, DType
 from tensorkeep.core.tensors.storage import PIECE as PIECE
 from tensorkeep.core.tensors.storage import MappedStorage, Storage, unpacked
 from tensorkeep.core.tensors.views import AnyTensor, Quantizer, Tensor
+from tensorkeep.errors import UsageError
 
 Array = NDArray[Any]
 _PIECES_PER_READ = 4
+# float8_e8m0fnu holds powers of two, without a sign or a zero: it is for scales, not for weights.
+_TARGETS = {
+    name: dtype
+    for name, dtype in DTYPES.items()
+    if dtype.kind == "float" and name != "float8_e8m0fnu"
+}
+_ALIASES = {
+    **{dtype.safetensors.lower(): name for name, dtype in _TARGETS.items() if dtype.safetensors},
+    "fp64": "float64",
+    "fp32": "float32",
+    "fp16": "float16",
+    "double": "float64",
+    "float": "float32",
+    "half": "float16",
+}
 
 
 def pieces(tensor: Tensor, count: int = PIECE) -> Iterator[Array]:
@@ -177,3 +193,24 @@ def sliced(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
 def _take(tensor: Tensor, positions: Array) -> Array:
     low = int(positions.min())
     return Values(tensor).read(low, int(positions.max()) + 1).real[positions - low]  # type: ignore[no-any-return]
+
+
+def floating_dtype(name: object) -> DType:
+    """The dtype that a name, a torch dtype or a numpy dtype stands for."""
+    text = str(getattr(name, "__name__", name)).strip().lower().removeprefix("torch.")
+    if (dtype := _TARGETS.get(_ALIASES.get(text, text))) is None:
+        raise UsageError(f"cannot cast to {text!r}", f"The dtypes are {', '.join(_TARGETS)}")
+    return dtype
+
+
+def rounded(values: Array, dtype: DType) -> Array:
+    """Bit for bit as in torch. What does not fit becomes infinity, or NaN if there is none."""
+    with np.errstate(all="ignore"):
+        # torch converts through float32, so from float64 it rounds twice where numpy rounds once.
+        return values.astype(np.float32, copy=False).astype(dtype.numpy, copy=False)
+
+
+def cast_storage(parent: Storage, old: DType, new: DType) -> Storage:
+    """The elements of another storage in a different dtype, converted as they are read."""
+    inputs = [(parent, old.itemsize)]
+    return MappedStorage(inputs, new.itemsize, lambda raw: rounded(raw.view(old.numpy), new), new)

@@ -18,7 +18,7 @@ from tensorkeep.core.tensors.boxes import Box
 from tensorkeep.core.tensors.dtypes import DTYPES
 from tensorkeep.core.tensors.storage import MappedStorage
 from tensorkeep.core.tensors.views import Tensor
-from tensorkeep.deltas.reading import Delta
+from tensorkeep.deltas import Delta
 from tensorkeep.files.rows import RowsStorage
 from tensorkeep.files.sources import MemorySource
 from tensorkeep.files.stored import ChunkCheckedStorage, ChunkSums, StoredRange
@@ -28,9 +28,9 @@ from tensorkeep.frameworks.capture import capture
 from tensorkeep.frameworks.torch.accelerators import DeviceStorage
 from tensorkeep.frameworks.torch.transfers import DownloadedStorage
 from tensorkeep.interop.npy import NpyHeader, _AfterHeader
-from tensorkeep.values.cast import cast_storage
 from tensorkeep.values.lora import MergedStorage, Update
 from tensorkeep.values.sparse import Densifier
+from tensorkeep.values.stream import cast_storage
 from tests.formats.fixtures import FIXTURES
 
 BASE = np.arange(5 * 6 * 7, dtype=np.int16).reshape(5, 6, 7)

@@ -7,7 +7,7 @@ import torch
 import tensorkeep as tk
 from tensorkeep.core.tensors.dtypes import DTYPES
 from tensorkeep.core.tensors.storage import MemoryStorage
-from tensorkeep.values.cast import cast_storage
+from tensorkeep.values.stream import cast_storage
 from tests.classes import Net
 from tests.support import bits, stock_dumps, storage_id
 

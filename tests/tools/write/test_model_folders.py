@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import tensorkeep as tk
 from tensorkeep.cli.main import main
-from tensorkeep.tools.write.draft import Draft
+from tensorkeep.tools.write.destination import Draft
 from tests.support import assert_same, needs_posix
 
 MODEL, UNET = "model.safetensors", "diffusion_pytorch_model.safetensors"

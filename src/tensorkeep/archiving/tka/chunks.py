@@ -15,8 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
-from tensorkeep.archiving.tka.frames import HEAD_SIZE, FrameKind, FrameSpan
-from tensorkeep.archiving.tka.parity import FrameReader
+from tensorkeep.archiving.tka.frames import HEAD_SIZE, FrameKind, FrameReader, FrameSpan
 from tensorkeep.errors import CorruptError, FormatError
 from tensorkeep.files.sources import Source
 from tensorkeep.values.coding.fields import Fields, malformed

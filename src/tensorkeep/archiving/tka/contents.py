@@ -15,8 +15,16 @@ from zlib_ng.zlib_ng import crc32
 
 from tensorkeep.archiving.tka import frames
 from tensorkeep.archiving.tka.chunks import FileMap
-from tensorkeep.archiving.tka.frames import HEAD_SIZE, FrameKind, FrameSpan, matches
-from tensorkeep.archiving.tka.parity import GROUP, SECTOR, FrameReader, Parity
+from tensorkeep.archiving.tka.frames import (
+    GROUP,
+    HEAD_SIZE,
+    SECTOR,
+    FrameKind,
+    FrameReader,
+    FrameSpan,
+    Parity,
+    matches,
+)
 from tensorkeep.core import limits
 from tensorkeep.core.limits import Budget, Limits
 from tensorkeep.core.tensors.storage import CHUNK

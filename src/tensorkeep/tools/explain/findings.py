@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from tensorkeep.analysis.classify import Used
-from tensorkeep.analysis.quantized import QuantizedLayers
+from tensorkeep.analysis.classify import QuantizedLayers, Used
 from tensorkeep.core.report import count_text, size_text
 from tensorkeep.core.tree.nodes import is_array, is_tensor
 from tensorkeep.core.tree.scratch import DECLARATION

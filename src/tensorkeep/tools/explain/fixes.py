@@ -17,8 +17,7 @@ from tensorkeep.files import places
 from tensorkeep.formats.catalog import ZIP, Format
 from tensorkeep.formats.document import Document
 from tensorkeep.formats.held import Held
-from tensorkeep.tools.write.conversion import Conversion
-from tensorkeep.tools.write.like_source import lossless_format
+from tensorkeep.tools.write.conversion import Conversion, lossless_format
 
 NOTHING = "Nothing."
 # Every flag that a fix may have is here, so a new one cannot pass for harmless.

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorkeep.analysis.classify import ArrayWeights, Counters, Use, classify
-from tensorkeep.analysis.quantized import QuantizedLayers
+from tensorkeep.analysis.classify import ArrayWeights, Counters, QuantizedLayers, Use, classify
 from tensorkeep.core.progress import Meter
 from tensorkeep.core.report import Line, count_text, table
 from tensorkeep.core.tensors.dtypes import DType
@@ -21,8 +20,15 @@ from tensorkeep.core.tree.nodes import Node, Table, is_tensor
 from tensorkeep.core.tree.selection import Matcher
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.pickling.numpy_arrays import TYPE_CODES
-from tensorkeep.values.cast import cast_storage, floating_dtype, rounded
-from tensorkeep.values.stream import Workload, in_reading_order, pieces, unrepeated
+from tensorkeep.values.stream import (
+    Workload,
+    cast_storage,
+    floating_dtype,
+    in_reading_order,
+    pieces,
+    rounded,
+    unrepeated,
+)
 
 
 @dataclass(frozen=True)

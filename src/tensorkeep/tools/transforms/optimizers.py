@@ -28,8 +28,15 @@ from tensorkeep.core.tree.selection import Matcher, Selection, select
 from tensorkeep.pickling.numpy_arrays import ARRAY_MAKERS, calls
 from tensorkeep.runs.header import with_dropped
 from tensorkeep.runs.layouts import LIGHTNING_KEY
-from tensorkeep.values.cast import rounded
-from tensorkeep.values.stream import PIECE, Array, Values, Workload, bytes_behind, same_bits
+from tensorkeep.values.stream import (
+    PIECE,
+    Array,
+    Values,
+    Workload,
+    bytes_behind,
+    rounded,
+    same_bits,
+)
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _MOST_OPTIONS = 4

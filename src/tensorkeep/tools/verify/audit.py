@@ -10,7 +10,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, cast
 
-from tensorkeep.analysis.damage import Damage, has_one_stream, is_padding
+from tensorkeep.analysis.damage import (
+    Damage,
+    doubt_notes,
+    has_one_stream,
+    is_padding,
+    recovery_marks,
+)
 from tensorkeep.analysis.statistics import measure
 from tensorkeep.core.report import Line, Report, columns, count_text, note_lines, size_text
 from tensorkeep.core.tree.copier import without_plain_lists
@@ -35,7 +41,6 @@ from tensorkeep.runs import manifest
 from tensorkeep.runs.names import in_natural_order
 from tensorkeep.runs.step import Step
 from tensorkeep.tools.compare.items import list_contents
-from tensorkeep.tools.doubts import doubt_notes, recovery_marks
 from tensorkeep.tools.folders import (
     OtherFile,
     Survey,

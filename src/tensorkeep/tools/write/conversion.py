@@ -1,27 +1,93 @@
-"""Fits a tree to the format that it is converted to, and lists what that leaves out."""
+"""Fits a tree to a new file: in its own format without loss, or in another by conversion."""
 
 from __future__ import annotations
 
+import json
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
+from tensorkeep.analysis.damage import RECOVERY_MARK, recovery_marks, with_recovery_mark
 from tensorkeep.core.report import Line, Style, section
+from tensorkeep.core.tensors.storage import MemoryStorage
 from tensorkeep.core.tensors.views import AnyTensor, Composite, Tensor, emptied
 from tensorkeep.core.tree.children import is_module
 from tensorkeep.core.tree.copier import substitute
 from tensorkeep.core.tree.nodes import Node, Table, expect
 from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.errors import UsageError, listing
-from tensorkeep.formats.catalog import Annex, Format
+from tensorkeep.formats.catalog import ZIP, Annex, Format
 from tensorkeep.formats.document import Document
 from tensorkeep.formats.safetensors import why_not
 from tensorkeep.formats.single_piece import whole_of
+from tensorkeep.interop.compression import codec_named_in
 from tensorkeep.tools.compare.tensors import lost_ties
-from tensorkeep.tools.doubts import RECOVERY_MARK, recovery_marks, with_recovery_mark
 from tensorkeep.tools.transforms import state_dicts
 from tensorkeep.tools.transforms.state_dicts import LeftOut
+from tensorkeep.tools.write.destination import WRITTEN, Destination
 from tensorkeep.values.sparse import Densifier
+
+
+def lossless_format(document: Document, command: str, *, drop_optimizer: bool = False) -> Format:
+    """The one that keeps all of `document`. If there is none, `command` refuses it."""
+    if (format := document.format.rewritten_as) is None:
+        raise UsageError(
+            f"it is {document.format.title}, which {command} cannot write",
+            "`tensorkeep convert` writes its tensors to a .pt or .safetensors file",
+        )
+    if document.has_unused_optimizer and not drop_optimizer:
+        raise UsageError(
+            "its optimizer state is cut into pieces that one file cannot stand for, so it would be "
+            "lost",
+            "`tensorkeep shrink --drop-optimizer` and `tensorkeep convert` write the weights alone",
+        )
+    if document.trailing_bytes:
+        raise UsageError(
+            f"{document.trailing_bytes:,} more bytes follow the checkpoint, perhaps further "
+            "objects, and would be lost",
+            "`tensorkeep convert` writes the first object alone",
+        )
+    if calls := document.reading.side_effects:
+        raise UsageError(
+            f"its pickle calls {calls[0].name} for the effect alone, which a rewritten file would "
+            "not do",
+            "Distrust the file; `tensorkeep convert` writes it without such calls",
+        )
+    return format
+
+
+def format_for(own: Format, document: Document, destination: Destination | None) -> Format:
+    """The source's own, unless the name of the destination asks for what can stand for that."""
+    if destination is None or _suffix(destination.name) == _suffix(document.name):
+        return own
+    named = next((each for each in WRITTEN if _suffix(destination.name) in each.suffixes), own)
+    if named in (own, own.successor) or (named is ZIP and not own.holds_trees):
+        return named
+    raise UsageError(
+        f"its name asks for {named.title}, and the source is {document.format.title}",
+        f"End the name in {own.suffixes[0]}, or use `tensorkeep convert`",
+        file=destination.name,
+    )
+
+
+def annex_for(format: Format, document: Document) -> Annex:
+    """A .pt file has no place for the metadata of safetensors, but for a record of its own."""
+    metadata = {key: text for key, text in document.metadata.items() if key != "format"}
+    if not format.holds_trees:
+        return document.annex
+    annex = replace(document.annex, metadata={})
+    if metadata:
+        record = MemoryStorage(memoryview(json.dumps(metadata).encode()))
+        annex = replace(annex, extras={**annex.extras, "metadata.json": record})
+    marks = recovery_marks(document) if metadata else []
+    return with_recovery_mark(annex, format, marks) if marks else annex
+
+
+def _suffix(name: str) -> str:
+    """Inside any compression."""
+    codec = codec_named_in(name)
+    return os.path.splitext(name.lower().removesuffix(codec.suffix if codec else ""))[1]
 
 
 class Conversion:

@@ -21,9 +21,7 @@ from tensorkeep.formats import shards
 from tensorkeep.formats.catalog import DCP, SAFETENSORS, ZIP, Format
 from tensorkeep.formats.shards import CONFIG
 from tensorkeep.runs import manifest
-from tensorkeep.tools.write.dcp import DcpSet
-from tensorkeep.tools.write.destination import Destination
-from tensorkeep.tools.write.draft import Draft
+from tensorkeep.tools.write.destination import Destination, Draft
 from tensorkeep.tools.write.model_folder import (
     PIPELINE,
     TRANSFORMERS,
@@ -33,7 +31,7 @@ from tensorkeep.tools.write.model_folder import (
     main_dtype,
     variant_in,
 )
-from tensorkeep.tools.write.shards import Shard, ShardSet, sizes_of
+from tensorkeep.tools.write.shards import DcpSet, Shard, ShardSet, sizes_of
 
 _FORMATS = {"pt": ZIP, "safetensors": SAFETENSORS, "dcp": DCP}  # as `--to` spells them
 

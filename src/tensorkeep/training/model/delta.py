@@ -13,8 +13,16 @@ from zlib_ng.zlib_ng import crc32
 
 from tensorkeep.core.tensors.storage import MemoryStorage
 from tensorkeep.core.tensors.views import Tensor, element_span
-from tensorkeep.deltas.digests import MOST_THREADS, chunk_at, chunks_of, views_by_name
-from tensorkeep.deltas.reading import OTHER_BYTES, AppliedStorage, Delta, DeltaPart
+from tensorkeep.deltas import (
+    MOST_THREADS,
+    OTHER_BYTES,
+    AppliedStorage,
+    Delta,
+    DeltaPart,
+    chunk_at,
+    chunks_of,
+    views_by_name,
+)
 from tensorkeep.distributed.in_place import can_stream, dtype_of, is_strided, read_tensor
 from tensorkeep.errors import CorruptError, MismatchError
 from tensorkeep.files.pipeline import Pipeline
