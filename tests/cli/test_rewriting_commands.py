@@ -100,7 +100,7 @@ def test_none_of_them_needs_torch():
         import sys
         sys.modules["torch"] = None
         import tensorkeep as tk
-from tensorkeep.cli.main import main
+        from tensorkeep.cli.main import main
         assert main("shrink in.pt a.pt --dtype bf16 --dedupe --drop-scratch".split()) == 0
         assert main("convert in.pt hub --max-shard-size 4KB".split()) == 0
         assert main("recover cut.pt b.pt".split()) == 1

@@ -169,7 +169,7 @@ def archive(
         )
         older = None
         if keep_last:
-            run = stack.enter_context(read_run(os.fspath(folder), nested=True))
+            run = stack.enter_context(read_run(os.fsdecode(folder), nested=True))
             (older := OlderSteps(run.steps, keep_last)).narrow(originals)
         going = {
             name: each for name, each in originals.by_name.items() if not older or name in older

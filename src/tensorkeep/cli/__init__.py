@@ -1,1 +1,1 @@
-"""The `tensorkeep` command. Each subcommand is a function in `reading` or `writing`."""
+"""The `tensorkeep` command. Each subcommand is a function in `reading`, `writing` or `runs`."""

@@ -1,14 +1,18 @@
-"""What the commands share: their examples, and the options that several take."""
+"""What the commands share: the options that several take, and how they are run."""
 
 from __future__ import annotations
 
+import inspect
 import json
 import re
 from collections.abc import Callable
+from functools import wraps
 from typing import Annotated, Any
 
 import typer
 
+from tensorkeep.cli.output import finish, progress_bar
+from tensorkeep.core.report import Report
 from tensorkeep.errors import UsageError
 
 Command = Callable[..., None]
@@ -80,6 +84,39 @@ def examples(*lines: str) -> Callable[[Command], Command]:
         return command
 
     return attach
+
+
+def prints_report(activity: str, *, force: str = "") -> Callable[[Callable[..., Report]], Command]:
+    """Make a command of a function that has its own options and `**shared`, and returns a report.
+
+    The command also takes --json and --storage-option, and `shared` has `progress` and
+    `storage_options`.
+
+    Args:
+        activity: The label of its progress bar.
+        force: For a command that writes, what --force consents to. It then also takes --dry-run,
+            and `shared` has `dry_run` and `force`.
+    """
+    writing = [("dry_run", DryRun, False), ("force", Annotated[bool, consent(force)], False)]
+    common = [("as_json", Json, False), ("storage_option", StorageOption, None)]
+    added = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=option, default=default)
+        for name, option, default in (writing + common if force else common)
+    ]
+
+    def decorate(function: Callable[..., Report]) -> Command:
+        @wraps(function)
+        def command(*, as_json: bool, storage_option: list[str] | None, **given: Any) -> None:
+            options = storage_options(storage_option)
+            with progress_bar(activity) as progress:
+                report = function(**given, progress=progress, storage_options=options)
+            finish(report, as_json)
+
+        *own, _shared = inspect.signature(function, eval_str=True).parameters.values()
+        vars(command)["__signature__"] = inspect.Signature([*own, *added])  # which Typer reads
+        return command
+
+    return decorate
 
 
 def pairs(option: str, given: list[str] | None, *, at_last: bool = False) -> dict[str, str]:

@@ -29,13 +29,19 @@ _ANSI: dict[Style, int] = {"heading": 1, "faint": 2, "bad": 31, "good": 32}
 FAILURES = (TensorkeepError, OSError, ImportError, MemoryError)
 
 
-def finish(report: Report, as_json: bool, status: int = DONE) -> NoReturn:
+def status_of(report: Report) -> int:
+    """A report that has a verdict gives it under one of these names."""
+    is_good = all(getattr(report, verdict, True) for verdict in ("ok", "same", "complete"))
+    return DONE if is_good else DIFFERENT_OR_DAMAGED
+
+
+def finish(report: Report, as_json: bool) -> NoReturn:
     """Print the report and end the command."""
     if as_json:
         print_json(report.to_dict())
     else:
         print_report(report)
-    raise SystemExit(status)
+    raise SystemExit(status_of(report))
 
 
 def print_report(report: Report) -> None:

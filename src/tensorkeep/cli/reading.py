@@ -8,18 +8,25 @@ from typing import Annotated, Any
 import typer
 
 import tensorkeep
-from tensorkeep.cli.options import Json, StorageOption, consent, examples, storage_options
+from tensorkeep.cli.options import (
+    Json,
+    StorageOption,
+    consent,
+    examples,
+    prints_report,
+    storage_options,
+)
 from tensorkeep.cli.output import (
-    DIFFERENT_OR_DAMAGED,
     DONE,
     FAILURES,
-    finish,
     print_aside,
     print_json,
     print_report,
     progress_bar,
     report_failure,
+    status_of,
 )
+from tensorkeep.core.report import Report
 from tensorkeep.errors import UsageError
 from tensorkeep.files import places
 
@@ -33,6 +40,7 @@ _PAGE_SIGNATURE = b'<meta name="generator" content="tensorkeep '
     "tensorkeep inspect model.pt --stats",
     "tensorkeep inspect model.pt '*.attn.*' epoch",
 )
+@prints_report("Measuring")
 def inspect(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A file, folder or URL.")],
     patterns: Annotated[
@@ -48,21 +56,12 @@ def inspect(
     stats: Annotated[
         bool, typer.Option("--stats", help="Read the tensors, and show their statistics.")
     ] = False,
-    as_json: Json = False,
-    storage_option: StorageOption = None,
-) -> None:
+    **shared: Any,
+) -> Report:
     """List the tensors, values and classes in a checkpoint."""
-    with progress_bar("Measuring") as progress:
-        report = tensorkeep.inspect(
-            file,
-            patterns or (),
-            depth=depth,
-            fold=not everything,
-            stats=stats,
-            progress=progress,
-            storage_options=storage_options(storage_option),
-        )
-    finish(report, as_json)
+    return tensorkeep.inspect(
+        file, patterns or (), depth=depth, fold=not everything, stats=stats, **shared
+    )
 
 
 @examples(
@@ -71,6 +70,7 @@ def inspect(
     "tensorkeep explain runs/",
     "tensorkeep explain s3://bucket/run/last.ckpt --json",
 )
+@prints_report("Comparing copies")
 def explain(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A file, folder, archive or URL.")],
     html: Annotated[
@@ -78,18 +78,11 @@ def explain(
         typer.Option("--html", metavar="PAGE", help="Also write a page with a treemap to explore."),
     ] = None,
     force: ForcePage = False,
-    as_json: Json = False,
-    storage_option: StorageOption = None,
-) -> None:
+    **shared: Any,
+) -> Report:
     """Say why a checkpoint or a folder of them is big, and how to make it smaller."""
-    options = storage_options(storage_option)
-    html = places.resolve(html, options)
-    _check_page(html, places.resolve(file, options), force)
-    with progress_bar("Comparing copies") as progress:
-        report = tensorkeep.explain(file, progress=progress, storage_options=options)
-    if html is not None:
-        _write_page(html, report.to_html())
-    finish(report, as_json)
+    page = _checked_page(html, file, force, shared["storage_options"])
+    return _with_page(tensorkeep.explain(file, **shared), page)
 
 
 @examples(
@@ -97,6 +90,7 @@ def explain(
     "tensorkeep diff last.ckpt model.safetensors --key state_dict --ignore-sharing",
     "tensorkeep diff model.pt bf16.pt --ignore-dtype --rtol 0.004",
 )
+@prints_report("Comparing")
 def diff(
     a: Annotated[str, typer.Argument(metavar="A", help="A checkpoint of any format.")],
     b: Annotated[str, typer.Argument(metavar="B", help="The one to compare it with.")],
@@ -122,30 +116,26 @@ def diff(
     ignore_sharing: Annotated[
         bool, typer.Option("--ignore-sharing", help="Let tied tensors equal copies.")
     ] = False,
-    as_json: Json = False,
-    storage_option: StorageOption = None,
-) -> None:
+    **shared: Any,
+) -> Report:
     """Tell whether two checkpoints hold the same thing, across formats.
 
     Compares paths, dtypes, shapes, sharing, plain values and every element. Exit status 1 means
     that they differ.
     """
-    with progress_bar("Comparing") as progress:
-        report = tensorkeep.diff(
-            a,
-            b,
-            rtol=rtol,
-            atol=atol,
-            key=key,
-            only=only or (),
-            ignore=ignore or (),
-            tensors_only=tensors_only,
-            ignore_dtype=ignore_dtype,
-            ignore_sharing=ignore_sharing,
-            progress=progress,
-            storage_options=storage_options(storage_option),
-        )
-    finish(report, as_json, DONE if report.same else DIFFERENT_OR_DAMAGED)
+    return tensorkeep.diff(
+        a,
+        b,
+        rtol=rtol,
+        atol=atol,
+        key=key,
+        only=only or (),
+        ignore=ignore or (),
+        tensors_only=tensors_only,
+        ignore_dtype=ignore_dtype,
+        ignore_sharing=ignore_sharing,
+        **shared,
+    )
 
 
 @examples(
@@ -153,6 +143,7 @@ def diff(
     "tensorkeep history run.tka --html norms.html",
     "tensorkeep history runs/baseline '*.attn.*'",
 )
+@prints_report("Measuring")
 def history(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, archive or URL.")],
     patterns: Annotated[
@@ -164,21 +155,14 @@ def history(
         typer.Option("--html", metavar="PAGE", help="Also plot each layer's change and norm."),
     ] = None,
     force: ForcePage = False,
-    as_json: Json = False,
-    storage_option: StorageOption = None,
-) -> None:
+    **shared: Any,
+) -> Report:
     """Show each layer's norm over a run, and name the first step and layer that went wrong.
 
     Exit status 1 means that one did, or that a checkpoint could not be read.
     """
-    options = storage_options(storage_option)
-    html = places.resolve(html, options)
-    _check_page(html, places.resolve(run, options), force)
-    with progress_bar("Measuring") as progress:
-        report = tensorkeep.history(run, patterns or (), progress=progress, storage_options=options)
-    if html is not None:
-        _write_page(html, report.to_html())
-    finish(report, as_json, DONE if report.ok else DIFFERENT_OR_DAMAGED)
+    page = _checked_page(html, run, force, shared["storage_options"])
+    return _with_page(tensorkeep.history(run, patterns or (), **shared), page)
 
 
 @examples(
@@ -228,7 +212,7 @@ def verify(
             status = failure["status"]
             results.append({"file": places.name_of(file), "ok": False, "error": failure})
         else:
-            status = DONE if report.ok else DIFFERENT_OR_DAMAGED
+            status = status_of(report)
             results.append(report.to_dict())
             if not as_json:
                 print_report(report)
@@ -238,10 +222,14 @@ def verify(
     raise typer.Exit(worst)
 
 
-def _check_page(page: str | None, subject: str, force: bool) -> None:
+def _checked_page(
+    html: str | None, subject: str, force: bool, options: places.StorageOptions
+) -> str | None:
+    """Where `--html` writes. Raises if that would replace what is not ours."""
+    page = places.resolve(html, options)
     if page is None or not places.exists(page):
-        return
-    if places.same_file(subject, page):
+        return page
+    if places.same_file(places.resolve(subject, options), page):
         raise UsageError("--html names the checkpoint itself", "Give the page another name")
     if not force and not _is_page_or_empty(page):
         raise UsageError(
@@ -249,12 +237,17 @@ def _check_page(page: str | None, subject: str, force: bool) -> None:
             "Give the page another name. With --force, what this file holds is lost",
             file=places.name_of(page),
         )
+    return page
 
 
-def _write_page(page: str, html: str) -> None:
-    with places.open_sink(page) as sink:
-        sink.write(memoryview(html.encode()))
-    print_aside(f"Wrote {places.name_of(page)}")
+def _with_page(
+    report: tensorkeep.ExplainReport | tensorkeep.HistoryReport, page: str | None
+) -> Report:
+    if page is not None:
+        with places.open_sink(page) as sink:
+            sink.write(memoryview(report.to_html().encode()))
+        print_aside(f"Wrote {places.name_of(page)}")
+    return report
 
 
 def _is_page_or_empty(page: str) -> bool:

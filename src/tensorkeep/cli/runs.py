@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import tensorkeep
-from tensorkeep.cli.options import DryRun, Json, StorageOption, consent, examples, storage_options
+from tensorkeep.cli.options import (
+    DryRun,
+    Json,
+    StorageOption,
+    consent,
+    examples,
+    prints_report,
+    storage_options,
+)
 from tensorkeep.cli.output import (
-    DIFFERENT_OR_DAMAGED,
-    DONE,
     finish,
     print_json,
     print_path,
     print_report,
     progress_bar,
 )
+from tensorkeep.core.report import Report
 from tensorkeep.errors import UsageError
 from tensorkeep.files import places
 
@@ -25,27 +32,23 @@ RunPath = Annotated[
 ]
 
 
-def _count(description: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(metavar="N", help=description)
-    return option
+def _count(description: str) -> Any:
+    return typer.Option(metavar="N", help=description)
 
 
 @examples("tensorkeep list out/", "tensorkeep list run.tka", "tensorkeep list out/ --verify")
+@prints_report("Checking")
 def list(
     run: RunPath,
     verify: Annotated[
         bool, typer.Option("--verify", help="Read each step in full, for damage and NaN.")
     ] = False,
-    as_json: Json = False,
-    storage_option: StorageOption = None,
-) -> None:
+    **shared: Any,
+) -> Report:
     """Show the steps of a run or an archive, with their size and status."""
     from tensorkeep.tools.steps import list_run
 
-    options = storage_options(storage_option)
-    with progress_bar("Checking") as progress:
-        report = list_run(run, verify=verify, progress=progress, storage_options=options)
-    finish(report, as_json)
+    return list_run(run, verify=verify, **shared)
 
 
 @examples('python train.py --resume "$(tensorkeep latest out/)"')
@@ -100,4 +103,4 @@ def prune(
         if not as_json:
             print_report(report)
         raise UsageError("nothing was deleted", "To carry out this plan, add --force")
-    finish(report, as_json, DONE if report.ok else DIFFERENT_OR_DAMAGED)
+    finish(report, as_json)

@@ -10,27 +10,22 @@ import typer
 import tensorkeep
 from tensorkeep.cli.options import (
     Drop,
-    DryRun,
     Dst,
     Dtypes,
-    Json,
     Output,
     Rename,
     RenameRegex,
     Src,
-    StorageOption,
-    consent,
     destination,
     examples,
     pairs,
+    prints_report,
     renames,
-    storage_options,
 )
-from tensorkeep.cli.output import DIFFERENT_OR_DAMAGED, DONE, finish, progress_bar
 from tensorkeep.core.report import Report
 from tensorkeep.errors import UsageError
 
-Force = Annotated[bool, consent("replacing DST, or the weights in that folder")]
+_REPLACING = "replacing DST, or the weights in that folder"
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 
 
@@ -41,6 +36,9 @@ _JSON_WORDS = {"true": True, "false": False, "null": None}
     "tensorkeep shrink model.pt -o half.pt --dtype float16 --dtype '*norm*=float32'",
     "tensorkeep shrink net.t7 -o clean.t7 --drop-scratch",
     "tensorkeep shrink --in-place runs/ --drop-optimizer --keep-newest --dry-run",
+)
+@prints_report(
+    "Shrinking", force="replacing DST, and in place, to the loss that the options ask for"
 )
 def shrink(
     src: Annotated[str, typer.Argument(metavar="SRC", help="The checkpoint: a path or URL.")],
@@ -72,41 +70,27 @@ def shrink(
         bool, typer.Option("--dedupe", help="Tie large weights that are equal.")
     ] = False,
     dtype: Dtypes = None,
-    dry_run: DryRun = False,
-    force: Annotated[
-        bool, consent("replacing DST, and in place, to the loss that the options ask for")
-    ] = False,
-    as_json: Json = False,
-    storage_option: StorageOption = None,
-) -> None:
+    **shared: Any,
+) -> Report:
     """Write a smaller copy. Nothing is lost unless an option asks for it."""
     if (more or keep_newest) and not in_place:
         extra = "more than two paths need" if more else "--keep-newest needs"
         raise UsageError(f"{extra} --in-place", "See `tensorkeep shrink --help`")
     if in_place and output is not None:
         raise UsageError("--in-place replaces the files themselves", "Leave out -o")
-    with progress_bar("Shrinking") as progress:
-        options: dict[str, Any] = {
-            "drop": drop or (),
-            "only": only or (),
-            "drop_scratch": drop_scratch,
-            "drop_optimizer": drop_optimizer,
-            "dedupe": dedupe,
-            "dtype": dtype,
-            "dry_run": dry_run,
-            "force": force,
-            "progress": progress,
-            "storage_options": storage_options(storage_option),
-        }
-        report: Report
-        if in_place:
-            paths = [path for path in (src, dst, *(more or ())) if path is not None]
-            report = many = tensorkeep.shrink_in_place(paths, keep_newest=keep_newest, **options)
-            status = DONE if many.ok else DIFFERENT_OR_DAMAGED
-        else:
-            dst = destination(output, dst) if output or not dry_run else dst
-            report, status = tensorkeep.shrink(src, dst, **options), DONE
-    finish(report, as_json, status)
+    options: dict[str, Any] = {
+        "drop": drop or (),
+        "only": only or (),
+        "drop_scratch": drop_scratch,
+        "drop_optimizer": drop_optimizer,
+        "dedupe": dedupe,
+        "dtype": dtype,
+    }
+    if in_place:
+        paths = [path for path in (src, dst, *(more or ())) if path is not None]
+        return tensorkeep.shrink_in_place(paths, keep_newest=keep_newest, **options, **shared)
+    dst = destination(output, dst) if output or not shared["dry_run"] else dst
+    return tensorkeep.shrink(src, dst, **options, **shared)
 
 
 @examples(
@@ -115,6 +99,7 @@ def shrink(
     "tensorkeep convert runs/sft -o release/ --step best",
     "tensorkeep convert step-5000/ -o hub/ --key model --dtype bfloat16 --max-shard-size 5GB",
 )
+@prints_report("Converting", force=_REPLACING)
 def convert(
     src: Src,
     dst: Dst = None,
@@ -142,30 +127,22 @@ def convert(
         str | None,
         typer.Option(metavar="FORMAT", help="pt, safetensors or dcp, where DST does not tell."),
     ] = None,
-    dry_run: DryRun = False,
-    force: Force = False,
-    as_json: Json = False,
-    storage_option: StorageOption = None,
-) -> None:
-    """Write any checkpoint as a .pt or .safetensors file, or a folder. Modules become state dicts."""
-    with progress_bar("Converting") as progress:
-        report = tensorkeep.convert(
-            src,
-            destination(output, dst),
-            step=int(step) if step and step.isdecimal() else step,  # type: ignore[arg-type]
-            key=key,
-            strip_prefix=strip_prefix or (),
-            drop=drop or (),
-            rename=renames(rename, rename_regex),
-            dtype=dtype,
-            max_shard_size=max_shard_size,
-            to=to,  # type: ignore[arg-type]
-            dry_run=dry_run,
-            force=force,
-            progress=progress,
-            storage_options=storage_options(storage_option),
-        )
-    finish(report, as_json)
+    **shared: Any,
+) -> Report:
+    """Write any checkpoint as a .pt or .safetensors file or folder. Modules become state dicts."""
+    return tensorkeep.convert(
+        src,
+        destination(output, dst),
+        step=int(step) if step and step.isdecimal() else step,  # type: ignore[arg-type]
+        key=key,
+        strip_prefix=strip_prefix or (),
+        drop=drop or (),
+        rename=renames(rename, rename_regex),
+        dtype=dtype,
+        max_shard_size=max_shard_size,
+        to=to,  # type: ignore[arg-type]
+        **shared,
+    )
 
 
 @examples(
@@ -174,6 +151,7 @@ def convert(
     "tensorkeep edit last.ckpt -o new.ckpt --set epoch=0 --set 'optimizer.param_groups.*.lr=1e-4'",
     "tensorkeep edit model.pt -o new.pt --drop head --add 'head=other.ckpt#model.head'",
 )
+@prints_report("Editing", force=_REPLACING)
 def edit(
     src: Src,
     dst: Dst = None,
@@ -196,29 +174,21 @@ def edit(
             help="Put another checkpoint, or one branch of it, at PATH. May be repeated.",
         ),
     ] = None,
-    dry_run: DryRun = False,
-    force: Force = False,
-    as_json: Json = False,
-    storage_option: StorageOption = None,
-) -> None:
+    **shared: Any,
+) -> Report:
     """Rename, set, drop or add parts of a checkpoint, without loading it."""
-    with progress_bar("Editing") as progress:
-        report = tensorkeep.edit(
-            src,
-            destination(output, dst) if output or not dry_run else dst,
-            rename=renames(rename, rename_regex),
-            set={
-                path: text if path.startswith("__metadata__.") else _literal(text)
-                for path, text in pairs("--set", values).items()
-            },
-            drop=drop or (),
-            add=pairs("--add", add),
-            dry_run=dry_run,
-            force=force,
-            progress=progress,
-            storage_options=storage_options(storage_option),
-        )
-    finish(report, as_json)
+    return tensorkeep.edit(
+        src,
+        destination(output, dst) if output or not shared["dry_run"] else dst,
+        rename=renames(rename, rename_regex),
+        set={
+            path: text if path.startswith("__metadata__.") else _literal(text)
+            for path, text in pairs("--set", values).items()
+        },
+        drop=drop or (),
+        add=pairs("--add", add),
+        **shared,
+    )
 
 
 def _literal(text: str) -> object:
@@ -232,6 +202,7 @@ def _literal(text: str) -> object:
     "tensorkeep average run/step-*.pt --key model -o soup.pt",
     "tensorkeep average base.safetensors tuned.bin --weights 0.3,0.7 -o merged.safetensors",
 )
+@prints_report("Averaging", force=_REPLACING)
 def average(
     sources: Annotated[
         list[str],
@@ -245,61 +216,36 @@ def average(
     key: Annotated[
         str | None, typer.Option(metavar="PATH", help="Average this branch of whichever has it.")
     ] = None,
-    dry_run: DryRun = False,
-    force: Force = False,
-    as_json: Json = False,
-    storage_option: StorageOption = None,
-) -> None:
+    **shared: Any,
+) -> Report:
     """Write the mean of the weights of several checkpoints."""
     try:
         numbers = None if weights is None else [float(word) for word in weights.split(",")]
     except ValueError:
         raise UsageError(f"--weights takes numbers such as 0.3,0.7, not {weights!r}") from None
-    with progress_bar("Averaging") as progress:
-        report = tensorkeep.average(
-            sources,
-            destination(output),
-            weights=numbers,
-            key=key,
-            dry_run=dry_run,
-            force=force,
-            progress=progress,
-            storage_options=storage_options(storage_option),
-        )
-    finish(report, as_json)
+    return tensorkeep.average(sources, destination(output), weights=numbers, key=key, **shared)
 
 
 @examples(
     "tensorkeep delta base/ tuned/ -o tuned.delta.pt",
     "tensorkeep delta step-100.pt step-101.pt -o s3://bucket/run/delta-101.pt",
 )
+@prints_report("Coding", force="replacing DST")
 def delta(
     base: Annotated[str, typer.Argument(metavar="BASE", help="What the receiver has.")],
     new: Annotated[str, typer.Argument(metavar="NEW", help="What the receiver is to get.")],
     output: Output = None,
-    dry_run: DryRun = False,
-    force: Annotated[bool, consent("replacing DST")] = False,
-    as_json: Json = False,
-    storage_option: StorageOption = None,
-) -> None:
+    **shared: Any,
+) -> Report:
     """Store a checkpoint as its difference from another, in a .pt file, with nothing lost."""
-    with progress_bar("Coding") as progress:
-        report = tensorkeep.delta(
-            base,
-            new,
-            destination(output),
-            dry_run=dry_run,
-            force=force,
-            progress=progress,
-            storage_options=storage_options(storage_option),
-        )
-    finish(report, as_json)
+    return tensorkeep.delta(base, new, destination(output), **shared)
 
 
 @examples(
     "tensorkeep apply base/ tuned.delta.pt -o tuned/",
     "tensorkeep apply base/ lora/ -o merged/ --scale 0.5",
 )
+@prints_report("Applying", force=_REPLACING)
 def apply(
     base: Annotated[str, typer.Argument(metavar="BASE", help="A checkpoint or a model's folder.")],
     change: Annotated[str, typer.Argument(metavar="CHANGE", help="A delta, or a PEFT adapter.")],
@@ -307,59 +253,37 @@ def apply(
     scale: Annotated[
         float, typer.Option(metavar="NUMBER", help="Multiplies what an adapter adds.")
     ] = 1.0,
-    dry_run: DryRun = False,
-    force: Force = False,
-    as_json: Json = False,
-    storage_option: StorageOption = None,
-) -> None:
+    **shared: Any,
+) -> Report:
     """Write a base with a delta applied, or with an adapter merged in."""
-    with progress_bar("Applying") as progress:
-        report = tensorkeep.apply(
-            base,
-            change,
-            destination(output),
-            scale=scale,
-            dry_run=dry_run,
-            force=force,
-            progress=progress,
-            storage_options=storage_options(storage_option),
-        )
-    finish(report, as_json)
+    return tensorkeep.apply(base, change, destination(output), scale=scale, **shared)
 
 
 @examples(
     "tensorkeep recover truncated.pt -o rescued.pt",
     "tensorkeep recover partial.safetensors -o rescued.pt --json",
 )
+@prints_report("Recovering", force="replacing DST, which is never SRC")
 def recover(
     src: Annotated[str, typer.Argument(metavar="SRC", help="The damaged checkpoint.")],
     dst: Dst = None,
     output: Output = None,
-    dry_run: DryRun = False,
-    force: Annotated[bool, consent("replacing DST, which is never SRC")] = False,
-    as_json: Json = False,
-    storage_option: StorageOption = None,
-) -> None:
+    **shared: Any,
+) -> Report:
     """Save the intact tensors of a truncated or damaged file.
 
     Each lost tensor is listed, and becomes a meta tensor. Exit status 1 if any is lost or in doubt.
     """
-    with progress_bar("Recovering") as progress:
-        report = tensorkeep.recover(
-            src,
-            destination(output, dst),
-            dry_run=dry_run,
-            force=force,
-            progress=progress,
-            storage_options=storage_options(storage_option),
-        )
-    finish(report, as_json, DONE if report.complete else DIFFERENT_OR_DAMAGED)
+    return tensorkeep.recover(src, destination(output, dst), **shared)
 
 
 @examples(
     "tensorkeep archive runs/sft -o run.tka",
     "tensorkeep archive runs/sft -o run.tka --add --remove --keep-last 2",
     "tensorkeep inspect run.tka/checkpoint-500/optimizer.pt",
+)
+@prints_report(
+    "Archiving", force="replacing DST, or with --add, to losing earlier versions of changed files"
 )
 def archive(
     folder: Annotated[str, typer.Argument(metavar="FOLDER", help="The run to store.")],
@@ -384,38 +308,24 @@ def archive(
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Leave alone the paths that match. May be repeated."),
     ] = None,
-    dry_run: DryRun = False,
-    force: Annotated[
-        bool, consent("replacing DST, or with --add, to losing earlier versions of changed files")
-    ] = False,
-    as_json: Json = False,
-    storage_option: StorageOption = None,
-) -> None:
+    **shared: Any,
+) -> Report:
     """Store a folder in one smaller file, with nothing lost.
 
     Equal tensors are stored once, and the others against the neighbouring checkpoint. A path goes
     on inside the archive. Exit status 1 if a file changed meanwhile, and so was left alone.
     """
-    with progress_bar("Archiving") as progress:
-        report = tensorkeep.archive(
-            folder,
-            destination(output, dst),
-            add=add,
-            remove=remove,
-            keep_last=keep_last,
-            exclude=exclude or (),
-            dry_run=dry_run,
-            force=force,
-            progress=progress,
-            storage_options=storage_options(storage_option),
-        )
-    finish(report, as_json, DONE if report.complete else DIFFERENT_OR_DAMAGED)
+    dst = destination(output, dst)
+    return tensorkeep.archive(
+        folder, dst, add=add, remove=remove, keep_last=keep_last, exclude=exclude or (), **shared
+    )
 
 
 @examples(
     "tensorkeep extract run.tka -o runs/sft",
     "tensorkeep extract run.tka -o . --only checkpoint-500 --only '*.json'",
 )
+@prints_report("Extracting", force="replacing files of the same names in DST")
 def extract(
     archive: Annotated[
         str, typer.Argument(metavar="ARCHIVE", help="A file that `tensorkeep archive` wrote.")
@@ -431,23 +341,10 @@ def extract(
             show_default=False,
         ),
     ] = None,
-    dry_run: DryRun = False,
-    force: Annotated[bool, consent("replacing files of the same names in DST")] = False,
-    as_json: Json = False,
-    storage_option: StorageOption = None,
-) -> None:
+    **shared: Any,
+) -> Report:
     """Give back the files of an archive, with their modes and times.
 
     From a damaged archive, all intact files are saved and the others listed, with exit status 1.
     """
-    with progress_bar("Extracting") as progress:
-        report = tensorkeep.extract(
-            archive,
-            destination(output, dst),
-            only=only or (),
-            dry_run=dry_run,
-            force=force,
-            progress=progress,
-            storage_options=storage_options(storage_option),
-        )
-    finish(report, as_json, DONE if report.complete else DIFFERENT_OR_DAMAGED)
+    return tensorkeep.extract(archive, destination(output, dst), only=only or (), **shared)
