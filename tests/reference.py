@@ -25,8 +25,9 @@ INTRODUCTION = """\
 `make reference` writes this page from the code. `--help` and the docstrings say more. Whatever is
 not listed here is private.
 
-`f` is a path, a [URL](remote.md) or a binary file. Signatures leave out `storage_options=`, which goes
-with any URL, and the `progress=` of long jobs: `True`, or a function of (bytes done, bytes in all).
+`f` is a path, a [URL](remote.md) or a binary file. Signatures leave out `storage_options=`, which
+goes with any URL, and the `progress=` of long jobs: `True`, or a function of (bytes done, bytes in
+all).
 """
 
 
