@@ -20,11 +20,11 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 from tensorkeep.distributed import Writer
 from tensorkeep.files import system
 from tensorkeep.training.background import Snapshots
-from tensorkeep.training.stores.base import Header
-from tensorkeep.training.stores.ranks import Ranks
-from tensorkeep.training.stores.sharded import ShardedStore
-from tensorkeep.training.stores.sharded_entries import Placement, SnapshotPlanner
-from tensorkeep.training.stores.state import LiveState
+from tensorkeep.training.checkpointer.sharded import ShardedStore
+from tensorkeep.training.checkpointer.sharded_entries import Placement, SnapshotPlanner
+from tensorkeep.training.checkpointer.state import LiveState
+from tensorkeep.training.checkpointer.store import Header
+from tensorkeep.training.ranks import Ranks
 
 HEADER = Header(1, {}, "0" * 16, ("model",), {}, 1, ())
 

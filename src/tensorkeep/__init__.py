@@ -51,9 +51,9 @@ if TYPE_CHECKING:
     from tensorkeep.tools.transform import TransformReport, transform
     from tensorkeep.tools.verify import VerifyReport, verify
     from tensorkeep.training.checkpointer.checkpointer import Checkpointer
-    from tensorkeep.training.model.load_into import load_into
-    from tensorkeep.training.model.writes import meta_parameters
-    from tensorkeep.training.optimizer.restore import optimizer_state, restore_optimizer
+    from tensorkeep.training.load_into import load_into
+    from tensorkeep.training.model_writes import meta_parameters
+    from tensorkeep.training.optimizer_restore import optimizer_state, restore_optimizer
     from tensorkeep.training.reports import ListedCheckpoint, LoadReport, OptimizerReport, Restored
 
 __version__ = "0.2.0"
@@ -87,9 +87,9 @@ _HOMES = {
     "tools.merge": ["MergeReport"],
     "tools.verify": ["VerifyReport", "verify"],
     "training.checkpointer.checkpointer": ["Checkpointer"],
-    "training.model.load_into": ["load_into"],
-    "training.model.writes": ["meta_parameters"],
-    "training.optimizer.restore": ["optimizer_state", "restore_optimizer"],
+    "training.load_into": ["load_into"],
+    "training.model_writes": ["meta_parameters"],
+    "training.optimizer_restore": ["optimizer_state", "restore_optimizer"],
     "training.reports": ["ListedCheckpoint", "LoadReport", "OptimizerReport", "Restored"],
 }
 

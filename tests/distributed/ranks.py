@@ -604,7 +604,7 @@ def _rank(root, rank, size):
 
 def main(root):
     """Prints the ranks' exit codes."""
-    import tensorkeep.training.stores.sharded  # noqa: F401 - once for all
+    import tensorkeep.training.checkpointer.sharded  # noqa: F401 - once for all
 
     codes, deadline = {}, time.monotonic() + 200
     for size in LAUNCHES:

@@ -15,7 +15,7 @@ import torch
 
 import tensorkeep as tk
 from tensorkeep.files import system
-from tensorkeep.interop.archives import paths
+from tensorkeep.interop import paths
 from tests.formats.fixtures import FIXTURES, legacy, tarred, weights, zipped
 from tests.support import CORPUS, CountingFile, assert_same, stock_dumps
 

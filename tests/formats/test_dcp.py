@@ -20,7 +20,7 @@ from tensorkeep.formats.document import ReadOptions
 from tensorkeep.formats.opening import open_document
 from tensorkeep.sharded import dcp as reader
 from tensorkeep.sharded.assembly import Chunk, coverage_fault
-from tensorkeep.sharded.dcp_index import read_index
+from tensorkeep.sharded.dcp import read_index
 from tests.sharding import Marker, editing, flip, grid, save
 from tests.support import CORPUS, assert_same, needs_corpus, needs_posix, run_python
 

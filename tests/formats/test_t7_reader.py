@@ -11,7 +11,7 @@ import tensorkeep as tk
 from tensorkeep.errors import TruncatedError
 from tensorkeep.files.sources import MemorySource
 from tensorkeep.formats.opening import open_document
-from tensorkeep.interop.t7 import reader
+from tensorkeep.interop import t7_reader as reader
 from tests.formats import t7_files as lua
 from tests.formats.t7_files import Function, Int, Long, Object, Table, array
 from tests.support import CountingFile, corpus, digest, run_python, torchfile_load

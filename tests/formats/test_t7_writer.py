@@ -12,7 +12,7 @@ from tensorkeep.errors import UnsavableError
 from tensorkeep.files.sinks import StreamSink
 from tensorkeep.formats.opening import open_document
 from tensorkeep.frameworks.capture import capture
-from tensorkeep.interop.t7.writer import T7File
+from tensorkeep.interop.t7_writer import T7File
 from tests.formats import t7_files as lua
 from tests.formats.t7_files import Function, Long, Object, Table, array
 from tests.support import corpus, digest, torchfile_load

@@ -17,7 +17,7 @@ from tensorkeep.core.tensors.storage import MemoryStorage
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Call, Global
 from tensorkeep.files.sinks import StreamSink
-from tensorkeep.interop.t7.writer import T7File
+from tensorkeep.interop.t7_writer import T7File
 from tensorkeep.tools.write import destination as drafts
 from tests.classes import Colour, Config, Net, Pair
 from tests.formats.fixtures import ARRAYS, FIXTURES, FOLDERS, legacy, records_of, weights, zipped

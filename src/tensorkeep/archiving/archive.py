@@ -52,7 +52,7 @@ from tensorkeep.files.places import Path, Place, StorageOptions, resolve
 from tensorkeep.files.sinks import DescriptorSink, FileSink
 from tensorkeep.files.sources import FileSource, Source
 from tensorkeep.files.versions import ABSENT
-from tensorkeep.interop.archives.paths import open_place
+from tensorkeep.interop.paths import open_place
 from tensorkeep.runs.names import in_natural_order
 from tensorkeep.runs.retention import Policy
 from tensorkeep.runs.run import read_run

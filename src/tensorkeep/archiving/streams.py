@@ -26,7 +26,7 @@ from tensorkeep.formats import catalog
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.opening import open_content
 from tensorkeep.interop.compression import codec_of
-from tensorkeep.sharded.dcp_index import METADATA, Extent, Sharded, read_index
+from tensorkeep.sharded.dcp import METADATA, Extent, Sharded, read_index
 from tensorkeep.values.coding.encoder import ChunkLayout
 
 WORTH_OPENING = 16 << 10  # bytes of a file

@@ -9,12 +9,9 @@ from tensorkeep.frameworks import require_supported_torch
 
 if TYPE_CHECKING:
     from tensorkeep.distributed.objects import broadcast_object, receive_object, send_object
-    from tensorkeep.distributed.reader import LoadPlanner, Reader
-    from tensorkeep.distributed.writer import Writer
+    from tensorkeep.distributed.storage import LoadPlanner, Reader, Writer
 
 __all__ = ["LoadPlanner", "Reader", "Writer", "broadcast_object", "receive_object", "send_object"]
-
-_HOMES = {"LoadPlanner": "reader", "Reader": "reader", "Writer": "writer"}
 
 
 def __dir__() -> list[str]:
@@ -27,4 +24,5 @@ if not TYPE_CHECKING:  # or type checkers would accept any name
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         require_supported_torch()
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'objects')}"), name)
+        module = "objects" if name.endswith("_object") else "storage"
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -215,8 +215,8 @@ NPZ = replace(
     writer="interop.npz", suffixes=(".npz",),
 )
 T7 = Format(
-    "t7", "Torch7", Bytes(rb"[\x01-\x08]\0\0\0|[1-8]\s", is_sure=False), "interop.t7.reader",
-    writer="interop.t7.writer", suffixes=(".t7",),
+    "t7", "Torch7", Bytes(rb"[\x01-\x08]\0\0\0|[1-8]\s", is_sure=False), "interop.t7_reader",
+    writer="interop.t7_writer", suffixes=(".t7",),
     language="lua", holds_bfloat16=False, may_be_text=True,
 )
 # Its module only explains why these are no checkpoints.
@@ -230,10 +230,10 @@ INDEX = Format(
 )
 
 ZIP_ARCHIVE = Format(
-    "zip archive", "a zip of files", Bytes(_ZIP), "interop.archives.zip", suffixes=(".zip", ".mar")
+    "zip archive", "a zip of files", Bytes(_ZIP), "interop.zip_and_tar", suffixes=(".zip", ".mar")
 )
 TAR_ARCHIVE = Format(
-    "tar archive", "a tar of files", Bytes(_TAR), "interop.archives.tar",
+    "tar archive", "a tar of files", Bytes(_TAR), "interop.zip_and_tar",
     suffixes=(".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".nemo"),
 )
 TKA = Format(

@@ -50,7 +50,7 @@ def open_source(place: Place | Source) -> Source:
 def writable(place: _Given) -> _Given:
     """`place`, unless it is a URL that goes on inside an archive."""
     if isinstance(place, Url):
-        from tensorkeep.interop.archives.paths import refuse_inside_archive
+        from tensorkeep.interop.paths import refuse_inside_archive
 
         refuse_inside_archive(place)
     return place
@@ -67,7 +67,7 @@ def _open_place(place: Place | Source | Folder, *, at_once: bool = False) -> Fol
         found = None
     if found is None:
         try:
-            from tensorkeep.interop.archives.paths import open_place
+            from tensorkeep.interop.paths import open_place
         except ModuleNotFoundError as error:
             if "*" in path or os.path.isfile(os.path.dirname(path)):
                 raise lacking(error, "it is a pattern, or a path into an archive") from None

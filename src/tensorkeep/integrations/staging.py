@@ -26,7 +26,7 @@ from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.frameworks.capture import capture
 from tensorkeep.runs import manifest
 from tensorkeep.training.background import Snapshots
-from tensorkeep.training.stores.ranks import Ranks
+from tensorkeep.training.ranks import Ranks
 
 STAGING = f"{HIDDEN}-staging"
 _SAFETENSORS_WRITERS = {  # the names under which libraries have imported `save_file`

@@ -34,7 +34,7 @@ from tensorkeep.runs.run import read_run
 from tensorkeep.tools.prune import carry_out
 from tensorkeep.tools.steps import latest
 from tensorkeep.training.background import Background, Termination
-from tensorkeep.training.stores.ranks import Ranks
+from tensorkeep.training.ranks import Ranks
 
 __all__ = ["attach"]
 

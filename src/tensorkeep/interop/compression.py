@@ -30,7 +30,7 @@ from tensorkeep.formats.inflate import (
     decompressed,
     first_bytes,
 )
-from tensorkeep.interop.archives.folder import ArchiveFolder
+from tensorkeep.interop.archive_folder import ArchiveFolder
 
 _MOST_MEMORY = 200 << 20  # for xz's dictionary; its highest preset needs 65 MiB
 _MOST_CODECS = 2  # a server may compress a compressed file

@@ -36,7 +36,7 @@ from tensorkeep.formats.torchscript import with_constants
 from tensorkeep.formats.zip import reader as zip_reader
 from tensorkeep.formats.zip.directory import Record, ZipListing
 from tensorkeep.formats.zip.records import TorchZip, has_header
-from tensorkeep.interop.archives.zip import StorageSource
+from tensorkeep.interop.zip_and_tar import StorageSource
 from tensorkeep.pickling.reader import Reading, read_pickle
 from tensorkeep.pickling.torch_reading import ints
 

@@ -21,7 +21,7 @@ from tensorkeep.formats.detect import read_content
 from tensorkeep.formats.document import Document, NotAssembledError, ReadOptions
 from tensorkeep.formats.folders import RecordingFolder, find_sets, formats_for_folder, pattern_of
 from tensorkeep.formats.tar import tar_members
-from tensorkeep.interop.archives.folder import Archive, ArchiveFolder
+from tensorkeep.interop.archive_folder import Archive, ArchiveFolder
 from tensorkeep.interop.compression import codec_of, peek_content
 
 _DEEPEST_ARCHIVE = 3

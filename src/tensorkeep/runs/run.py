@@ -22,7 +22,7 @@ from tensorkeep.files.folders import Folder
 from tensorkeep.files.sources import Source
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.opening import open_content
-from tensorkeep.interop.archives.paths import open_place
+from tensorkeep.interop.paths import open_place
 from tensorkeep.runs.finding import file_steps, steps_in
 from tensorkeep.runs.series import settled
 from tensorkeep.runs.step import Step

@@ -11,11 +11,11 @@ from tensorkeep.files import places
 from tensorkeep.files.places import Place
 from tensorkeep.formats import shards
 from tensorkeep.formats.document import NotAssembledError
-from tensorkeep.interop.archives.paths import open_folder
+from tensorkeep.interop.paths import open_folder
 from tensorkeep.runs.layouts import MODEL_CONFIG, MODEL_PLACE, matching
 from tensorkeep.runs.run import Wanted, read_run, run_in
 from tensorkeep.runs.step import Step
-from tensorkeep.sharded.zero_files import WHOLE_FILE
+from tensorkeep.sharded.zero import WHOLE_FILE
 
 
 class Weights(NamedTuple):

@@ -16,7 +16,7 @@ from tensorkeep.files.sinks import Sink
 from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.pickling.reader import Reading, read_pickle
 from tensorkeep.pickling.writer import write_pickle
-from tensorkeep.sharded.dcp_index import Extent, extent_of, fields_of, sealed
+from tensorkeep.sharded.dcp import Extent, extent_of, fields_of, sealed
 from tensorkeep.values.stream import sliced
 
 _PACKAGE = "torch.distributed.checkpoint"

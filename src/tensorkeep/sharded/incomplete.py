@@ -15,7 +15,7 @@ from tensorkeep.files.folders import Folder
 from tensorkeep.formats.document import Document, ReadFile, ReadOptions
 from tensorkeep.formats.single_piece import MODEL_RANK, model_ranks
 from tensorkeep.sharded import ranks
-from tensorkeep.sharded.piece_set import GATHER
+from tensorkeep.sharded.assembly import GATHER
 
 _MODEL_RANK = rf"zero_pp_rank_\d+_?mp_rank_\d+|{MODEL_RANK}|(?<=-)model_\d+(?=-model_states)"
 _RANK = re.compile(

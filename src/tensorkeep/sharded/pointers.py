@@ -12,7 +12,7 @@ from tensorkeep.errors import CorruptError, about
 from tensorkeep.files.folders import Folder
 from tensorkeep.formats import folders
 from tensorkeep.formats.document import Document, ReadFile, ReadOptions
-from tensorkeep.sharded import zero, zero_files
+from tensorkeep.sharded import zero
 
 _LATEST, _ITERATION = "latest", "latest_checkpointed_iteration.txt"
 _TAG = re.compile(r"\w[\w.=+, -]{0,254}")
@@ -20,27 +20,27 @@ _ONLY_RANK, _ITS_FILE = "mp_rank_00", "model_optim_rng.pt"  # of Megatron's olde
 
 
 def find_sets(folder: Folder, names: list[str]) -> list[list[str]]:
-    if list(filter(zero_files.is_step_file, names)) == [zero_files.WHOLE_FILE]:
-        return [[zero_files.WHOLE_FILE]]
+    if list(filter(zero.is_step_file, names)) == [zero.WHOLE_FILE]:
+        return [[zero.WHOLE_FILE]]
     if _ITERATION in names and _tag(folder, _ITERATION):
         return [[_ITERATION]]
     if _LATEST not in names or not (tag := _tag(folder, _LATEST)):
         return []
     is_deepspeed = tag.startswith("global_step") or "zero_to_fp32.py" in names
-    has_files = is_deepspeed or any(map(zero_files.is_step_file, _names(folder, tag)))
+    has_files = is_deepspeed or any(map(zero.is_step_file, _names(folder, tag)))
     return [[_LATEST]] if has_files else []
 
 
 def read_folder(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Document:
     (pointer,) = folder.names()
-    if pointer == zero_files.WHOLE_FILE:
+    if pointer == zero.WHOLE_FILE:
         return zero.read_folder(folder, options, read_file)
     paths = [tag := _tag(folder, pointer)]
     if pointer == _ITERATION and tag.isdecimal():
         paths = [f"iter_{int(tag):07d}", f"global_step_{tag}/actor", f"global_step_{tag}"]
     for path in paths:
         names = _names(folder, path)
-        if names := list(filter(zero_files.is_step_file, names)) if pointer == _LATEST else names:
+        if names := list(filter(zero.is_step_file, names)) if pointer == _LATEST else names:
             with folder.child(path) as step, about(step.name):
                 if pointer == _LATEST:
                     return zero.read_folder(

@@ -30,15 +30,15 @@ from tensorkeep.formats.document import (
 )
 from tensorkeep.formats.shards import lack_by_config, read_config
 from tensorkeep.formats.single_piece import is_sharded
-from tensorkeep.sharded.assembly import Chunk
-from tensorkeep.sharded.dtensors import LocalPart, LocalParts
-from tensorkeep.sharded.piece_set import (
+from tensorkeep.sharded.assembly import (
     Block,
+    Chunk,
     PieceSet,
     interpreting,
     mismatch,
     missing_ranks,
 )
+from tensorkeep.sharded.dtensors import LocalPart, LocalParts
 from tensorkeep.values.stream import same_values
 
 _MOST_TRIED = 32  # series of one folder, each of which costs the reading of a pickle or two

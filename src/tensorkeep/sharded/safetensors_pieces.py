@@ -22,10 +22,10 @@ from tensorkeep.formats.document import Document, ReadFile, ReadOptions
 from tensorkeep.formats.shards import lack_by_config, read_config
 from tensorkeep.formats.single_piece import SHARDING
 from tensorkeep.pickling.torch_reading import ints
-from tensorkeep.sharded.assembly import Chunk
-from tensorkeep.sharded.piece_set import (
+from tensorkeep.sharded.assembly import (
     GATHER,
     Block,
+    Chunk,
     PieceSet,
     interpreting,
     mismatch,

@@ -23,8 +23,7 @@ from tensorkeep.formats.document import ReadOptions
 from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.runs import manifest
 from tensorkeep.runs.header import DROPPED, SERIAL
-from tensorkeep.sharded.dcp import read_flat
-from tensorkeep.sharded.dcp_index import METADATA, Extent, Index, nested, sealed
+from tensorkeep.sharded.dcp import METADATA, Extent, Index, nested, read_flat, sealed
 from tensorkeep.sharded.dcp_writer import without_entries
 from tensorkeep.tools.rewrite import Rewrite
 from tensorkeep.tools.transforms.optimizers import OptimizerState

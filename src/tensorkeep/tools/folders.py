@@ -14,7 +14,7 @@ from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Place, folder_of, path_of
 from tensorkeep.formats import shards, wrong_files
 from tensorkeep.formats.document import ReadOptions
-from tensorkeep.interop.archives.folder import ArchiveFolder
+from tensorkeep.interop.archive_folder import ArchiveFolder
 from tensorkeep.interop.search import Failure, Found, Search, no_checkpoint
 from tensorkeep.runs.names import in_natural_order
 from tensorkeep.runs.run import run_in

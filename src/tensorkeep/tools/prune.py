@@ -22,7 +22,7 @@ from tensorkeep.runs import manifest, retention
 from tensorkeep.runs.layouts import matching
 from tensorkeep.runs.run import read_run
 from tensorkeep.runs.step import Step
-from tensorkeep.sharded.dcp_index import METADATA
+from tensorkeep.sharded.dcp import METADATA
 from tensorkeep.tools import drop_optimizer
 from tensorkeep.tools.folders import failure_text
 from tensorkeep.tools.steps import place_of_run

@@ -32,7 +32,7 @@ from tensorkeep.formats.catalog import DCP, SAFETENSORS, ZIP, Annex, Format
 from tensorkeep.formats.document import DELTA_NOTE, Document, ReadOptions, is_delta, keep_both
 from tensorkeep.formats.shards import passes_for_model
 from tensorkeep.formats.single_piece import is_named_as_piece, lack_in, lack_of
-from tensorkeep.interop.archives.paths import open_folder
+from tensorkeep.interop.paths import open_folder
 from tensorkeep.runs.weights import Weights
 from tensorkeep.tools.transforms import dtypes, embeddings, renaming
 from tensorkeep.tools.transforms.state_dicts import LeftOut

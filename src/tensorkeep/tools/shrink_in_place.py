@@ -28,8 +28,8 @@ from tensorkeep.files import places, system
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Path, StorageOptions, resolve
 from tensorkeep.formats.document import ReadOptions
-from tensorkeep.interop.archives.folder import MemberSource
-from tensorkeep.interop.archives.paths import open_place
+from tensorkeep.interop.archive_folder import MemberSource
+from tensorkeep.interop.paths import open_place
 from tensorkeep.interop.search import Found
 from tensorkeep.runs import retention
 from tensorkeep.runs.names import in_natural_order

@@ -13,7 +13,7 @@ from tensorkeep.core.tree.scratch import PYTORCH_NAMES, without_scratch
 from tensorkeep.files.places import open_sink
 from tensorkeep.formats.opening import open_document
 from tensorkeep.frameworks.capture import capture
-from tensorkeep.interop.t7.writer import T7File
+from tensorkeep.interop.t7_writer import T7File
 from tests.classes import Config, Pair, Tagged
 from tests.support import ROOT, assert_same, corpus, stock_dumps, stock_loads, torchfile_load
 

@@ -19,7 +19,7 @@ from torch import nn
 import tensorkeep as tk
 from tensorkeep.files import system
 from tensorkeep.training.checkpointer import directory
-from tensorkeep.training.stores.file import FileStore
+from tensorkeep.training.checkpointer.store import FileStore
 from tests.training.checkpointer.folders import flip, path, steps, truncate
 
 MARK = torch.full((64,), 1.5)

@@ -27,7 +27,7 @@ from tensorkeep.files import places
 from tensorkeep.files.sources import MemorySource, Source
 from tensorkeep.files.threads import run_all
 from tensorkeep.formats.document import ReadOptions
-from tensorkeep.interop.archives.folder import Archive, ArchiveFolder, Member
+from tensorkeep.interop.archive_folder import Archive, ArchiveFolder, Member
 
 matches = frames.matches
 

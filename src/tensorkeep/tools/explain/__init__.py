@@ -12,7 +12,7 @@ from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Place, StorageOptions, is_remote, name_of, path_of, resolve
 from tensorkeep.formats.document import ReadOptions
 from tensorkeep.formats.opening import open_content
-from tensorkeep.interop.archives.paths import open_place
+from tensorkeep.interop.paths import open_place
 from tensorkeep.tools.explain.folder import explain_folder
 from tensorkeep.tools.explain.report import ExplainReport, explain_document, explain_live
 from tensorkeep.tools.live import is_live

@@ -16,7 +16,7 @@ from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Place
 from tensorkeep.formats import shards
 from tensorkeep.formats.document import ReadOptions
-from tensorkeep.interop.archives.folder import ArchiveFolder
+from tensorkeep.interop.archive_folder import ArchiveFolder
 from tensorkeep.interop.search import Found
 from tensorkeep.runs import retention
 from tensorkeep.runs.step import Step

@@ -14,7 +14,7 @@ from tensorkeep.files.places import Place, StorageOptions, name_of, path_of, res
 from tensorkeep.files.sources import SliceSource, Source
 from tensorkeep.formats.document import ReadOptions
 from tensorkeep.frameworks.gate import Permissions
-from tensorkeep.interop.archives.paths import open_place
+from tensorkeep.interop.paths import open_place
 from tensorkeep.tools.verify.audit import Audit, VerifyReport, verify_folder
 from tensorkeep.tools.verify.safety import HazardSearch, with_hazards, without_checkpoint
 

@@ -35,7 +35,7 @@ from tensorkeep.files.sources import SliceSource, Source
 from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.held import open_held
 from tensorkeep.formats.opening import open_content
-from tensorkeep.interop.archives.folder import ArchiveFolder, MemberSource
+from tensorkeep.interop.archive_folder import ArchiveFolder, MemberSource
 from tensorkeep.interop.search import Failure, Found
 from tensorkeep.runs import manifest
 from tensorkeep.runs.names import in_natural_order

@@ -21,8 +21,7 @@ from tensorkeep.pickling import interpret, torch_reading
 from tensorkeep.pickling.reader import Reading, Transcript
 from tensorkeep.pickling.scanner import Scanner
 from tensorkeep.pickling.torch_reading import RECORD_CALL
-from tensorkeep.sharded.dcp import SharedReading
-from tensorkeep.sharded.dcp_index import sealed
+from tensorkeep.sharded.dcp import SharedReading, sealed
 
 Embedded = dict[bytes | str, None]  # in order, each once
 

@@ -30,16 +30,14 @@ from tensorkeep.formats.zip import layout
 from tensorkeep.formats.zip.directory import Record, has_one_directory, read_zip
 from tensorkeep.frameworks.gate import Permissions
 from tensorkeep.interop import npy
-from tensorkeep.interop.archives.folder import Archive, ArchiveFolder
-from tensorkeep.interop.archives.tar import TarArchive
-from tensorkeep.interop.archives.zip import ZipArchive
+from tensorkeep.interop import t7_reader as t7
+from tensorkeep.interop.archive_folder import Archive, ArchiveFolder
 from tensorkeep.interop.compression import codec_of, decompress
 from tensorkeep.interop.search import Failure
-from tensorkeep.interop.t7 import reader as t7
-from tensorkeep.interop.t7.layout import FUNCTION, LEGACY_FUNCTION
+from tensorkeep.interop.t7_layout import FUNCTION, LEGACY_FUNCTION
+from tensorkeep.interop.zip_and_tar import TarArchive, ZipArchive
 from tensorkeep.pickling.reader import Reading, Transcript
-from tensorkeep.sharded.dcp import index_names, read_indexes
-from tensorkeep.sharded.dcp_index import RANK_METADATA
+from tensorkeep.sharded.dcp import RANK_METADATA, index_names, read_indexes
 from tensorkeep.tools.folders import failure_text
 from tensorkeep.tools.verify.audit import FileProblem, FolderVerifyReport, Problem, VerifyReport
 from tensorkeep.tools.verify.pickles import (

@@ -24,8 +24,8 @@ from tensorkeep.files.versions import ABSENT
 from tensorkeep.formats.catalog import NPY, NPZ, SAFETENSORS, T7, ZIP, Annex, Format
 from tensorkeep.formats.document import Codec, Document
 from tensorkeep.formats.opening import open_document
-from tensorkeep.interop.archives.paths import refuse_inside_archive
 from tensorkeep.interop.compression import codec_named_in
+from tensorkeep.interop.paths import refuse_inside_archive
 from tensorkeep.tools.compare.trees import compare_trees
 
 WRITTEN = (ZIP, SAFETENSORS, T7, NPY, NPZ)

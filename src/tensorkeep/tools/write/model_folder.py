@@ -27,8 +27,8 @@ from tensorkeep.formats.document import Document, ReadOptions
 from tensorkeep.formats.opening import open_content, open_document
 from tensorkeep.formats.shards import CONFIG, NAMED_WEIGHTS
 from tensorkeep.formats.wrong_files import likely_checkpoints
-from tensorkeep.interop.archives.folder import ArchiveFolder
-from tensorkeep.interop.archives.paths import open_place
+from tensorkeep.interop.archive_folder import ArchiveFolder
+from tensorkeep.interop.paths import open_place
 from tensorkeep.interop.search import only_checkpoint
 from tensorkeep.pickling.reader import Reading
 

@@ -26,8 +26,7 @@ from tensorkeep.files.temporary import locked
 from tensorkeep.files.versions import ABSENT, Version, superseded
 from tensorkeep.formats.catalog import DCP, Annex
 from tensorkeep.formats.document import Document, ReadOptions
-from tensorkeep.sharded.dcp import index_names, read_flat
-from tensorkeep.sharded.dcp_index import METADATA
+from tensorkeep.sharded.dcp import METADATA, index_names, read_flat
 from tensorkeep.sharded.dcp_writer import DataFile
 from tensorkeep.tools.write.destination import Destination, Draft
 from tensorkeep.tools.write.model_folder import Part, index_name

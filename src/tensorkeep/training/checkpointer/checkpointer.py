@@ -5,13 +5,13 @@ from __future__ import annotations
 import builtins
 import signal
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from inspect import signature
 from numbers import Real
 from operator import index
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from torch.optim import Optimizer
 
@@ -31,6 +31,7 @@ from tensorkeep.runs.header import Header
 from tensorkeep.training import OWN_KEY
 from tensorkeep.training.background import Background, Termination
 from tensorkeep.training.checkpointer.directory import History, Resumption, RunDirectory
+from tensorkeep.training.checkpointer.restoring import Restoring
 from tensorkeep.training.checkpointer.retention import (
     Choice,
     Housekeeping,
@@ -38,15 +39,22 @@ from tensorkeep.training.checkpointer.retention import (
     Wanted,
     choose,
 )
+from tensorkeep.training.checkpointer.state import (
+    FrozenBase,
+    LiveState,
+    has_state,
+    plain_loader_faults,
+)
+from tensorkeep.training.checkpointer.store import (
+    CheckpointStore,
+    FileStore,
+    NonFinite,
+    Verification,
+)
+from tensorkeep.training.ranks import Ranks
 from tensorkeep.training.reports import ListedCheckpoint, Restored, reported
-from tensorkeep.training.stores.base import NonFinite
-from tensorkeep.training.stores.data_loader import plain_loader_faults
-from tensorkeep.training.stores.file import Stores
-from tensorkeep.training.stores.frozen import FrozenBase
-from tensorkeep.training.stores.ranks import Ranks
-from tensorkeep.training.stores.restoring import Restoring
-from tensorkeep.training.stores.state import LiveState, has_state
 
+_T = TypeVar("_T")
 _MOST_ATTEMPTS = 100  # at restoring beside a trainer that prunes
 Metrics = Mapping[str, Any] | None
 _SAVE_OPTIONS = frozenset(signature(save).parameters) - {"obj", "f"}
@@ -327,6 +335,34 @@ def _plain(metric: Any) -> Any:
     if metric is None or type(metric) in (bool, int, float, str):
         return metric
     raise UsageError("metrics are numbers and text", f"Save {metric!r:.80} as a value of its own")
+
+
+class Stores:
+    def __init__(self, ranks: Ranks, allow: Any) -> None:
+        self._ranks = ranks
+        self._allow = allow
+        self._made: dict[str, CheckpointStore] = {FileStore.suffix: FileStore(ranks, allow)}
+
+    def for_suffix(self, suffix: str) -> CheckpointStore:
+        if suffix not in self._made:
+            from tensorkeep.training.checkpointer.sharded import ShardedStore
+
+            self._made[suffix] = ShardedStore(self._ranks, self._allow)
+        return self._made[suffix]
+
+    def for_writing(self) -> CheckpointStore:
+        return self.for_suffix("" if self._ranks.count > 1 else FileStore.suffix)
+
+    def decide(self, decision: Callable[[], _T]) -> _T:
+        """Rank 0's decision, on every rank. The others help with whatever it verifies for that."""
+        return self._ranks.lead(decision, self._verify_share)
+
+    def close(self) -> None:
+        for store in self._made.values():
+            store.close()
+
+    def _verify_share(self, task: Verification) -> None:
+        self.for_suffix(task.suffix).verify_share(task.path, task.share)
 
 
 class SaveWarnings:

@@ -17,7 +17,7 @@ from tensorkeep.errors import TensorkeepError, UsageError, listing, printable
 from tensorkeep.files import places, system, urls
 from tensorkeep.files.places import Path
 from tensorkeep.formats.opening import open_source, writable
-from tensorkeep.interop.archives import paths
+from tensorkeep.interop import paths
 from tensorkeep.runs.header import (
     RECORD_NAME,
     STEP_NAME,
@@ -26,7 +26,7 @@ from tensorkeep.runs.header import (
     all_rollbacks,
     read_record,
 )
-from tensorkeep.training.stores.base import CheckpointStore
+from tensorkeep.training.checkpointer.store import CheckpointStore
 
 _MOST_LISTINGS = 100
 

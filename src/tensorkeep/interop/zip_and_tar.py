@@ -1,7 +1,9 @@
-"""A zip file as an archive."""
+"""Zip and tar files as archives of other files."""
 
 from __future__ import annotations
 
+import posixpath
+import tarfile
 import threading
 from collections.abc import Callable, Generator
 
@@ -9,21 +11,23 @@ from zlib_ng.zlib_ng import crc32
 
 from tensorkeep.core import limits
 from tensorkeep.core.tensors.storage import CHUNK, Storage
-from tensorkeep.errors import CorruptError, FormatError
-from tensorkeep.files.sources import Source, spooled
+from tensorkeep.errors import CorruptError, FormatError, TruncatedError
+from tensorkeep.files.sources import SliceSource, Source, spooled
 from tensorkeep.files.stored import checksum_failure
-from tensorkeep.formats.catalog import HEAD
+from tensorkeep.formats.catalog import HEAD, ZIP_ARCHIVE
 from tensorkeep.formats.document import ReadOptions
 from tensorkeep.formats.inflate import DecompressionError, first_bytes, record_content
+from tensorkeep.formats.tar import TarMember, tar_members
 from tensorkeep.formats.zip import layout
 from tensorkeep.formats.zip.directory import Record, read_zip
 from tensorkeep.formats.zip.records import Records
-from tensorkeep.interop.archives.folder import Archive, ArchiveFolder, Member
+from tensorkeep.interop.archive_folder import Archive, ArchiveFolder, Member
 from tensorkeep.interop.compression import ZIP_METHODS
 
 
 def read(source: Source, options: ReadOptions) -> ArchiveFolder:
-    return ArchiveFolder.of(ZipArchive(source))
+    is_zip = ZIP_ARCHIVE.begins(source.peek(0, HEAD))
+    return ArchiveFolder.of(ZipArchive(source) if is_zip else TarArchive(source))
 
 
 class ZipArchive(Archive):
@@ -33,7 +37,7 @@ class ZipArchive(Archive):
             for record in read_zip(source)[0]
             if not record.path.endswith(b"/")
         }
-        super().__init__(source, {name: _member(r) for name, r in self._listed.items()})
+        super().__init__(source, {name: _zip_member(r) for name, r in self._listed.items()})
         self._records = Records(source)
         self._expanded: dict[Record, int] = {}
         self._expanded_bytes = 0
@@ -128,9 +132,42 @@ class _Compressed(Source):
             raise _damaged(checksum_failure(crc, self._record.crc))
 
 
-def _member(record: Record) -> Member:
+def _zip_member(record: Record) -> Member:
     return Member(record.size, checksummed=record.method != layout.STORED)
 
 
 def _damaged(cause: str) -> CorruptError:
     return CorruptError(f"the zip member is damaged: {cause}", "Fetch the archive again")
+
+
+class TarArchive(Archive):
+    def __init__(self, source: Source) -> None:
+        self._listed: dict[str, TarMember] = {}
+        end = 0
+        try:
+            for member in tar_members(source):
+                end, header = member.end, member.header
+                if header.isreg() or header.islnk() or header.issym():
+                    self._listed[header.name] = member
+        except TruncatedError:
+            if end != source.size:  # some writers leave out the closing blocks
+                cause = "the file is truncated: its tar archive does not end"
+                self.damage = TruncatedError(cause, "Fetch the file again", file=source.name)
+        except CorruptError as error:
+            self.damage = CorruptError(error.cause, "Fetch the file again", file=source.name)
+        super().__init__(source, {name: _tar_member(m.header) for name, m in self._listed.items()})
+
+    def open(self, name: str) -> Source:
+        header, start = self._listed[name]
+        if header.type == tarfile.GNUTYPE_SPARSE:
+            raise FormatError(f"the member {name!r:.200} is a sparse file", "Unpack the archive")
+        # A member that is cut short reads as a truncated file, whose reader can say what is lost.
+        member = SliceSource(self.source, start, min(header.size, self.source.size - start))
+        member.stored_size = self.share_of_stored(member.size)
+        return member
+
+
+def _tar_member(header: tarfile.TarInfo) -> Member:
+    if header.issym():
+        return Member(0, link_to=posixpath.join(posixpath.dirname(header.name), header.linkname))
+    return Member(header.size, header.mtime, header.linkname if header.islnk() else None)

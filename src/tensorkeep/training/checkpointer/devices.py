@@ -14,7 +14,7 @@ import torch
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.errors import TensorkeepWarning, listing
 from tensorkeep.sharded.assembly import AssembledStorage
-from tensorkeep.training.optimizer.internals import live_parameters
+from tensorkeep.training.live import live_parameters
 
 Devices = dict[str, list[str]]  # for each object's name, its accelerators in order of first use
 _CURRENT = ""  # in place of a name: the current device of each kind that has started

@@ -17,7 +17,7 @@ from tensorkeep.files.sources import Source
 from tensorkeep.formats.catalog import ARCHIVES, HEAD, format_of, head_of
 from tensorkeep.formats.document import ReadOptions
 from tensorkeep.formats.folders import RecordingFolder
-from tensorkeep.interop.archives.folder import ArchiveFolder
+from tensorkeep.interop.archive_folder import ArchiveFolder
 from tensorkeep.interop.compression import codec_of, decompress, peek_content
 
 

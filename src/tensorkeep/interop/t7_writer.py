@@ -16,8 +16,8 @@ from tensorkeep.errors import UnsavableError
 from tensorkeep.files.output import Output
 from tensorkeep.files.sinks import Sink
 from tensorkeep.formats.catalog import Annex
-from tensorkeep.interop.t7 import layout
-from tensorkeep.interop.t7.layout import FAMILY_NAMES, Elements, Tag
+from tensorkeep.interop import t7_layout as layout
+from tensorkeep.interop.t7_layout import FAMILY_NAMES, Elements, Tag
 
 _Steps = Iterator[Node]  # yields each node to be written at that point
 _FUNCTION_TAGS = {layout.FUNCTION: Tag.FUNCTION, layout.LEGACY_FUNCTION: Tag.LEGACY_FUNCTION}

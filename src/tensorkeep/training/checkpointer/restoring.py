@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,24 +21,34 @@ from tensorkeep.core.tree.nodes import Node
 from tensorkeep.core.tree.prefixes import ModelNames
 from tensorkeep.errors import MismatchError, TensorkeepError, listing
 from tensorkeep.formats.document import Document
+from tensorkeep.training import OWN_KEY
+from tensorkeep.training.checkpointer.devices import Relocation, random_state, set_random_state
+from tensorkeep.training.checkpointer.state import (
+    BaseParameters,
+    Digests,
+    References,
+    Referent,
+    compare_base,
+    is_stateful_loader,
+    live_objects,
+    models_of,
+    unwrap_loader,
+)
 from tensorkeep.training.live import (
     Items,
     Keys,
+    OptimizerBackup,
     items_and_attributes,
+    live_parameters,
     read,
     replace_at,
     value_at,
     walk_state,
 )
-from tensorkeep.training.model.load_into import ModelLoading
-from tensorkeep.training.optimizer.internals import OptimizerBackup, live_parameters
-from tensorkeep.training.optimizer.restore import OptimizerLoading
+from tensorkeep.training.load_into import ModelLoading
+from tensorkeep.training.optimizer_restore import OptimizerLoading
+from tensorkeep.training.ranks import Ranks
 from tensorkeep.training.reports import LoadReport, OptimizerReport
-from tensorkeep.training.stores.data_loader import is_stateful_loader, restore_loader, unwrap_loader
-from tensorkeep.training.stores.devices import Relocation, random_state, set_random_state
-from tensorkeep.training.stores.frozen import BaseParameters, Digests, compare_base
-from tensorkeep.training.stores.ranks import Ranks
-from tensorkeep.training.stores.state import References, Referent, live_objects, models_of
 
 _NO_REFUSALS = (TensorkeepError, OSError, MemoryError, torch.OutOfMemoryError, Warning)
 
@@ -156,7 +167,7 @@ class Restoring:
             if isinstance(obj, torch.Generator):
                 obj.set_state(state)
             elif is_stateful_loader(obj):
-                restore_loader(obj, state)
+                _restore_loader(obj, state)
             else:
                 if type(obj).__module__ == lr_scheduler.__name__:
                     _check_scheduler(obj, state)
@@ -312,3 +323,28 @@ def _check_scheduler(scheduler: Any, state: Mapping[str, Any]) -> None:
             f"{listing(sorted(saved - live))}, and lacks {listing(sorted(live - saved))}",
             "To change the schedule, leave the scheduler out of restore()",
         )
+
+
+def _restore_loader(loader: Any, state: dict[str, Any]) -> None:
+    """Resume torchdata's `StatefulDataLoader` without disturbing the random numbers.
+
+    Its `load_state_dict` only keeps the state, and the next `iter()` starts from there. That start
+    draws a seed, which the saved run drew before the save. Starting the loader now would be too
+    early, since a sampler may be told its epoch afterwards. So the start is wrapped, once.
+    """
+    loader.load_state_dict({key: value for key, value in state.items() if key != OWN_KEY})
+    keeps_generator = OWN_KEY in state and loader.generator is not None
+    if keeps_generator:
+        loader.generator.set_state(state[OWN_KEY]["generator"])
+    inner = unwrap_loader(loader)
+    inner._get_iterator = partial(_start_without_drawing, inner, keeps_generator)
+
+
+def _start_without_drawing(loader: Any, keeps_generator: bool) -> Any:
+    del loader._get_iterator
+    before, own = random_state(), loader.generator.get_state() if keeps_generator else None
+    iterator = loader._get_iterator()
+    set_random_state(before)
+    if own is not None:
+        loader.generator.set_state(own)
+    return iterator

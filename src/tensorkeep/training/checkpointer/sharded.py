@@ -24,10 +24,8 @@ from torch.distributed.tensor import DTensor
 from tensorkeep.api.realize import realize
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Node, Table, expect_dict
-from tensorkeep.distributed.folder import existing_folder
 from tensorkeep.distributed.in_place import local_parts
-from tensorkeep.distributed.reader import LoadPlanner, Reader
-from tensorkeep.distributed.writer import Writer
+from tensorkeep.distributed.storage import LoadPlanner, Reader, Writer, existing_folder
 from tensorkeep.errors import (
     CorruptError,
     FormatError,
@@ -44,25 +42,20 @@ from tensorkeep.frameworks.torch import to_torch
 from tensorkeep.runs.header import OWN_FIELDS, Header
 from tensorkeep.sharded.assembly import coverage_fault
 from tensorkeep.sharded.dcp import (
+    METADATA,
     DataFiles,
+    Extent,
+    Index,
+    Sharded,
     check_apart,
     index_names,
     naming_damage,
     read_flat,
     read_indexes,
 )
-from tensorkeep.sharded.dcp_index import METADATA, Extent, Index, Sharded
 from tensorkeep.training import OWN_KEY
-from tensorkeep.training.model.dry_run import call_leniently
-from tensorkeep.training.optimizer.internals import PRE_HOOKS, innermost
-from tensorkeep.training.stores.base import (
-    CheckpointStore,
-    NonFinite,
-    StoredState,
-    equal_shares,
-)
-from tensorkeep.training.stores.devices import parameters_of, random_state
-from tensorkeep.training.stores.sharded_entries import (
+from tensorkeep.training.checkpointer.devices import parameters_of, random_state
+from tensorkeep.training.checkpointer.sharded_entries import (
     Entries,
     KeyPath,
     Placement,
@@ -71,7 +64,15 @@ from tensorkeep.training.stores.sharded_entries import (
     is_sharded_tensor,
     placements,
 )
-from tensorkeep.training.stores.state import LiveState
+from tensorkeep.training.checkpointer.state import LiveState
+from tensorkeep.training.checkpointer.store import (
+    CheckpointStore,
+    NonFinite,
+    StoredState,
+    equal_shares,
+)
+from tensorkeep.training.live import PRE_HOOKS, innermost
+from tensorkeep.training.model_writes import call_leniently
 
 _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 Share = list[tuple[Extent, str]]  # each with the name of its entry

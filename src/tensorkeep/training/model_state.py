@@ -27,8 +27,7 @@ from tensorkeep.frameworks.gate import Permissions
 from tensorkeep.frameworks.stand_ins import StandIn
 from tensorkeep.pickling.numpy_arrays import BY_TYPE_CODE
 from tensorkeep.training.live import allowed_for, can_have_placeholder, has_own_copy, read
-from tensorkeep.training.model.dry_run import Write, call_leniently
-from tensorkeep.training.model.writes import tie_key
+from tensorkeep.training.model_writes import Write, call_leniently, tie_key
 
 State = Mapping[str, Any]
 

@@ -18,9 +18,8 @@ from tensorkeep.errors import CorruptError, TruncatedError
 from tensorkeep.files.sources import Source
 from tensorkeep.formats import catalog
 from tensorkeep.formats.document import Document, ReadOptions
-from tensorkeep.interop.t7 import layout
-from tensorkeep.interop.t7.cursors import AsciiCursor, BinaryCursor, Cursor
-from tensorkeep.interop.t7.layout import FAMILIES, Elements, Tag
+from tensorkeep.interop import t7_layout as layout
+from tensorkeep.interop.t7_layout import FAMILIES, AsciiCursor, BinaryCursor, Cursor, Elements, Tag
 from tensorkeep.pickling.reader import Reading
 
 _PLAIN_VALUES = 32  # at the start of a file, that are taken as proof enough

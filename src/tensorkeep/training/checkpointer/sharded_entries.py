@@ -29,16 +29,16 @@ from tensorkeep.api.save import save
 from tensorkeep.core.tree.copier import Copier, Steps
 from tensorkeep.core.tree.nodes import Node, expect, expect_dict, expect_sequence
 from tensorkeep.distributed.objects import holds_sharded_tensor
-from tensorkeep.distributed.writer import capture_shard
+from tensorkeep.distributed.storage import capture_shard
 from tensorkeep.errors import CorruptError, UnsavableError
 from tensorkeep.frameworks.torch.digest import digests_of
 from tensorkeep.runs.header import DROPPED
 from tensorkeep.sharded.assembly import Chunk, coverage_fault
 from tensorkeep.training import OWN_KEY
 from tensorkeep.training.background import Snapshots
+from tensorkeep.training.checkpointer.state import plain_tree
 from tensorkeep.training.live import PLAIN_CONTAINERS, Items, items_of, walk_state
-from tensorkeep.training.stores.ranks import Ranks
-from tensorkeep.training.stores.state import plain_tree
+from tensorkeep.training.ranks import Ranks
 
 KeyPath = tuple[str | int, ...]
 

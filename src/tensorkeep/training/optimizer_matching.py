@@ -17,7 +17,7 @@ from torch.optim import LBFGS, Optimizer
 from tensorkeep.core.tree.prefixes import ModelNames
 from tensorkeep.errors import MismatchError, TensorkeepWarning, UsageError, listing
 from tensorkeep.training import OWN_KEY
-from tensorkeep.training.optimizer.internals import (
+from tensorkeep.training.live import (
     SCALAR_KEYS,
     TORCH_KEYS,
     is_from_torch,

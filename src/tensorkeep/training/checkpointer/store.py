@@ -1,25 +1,30 @@
-"""What the Checkpointer needs of a way to store checkpoints, and what each says about itself."""
+"""How one checkpoint of a run is stored and restored, and the store that makes it a `.pt` file."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import Tensor
-from tensorkeep.core.tree.nodes import Node, Table
+from tensorkeep.core.tree.nodes import Node, Table, expect_dict
 from tensorkeep.core.tree.paths import paths_by_storage
-from tensorkeep.errors import MismatchError, listing
-from tensorkeep.formats.document import Document
+from tensorkeep.errors import FormatError, MismatchError, TensorkeepError, listing
+from tensorkeep.files.places import open_sink, remove
+from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.formats.opening import open_document
+from tensorkeep.formats.zip.writer import ZipFile
 from tensorkeep.runs.header import Header
+from tensorkeep.training import OWN_KEY
 from tensorkeep.training.background import Snapshots
+from tensorkeep.training.checkpointer.devices import Relocation, random_state, set_random_state
+from tensorkeep.training.checkpointer.restoring import Restoring
+from tensorkeep.training.checkpointer.state import LiveState, plain_tree, with_numpy_scalars
 from tensorkeep.training.live import read
-from tensorkeep.training.stores.devices import Relocation, set_random_state
-from tensorkeep.training.stores.ranks import Ranks
-from tensorkeep.training.stores.restoring import Restoring
-from tensorkeep.training.stores.state import LiveState, with_numpy_scalars
+from tensorkeep.training.ranks import Ranks
 from tensorkeep.values.statistics import count_non_finite
 from tensorkeep.values.stream import pieces
 
@@ -180,3 +185,59 @@ def _non_finite_counts(tensor: Tensor) -> tuple[int, int]:
         return 0, 0
     counts = [count_non_finite(piece) for piece in pieces(tensor)]
     return sum(nans for nans, _ in counts), sum(infinities for _, infinities in counts)
+
+
+class FileStore(CheckpointStore):
+    suffix = ".pt"
+
+    def snapshot(self, path: str, header: Header, live: LiveState) -> Callable[[], NonFinite]:
+        entries = {**header.entries(), **live.states}
+        entries[OWN_KEY] |= {"notes": live.notes, "random": random_state(live.given)}
+        copied, weights = self._snapshots.begin(plain_tree(entries)), live.weights
+
+        def write() -> NonFinite:
+            tree = expect_dict(copied())
+            found = NonFinite.among((name, tree[name]) for name in weights)
+            expect_dict(tree[OWN_KEY])["non_finite"] = found.count
+            file = ZipFile.of(tree)
+            with open_sink(path, durable=True) as sink:
+                file.write(sink)
+            return found
+
+        return write
+
+    def header(self, path: str) -> Header | None:
+        with self._open(path) as document:
+            return Header.of(document.tree)
+
+    def salvaged_header(self, path: str) -> Header | None:
+        options = ReadOptions(salvage=True)
+        with suppress(TensorkeepError), open_document(path, options) as document:
+            return Header.of(document.tree)
+        return None
+
+    def shares(self, path: str, count: int) -> list[Any]:
+        return [(number, count) for number in range(count)]
+
+    def verify_share(self, path: str, share: Any) -> None:
+        number, count = share
+        with self._open(path) as document:
+            storages: list[Storage] = [*document.table.by_storage(), *document.extras.values()]
+            for storage in equal_shares({each: each.nbytes for each in storages}, count)[number]:
+                storage.verify()
+
+    def delete(self, path: str) -> None:
+        remove(path)
+
+    def _open(self, path: str) -> Document:
+        return open_document(path, ReadOptions())
+
+    def _stored(
+        self, path: str, document: Document, objects: Mapping[str, Any], strict: bool
+    ) -> StoredState:
+        if Header.of(document.tree) is None:
+            raise FormatError("a Checkpointer did not write it", "Read it with tensorkeep.load")
+        states = dict(expect_dict(document.tree))
+        del states["step"], states["metrics"]
+        own = expect_dict(states.pop(OWN_KEY))
+        return StoredState(states, own.get("notes"), own.get("random"))

@@ -1,1 +1,0 @@
-"""Files that hold other files. Each is read as a folder whose members are sources."""

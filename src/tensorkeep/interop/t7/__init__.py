@@ -1,1 +1,0 @@
-"""Torch7: the tagged objects that Lua's `torch.save` wrote."""

@@ -1,1 +1,0 @@
-"""Loads a checkpoint into a live model."""
