@@ -19,11 +19,11 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 
 from tensorkeep.distributed import Writer
 from tensorkeep.files import system
+from tensorkeep.runs.header import Header
 from tensorkeep.training.background import Snapshots
 from tensorkeep.training.checkpointer.sharded import ShardedStore
 from tensorkeep.training.checkpointer.sharded_entries import Placement, SnapshotPlanner
 from tensorkeep.training.checkpointer.state import LiveState
-from tensorkeep.training.checkpointer.store import Header
 from tensorkeep.training.ranks import Ranks
 
 HEADER = Header(1, {}, "0" * 16, ("model",), {}, 1, ())
@@ -53,7 +53,7 @@ def planner_of(rank, ranks, tensors):
     group.rank, group.count = rank, ranks
     live = LiveState.of({"model": state})
     placed = {"model": Placement(0, {})}
-    entries, _ = ShardedStore(group, (), None)._entries(HEADER, live.states, placed, live)
+    entries, _ = ShardedStore(group)._entries(HEADER, live.states, placed, live)
     return SnapshotPlanner(entries, Snapshots())
 
 
@@ -83,7 +83,7 @@ def measure(path, ranks, tensors):
         writer.finish(metadata, results)
     del planners, plans, metadata, results
 
-    store = ShardedStore(Ranks(), (), None)
+    store = ShardedStore(Ranks())
     with stage("verify: rank 0 reads the index and divides it"):
         shares = store.shares(path, ranks)
     sample = shares[:: max(ranks // 16, 1)]

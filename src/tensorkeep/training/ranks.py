@@ -15,7 +15,7 @@ _T = TypeVar("_T")
 
 
 class _Outcome(NamedTuple):
-    """Ends a `lead`."""
+    """Rank 0's last message in `lead`: what it decided, or what it raised."""
 
     value: Any
     failure: Exception | None
@@ -66,10 +66,10 @@ class Ranks:
             raise
         _raise_first(gather(None))
 
-    def lead(self, decide: Callable[[], _T], perform: Callable[[Any], None]) -> _T:
+    def lead(self, decide: Callable[[], _T]) -> _T:
         """Rank 0's decision or its error, on every rank, since each may see other files.
 
-        While rank 0 decides, the others `perform` the tasks that it hands out with `share`.
+        While rank 0 decides, the others run the tasks that it hands out with `share`.
         """
         if self.rank == 0:
             try:
@@ -80,18 +80,18 @@ class Ranks:
             self._scatter([_Outcome(value, None)] * self.count)
             return value
         while not isinstance(message := self._scatter(None), _Outcome):
-            self._attempt(perform, message)
+            self._attempt(message)
         _raise_first([message.failure])
         return message.value  # type: ignore[no-any-return]
 
-    def share(self, tasks: Sequence[_T], perform: Callable[[_T], None]) -> None:
-        """On rank 0, within `lead`: have each rank perform one task, and raise the first error."""
-        _raise_first(self._attempt(perform, self._scatter(list(tasks))))
+    def share(self, tasks: Sequence[Callable[[], None]]) -> None:
+        """On rank 0, within `lead`: pickle one task to each rank, and raise the first error."""
+        _raise_first(self._attempt(self._scatter(list(tasks))))
 
-    def _attempt(self, perform: Callable[[_T], None], task: _T) -> list[Exception | None]:
+    def _attempt(self, task: Callable[[], None]) -> list[Exception | None]:
         failure = None
         try:
-            perform(task)
+            task()
         except Exception as error:
             failure = self._sendable(error)
         return self.gather_in_background(failure)

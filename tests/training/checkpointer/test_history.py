@@ -18,7 +18,7 @@ from torch import nn
 
 import tensorkeep as tk
 from tensorkeep.files import system
-from tensorkeep.training.checkpointer import directory
+from tensorkeep.files.versions import Version
 from tensorkeep.training.checkpointer.store import FileStore
 from tests.training.checkpointer.folders import flip, path, steps, truncate
 
@@ -265,7 +265,7 @@ def test_a_save_touches_no_more_files_when_more_are_kept(tmp_path, monkeypatch, 
         return len(made)
 
     monkeypatch.setattr(os, "fsync", lambda fd: None)
-    monkeypatch.setattr(directory, "_is_settled", lambda stamp: True)
+    monkeypatch.setattr(Version, "seconds_to_settle", 0)
     assert calls(40) == calls(6) > 0
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import builtins
 import signal
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from inspect import signature
 from numbers import Real
 from operator import index
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from torch.optim import Optimizer
 
@@ -29,8 +29,8 @@ from tensorkeep.files.places import Path, StorageOptions, name_of, resolve
 from tensorkeep.frameworks.torch.accelerators import full_tensor
 from tensorkeep.runs.header import Header
 from tensorkeep.training import OWN_KEY
-from tensorkeep.training.background import Background, Termination
-from tensorkeep.training.checkpointer.directory import History, Resumption, RunDirectory
+from tensorkeep.training.background import Background, Snapshots, Termination
+from tensorkeep.training.checkpointer.directory import History, Resumption, RunDirectory, store_for
 from tensorkeep.training.checkpointer.restoring import Restoring
 from tensorkeep.training.checkpointer.retention import (
     Choice,
@@ -46,15 +46,11 @@ from tensorkeep.training.checkpointer.state import (
     plain_loader_faults,
 )
 from tensorkeep.training.checkpointer.store import (
-    CheckpointStore,
-    FileStore,
     NonFinite,
-    Verification,
 )
 from tensorkeep.training.ranks import Ranks
 from tensorkeep.training.reports import ListedCheckpoint, Restored, reported
 
-_T = TypeVar("_T")
 _MOST_ATTEMPTS = 100  # at restoring beside a trainer that prunes
 Metrics = Mapping[str, Any] | None
 _SAVE_OPTIONS = frozenset(signature(save).parameters) - {"obj", "f"}
@@ -90,8 +86,9 @@ class Checkpointer:
     ) -> None:
         self._retention = Retention(keep_last, keep_best, metric, mode)
         self._ranks = Ranks()
-        self._stores = Stores(self._ranks, allow)
-        self._directory = RunDirectory(resolve(directory, storage_options), self._stores.for_suffix)
+        self._allow = allow
+        self._snapshots = Snapshots()
+        self._directory = RunDirectory(resolve(directory, storage_options), self._ranks)
         self._housekeeping = Housekeeping(self._directory, self._retention)
         self._base = FrozenBase(self._ranks) if trainable_only else None
         self._in_background = background
@@ -111,17 +108,17 @@ class Checkpointer:
         It first waits for the write before, and raises its error if that failed.
         """
         _warn(self._finish_save())
-        step, numbers = checked_step(step), checked_metrics(metrics, self._retention.metric)
+        step, numbers = _checked_step(step), _checked_metrics(metrics, self._retention.metric)
         if OWN_KEY in objects:
             raise UsageError(f"the name {OWN_KEY!r} is taken", "Save that value under another")
         if "storage_options" in objects:
             cause = "storage_options would be saved as a value, with any credentials in it"
             raise UsageError(cause, "Pass it to Checkpointer(), and not to save()")
-        store = self._stores.for_writing()
+        store = store_for("" if self._ranks.count > 1 else ".pt", self._ranks)
         path = self._directory.path_for(step, store.suffix)
         stateful = tuple(name for name, obj in objects.items() if has_state(obj))
         prepare = self._housekeeping.prepare
-        header, usual_non_finite = self._stores.decide(
+        header, usual_non_finite = self._ranks.lead(
             partial(prepare, path, step, numbers, stateful, self._resumption)
         )
         with about(name_of(path)):
@@ -129,19 +126,19 @@ class Checkpointer:
                 live = LiveState.of(objects)
             if self._base:
                 self._base.leave_out(live)
-            write = store.snapshot(path, header, live)
+            write = store.snapshot(path, header, live, self._snapshots)
 
         def finish() -> None:
             with about(name_of(path)):
                 self._warnings.note_weights(write(), usual_non_finite)
             self._resumption = None
             tidy = partial(self._housekeeping.finish, path, header)
-            self._warnings.pending += self._stores.decide(tidy)
+            self._warnings.pending += self._ranks.lead(tidy)
 
         self._background.start(finish)
         self._saved_step = step
         later = [] if self._in_background else self._finish_save()
-        about_call = self._warnings.about_call(header, options_of_save(objects))
+        about_call = self._warnings.about_call(header, objects)
         _warn([*plain_loader_faults(objects), *about_call, *later])
 
     def wait(self) -> None:
@@ -168,7 +165,7 @@ class Checkpointer:
                 f"{listing(plain)} cannot be restored in place",
                 "Plain values come back in the `values` of the result",
             )
-        wanted = step if step in (None, "best") else checked_step(step)
+        wanted = step if step in (None, "best") else _checked_step(step)
         if (outcome := self._restore_with_retries(wanted, given, strict)) is None:
             if self._base:
                 with self._ranks.all_or_none():
@@ -250,17 +247,17 @@ class Checkpointer:
         """Another process may be training in the folder, and prune what was about to be read."""
         for _ in range(_MOST_ATTEMPTS):
             try:
-                choice = self._stores.decide(
-                    partial(choose, self._directory, self._retention, wanted)
-                )
+                choice = self._ranks.lead(partial(choose, self._directory, self._retention, wanted))
                 if choice is None:
                     return None
-                store = self._stores.for_suffix(choice.suffix)
+                store = store_for(choice.suffix, self._ranks)
                 with about(name_of(choice.path)):
-                    values, done = store.restore(choice.path, choice.header, objects, strict=strict)
+                    values, done = store.restore(
+                        choice.path, choice.header, objects, self._allow, strict=strict
+                    )
                 return choice, values, done
             except (FileNotFoundError, CorruptError, FormatError):
-                if not self._stores.decide(self._directory.has_changed):
+                if not self._ranks.lead(self._directory.has_changed):
                     raise
         raise UsageError(
             f"the checkpoints in {self._directory.name} are deleted faster than they can be read",
@@ -268,7 +265,7 @@ class Checkpointer:
         )
 
     def _release(self) -> None:
-        self._stores.close()
+        self._snapshots.release()
         termination, self._termination = self._termination, None
         if termination:
             termination.close()
@@ -293,7 +290,7 @@ def _warn(messages: Iterable[str]) -> None:
         warnings.warn(printable(message), TensorkeepWarning, stacklevel=3)
 
 
-def checked_metrics(metrics: Metrics, ranked_by: str | None) -> dict[str, Any]:
+def _checked_metrics(metrics: Metrics, ranked_by: str | None) -> dict[str, Any]:
     if not isinstance(metrics, Mapping | None):
         raise UsageError(f"metrics is a dict of names and numbers, not {metrics!r:.80}")
     plain: dict[str, Any] = _plain(metrics or {})
@@ -302,12 +299,8 @@ def checked_metrics(metrics: Metrics, ranked_by: str | None) -> dict[str, Any]:
     return plain
 
 
-def options_of_save(given: Mapping[str, Any]) -> list[str]:
-    """The names that seem to be meant for `tensorkeep.save`."""
-    return [name for name, value in given.items() if _is_option(name, value)]
-
-
 def _is_option(name: str, value: Any) -> bool:
+    """Whether it seems to be meant as an option of `tensorkeep.save`."""
     if name not in _SAVE_OPTIONS or has_state(value):
         return False
     # These are also ordinary words for parts of a run, so only the option's own values count.
@@ -316,7 +309,7 @@ def _is_option(name: str, value: Any) -> bool:
     return name != "progress" or isinstance(value, bool) or callable(value)
 
 
-def checked_step(step: Any) -> int:
+def _checked_step(step: Any) -> int:
     with suppress(TypeError):
         if index(step) >= 0:
             return index(step)
@@ -337,49 +330,23 @@ def _plain(metric: Any) -> Any:
     raise UsageError("metrics are numbers and text", f"Save {metric!r:.80} as a value of its own")
 
 
-class Stores:
-    def __init__(self, ranks: Ranks, allow: Any) -> None:
-        self._ranks = ranks
-        self._allow = allow
-        self._made: dict[str, CheckpointStore] = {FileStore.suffix: FileStore(ranks, allow)}
-
-    def for_suffix(self, suffix: str) -> CheckpointStore:
-        if suffix not in self._made:
-            from tensorkeep.training.checkpointer.sharded import ShardedStore
-
-            self._made[suffix] = ShardedStore(self._ranks, self._allow)
-        return self._made[suffix]
-
-    def for_writing(self) -> CheckpointStore:
-        return self.for_suffix("" if self._ranks.count > 1 else FileStore.suffix)
-
-    def decide(self, decision: Callable[[], _T]) -> _T:
-        """Rank 0's decision, on every rank. The others help with whatever it verifies for that."""
-        return self._ranks.lead(decision, self._verify_share)
-
-    def close(self) -> None:
-        for store in self._made.values():
-            store.close()
-
-    def _verify_share(self, task: Verification) -> None:
-        self.for_suffix(task.suffix).verify_share(task.path, task.share)
-
-
 class SaveWarnings:
+    """What a save has to warn of. What the background finds is `pending` until the next call."""
+
     def __init__(self, retention: Retention) -> None:
         self.pending: list[str] = []
         self._retention = retention
-        self._doubts_metric = retention.keep_best > 0  # until metrics show how it is spelled
+        self._checks_metric = retention.keep_best > 0  # once, in case its name is misspelled
         self._masks: frozenset[str] = frozenset()  # tensors that were infinite from the start
 
-    def about_call(self, header: Header, options: list[str]) -> Iterator[str]:
-        if options:
+    def about_call(self, header: Header, given: Mapping[str, Any]) -> Iterator[str]:
+        if options := [name for name, value in given.items() if _is_option(name, value)]:
             yield (
                 f"Checkpointer.save has none of the options of tensorkeep.save, so it stored "
                 f"{listing(options)} among the values. If that is intended, use another name"
             )
-        if header.metrics and self._doubts_metric:
-            self._doubts_metric = False
+        if header.metrics and self._checks_metric:
+            self._checks_metric = False
             if self._retention.metric not in header.metrics:
                 yield (
                     f"the metrics {listing(header.metrics)} lack {self._retention.metric!r}, so "

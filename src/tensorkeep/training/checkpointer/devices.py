@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.errors import TensorkeepWarning, listing
@@ -20,7 +21,7 @@ Devices = dict[str, list[str]]  # for each object's name, its accelerators in or
 _CURRENT = ""  # in place of a name: the current device of each kind that has started
 
 
-def devices_of(objects: Mapping[str, Any]) -> Devices:
+def _devices_of(objects: Mapping[str, Any]) -> Devices:
     devices = {name: found for name, obj in objects.items() if (found := _accelerators(obj))}
     kinds = ("cuda", "xpu", "mtia", "hpu", torch._C._get_privateuse1_backend_name())
     # Asking one that has not started would start it. MPS cannot say, and shows by its tensors.
@@ -29,10 +30,10 @@ def devices_of(objects: Mapping[str, Any]) -> Devices:
     return devices
 
 
-def in_use(devices: Devices) -> list[str]:
+def _in_use(devices: Devices) -> list[str]:
     """The objects' devices, or if they are on none, the current ones."""
     named = {name: found for name, found in devices.items() if name != _CURRENT}
-    return each_device(named or devices)
+    return _each_device(named or devices)
 
 
 def _has_started(kind: str) -> bool:
@@ -40,7 +41,7 @@ def _has_started(kind: str) -> bool:
     return bool(is_initialized and is_initialized())
 
 
-def is_present(location: str) -> bool:
+def _is_present(location: str) -> bool:
     kind, _, index = location.partition(":")
     module: Any = getattr(torch, kind, None)
     if not (hasattr(module, "device_count") and module.is_available()):
@@ -55,24 +56,24 @@ def parameters_of(owner: object) -> list[torch.Tensor]:
 
 
 class Relocation:
-    """A saved device stands for the one that its objects are on now, or else the current one.
+    """Maps each saved device to the one that its objects are on now, or else to the current one.
 
     Args:
-        saved: What `devices_of` gave when this rank saved.
+        saved: What `_devices_of` gave when this rank saved.
         has_peers: Whether other ranks run too, whose devices this one must keep off.
     """
 
     def __init__(
         self, saved: Devices, objects: Mapping[str, Any], *, has_peers: bool = False
     ) -> None:
-        live = devices_of(objects)
+        live = _devices_of(objects)
         self._has_peers = has_peers
-        self._live, self._saved = in_use(live), in_use(saved)
+        self._live, self._saved = _in_use(live), _in_use(saved)
         self.moves: dict[str, str] = {}
         for name in live:
-            for kind in {kind_of(device) for device in live[name]}:
+            for kind in {_kind_of(device) for device in live[name]}:
                 if name == _CURRENT and _of_kind(kind, self.moves):
-                    continue  # the objects have told, and this may be no more than the default
+                    continue  # objects are better evidence: the current device may be the default
                 before, now = (_of_kind(kind, each.get(name, ())) for each in (saved, live))
                 for old, new in zip(before, now, strict=False):
                     self.moves.setdefault(old, new)
@@ -92,10 +93,10 @@ class Relocation:
             return self.moves.get(location, location)
         # What is equal on all ranks is stored once, from the device of one of them.
         is_own = location in self._live or location in self._saved or not self._has_peers
-        if is_own and is_present(location):
+        if is_own and _is_present(location):
             return location
-        kind = kind_of(location)
-        return [*_of_kind(kind, self._live), kind][0] if is_present(kind) else "cpu"
+        kind = _kind_of(location)
+        return [*_of_kind(kind, self._live), kind][0] if _is_present(kind) else "cpu"
 
 
 def _accelerators(obj: object) -> list[str]:
@@ -104,26 +105,26 @@ def _accelerators(obj: object) -> list[str]:
     return [f"{d.type}:{d.index or 0}" for d in devices if d.type not in ("cpu", "meta")]
 
 
-def each_device(devices: Devices) -> list[str]:
+def _each_device(devices: Devices) -> list[str]:
     return list(dict.fromkeys(device for found in devices.values() for device in found))
 
 
-def kind_of(device: str) -> str:
+def _kind_of(device: str) -> str:
     return device.partition(":")[0]
 
 
 def _of_kind(kind: str, devices: Iterable[str]) -> list[str]:
-    return [device for device in devices if kind_of(device) == kind]
+    return [device for device in devices if _kind_of(device) == kind]
 
 
 def random_state(objects: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """`objects` show which accelerators the run uses, besides the current ones."""
     version, words, gaussian = random.getstate()
-    devices = devices_of(objects or {})
-    others = [device for device in each_device(devices) if kind_of(device) != "cuda"]
+    devices = _devices_of(objects or {})
+    others = [device for device in _each_device(devices) if _kind_of(device) != "cuda"]
     return {
         "python": (version, torch.from_numpy(np.array(words, np.int64)), gaussian),
-        "numpy": _without_arrays(np.random.get_state(legacy=False)),
+        "numpy": tree_map_only(np.ndarray, torch.from_numpy, np.random.get_state(legacy=False)),
         "torch": torch.get_rng_state(),
         # Asking would start CUDA in a process that has not used it.
         "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
@@ -140,7 +141,7 @@ def set_random_state(state: dict[str, Any], objects: Mapping[str, Any] | None = 
     """An accelerator's state follows its `objects` to the index that they are on now."""
     version, words, gaussian = state["python"]
     random.setstate((version, tuple(words.tolist()), gaussian))
-    np.random.set_state(_with_arrays(state["numpy"]))
+    np.random.set_state(tree_map_only(torch.Tensor, torch.Tensor.numpy, state["numpy"]))
     torch.set_rng_state(state["torch"])
     saved = {f"cuda:{index}": each for index, each in enumerate(state["cuda"])}
     saved |= state.get("accelerators", {})  # 0.1.0 has neither these nor the devices
@@ -157,40 +158,28 @@ def _set_on_devices(
     saved: dict[str, torch.Tensor], devices: Devices | None, objects: Mapping[str, Any]
 ) -> list[str]:
     """Returns the devices that the run used, and whose state has nowhere to go."""
-    kinds = {kind_of(device) for device in saved}
+    kinds = {_kind_of(device) for device in saved}
     usable = {kind for kind in kinds if _start(kind)}
     copies = [
-        (device, device) for device in saved if kind_of(device) in usable and is_present(device)
+        (device, device) for device in saved if _kind_of(device) in usable and _is_present(device)
     ]
     # The moves come last and in reverse, so that of two claims on a device the first object's wins.
     moves = reversed(Relocation(devices or {}, objects).moves.items())
     copies += [(new, old) for old, new in moves if old in saved]
     for device, source in copies:
         _module(device).set_rng_state(saved[source], torch.device(device))
-    used = [*saved] if devices is None else in_use(devices)
+    used = [*saved] if devices is None else _in_use(devices)
     return [device for device in used if device in saved and device not in dict(copies).values()]
 
 
 def _start(kind: str) -> bool:
-    """Until it has started, a state is only queued, and an earlier seed is replayed over it."""
+    """Start this kind of device. Before that, torch would replay an earlier seed over a state."""
     with suppress(RuntimeError):  # as in a forked child
-        if is_present(kind):
+        if _is_present(kind):
             _module(kind).get_rng_state(torch.device(kind))
             return True
     return False
 
 
 def _module(device: str) -> Any:
-    return getattr(torch, kind_of(device), None)
-
-
-def _without_arrays(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_arrays(inner) for key, inner in value.items()}
-    return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
-
-
-def _with_arrays(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_arrays(inner) for key, inner in value.items()}
-    return value.numpy() if isinstance(value, torch.Tensor) else value
+    return getattr(torch, _kind_of(device), None)

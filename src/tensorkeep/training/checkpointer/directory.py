@@ -8,14 +8,14 @@ from __future__ import annotations
 import json
 import os
 import secrets
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
 from tensorkeep.errors import TensorkeepError, UsageError, listing, printable
 from tensorkeep.files import places, system, urls
 from tensorkeep.files.places import Path
+from tensorkeep.files.versions import Version, local_version
 from tensorkeep.formats.opening import open_source, writable
 from tensorkeep.interop import paths
 from tensorkeep.runs.header import (
@@ -26,20 +26,30 @@ from tensorkeep.runs.header import (
     all_rollbacks,
     read_record,
 )
-from tensorkeep.training.checkpointer.store import CheckpointStore
+from tensorkeep.training.checkpointer.store import CheckpointStore, FileStore
+from tensorkeep.training.ranks import Ranks
 
 _MOST_LISTINGS = 100
 
 
+def store_for(suffix: str, ranks: Ranks) -> CheckpointStore:
+    """A `.pt` file, or without a suffix a sharded folder, whose code is slow to import."""
+    if suffix:
+        return FileStore(ranks)
+    from tensorkeep.training.checkpointer.sharded import ShardedStore
+
+    return ShardedStore(ranks)
+
+
 class SavedCheckpoint:
-    """Something with the name of a checkpoint."""
+    """A file or folder that has the name of a checkpoint, and may be damaged or not ours."""
 
     def __init__(self, path: str, step: int, store: CheckpointStore, *, is_local: bool) -> None:
         self.path, self.step, self.store = path, step, store
         self.header: Header | None = None  # None if it is unreadable, or not ours
         self.damage: str | None = None
         self._is_local = is_local
-        self._stamp: list[tuple[int, ...]] | None = None  # changes when its content does
+        self._version: Version | None = None  # None unless it is local
         self._is_verified = False
         self.refresh()
 
@@ -59,15 +69,15 @@ class SavedCheckpoint:
         """Read its header again, unless it is known not to have changed."""
         if self._is_local and os.path.islink(self.path) and not os.path.exists(self.path):
             cause = f"{self.path}: it links to {os.readlink(self.path)}, which is not there"
-            self.header, self.damage, self._stamp = None, printable(cause), None
+            self.header, self.damage, self._version = None, printable(cause), None
             return
-        stamp = _stamp(self.path) if self._is_local else None
-        if stamp and stamp == self._stamp:
+        version = _version_at(self.path) if self._is_local else None
+        if version and version == self._version:
             return
         before, (self.header, damage) = self.id, self._read_header()
-        # A remote object has no stamp, but is only ever replaced whole, and so with its header.
-        self._is_verified &= stamp is None and self.id == before
-        self._stamp, self.damage = stamp, damage
+        # A remote object is only ever replaced whole, so its id tells whether it has changed.
+        self._is_verified &= version is None and self.id == before
+        self._version, self.damage = version, damage
 
     def is_unchanged(self) -> bool:
         """Whether it is still there, and still the same checkpoint."""
@@ -83,7 +93,8 @@ class SavedCheckpoint:
         if not self.is_unchanged() or self.header is None or (self.damage and not afresh):
             return False
         if afresh or not self._is_verified:
-            is_settled = _is_settled(self._stamp or [])
+            # Until the file system's clock has ticked, another change might not show.
+            is_settled = not (self._version and self._version.seconds_to_settle)
             try:
                 self.store.verify(self.path)
                 self.damage, self._is_verified = None, is_settled
@@ -105,22 +116,18 @@ class SavedCheckpoint:
 
 
 class RunDirectory:
-    """Beside the checkpoints it has a small record of each rollback, which outlives them."""
+    """A run's folder: its checkpoints, and a small record of each rollback that outlives them."""
 
-    def __init__(
-        self,
-        directory: Path,
-        store_for: Callable[[str], CheckpointStore],
-    ) -> None:
+    def __init__(self, directory: Path, ranks: Ranks) -> None:
         path = places.path_of(directory)
         if path is None:
             raise UsageError(f"a Checkpointer takes a folder's path or URL, not {directory!r:.80}")
         self._is_remote = places.is_remote(path)
         if urls.is_web(path):  # where only the slash tells a folder from a file
             path = urls.join(path, "")
-        self.directory = path if self._is_remote else os.path.abspath(path)
+        self.directory = places.absolute(path)
         self.name = places.name_of(self.directory)
-        self._store_for = store_for  # by suffix
+        self._ranks = ranks
         self._known: dict[str, SavedCheckpoint] = {}
         self._records: dict[str, Rollbacks | None] = {}  # None for one that is damaged
 
@@ -183,7 +190,8 @@ class RunDirectory:
                 if afresh:
                     entry.refresh()
             elif found := STEP_NAME.fullmatch(name):
-                path, store = places.child(self.directory, name), self._store_for(found[2] or "")
+                path = places.child(self.directory, name)
+                store = store_for(found[2] or "", self._ranks)
                 known[name] = SavedCheckpoint(path, int(found[1]), store, is_local=is_local)
             elif RECORD_NAME.fullmatch(name):
                 records[name] = self._records.get(name) or read_record(
@@ -207,24 +215,16 @@ class RunDirectory:
             return [], True
 
 
-def _stamp(path: str) -> list[tuple[int, ...]]:
-    inside = sorted(os.listdir(path)) if os.path.isdir(path) else []
-    stats = [os.stat(path)]
-    for name in inside:
-        with suppress(FileNotFoundError):  # a temporary file, or a link to nowhere
-            stats.append(os.stat(os.path.join(path, name)))
-    return [(stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino, stat.st_size) for stat in stats]
-
-
-def _is_settled(stamp: list[tuple[int, ...]]) -> bool:
-    """Whether the file system's clock has ticked since, so that another change would show."""
-    modified = max((times[0] for times in stamp), default=0)
-    tick = 2.0 if modified % 10**9 == 0 else 0.02  # some keep only whole seconds
-    return time.time() - modified / 1e9 > tick
+def _version_at(path: str) -> Version:
+    """Unlike `local_version`, it follows the links in a folder, and raises if nothing is there."""
+    if not os.path.isdir(path):
+        return Version.of(os.stat(path))
+    names = sorted(os.listdir(path))
+    return Version(inside=tuple((name, local_version(os.path.join(path, name))) for name in names))
 
 
 class Resumption(NamedTuple):
-    """What a restore means for the history, once a save has followed it. It holds ids."""
+    """The ids that a restore resumed and abandoned. It takes effect with the next save."""
 
     resumed: str
     abandoned: frozenset[str] = frozenset()

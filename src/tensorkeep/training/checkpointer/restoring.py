@@ -50,11 +50,12 @@ from tensorkeep.training.optimizer_restore import OptimizerLoading
 from tensorkeep.training.ranks import Ranks
 from tensorkeep.training.reports import LoadReport, OptimizerReport
 
-_NO_REFUSALS = (TensorkeepError, OSError, MemoryError, torch.OutOfMemoryError, Warning)
+# These say nothing of whether a state fits, so they are raised as they are.
+_PASSED_ON = (TensorkeepError, OSError, MemoryError, torch.OutOfMemoryError, Warning)
 
 
 class Restoring:
-    """`saved` holds parts of the tree of `document`, by the names of the objects."""
+    """One restore. `saved` holds parts of the tree of `document`, by the names of the objects."""
 
     def __init__(
         self,
@@ -78,15 +79,13 @@ class Restoring:
         self.absent = [name for name in objects if name not in saved]
         self.left_out = [name for name in saved if name not in objects]
         self.reports: dict[str, LoadReport | OptimizerReport] = {}
-        self.base: dict[
-            str, BaseParameters
-        ] = {}  # the frozen parameters that were found as recorded
+        self.base: dict[str, BaseParameters] = {}  # frozen parameters that are as recorded
         self.warnings: list[str] = []
 
     def run(
         self, ranks: Ranks, frozen: Mapping[str, Digests], references: Mapping[str, References]
     ) -> None:
-        """The last two are from the checkpoint's notes."""
+        """`frozen` and `references` are from the checkpoint's notes, by the objects' names."""
         self._references = references
         with ExitStack() as undo:
             undo.callback(set_random_state, random_state(self._objects))
@@ -300,19 +299,20 @@ def _has_names_for_keys(state: Node) -> bool:
 
 @contextmanager
 def _refusals_of(name: str) -> Iterator[None]:
+    """Turn whatever an object raises as it is loaded into a `MismatchError` that names it."""
     try:
         yield
     except MismatchError as error:
         cause = f"{name!r} cannot be restored: {error.cause}"
         raise MismatchError(cause, error.advice, paths=error.paths) from None
-    except _NO_REFUSALS:
+    except _PASSED_ON:
         raise
     except Exception as error:
         raise MismatchError(f"{name!r} cannot be restored: it raised {error!r:.500}") from error
 
 
 def _check_scheduler(scheduler: Any, state: Mapping[str, Any]) -> None:
-    """torch's take any state at all. Between its versions a setting comes or goes, but not both."""
+    """torch's schedulers take any state. Its versions add or drop settings, but never both."""
     live, saved = (
         {key for key in keys if not key.startswith("_") and key != "verbose"}
         for keys in (scheduler.state_dict(), state)

@@ -54,6 +54,7 @@ from tensorkeep.sharded.dcp import (
     read_indexes,
 )
 from tensorkeep.training import OWN_KEY
+from tensorkeep.training.background import Snapshots
 from tensorkeep.training.checkpointer.devices import parameters_of, random_state
 from tensorkeep.training.checkpointer.sharded_entries import (
     Entries,
@@ -81,13 +82,15 @@ Share = list[tuple[Extent, str]]  # each with the name of its entry
 class ShardedStore(CheckpointStore):
     suffix = ""
 
-    def snapshot(self, path: str, header: Header, live: LiveState) -> Callable[[], NonFinite]:
+    def snapshot(
+        self, path: str, header: Header, live: LiveState, snapshots: Snapshots
+    ) -> Callable[[], NonFinite]:
         # Our notes are a value like any other, so that equal ones are stored once.
         states = {**live.states, OWN_KEY: live.notes}
         placed = placements(states, live.objects, self._ranks)
         with self._ranks.all_or_none():
             entries, weights = self._entries(header, states, placed, live)
-            planner = SnapshotPlanner(entries, self._snapshots)
+            planner = SnapshotPlanner(entries, snapshots)
         return partial(self._write, path, planner, weights)
 
     def header(self, path: str) -> Header | None:
@@ -97,11 +100,38 @@ class ShardedStore(CheckpointStore):
         with about(places.name_of(path)):
             return Header.of(values)
 
-    def shares(self, path: str, count: int) -> list[Any]:
-        return _shares(path, count)
+    def shares(self, path: str, count: int) -> list[Share]:
+        """Check the index, and divide all that it lists, so that no other rank needs to read it.
 
-    def verify_share(self, path: str, share: Any) -> None:
-        _verify(path, share)
+        Shares follow the files, so a rank gets about its own file where all wrote equally much. What
+        one rank wrote for all, as under DDP, is spread over all.
+        """
+        with _folder(path) as folder:
+            index = _index(folder)
+            check_apart(index.extents())
+            listed: Share = []
+            for name, entry in index.entries.items():
+                if not isinstance(entry, Sharded):
+                    listed.append((entry, name))
+                elif fault := coverage_fault(entry.shape, entry.shards):
+                    raise CorruptError(fault, paths=[name])
+                else:
+                    listed += [(extent, name) for extent in entry.shards.values()]
+        # By length first, so that the file of rank 2 comes before that of rank 10.
+        listed.sort(key=lambda item: (len(item[0].file), item[0].file, item[0].offset))
+        return equal_shares({item: item[0].length for item in listed}, count)
+
+    @staticmethod
+    def verify_share(path: str, share: Share) -> None:
+        extents = [extent for extent, _ in share]
+        with _folder(path) as folder, closing(DataFiles(folder, extents, 0)) as files:
+            for extent, name in share:
+                with naming_damage(name, extent):
+                    if extent.crc is not None:
+                        files.bytes_of(extent)
+                    else:
+                        for storage in Table.of(files.tree_of(extent)).by_storage():
+                            storage.verify()
 
     def delete(self, path: str) -> None:
         # The index first, so that no part passes for the whole.
@@ -138,8 +168,7 @@ class ShardedStore(CheckpointStore):
             if name in sharded or isinstance(owner, torch.nn.Module | torch.optim.Optimizer)
         }
         saved = {name: filled(outlines[name], tree) for name in templates}
-        reader = Reader(path)
-        entries = tree | read_shards(reader, tree, templates, saved)
+        entries = tree | _read_shards(path, tree, templates, saved)
         states = {name: filled(outline, entries) for name, outline in outlines.items()}
         notes = states.pop(OWN_KEY, None)
         return StoredState(states, notes, tree.get(_name(rank, "random")))
@@ -259,40 +288,6 @@ def _read_values(path: str, names: Iterable[str]) -> dict[str, Any]:
         return values
 
 
-def _shares(path: str, count: int) -> list[Share]:
-    """Check the index, and divide all that it lists, so that no other rank needs to read it.
-
-    Shares follow the files, so a rank gets about its own file where all wrote equally much. What
-    one rank wrote for all, as under DDP, is spread over all.
-    """
-    with _folder(path) as folder:
-        index = _index(folder)
-        check_apart(index.extents())
-        listed: Share = []
-        for name, entry in index.entries.items():
-            if not isinstance(entry, Sharded):
-                listed.append((entry, name))
-            elif fault := coverage_fault(entry.shape, entry.shards):
-                raise CorruptError(fault, paths=[name])
-            else:
-                listed += [(extent, name) for extent in entry.shards.values()]
-    # By length first, so that the file of rank 2 comes before that of rank 10.
-    listed.sort(key=lambda item: (len(item[0].file), item[0].file, item[0].offset))
-    return equal_shares({item: item[0].length for item in listed}, count)
-
-
-def _verify(path: str, share: Share) -> None:
-    extents = [extent for extent, _ in share]
-    with _folder(path) as folder, closing(DataFiles(folder, extents, 0)) as files:
-        for extent, name in share:
-            with naming_damage(name, extent):
-                if extent.crc is not None:
-                    files.bytes_of(extent)
-                else:
-                    for storage in Table.of(files.tree_of(extent)).by_storage():
-                        storage.verify()
-
-
 @contextmanager
 def _folder(path: str) -> Iterator[Folder]:
     folder = existing_folder(path)
@@ -304,8 +299,8 @@ def _index(folder: Folder) -> Index:
     return read_indexes(folder, index_names(folder.names()))[0]
 
 
-def read_shards(
-    reader: Reader, entries: dict[str, Node], objects: Mapping[str, Any], saved: dict[str, Node]
+def _read_shards(
+    path: str, entries: dict[str, Node], objects: Mapping[str, Any], saved: dict[str, Node]
 ) -> dict[str, torch.Tensor]:
     """This rank's part of each tensor that needs a new DTensor, by its name in `entries`."""
     names = {id(node): name for name, node in entries.items()}
@@ -318,7 +313,7 @@ def read_shards(
         if id(node) in names and not (id(like) in in_place[name] and _can_stream(node, like))
     }
     if shards:
-        planner = LoadPlanner(flatten_state_dict=False)
+        reader, planner = Reader(path), LoadPlanner(flatten_state_dict=False)
         planner.set_up_planner(shards, reader.read_metadata())
         reader.read_data(planner.create_local_plan(), planner)
     return shards

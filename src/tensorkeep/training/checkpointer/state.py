@@ -100,7 +100,7 @@ def _state_of(obj: Any, objects: Mapping[str, Any]) -> Any:
     if isinstance(obj, Optimizer):
         return optimizer_state(obj, models_of(obj, objects))
     if is_stateful_loader(obj):
-        return loader_state(obj)
+        return _loader_state(obj)
     return obj.get_state() if isinstance(obj, torch.Generator) else obj.state_dict()
 
 
@@ -150,9 +150,9 @@ def _is_key(key: Any) -> bool:
 
 
 def numpy_scalars(state: Any) -> NumpyScalars:
-    """The file has Python's numbers in their place, which stock loads with `weights_only=True`.
+    """Where `state` has numpy's scalars. The file gets Python's numbers, for `weights_only=True`.
 
-    But a learning rate in float32 is rounded at every step, so a restore needs their types.
+    A learning rate in float32 is rounded at every step, so a restore needs their types.
     """
     return [
         (keys, value.dtype.str)
@@ -176,7 +176,7 @@ def _items_near_scalars(value: Any) -> Items | None:
 def with_numpy_scalars(
     states: dict[str, Node], noted: Mapping[str, NumpyScalars]
 ) -> dict[str, Node]:
-    """Put them back into the saved trees, in place."""
+    """Give the numbers that `numpy_scalars` noted their numpy types again, in place."""
     for name, found in noted.items():
         for keys, dtype in found:
             # The file may have been edited since, as by `shrink --drop`.
@@ -257,7 +257,7 @@ def plain_loader_faults(objects: Mapping[str, object]) -> Iterator[str]:
             )
 
 
-def loader_state(loader: Any) -> dict[str, Any]:
+def _loader_state(loader: Any) -> dict[str, Any]:
     state: dict[str, Any] = loader.state_dict()
     if loader.generator is None:
         return state
@@ -369,16 +369,15 @@ def compare_base(
 
 
 def _parameters(model: Module) -> dict[str, torch.Tensor]:
-    """With the parts of frozen ones, such as "weight.absmax" of a bitsandbytes layer."""
+    """Its parameters, and the parts of frozen ones, such as bitsandbytes' "weight.absmax"."""
     state = call_leniently(model.state_dict, keep_vars=True)
     found: dict[str, torch.Tensor] = {}
     for key, each in state.items() if isinstance(state, dict) else ():
         if type(key) is not str or not isinstance(each, torch.Tensor) or is_lazy(each):
             continue
-        owners = (found.get(key[:at]) for at, char in enumerate(key) if char == ".")
-        if isinstance(each, Parameter) or any(
-            o is not None and not o.requires_grad for o in owners
-        ):
+        above = (key[:at] for at, char in enumerate(key) if char == ".")
+        is_part = any(path in found and not found[path].requires_grad for path in above)
+        if isinstance(each, Parameter) or is_part:
             found[key] = each
     return found
 

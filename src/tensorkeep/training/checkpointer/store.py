@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from tensorkeep.core.tensors.storage import Storage
@@ -37,29 +38,22 @@ class StoredState(NamedTuple):
     random: Node
 
 
-class Verification(NamedTuple):
-    """One rank's share of verifying a checkpoint."""
-
-    suffix: str
-    path: str
-    share: Any
-
-
 class CheckpointStore(ABC):
-    """`snapshot` and `restore` are called on every rank, from the training thread.
+    """A way to store checkpoints.
 
-    The rest are called from any thread, and all but `verify_share` by one rank alone.
+    `snapshot` and `restore` are called on every rank, from the training thread. The rest are
+    called from any thread, and all but `verify_share` by one rank alone.
     """
 
     suffix: str  # of its checkpoints' names
 
-    def __init__(self, ranks: Ranks, allow: Any) -> None:
+    def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
-        self._allow = allow
-        self._snapshots = Snapshots()
 
     @abstractmethod
-    def snapshot(self, path: str, header: Header, live: LiveState) -> Callable[[], NonFinite]:
+    def snapshot(
+        self, path: str, header: Header, live: LiveState, snapshots: Snapshots
+    ) -> Callable[[], NonFinite]:
         """Copy the state and the random state, and return what writes them.
 
         That is called once, on every rank, in the background. When it returns on rank 0, all of
@@ -67,7 +61,7 @@ class CheckpointStore(ABC):
         """
 
     def restore(
-        self, path: str, header: Header, objects: Mapping[str, Any], *, strict: bool
+        self, path: str, header: Header, objects: Mapping[str, Any], allow: Any, *, strict: bool
     ) -> tuple[dict[str, Any], Restoring]:
         """Put the objects and the random state back on all ranks, or change nothing on any.
 
@@ -90,9 +84,9 @@ class CheckpointStore(ABC):
                 random = read(stored.random, document)
                 devices = (random or {}).get("devices", {})
                 relocation = Relocation(devices, objects, has_peers=self._ranks.count > 1)
-                values = read(plain, document, self._allow, device=relocation.map_location(plain))
+                values = read(plain, document, allow, device=relocation.map_location(plain))
             saved = {name: state for name, state in states.items() if name in taken}
-            restoring = Restoring(objects, saved, document, self._allow, relocation, strict=strict)
+            restoring = Restoring(objects, saved, document, allow, relocation, strict=strict)
             restoring.run(self._ranks, notes.get("frozen", {}), notes.get("references", {}))
         # Last, since restoring an object may draw random numbers. A rank that did not exist keeps
         # its generators, so that no two share their numbers.
@@ -111,23 +105,19 @@ class CheckpointStore(ABC):
     def verify(self, path: str) -> None:
         """Have the ranks read all of it, a share each. Rank 0 calls this within `Ranks.lead`."""
         shares = self.shares(path, self._ranks.count)
-        tasks = [Verification(self.suffix, path, share) for share in shares]
-        self._ranks.share(tasks, lambda task: self.verify_share(path, task.share))
+        self._ranks.share([partial(type(self).verify_share, path, share) for share in shares])
 
     @abstractmethod
     def shares(self, path: str, count: int) -> list[Any]:
         """Divide the checkpoint into `count` parts of about equal size."""
 
+    @staticmethod
     @abstractmethod
-    def verify_share(self, path: str, share: Any) -> None:
+    def verify_share(path: str, share: Any) -> None:
         """Read one of the `shares`, and raise a `TensorkeepError` if it is damaged."""
 
     @abstractmethod
     def delete(self, path: str) -> None: ...
-
-    def close(self) -> None:
-        """Free the snapshot's buffers. The store may still be used afterwards."""
-        self._snapshots.release()
 
     @abstractmethod
     def _open(self, path: str) -> Document: ...
@@ -150,7 +140,7 @@ def equal_shares(sizes: Mapping[Any, int], count: int) -> list[list[Any]]:
 
 @dataclass(frozen=True)
 class NonFinite:
-    """The paths of such tensors."""
+    """The paths of the tensors that hold a NaN, and of the others that hold an infinity."""
 
     nan: frozenset[str] = frozenset()
     infinite: frozenset[str] = frozenset()
@@ -190,10 +180,12 @@ def _non_finite_counts(tensor: Tensor) -> tuple[int, int]:
 class FileStore(CheckpointStore):
     suffix = ".pt"
 
-    def snapshot(self, path: str, header: Header, live: LiveState) -> Callable[[], NonFinite]:
+    def snapshot(
+        self, path: str, header: Header, live: LiveState, snapshots: Snapshots
+    ) -> Callable[[], NonFinite]:
         entries = {**header.entries(), **live.states}
         entries[OWN_KEY] |= {"notes": live.notes, "random": random_state(live.given)}
-        copied, weights = self._snapshots.begin(plain_tree(entries)), live.weights
+        copied, weights = snapshots.begin(plain_tree(entries)), live.weights
 
         def write() -> NonFinite:
             tree = expect_dict(copied())
@@ -219,9 +211,10 @@ class FileStore(CheckpointStore):
     def shares(self, path: str, count: int) -> list[Any]:
         return [(number, count) for number in range(count)]
 
-    def verify_share(self, path: str, share: Any) -> None:
+    @staticmethod
+    def verify_share(path: str, share: tuple[int, int]) -> None:
         number, count = share
-        with self._open(path) as document:
+        with open_document(path) as document:
             storages: list[Storage] = [*document.table.by_storage(), *document.extras.values()]
             for storage in equal_shares({each: each.nbytes for each in storages}, count)[number]:
                 storage.verify()
@@ -230,7 +223,7 @@ class FileStore(CheckpointStore):
         remove(path)
 
     def _open(self, path: str) -> Document:
-        return open_document(path, ReadOptions())
+        return open_document(path)
 
     def _stored(
         self, path: str, document: Document, objects: Mapping[str, Any], strict: bool
