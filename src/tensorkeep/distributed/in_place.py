@@ -26,7 +26,7 @@ from tensorkeep.frameworks.capture import capture_tensor
 from tensorkeep.frameworks.torch import to_torch
 from tensorkeep.frameworks.torch.accelerators import copy_in, queues_copies
 from tensorkeep.frameworks.torch.transfers import Upload, upload
-from tensorkeep.sharded.assembly import AssembledStorage, Chunk, overlap
+from tensorkeep.sharded.assembly import AssembledStorage, Chunk, overlap, whole_chunk
 from tensorkeep.values.stream import permuted
 
 Saved = AnyTensor | torch.Tensor  # still in its file, or in memory
@@ -62,11 +62,6 @@ def dtype_of(saved: Saved) -> torch.dtype:
     return saved.dtype if isinstance(saved, torch.Tensor) else to_torch(saved.dtype)
 
 
-def memory_order(strides: Sequence[int]) -> list[int]:
-    """The axes, outermost first."""
-    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
-
-
 @torch.no_grad()
 def copy_all(pairs: Iterable[tuple[torch.Tensor, Saved]]) -> None:
     """`target.copy_(saved)` for each pair, checked against the file's checksums.
@@ -84,7 +79,7 @@ def copy_all(pairs: Iterable[tuple[torch.Tensor, Saved]]) -> None:
 
 
 def _name_damage(target: torch.Tensor, saved: Saved) -> None:
-    """A shard does not know its tensor. If one of these is damaged, raise in the tensor's name."""
+    """If one of the shards that `target` needs is damaged, raise an error that names the tensor."""
     if isinstance(saved, Tensor):
         try:
             for _, shard in local_parts(target, saved) or ():
@@ -102,7 +97,7 @@ def _copy_all(pairs: Iterable[tuple[torch.Tensor, Saved]]) -> None:
             target.copy_(_sharded_like(target, read_tensor(saved)))
             continue
         # In the file's order, which reads each byte once; torch transposes if it has to.
-        order = memory_order(saved.strides)
+        order = sorted(range(len(saved.shape)), key=lambda axis: -saved.strides[axis])
         storage, view = _elements(saved, order), target.detach().permute(order)
         if storage is not saved.storage:
             if isinstance(checked := saved.storage.for_partial_reads(), ChunkCheckedStorage):
@@ -234,7 +229,7 @@ def _saved_shards(saved: Tensor, region: Chunk) -> list[tuple[Chunk, Tensor]]:
         is_as_stored = saved.dtype is storage.dtype and not (saved.conj or saved.neg)
         if is_as_stored and saved.strides == row_major_strides(saved.shape):
             return storage.shards_within(region)
-    return [(Chunk((0,) * len(saved.shape), saved.shape), saved)]
+    return [(whole_chunk(saved.shape), saved)]
 
 
 def _is_in_blocks(target: Any) -> bool:

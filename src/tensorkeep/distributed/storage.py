@@ -95,6 +95,8 @@ _Later = list[tuple[torch.Tensor, Tensor]]  # targets, and the shards to copy in
 
 
 class FolderStorage:
+    """What the reader and the writer have in common: the folder that they are pointed at."""
+
     def __init__(self, path: Path, storage_options: StorageOptions) -> None:
         self._path = _folder_path(resolve(path, storage_options))
         self._options = storage_options
@@ -118,11 +120,16 @@ def existing_folder(path: str) -> Folder:
     return folder
 
 
+def _finished(result: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(result)
+    return future
+
+
 def _folder_path(path: Path) -> str:
     if not (text := places.path_of(path)):
         raise UsageError(f"a sharded checkpoint needs the path or URL of a folder, not {path!r}")
-    # A save in the background must not follow a later change of the working directory.
-    return text if places.is_remote(text) else os.path.abspath(text)
+    return places.absolute(text)
 
 
 class Writer(FolderStorage, StorageWriter):
@@ -138,7 +145,7 @@ class Writer(FolderStorage, StorageWriter):
 
     def __init__(self, path: Path, *, storage_options: StorageOptions = None) -> None:
         super().__init__(path, storage_options)
-        self._replaced: list[str] = []  # the old shards, than which the new are no more readable
+        self._replaced: list[str] = []  # the old shards, whose permissions limit the new ones'
         self._save_id = str(uuid.uuid4())
 
     def storage_meta(self) -> StorageMeta:
@@ -164,7 +171,7 @@ class Writer(FolderStorage, StorageWriter):
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         results = []
         if plan.items:
-            name = new_file_name(plan.storage_data)
+            name = f"__{plan.storage_data}_{secrets.token_hex(8)}.distcp"
             path = places.child(self._path, name)
             opened = places.open_sink(path, durable=True, replaces=self._replaced)
             with about(self.checkpoint_id), opened as sink:
@@ -172,9 +179,7 @@ class Writer(FolderStorage, StorageWriter):
                 for batch in _batches(plan.items, planner):
                     results += file.add_all(batch)
                 file.flush()
-        done: Future[list[WriteResult]] = Future()
-        done.set_result(results)
-        return done
+        return _finished(results)
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         stored = {result.index: result.storage_data for rank in results for result in rank}
@@ -182,7 +187,7 @@ class Writer(FolderStorage, StorageWriter):
         metadata.version = _VERSION
         self._save_id = str(uuid.uuid4())
         files = {place.relative_path for place in stored.values()}
-        commit(self._path, sealed(pickle.dumps(metadata, 4)), files)
+        _commit(self._path, sealed(pickle.dumps(metadata, 4)), files)
 
 
 class _RankFile(Sink):
@@ -262,16 +267,12 @@ def _pickled(tree: Node) -> Pickled:
     return write_pickle(tree)
 
 
-def new_file_name(rank: int) -> str:
-    return f"__{rank}_{secrets.token_hex(8)}.distcp"
-
-
 def _names_in(folder: str) -> set[str]:
     listed = places.open_folder(folder)
     return set(listed.names() if listed else ())
 
 
-def commit(folder: str, metadata: bytes, files: Collection[str]) -> None:
+def _commit(folder: str, metadata: bytes, files: Collection[str]) -> None:
     is_local = not places.is_remote(folder)
     target = places.child(folder, METADATA)
     with locked(target) if is_local else nullcontext():  # so that no two remove each other's files
@@ -337,7 +338,7 @@ class LoadPlanner(DefaultLoadPlanner):
         holder: Any = self.original_state_dict
         for step in steps:
             holder = holder[step]
-        holder[last] = load_value(name, value.getvalue(), **self._trust)
+        holder[last] = _load_value(name, value.getvalue(), **self._trust)
 
 
 def _optimizer_state_left_out(saved: Iterable[str], target: Mapping[str, Any]) -> list[str]:
@@ -358,7 +359,7 @@ def _ancestors(path: str) -> list[str]:
     return [path[:at] for at, character in enumerate(path) if character == "."]
 
 
-def load_value(name: str, data: bytes, **trust: Any) -> Any:
+def _load_value(name: str, data: bytes, **trust: Any) -> Any:
     source: Any = MemorySource(data, f"the value {name!r}")
     return load(source, **trust)
 
@@ -380,7 +381,7 @@ class Reader(FolderStorage, StorageReader):
 
     def read_metadata(self) -> stock.Metadata:
         with about(self.checkpoint_id):
-            folder = self._folder()
+            folder = existing_folder(self._path)
             self._index_names = index_names(folder.names())
             self._index, size = read_indexes(folder, self._index_names)
             return _as_stock(self._index, self.checkpoint_id, Budget(size))
@@ -392,7 +393,7 @@ class Reader(FolderStorage, StorageReader):
         own_first = index_names(self._index_names, kwargs.get("rank", 0))
         if own_first != self._index_names:
             with about(self.checkpoint_id):
-                self._index, _ = read_indexes(self._folder(), own_first)
+                self._index, _ = read_indexes(existing_folder(self._path), own_first)
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         return plan
@@ -404,7 +405,7 @@ class Reader(FolderStorage, StorageReader):
         with about(self.checkpoint_id):
             self._check_coverage(plan, planner)
             wanted = self._wanted(plan)
-            with closing(DataFiles(self._folder(), wanted, 0)) as contents:
+            with closing(DataFiles(existing_folder(self._path), wanted, 0)) as contents:
                 for extent, (_, items) in wanted.items():  # before any tensor is overwritten
                     with naming_damage(items[0].storage_index.fqn, extent):
                         if fault := contents.fault(extent):
@@ -421,12 +422,7 @@ class Reader(FolderStorage, StorageReader):
                         else:
                             _deliver_value(contents.bytes_of(extent), items, planner)
                 _copy_shards(copies)
-        done: Future[None] = Future()
-        done.set_result(None)
-        return done
-
-    def _folder(self) -> Folder:
-        return existing_folder(self._path)
+        return _finished(None)
 
     def _check_coverage(self, plan: LoadPlan, planner: AnyPlanner) -> None:
         """Refuse a tensor with a missing shard, which a load would leave unchanged."""
@@ -502,7 +498,7 @@ def _deliver_value(data: bytes, items: list[ReadItem], planner: AnyPlanner) -> N
     if unpickles or may_unpickle:
         # Such a planner gets only what we have pickled ourselves, from harmless values.
         try:
-            data = dumps(load_value(items[0].storage_index.fqn, data, weights_only=True))
+            data = dumps(_load_value(items[0].storage_index.fqn, data, weights_only=True))
         except UnsafeError as error:
             how = "dcp.load takes both through planner=tensorkeep.distributed.LoadPlanner(...)"
             raise UnsafeError(error.cause, f"{error.advice}. {how}", file=error.file) from None

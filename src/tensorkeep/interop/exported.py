@@ -8,9 +8,8 @@ The tree of a package is its one pickle, or else a dict of them by their paths.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from tensorkeep.core.tensors.dtypes import DTYPES, DType
@@ -45,6 +44,11 @@ _BOOKKEEPING = (
     *(".data/extern_modules", ".data/python_version", ".format_version", ".storage_alignment"),
 )
 _FIRST_LAYOUT = "serialized_exported_program.json"  # until torch 2.7
+_MARKS = {
+    "archive_format": catalog.PT2,
+    _FIRST_LAYOUT: catalog.PT2,
+    ".data/extern_modules": catalog.PACKAGE,
+}
 _PROGRAM = re.compile(r"models/([^/]+)\.json")
 _WEIGHTS = re.compile(r"data/weights/([^/]+)(?:_weights_config\.json|\.pt)")
 # torch.export numbers them in its own way.
@@ -63,48 +67,32 @@ _SCRIPTED = Global("torch.jit._script", "unpackage_script_module")
 
 
 def read_listing(listed: ZipListing, options: ReadOptions) -> Document | None:
-    for mark in ("archive_format", _FIRST_LAYOUT):
-        if (root := _root_with(listed, mark)) is not None:
-            read_tree = partial(_read_programs, list(_records_below(listed, root)), options)
-            return _read_archive(listed, root, catalog.PT2, options, read_tree)
-    if (root := _root_with(listed, ".data/extern_modules")) is not None:
-        read_tree = partial(_read_pickles, listed, root)
-        return _read_archive(listed, root, catalog.PACKAGE, options, read_tree)
+    for mark, format in _MARKS.items():
+        wanted = mark.encode()
+        for record in listed.records:  # at the top of the zip, or in a folder there
+            if wanted in (record.path, record.path.partition(b"/")[2]):
+                return _read_archive(listed, record.path.removesuffix(wanted), format, options)
     return None
-
-
-def _root_with(listed: ZipListing, name: str) -> bytes | None:
-    """The folder at the top of the zip that has a record of this name, or b"" for the top."""
-    wanted = name.encode()
-    for record in listed.records:
-        if wanted in (record.path, record.path.partition(b"/")[2]):
-            return record.path.removesuffix(wanted)
-    return None
-
-
-def _records_below(listed: ZipListing, root: bytes) -> dict[str, Record]:
-    inside = (record for record in listed.records if record.path.startswith(root))
-    return {record.path[len(root) :].decode("utf-8", "replace"): record for record in inside}
 
 
 def _read_archive(
-    listed: ZipListing,
-    root: bytes,
-    format: Format,
-    options: ReadOptions,
-    read_tree: Callable[[TorchZip, Document], Node],
+    listed: ZipListing, root: bytes, format: Format, options: ReadOptions
 ) -> Document:
-    source = listed.source
-    archive = TorchZip(listed, root)
+    source, archive = listed.source, TorchZip(listed, root)
+    inside = (record for record in listed.records if record.path.startswith(root))
+    records = {record.path[len(root) :].decode("utf-8", "replace"): record for record in inside}
     document = Document(format, None, [source, archive.records], options.reading(source), True)
     try:
         # No checksum covers names, and a damaged one could hide a whole model.
-        for name, record in _records_below(listed, root).items():
-            is_tensor = name.endswith(".storage") or name[-1:].isdigit()
-            if not (is_tensor or options.salvage or has_header(source, record)):
+        for name, record in records.items():
+            holds_values = name.endswith(".storage") or name[-1:].isdigit()
+            if not (holds_values or options.salvage or has_header(source, record)):
                 raise CorruptError("a name in the zip's directory is damaged", "Fetch it again")
         archive.big_endian = "byteorder" in archive and archive.read("byteorder") == b"big"
-        document.tree = read_tree(archive, document)
+        if format is catalog.PT2:
+            document.tree = _read_programs(records, _Payloads(archive, document, options))
+        else:
+            document.tree = _read_pickles(records, archive, document.reading)
     except BaseException as error:
         for opened in document.sources[1:]:
             opened.close()
@@ -121,10 +109,7 @@ def _read_archive(
     return document
 
 
-def _read_programs(
-    names: list[str], options: ReadOptions, archive: TorchZip, document: Document
-) -> Node:
-    payloads = _Payloads(archive, document, options)
+def _read_programs(names: Collection[str], payloads: _Payloads) -> Node:
     if _FIRST_LAYOUT in names:
         suffix = ".json" if "serialized_state_dict.json" in names else ".pt"
         parts = (f"serialized_{part}{suffix}" for part in ("state_dict", "constants"))
@@ -221,11 +206,10 @@ class _Payloads:
         return self._storages[record]
 
 
-def _read_pickles(listed: ZipListing, root: bytes, archive: TorchZip, document: Document) -> Node:
-    pickles, resources = _Pickles(archive, document.reading), _records_below(listed, root).items()
-    trees = {
-        name: pickles.read(name) for name, each in resources if _is_pickle(name, each, archive)
-    }
+def _read_pickles(records: dict[str, Record], archive: TorchZip, reading: Reading) -> Node:
+    pickles = _Pickles(archive, reading)
+    names = (name for name, record in records.items() if _is_pickle(name, record, archive))
+    trees = {name: pickles.read(name) for name in names}
     if not trees:
         raise FormatError(
             "it is a torch.package archive without any pickled object, not a checkpoint",

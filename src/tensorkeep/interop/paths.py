@@ -51,7 +51,7 @@ def open_folder(place: Place | Source) -> Folder | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     with about(found.name):
-        return found if isinstance(found, Folder) else open_archive(found)
+        return found if isinstance(found, Folder) else _open_archive(found)
 
 
 def leads_into_archive(place: Place) -> bool:
@@ -85,7 +85,7 @@ def _inside(path: str) -> Folder | Source | None:
         with suppress(FileNotFoundError, IsADirectoryError):  # a folder may have such a name
             source = places.open_source(file)
         with about(places.name_of(file)):
-            if source and (archive := open_archive(source)):
+            if source and (archive := _open_archive(source)):
                 return _follow(archive, steps)
     return None
 
@@ -96,7 +96,7 @@ def _follow(archive: ArchiveFolder, steps: list[str]) -> Folder | Source:
             found, steps = archive.follow(steps)
         if isinstance(found, Folder) or not steps:
             return found
-        if (inner := open_archive(found)) is None:
+        if (inner := _open_archive(found)) is None:
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), found.name)
         archive = inner
 
@@ -128,13 +128,13 @@ def _splits_of_url(url: str) -> list[tuple[str, list[str]]]:
     return found[::-1]
 
 
-def open_archive(source: Source) -> ArchiveFolder | None:
+def _open_archive(source: Source) -> ArchiveFolder | None:
     """The folder that a file is, compressed or not. `source` is closed with it, or at once."""
     try:
         checksummed, damage, head = False, None, head_of(source)
-        if (codec := codec_of(head)) and format_of(
-            head := peek_content(source, codec, HEAD), source, ARCHIVES
-        ):
+        if codec := codec_of(head):
+            head = peek_content(source, codec, HEAD)
+        if codec and format_of(head, source, ARCHIVES):
             inner, checksummed, damage = decompress(source, codec)
             source.close()
             source = inner

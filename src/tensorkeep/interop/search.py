@@ -66,6 +66,8 @@ def find_checkpoints(top: Folder, options: ReadOptions | None = None) -> Generat
 
 
 class Search:
+    """One search of a folder. `depth` counts the archives that the folder is in."""
+
     def __init__(
         self, options: ReadOptions, depth: int = 0, cost: _ArchiveCost | None = None
     ) -> None:
@@ -159,7 +161,8 @@ class Search:
             yield found
             return
         self._first_path[entry.identity] = path
-        if isinstance(content := self._read(found, entry, folder), ArchiveFolder):
+        if isinstance(content := self._read(found, entry, folder), Folder):
+            assert isinstance(content, ArchiveFolder)
             with content:
                 yield from self._archive(found, content)
             return
@@ -168,7 +171,7 @@ class Search:
             self._take(found, self._known(at, folder.opened))
         yield from _each_closed([found])
 
-    def _read(self, found: Found, entry: Entry, folder: Folder) -> Document | ArchiveFolder | None:
+    def _read(self, found: Found, entry: Entry, folder: Folder) -> Document | Folder | None:
         """None if it is unreadable or no checkpoint, and then `found` says why."""
         is_expected = wrong_files.is_named_as_checkpoint(found.path)
         if entry.kind == "other" and not (entry.is_link and is_expected):
@@ -186,7 +189,8 @@ class Search:
                 if not is_expected and _is_compressed_data(source, is_marked):
                     found.reason = _DATA_SET
                     return None
-                content = self._open(source)
+                read = self._cost.read if self._cost else read_content
+                content = read(source, self._options)
                 unless_read.pop_all()
                 return content
         except OSError as error:
@@ -201,12 +205,6 @@ class Search:
             else:
                 found.reason = error.cause
         return None
-
-    def _open(self, source: Source) -> Document | ArchiveFolder:
-        def read() -> Document | ArchiveFolder:
-            return cast("Document | ArchiveFolder", read_content(source, self._options))
-
-        return self._cost.charge(source, read) if self._cost else read()
 
     def _archive(self, file: Found, folder: ArchiveFolder) -> Iterator[Found]:
         """Its checkpoints. One that has none is a file like any other."""
@@ -342,9 +340,7 @@ class _ArchiveCost:
         self._stored, self._grown = archive.stored_size, 0
         self._budget = limits.Budget(archive.stored_size)
 
-    def charge(
-        self, member: Source, read: Callable[[], Document | ArchiveFolder]
-    ) -> Document | ArchiveFolder:
+    def read(self, member: Source, options: ReadOptions) -> Document | Folder:
         """Read a member, unless those before it have used up what the archive may cost."""
         self._budget.spend(0)
         limits.check_expansion(
@@ -352,14 +348,14 @@ class _ArchiveCost:
         )
         allowed = limits.Budget(member.stored_size).left
         try:
-            content = read()
+            content = read_content(member, options)
         except LimitError:
             self._budget.left -= allowed // _ALLOWANCE
             self._grown += limits.most_expanded(member.stored_size)
             raise
         if isinstance(content, ArchiveFolder):
             self._grown += sum(each.size for each in content.contents.members.values())
-        else:
+        elif isinstance(content, Document):
             self._budget.left -= max(allowed - content.reading.budget.left, 0) // _ALLOWANCE
             self._grown += content.file_bytes if content.codec else 0
         return content

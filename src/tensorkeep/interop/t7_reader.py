@@ -26,14 +26,13 @@ _PLAIN_VALUES = 32  # at the start of a file, that are taken as proof enough
 _LONGEST_NAME = 256
 _MOST_GUESSES = 3  # at classes that write a second table
 _Unsettled = Any  # a node, or a RawTable that stands in for one until `settle`
-_Steps = Generator[
-    None, _Unsettled, _Unsettled
-]  # yields to be sent the next object, and returns its own
+# Steps yield to be sent the next object, and return the one that they have read.
+_Steps = Generator[None, _Unsettled, _Unsettled]
 _VERSION_TEXT = re.compile(rb"V (-?\d{1,9})(\.0)?")
 _TENSORS = {f"{family}Tensor": elements for family, elements in FAMILIES.items()}
 _STORAGES = {f"{family}Storage": elements for family, elements in FAMILIES.items()}
 # Classes that write a table before the table of their fields, and the first version that does.
-_HEADED = {"nn.GPU": 0, "nn.DataParallelTable": 2}
+_WITH_EXTRA_TABLE = {"nn.GPU": 0, "nn.DataParallelTable": 2}
 
 
 def matches(head: bytes, source: Source) -> bool:
@@ -98,8 +97,8 @@ def _next_looks_right(cursor: Cursor) -> bool | None:
 class _Attempt:
     """One way of reading the file, and what came of it."""
 
-    def __init__(self, cursor: Cursor, options: ReadOptions, headed: list[str]) -> None:
-        self.parser = Parser(cursor, options.reading(cursor.source), headed)
+    def __init__(self, cursor: Cursor, options: ReadOptions, guessed: list[str]) -> None:
+        self.parser = Parser(cursor, options.reading(cursor.source), guessed)
         self.tree: Node = None
         self.error: CorruptError | None = None
         try:
@@ -130,28 +129,28 @@ def _best_attempt(new_cursor: Callable[[], Cursor], options: ReadOptions) -> _At
 
     A guess at which class does so is believed only if the file then holds exactly one object.
     """
-    headed: list[str] = []
-    first = latest = _Attempt(new_cursor(), options, headed)
+    guessed: list[str] = []
+    first = latest = _Attempt(new_cursor(), options, guessed)
     while not latest.found_one_object:
         suspect = latest.parser.suspect
-        if suspect is None or suspect in headed or len(headed) == _MOST_GUESSES:
+        if suspect is None or suspect in guessed or len(guessed) == _MOST_GUESSES:
             return first
-        headed.append(suspect)
-        latest = _Attempt(new_cursor(), options, headed)
+        guessed.append(suspect)
+        latest = _Attempt(new_cursor(), options, guessed)
     return latest
 
 
 class Parser:
     """Turns the objects of a file into a tree, without recursion: an nngraph is deep."""
 
-    def __init__(self, cursor: Cursor, reading: Reading, headed: Collection[str] = ()) -> None:
-        """`headed` names further classes to be read as `nn.GPU` is."""
+    def __init__(self, cursor: Cursor, reading: Reading, guessed: Collection[str] = ()) -> None:
+        """`guessed` are further classes that write an extra table, as `nn.GPU` does."""
         self.cursor = cursor
         self.reading = reading
         self.arrays_read = 0  # tensors and storages
         self.last_class: str | None = None  # the latest that is not a tensor's or a storage's
         self.suspect: str | None = None  # the first class that seemed to write a second table
-        self._headed = {**dict.fromkeys(headed, 0), **_HEADED}
+        self._with_extra_table = {**dict.fromkeys(guessed, 0), **_WITH_EXTRA_TABLE}
         self._known: dict[int, tuple[int, _Unsettled]] = {}
         self._tables: list[RawTable] = []
         self._calls: list[Call] = []
@@ -272,7 +271,7 @@ class Parser:
             for _ in range(self.cursor.count(self.cursor.long())):
                 call.entries.append(((yield), (yield)))
         else:
-            if version >= self._headed.get(name, math.inf):
+            if version >= self._with_extra_table.get(name, math.inf):
                 call.args = ((yield),)
             call.state = yield
             if self._ended[0] != self.cursor.position:

@@ -34,8 +34,8 @@ class T7File:
         encoder = _Encoder(tree)
         try:
             encoder.encode(tree if type(tree) is tuple else (tree,))
-        except _Stuck as stuck:
-            node, cause = stuck.args
+        except _NotLuaError as error:
+            node, cause = error.args
             path = next((visit.path for visit in walk(tree) if visit.value is node), "")
             what = repr(path) if path else "part of the object"
             raise UnsavableError(
@@ -52,8 +52,8 @@ class T7File:
             output.write(memoryview(self._rest))
 
 
-class _Stuck(Exception):  # noqa: N818
-    pass
+class _NotLuaError(Exception):
+    """Its arguments are the node that Torch7 cannot hold, and why."""
 
 
 class _Encoder:
@@ -100,16 +100,16 @@ class _Encoder:
 
     def _call(self, call: Call) -> _Steps:
         if type(call.callee) is not Global:
-            raise _Stuck(call, "it is not a Lua value")
+            raise _NotLuaError(call, "it is not a Lua value")
         if call.how == "new":
             return self._instance(call)
         if call.callee == layout.TABLE:
             pairs = [*enumerate(call.items, 1), *call.entries]
             return self._table(call, pairs, len(pairs))
         if call.callee not in _FUNCTION_TAGS:
-            raise _Stuck(call, f"{call.name} is not a Lua value")
+            raise _NotLuaError(call, f"{call.name} is not a Lua value")
         if type(call.state) is not dict or type(call.state.get("bytecode")) is not bytes:
-            raise _Stuck(call, "the function has lost its bytecode")
+            raise _NotLuaError(call, "the function has lost its bytecode")
         self._introduce(call, _FUNCTION_TAGS[call.callee])
         self.out += _string(call.state["bytecode"])
         return iter((call.state.get("upvalues"),))
@@ -118,7 +118,7 @@ class _Encoder:
         usual = layout.usual_version(expect(call.callee, Global, "a class"))
         version = (call.kwargs or {}).get(layout.VERSION, usual)
         if type(version) is not int:
-            raise _Stuck(call, "the object has lost the version of its class")
+            raise _NotLuaError(call, "the object has lost the version of its class")
         self._introduce_object(call, str(call.callee), version)
         if call.callee == layout.VEC:
             self.out += _longs(len(call.items))
@@ -127,14 +127,14 @@ class _Encoder:
             self.out += _longs(len(call.entries))
             return chain.from_iterable(call.entries)
         if call.items or call.entries:
-            raise _Stuck(call, f"{call.name} is not a Lua value")
+            raise _NotLuaError(call, f"{call.name} is not a Lua value")
         return iter((*call.args, call.state))
 
     def _tensor(self, tensor: Tensor) -> _Steps:
         if not tensor.shape:
-            raise _Stuck(tensor, "Torch7 has no tensors without dimensions")
+            raise _NotLuaError(tensor, "Torch7 has no tensors without dimensions")
         if tensor.conj or tensor.neg:
-            raise _Stuck(tensor, "Torch7 has no lazily negated tensors")
+            raise _NotLuaError(tensor, "Torch7 has no lazily negated tensors")
         self._introduce_object(tensor, _family(tensor, tensor.storage, tensor.dtype) + "Tensor")
         shape, strides = ((), ()) if tensor.shape == (0,) else (tensor.shape, tensor.strides)
         self.out += _ints(len(shape)) + _longs(*shape, *strides, tensor.offset + 1)
@@ -146,11 +146,11 @@ class _Encoder:
         views = self._views[storage]
         for view in views:
             if view.dtype is not views[0].dtype:
-                raise _Stuck(view, "Torch7 has no storages that several dtypes share")
+                raise _NotLuaError(view, "Torch7 has no storages that several dtypes share")
         dtype = views[0].dtype if views else storage.dtype or UINT8
         count, spare = divmod(storage.nbytes, dtype.itemsize)
         if spare:
-            raise _Stuck(views[0] if views else storage, "its storage ends within an element")
+            raise _NotLuaError(views[0] if views else storage, "its storage ends within an element")
         self._introduce_object(storage, _family(storage, storage, dtype) + "Storage")
         self.pieces.append((bytes(self.out + _longs(count)), storage))
         self.out.clear()
@@ -160,7 +160,7 @@ def _family(node: Node, storage: Storage, dtype: DType) -> str:
     location = "cuda:0" if storage.location.startswith("cuda") else storage.location
     if name := FAMILY_NAMES.get(Elements(dtype, location)):
         return name
-    raise _Stuck(node, f"Torch7 has no {dtype} tensors on the device {location}")
+    raise _NotLuaError(node, f"Torch7 has no {dtype} tensors on the device {location}")
 
 
 def _atom(value: Node) -> bytes:
@@ -174,7 +174,7 @@ def _atom(value: Node) -> bytes:
         return _ints(Tag.BOOLEAN, value)
     if value is None:
         return _ints(Tag.NIL)
-    raise _Stuck(value, f"no Lua value equals this {type(value).__name__}")
+    raise _NotLuaError(value, f"no Lua value equals this {type(value).__name__}")
 
 
 def _string(data: bytes) -> bytes:

@@ -61,7 +61,7 @@ class S3Store(Store):
         return _obeying_retry_after(super()._info)
 
     def _request(self, method: str, **arguments: Any) -> Info:
-        """s3fs adds the caller's settings."""
+        """One call of S3's API on this object, to which s3fs adds the caller's settings."""
         bucket, key, _ = self.fs.split_path(self.path)
         return _obeying_retry_after(
             partial(self.fs.call_s3, method, Bucket=bucket, Key=key, **arguments)

@@ -52,11 +52,7 @@ class RemoteSource(Source):
         self._fetch = fetch
         self._cache = cache
         self._key = object()
-        self._streak = (
-            0,
-            0,
-            0,
-        )  # the thread that read last, and the span that it has read in order
+        self._streak = (0, 0, 0)  # the thread that read last, and the span that it read in order
         if head:
             cache.add(self._key, 0, memoryview(head))
 
@@ -96,12 +92,12 @@ class RemoteSource(Source):
         end = self.size if start < offset else min(offset + size, self.size)
         window = memoryview(bytearray(end - start))
         pieces = [(start + at, window[at : at + _PIECE]) for at in range(0, len(window), _PIECE)]
-        run_all((partial(fetch_into, self._fetch, *piece) for piece in pieces), self.workers)
+        run_all((partial(_fetch_into, self._fetch, *piece) for piece in pieces), self.workers)
         self._cache.add(self._key, start, window)
         return window[offset - start :]
 
 
-def fetch_into(fetch: Fetch, offset: int, out: memoryview) -> None:
+def _fetch_into(fetch: Fetch, offset: int, out: memoryview) -> None:
     while out:
         data = fetch(offset, offset + len(out))
         out[: len(data)] = data
@@ -168,7 +164,7 @@ class DiskCache:
         """`fetch`, for the blocks that are not on the disk yet."""
         # Some stores tell time in whole seconds. The end of a zip has every record's checksum.
         end = bytearray(min(size, _SAMPLE))
-        fetch_into(fetch, size - len(end), memoryview(end))
+        _fetch_into(fetch, size - len(end), memoryview(end))
         prefix = _digest(repr((version, size)).encode() + end)
         folders = self._folders(url)
         _remove_blocks(folders[-1], keep=prefix)
@@ -204,7 +200,7 @@ class _Blocks:
                         file.seek(skip)
                         return file.read(end - start)
             block = memoryview(bytearray(size))
-            fetch_into(self._fetch, number * _BLOCK, block)
+            _fetch_into(self._fetch, number * _BLOCK, block)
             self._keep(name, block)
         return bytes(block[skip : skip + end - start])
 

@@ -71,12 +71,12 @@ def coverage_fault(shape: Shape, chunks: Collection[Chunk]) -> str | None:
     held, needed = sum(prod(chunk.sizes) for chunk in chunks), prod(shape)
     if held < needed:
         return f"its shards cover only {held:,} of its {needed:,} elements"
-    if held > needed or (needed and not _weigh_the_same(shape, chunks)):
+    if held > needed or (needed and not _volumes_agree(shape, chunks)):
         return "its shards overlap, so they do not cover each element once"
     return None
 
 
-def _weigh_the_same(shape: Shape, chunks: Collection[Chunk]) -> bool:
+def _volumes_agree(shape: Shape, chunks: Collection[Chunk]) -> bool:
     """Compare volumes after moving each cut along each axis to a random place.
 
     An exact cover still adds up to the whole. Any other makes the difference a polynomial in those
@@ -230,7 +230,7 @@ class Block(NamedTuple):
 
 
 class PieceSet:
-    """Closes its files on leaving, unless `document` has taken them over."""
+    """The open files of one checkpoint. They close on leaving, unless `document` has taken them."""
 
     def __init__(self, folder: Folder, options: ReadOptions, read_file: ReadFile) -> None:
         self._on_failure = ExitStack()
@@ -272,7 +272,7 @@ class PieceSet:
         return Budget(sum(piece.stored_bytes for piece in self.files.values()))
 
     def assemble(self, dtype: DType, shape: Shape, parts: Mapping[Chunk, Block]) -> Tensor:
-        """A tensor on lost storage, unless `parts` cover it. The same parts give the same one."""
+        """The whole tensor, which is lost unless `parts` cover it. Equal parts give one tensor."""
         self.budget.spend(len(parts) * (1 + len(shape)))
         views = [part.values for part in parts.values()]
         identity = (dtype, shape, *parts, *(view.identity for view in views))

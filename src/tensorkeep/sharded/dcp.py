@@ -321,7 +321,7 @@ def _open(folder: Folder, names: list[str]) -> tuple[Index, int, DataFiles]:
     index, size = read_indexes(folder, names)
     while True:
         extents = index.extents()
-        check_apart(extents)
+        refuse_overlaps(extents)
         contents = DataFiles(folder, extents, size)
         if not contents.lacks_files:
             return index, size, contents
@@ -337,7 +337,7 @@ def _open(folder: Folder, names: list[str]) -> tuple[Index, int, DataFiles]:
 def _tensor(entry: Sharded, contents: DataFiles) -> Node:
     faults = filter(None, map(contents.fault, entry.shards.values()))
     fault = coverage_fault(entry.shape, entry.shards) or next(faults, None)
-    # Their bytes are not all that there is to these, and only the shard tells the rest.
+    # These have more than bytes, such as a scale or a conjugate bit, which only the shard records.
     special = entry.layout != "strided" or entry.dtype.kind in ("quantized", "complex")
     if not fault and special and len(entry.shards) == 1:
         ((chunk, extent),) = entry.shards.items()
@@ -348,7 +348,7 @@ def _tensor(entry: Sharded, contents: DataFiles) -> Node:
     if fault:
         lost = LostStorage(prod(entry.shape) * entry.dtype.itemsize, "cpu", entry.dtype, fault)
         return Tensor.contiguous(lost, entry.dtype, entry.shape)
-    return assembled(entry, contents)
+    return _assembled(entry, contents)
 
 
 def _value(
@@ -380,7 +380,7 @@ def _add_part(document: Document, name: str, part: Document) -> None:
         tree[name] = part.tree
 
 
-def assembled(tensor: Sharded, contents: DataFiles) -> Tensor:
+def _assembled(tensor: Sharded, contents: DataFiles) -> Tensor:
     shards = (
         SavedShard(chunk, extent.file, partial(_values, tensor, chunk, contents))
         for chunk, extent in tensor.shards.items()
@@ -541,7 +541,7 @@ def naming_damage(name: str, extent: Extent) -> Iterator[None]:
         raise CorruptError(f"{name!r:.200} is damaged: {error.cause}", advice) from None
 
 
-def check_apart(extents: Iterable[Extent]) -> None:
+def refuse_overlaps(extents: Iterable[Extent]) -> None:
     """Bytes that served many shards would let a small folder describe a huge checkpoint."""
     places = sorted(extent[:3] for extent in extents)
     for (file, offset, size), (next_file, next_offset, _) in pairwise(places):

@@ -56,7 +56,7 @@ class DataFile:
                 shard.write(part)
 
     def _add(self, name: str, value: Node) -> Call:
-        if not _is_torchs(value):
+        if not _is_torch_tensor(value):
             self._store(compact(value), fqn=name, index=None)
             return _record("BytesStorageMetadata")
         if type(value) is not Tensor or value.quantizer or value.is_meta or value.conj or value.neg:
@@ -125,7 +125,7 @@ def _flattened(tree: Node) -> Iterator[tuple[tuple[str | int, ...], Node]]:
     for visit in reversed(visits):
         if isinstance(visit.value, dict):
             entered.add(id(visit.value))
-        is_deep = id(visit.value) in entered or _is_torchs(visit.value)
+        is_deep = id(visit.value) in entered or _is_torch_tensor(visit.value)
         if is_deep and visit.parent and type(visit.parent.value) is list:
             entered.add(id(visit.parent.value))
     paths: dict[int, tuple[str | int, ...]] = {id(visits[0]): ()}
@@ -139,7 +139,7 @@ def _flattened(tree: Node) -> Iterator[tuple[tuple[str | int, ...], Node]]:
                 yield path, visit.value
 
 
-def _is_torchs(node: Node) -> bool:
+def _is_torch_tensor(node: Node) -> bool:
     return is_tensor(node) and not is_array(node)
 
 

@@ -9,6 +9,8 @@ from math import prod
 from operator import mul
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tensorkeep.core.limits import Budget
 from tensorkeep.core.tensors.dtypes import DTYPES, DType
 from tensorkeep.core.tensors.views import Shape, Tensor, row_major_strides
@@ -214,8 +216,6 @@ def _values(node: Node) -> Tensor:
 
 
 def _numbers(node: Node, budget: Budget) -> list[int]:
-    import numpy as np
-
     tensor = _values(node)
     budget.spend(prod(tensor.shape))
     if tensor.dtype.kind != "int" or tensor.fault():
@@ -262,7 +262,7 @@ def in_order_made(cuts: Sequence[Cut]) -> list[Cut] | None:
     ordered: list[Cut] = []
     for cut in reversed(cuts):
         factors = (other.ranks if other.axis == cut.axis else 1 for other in ordered)
-        made_before = list(accumulate(factors, lambda a, b: a * b, initial=1))
+        made_before = list(accumulate(factors, mul, initial=1))
         if cut.split_factor not in made_before:
             return None
         ordered.insert(made_before.index(cut.split_factor), cut._replace(split_factor=1))

@@ -1,6 +1,6 @@
 """Finds the ranks that are missing from a set whose files we do not put together.
 
-A whole set of this kind is no set to us: the commands take its files one by one.
+If none is missing, this finds nothing, and the commands take the files one by one.
 """
 
 from __future__ import annotations
@@ -65,7 +65,7 @@ def _incomplete(folder: Folder, names: list[str]) -> Iterator[tuple[_NamesByRank
         width = widths["mp_rank" in pattern] if pattern.endswith(_DEEPSPEED) else 0
         if len(series) < needed:
             yield series, f"ranks are missing: {pattern!r} has {len(series):,} of {needed:,}"
-        # Apart from a model's, files may be of just some ranks of a job.
+        # A gap counts only in a model's files, since just some ranks may write any others.
         elif (needed > 1 or re.search(_MODEL_RANK, first)) and (gap := _gap(series, width)):
             yield series, f"rank {'/'.join(map(str, gap))} of {pattern!r} is missing"
 

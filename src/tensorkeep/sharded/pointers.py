@@ -1,6 +1,6 @@
 """The folder of a DeepSpeed, Megatron or verl run stands for the step that its pointer names.
 
-A step of ZeRO stage 0 is read here too: it is one file, and so no set to the commands that search.
+A step of ZeRO stage 0 is read here too, so that commands that search a folder take it as one file.
 """
 
 from __future__ import annotations
@@ -40,15 +40,16 @@ def read_folder(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Do
         paths = [f"iter_{int(tag):07d}", f"global_step_{tag}/actor", f"global_step_{tag}"]
     for path in paths:
         names = _names(folder, path)
-        if names := list(filter(zero.is_step_file, names)) if pointer == _LATEST else names:
-            with folder.child(path) as step, about(step.name):
-                if pointer == _LATEST:
-                    return zero.read_folder(
-                        folders.RecordingFolder(step, names), options, read_file
-                    )
-                if [name for name in names if name.startswith("mp_rank_")] == [_ONLY_RANK]:
-                    return read_file(step.open(f"{_ONLY_RANK}/{_ITS_FILE}"))
-                return folders.read_folder(step, options, read_file)
+        if pointer == _LATEST:
+            names = list(filter(zero.is_step_file, names))
+        if not names:
+            continue
+        with folder.child(path) as step, about(step.name):
+            if pointer == _LATEST:
+                return zero.read_folder(folders.RecordingFolder(step, names), options, read_file)
+            if [name for name in names if name.startswith("mp_rank_")] == [_ONLY_RANK]:
+                return read_file(step.open(f"{_ONLY_RANK}/{_ITS_FILE}"))
+            return folders.read_folder(step, options, read_file)
     raise CorruptError(
         f"its file {pointer!r} names the step {tag!r}, whose files are missing",
         "Fetch that folder, or name the folder of another step",

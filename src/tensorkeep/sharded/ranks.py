@@ -55,7 +55,7 @@ _COUNTERS = {"step", "steps", "global_step", "global_steps", "epoch", "iteration
 
 def find_sets(folder: Folder, names: list[str]) -> list[list[str]]:
     """The series that are likeliest to be a model. Names alone never make a set."""
-    likely = series_among(names)[:_MOST_TRIED]
+    likely = _series_among(names)[:_MOST_TRIED]
     for _, alike in groupby(likely, lambda series: series.preference):
         if found := list(islice((each for each in alike if _is_set(folder, each)), 2)):
             return [list(series.names.values()) for series in found]
@@ -63,7 +63,7 @@ def find_sets(folder: Folder, names: list[str]) -> list[list[str]]:
 
 
 def read_folder(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Document:
-    series = max(series_among(folder.names()), key=lambda series: len(series.names))
+    series = max(_series_among(folder.names()), key=lambda series: len(series.names))
     with PieceSet(folder, options, read_file) as pieces:
         for name in series.names.values():
             pieces.read(name)
@@ -102,7 +102,7 @@ def job_size(piece: Document) -> int:
     """The number of ranks that its sharded tensors record."""
     with interpreting(piece.name):
         found = LocalParts(piece.reading.budget).ranks_within(piece.table)
-        return max((len(job) for _, job in islice(found, 1)), default=0)
+        return next((len(job) for _, job in found), 0)
 
 
 def read_saved(source: Source) -> Document | None:
@@ -135,6 +135,8 @@ def _ranks_in(folder: Folder, name: str) -> list[int | str]:
 
 @dataclass
 class Series:
+    """Files whose names differ only in one number."""
+
     pattern: str  # with a `*` for the number
     says_rank: bool  # whether the names call the number a rank
     names: dict[int, str] = field(default_factory=dict)  # by that number
@@ -151,7 +153,7 @@ class Series:
         return bool(_NOT_THE_MODEL.search(self.pattern)), "model" not in self.pattern.lower()
 
 
-def series_among(names: list[str]) -> list[Series]:
+def _series_among(names: list[str]) -> list[Series]:
     """The likeliest to be a model's come first."""
     found: dict[str, Series] = {}
     for name in sorted(names):

@@ -6,7 +6,7 @@ import re
 from bisect import bisect_right
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 from math import prod
 from typing import Any, TypeVar
@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tensorkeep.core.tensors.dtypes import DTYPES
-from tensorkeep.core.tensors.storage import MappedStorage, Storage
+from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import Shape, Tensor
 from tensorkeep.core.tree.keys import is_optimizer_state
 from tensorkeep.core.tree.nodes import Node, expect, expect_dict, expect_sequence, stores_its_values
@@ -33,7 +33,7 @@ from tensorkeep.sharded.assembly import (
     missing_ranks,
 )
 from tensorkeep.sharded.incomplete import require_each_rank
-from tensorkeep.values.stream import rounded, same_bits
+from tensorkeep.values.stream import all_values, cast_storage, rounded, same_bits, sliced
 
 _FLOAT32 = DTYPES["float32"]
 _FOR_RESUMING = ("optimizer", "lr_scheduler", "data_sampler", "random_ltd")
@@ -43,8 +43,8 @@ _DEEPSPEEDS_OWN = re.compile(
     r"|universal_checkpoint_info"
 )
 _SAMPLE_VALUES = 4096  # values by which a master without a name is recognised
-OPTIMIZER_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_(\d{1,6})_?mp_rank_\d+_optim_states\.pt")
-MODEL_FILE = re.compile(r"(?:zero_pp_rank_(\d{1,6})_?)?mp_rank_\d+_model_states\.pt")
+_OPTIMIZER_FILE = re.compile(r"(?:bf16_)?zero_pp_rank_(\d{1,6})_?mp_rank_\d+_optim_states\.pt")
+_MODEL_FILE = re.compile(r"(?:zero_pp_rank_(\d{1,6})_?)?mp_rank_\d+_model_states\.pt")
 WHOLE_FILE = "mp_rank_00_model_states.pt"  # all that stage 0 writes
 _OTHER_FILES = {
     "expert": re.compile(r"(expp_rank|(layer_\d+_)?expert)_\d+_mp_rank_\d+_\w+_states\.pt"),
@@ -57,7 +57,7 @@ _TELLING = 64  # different bytes in a sample, which no constant initialization h
 
 
 def find_sets(folder: Folder, names: list[str]) -> list[list[str]]:
-    """The model file of stage 1 or 2 is whole in 16 bits, so alone it is no set."""
+    """A model file alone is not a set, since in stage 1 or 2 it has all weights, in 16 bits."""
     found = list(filter(is_step_file, names))
     return [found] if any("zero_pp_rank_" in name for name in found) else []
 
@@ -72,7 +72,7 @@ def read_folder(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Do
 
 def _read_step(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Document:
     names = folder.names()
-    require_data_parallel(names)
+    _require_data_parallel(names)
     with PieceSet(folder, options, read_file) as pieces:
         ranks, models = _read_ranks(pieces, names)
         weights: dict[Any, Node]
@@ -96,8 +96,8 @@ def _read_step(folder: Folder, options: ReadOptions, read_file: ReadFile) -> Doc
 
 
 def _read_ranks(pieces: PieceSet, names: list[str]) -> tuple[list[OptimizerFile], list[ModelFile]]:
-    optimizer_names = by_rank(names, OPTIMIZER_FILE)
-    model_names = by_rank(names, MODEL_FILE)
+    optimizer_names = _by_rank(names, _OPTIMIZER_FILE)
+    model_names = _by_rank(names, _MODEL_FILE)
     ranks, models = [], []
     for name in model_names.values():
         with interpreting(name):
@@ -109,15 +109,15 @@ def _read_ranks(pieces: PieceSet, names: list[str]) -> tuple[list[OptimizerFile]
         return [], models  # stage 0
     if not ranks:
         raise missing_ranks(model_names, "the weights are in '*_optim_states.pt', and none is here")
-    require_ranks(optimizer_names, ranks[0].ranks, "optim")
-    require_one_optimizer(ranks)
+    _require_ranks(optimizer_names, ranks[0].ranks, "optim")
+    _require_one_optimizer(ranks)
     if not (models or ranks[0].is_stage_3):
         raise CorruptError(
             "'mp_rank_00_model_states.pt' is missing, and only it names the parameters",
             "Fetch it from where rank 0 saved",
         )
-    require_ranks(model_names, len(ranks) if ranks[0].is_stage_3 else 1, "model")
-    require_one_model(models)
+    _require_ranks(model_names, len(ranks) if ranks[0].is_stage_3 else 1, "model")
+    _require_one_model(models)
     return ranks, models
 
 
@@ -160,13 +160,12 @@ def _as_float32(buffer: Node) -> Node:
         return buffer
     if (old := buffer.dtype).kind != "float" or old is _FLOAT32:
         return buffer
-    inputs = [(buffer.row_major(), old.itemsize)]
-    storage = MappedStorage(inputs, 4, lambda raw: raw.view(old.numpy).astype("f4"), _FLOAT32)
+    storage = cast_storage(buffer.row_major(), old, _FLOAT32)
     return Tensor.contiguous(storage, _FLOAT32, buffer.shape)
 
 
 def _record_unused(pieces: PieceSet, ranks: list[OptimizerFile], models: list[ModelFile]) -> None:
-    """Record what is no weight. Reports do not name its files, which also hold weights."""
+    """Record all that is no weight, under names that are not those of files with weights."""
     for number, rank in enumerate(ranks):
         pieces.set_aside("optimizer", f"optimizer#rank{number}", pieces.files[rank.name].tree)
     for number, model in enumerate(models):
@@ -190,9 +189,9 @@ class _Joined:
         index = bisect_right(self._starts, start) - 1
         while start < min(stop, self.size):
             (file, flat), end = self._flats[index], min(stop, self._starts[index + 1])
-            offset = flat.offset + (start - self._starts[index]) * flat.strides[0]
             if end > start:
-                yield Block(file, replace(flat, shape=(end - start,), offset=offset))
+                first = self._starts[index]
+                yield Block(file, sliced(flat, 0, start - first, end - first))
             start, index = end, index + 1
 
 
@@ -223,7 +222,8 @@ def _unpartitioned(pieces: PieceSet, model: ModelFile) -> dict[Any, Node]:
             if [part.values.shape for part in parts] == [(size,)]
             and same_bits(rounded(_sample(parts[0].values), weight.dtype), sample)
         ]
-        for number in fitting if len(fitting) == 1 else ():
+        if len(fitting) == 1:
+            (number,) = fitting
             found[name] = _parameter(pieces, weight.shape, nexts[number], weight)
             starts[number] += size
     if starts == [group.size for group in joined]:
@@ -241,9 +241,7 @@ def _flattened(master: Node) -> Tensor:
 
 def _sample(tensor: Tensor) -> Any:
     flat = _flattened(tensor)
-    start = bytearray(min(flat.nbytes, _SAMPLE_VALUES * flat.dtype.itemsize))
-    flat.storage.read_into(0, memoryview(start))
-    return np.frombuffer(start, flat.dtype.numpy)
+    return all_values(sliced(flat, 0, 0, min(flat.shape[0], _SAMPLE_VALUES)))
 
 
 def _by_groups(
@@ -292,7 +290,7 @@ def _frozen_shares(pieces: PieceSet, models: Sequence[ModelFile]) -> Iterator[tu
         shares = []
         for model in models:
             with interpreting(model.name):
-                shares.append(Block(model.name, partition_of(model.frozen[name])))
+                shares.append(Block(model.name, _partition_of(model.frozen[name])))
         parts = list(_Joined(shares).between(0, prod(shape)))
         yield name, _parameter(pieces, shape, parts, shares[0].values)
 
@@ -329,11 +327,11 @@ def _wrong_size(model: ModelFile, rank: OptimizerFile, needed: int, held: int) -
 
 
 def is_step_file(name: str) -> bool:
-    kinds = (OPTIMIZER_FILE, MODEL_FILE, *_OTHER_FILES.values())
+    kinds = (_OPTIMIZER_FILE, _MODEL_FILE, *_OTHER_FILES.values())
     return name.endswith("_states.pt") and any(kind.fullmatch(name) for kind in kinds)
 
 
-def require_data_parallel(names: list[str]) -> None:
+def _require_data_parallel(names: list[str]) -> None:
     for kind, pattern in _OTHER_FILES.items():
         if name := next(filter(pattern.fullmatch, names), None):
             raise _other_parallelism(kind, f"there is {name!r}")
@@ -367,7 +365,7 @@ class OptimizerFile:
             groups = (expect_sequence(g, "paddings") for g in expect_sequence(listed, "paddings"))
             paddings = [[expect(n, int, "a padding") for n in group] for group in groups]
         inner = state.get("optimizer_state_dict" if is_stage_3 else "base_optimizer_state")
-        flats = list(map(partition_of, flats))
+        flats = list(map(_partition_of, flats))
         return cls(
             name, is_stage_3, max(counts), flats, paddings, _names_in_partition(tree), _step(inner)
         )
@@ -407,7 +405,7 @@ class ModelFile:
         )
 
 
-def partition_of(node: Node) -> Tensor:
+def _partition_of(node: Node) -> Tensor:
     if not stores_its_values(node) or node.is_meta or len(node.shape) != 1:
         raise TypeError("a partition is not a flat tensor")
     return node
@@ -470,7 +468,7 @@ def _other_parallelism(kind: str, evidence: str) -> NotAssembledError:
 _File = TypeVar("_File", ModelFile, OptimizerFile)
 
 
-def by_rank(names: list[str], pattern: re.Pattern[str]) -> dict[int, str]:
+def _by_rank(names: list[str], pattern: re.Pattern[str]) -> dict[int, str]:
     found: dict[int, str] = {}
     for match in filter(None, map(pattern.fullmatch, names)):
         if (other := found.setdefault(int(match[1] or 0), match[0])) != match[0]:
@@ -478,7 +476,7 @@ def by_rank(names: list[str], pattern: re.Pattern[str]) -> dict[int, str]:
     return dict(sorted(found.items()))
 
 
-def require_ranks(names: dict[int, str], count: int, kind: str) -> None:
+def _require_ranks(names: dict[int, str], count: int, kind: str) -> None:
     if absent := [rank for rank in range(count) if rank not in names]:
         pattern = f"*rank_{absent[0]}_mp_rank_00_{kind}_states.pt"
         raise missing_ranks(absent, f"{count:,} saved it, and there is no {pattern!r}")
@@ -487,7 +485,7 @@ def require_ranks(names: dict[int, str], count: int, kind: str) -> None:
             raise mismatch(name, names[0], f"it is of rank {rank}, and only {count:,} saved that")
 
 
-def require_one_optimizer(ranks: Sequence[OptimizerFile]) -> None:
+def _require_one_optimizer(ranks: Sequence[OptimizerFile]) -> None:
     _require_equal(ranks, "the number of ranks", lambda rank: rank.ranks)
     _require_equal(ranks, "the stage", lambda rank: 3 if rank.is_stage_3 else "1 or 2")
     _require_equal(ranks, "the number of groups", lambda rank: len(rank.flats))
@@ -503,7 +501,7 @@ def require_one_optimizer(ranks: Sequence[OptimizerFile]) -> None:
                 raise mismatch(rank.name, ranks[0].name, f"it has {size:,} values of {sizes[0]:,}")
 
 
-def require_one_model(models: Sequence[ModelFile]) -> None:
+def _require_one_model(models: Sequence[ModelFile]) -> None:
     _require_equal(models, "the step", lambda model: model.step)
     for model in models[1:]:
         if (model.groups, model.frozen_shapes) != (models[0].groups, models[0].frozen_shapes):

@@ -6,7 +6,6 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from zlib_ng.zlib_ng import crc32
 
 from tensorkeep.core.tensors.storage import MemoryStorage
 from tensorkeep.core.tensors.views import Tensor, element_span
+from tensorkeep.core.tree.keys import joined
 from tensorkeep.core.tree.selection import Patterns
 from tensorkeep.deltas import (
     MOST_THREADS,
@@ -95,15 +95,8 @@ def load_into(
     """
     if not isinstance(model, Module):
         raise UsageError(f"load_into takes the model first, not a {type(model).__name__}")
-    loading = ModelLoading(
-        model,
-        strict=strict,
-        rename=rename,
-        ignore=ignore,
-        resize=resize,
-        device=device,
-        allow=allow,
-    )
+    saved = SavedState(model, allow, rename=rename, ignore=ignore, resize=resize)
+    loading = ModelLoading(saved, strict=strict, device=device)
     if isinstance(f, Mapping | Module) or hasattr(f, "pickled"):
         return DeltaLoading(loading, f, None).run(key) if is_delta(f) else loading.run(f, key)
     try:
@@ -127,26 +120,22 @@ class ModelLoading:
 
     def __init__(
         self,
-        model: Module,
+        saved: SavedState,
         *,
-        strict: bool = True,
-        rename: Mapping[str, str] | None = None,
-        ignore: Patterns = (),
-        resize: Patterns = (),
+        strict: bool,
         device: Device = None,
-        allow: Any = (),
         optional: Iterable[str] = (),
     ) -> None:
         """`optional` are keys of the model that the saved state is known to leave out."""
-        self._model = model
+        self.saved, self._model = saved, saved.model
         self._optional = set(optional)
         self._strict = strict
         self._device = None if device is None else torch.device(device)
         if self._device and self._device.type == "meta":
             raise UsageError("the meta device holds no values, so nothing can be loaded onto it")
-        self.saved = SavedState(model, rename=rename, ignore=ignore, allow=allow, resize=resize)
-        self._dry_run = ModelDryRun(model, lambda writes: self._write(checked_writes(writes)))
-        self.before_writing: Callable[[list[Write]], list[Write]] = list  # gives what is left
+        self._dry_run = ModelDryRun(saved.model, lambda writes: self._write(checked_writes(writes)))
+        # A hook that may make some of the writes itself, and returns the others.
+        self.before_writing: Callable[[list[Write]], list[Write]] = list
         self._writes: list[Write] = []
         self._loaded: list[str] = []
         self._removed: list[str] = []
@@ -260,17 +249,13 @@ def _refuse(missing: list[str], unexpected: list[str]) -> None:
 
 def _of_removed_layers(model: Module, names: Iterable[str]) -> list[str]:
     """torch neither loads nor reports the keys of a layer that has been set to None."""
-    removed = {
-        f"{path}.{name}".lstrip(".")
+    prefixes = tuple(
+        f"{joined(path, name)}."
         for path, module in model.named_modules(remove_duplicate=False)
         for name, layer in module._modules.items()
         if layer is None
-    }
-
-    def is_inside_one(name: str) -> bool:
-        return not removed.isdisjoint(accumulate(name.split(".")[:-1], "{}.{}".format))
-
-    return list(filter(is_inside_one, names)) if removed else []
+    )
+    return [name for name in names if name.startswith(prefixes)]
 
 
 class DeltaLoading:
@@ -290,7 +275,7 @@ class DeltaLoading:
             if getattr(value, "is_meta", False):
                 cause = f"the model's {name!r} is on the meta device, so it cannot be the base"
                 raise MismatchError(cause, "Load the base first", file=delta.name, paths=[name])
-            path = ".".join(filter(None, (saved.key, saved.saved_as[name])))
+            path = joined(saved.key, saved.saved_as[name])
             live[path] = value.detach() if isinstance(value, torch.Tensor) else value
             if type(node) is Tensor and type(node.storage) is AppliedStorage and tie_key(value):
                 # Copies of a tie were coded once, so they need not be decoded to be compared.
@@ -303,7 +288,7 @@ class DeltaLoading:
             return self._loading.run(delta.new.tree, key, delta.new)
 
     def _change_in_place(self, writes: list[Write]) -> list[Write]:
-        """Gives the other writes, whose values are computed while the base is still there."""
+        """Returns the writes that cannot be made in place, computed before the base changes."""
         overlapping = set(_overlapping([write.target for write in writes]))
         in_place, others = [], []
         for write in writes:
@@ -323,7 +308,7 @@ class DeltaLoading:
         return others
 
     def _part_for(self, write: Write) -> DeltaPart | None:
-        """The one that is just this tensor, and is coded against what the target holds."""
+        """The delta's part that is exactly this tensor, if its base is what the target holds."""
         saved = write.saved
         if not (type(saved) is Tensor and type(saved.storage) is AppliedStorage and saved.nbytes):
             return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from tensorkeep.core.tree.opaque import Opaque
 from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.core.tree.prefixes import Alignment, ModelNames
 from tensorkeep.core.tree.selection import Matcher, Patterns
-from tensorkeep.distributed.in_place import is_dtensor
+from tensorkeep.distributed.in_place import block, is_dtensor
 from tensorkeep.errors import MismatchError, UsageError, listing
 from tensorkeep.formats.catalog import CONSTANTS
 from tensorkeep.formats.document import Document
@@ -41,15 +40,15 @@ class SavedState:
     def __init__(
         self,
         model: Module,
-        *,
-        rename: Mapping[str, str] | None,
-        ignore: Patterns,
         allow: Any,
+        *,
+        rename: Mapping[str, str] | None = None,
+        ignore: Patterns = (),
         resize: Patterns = (),
     ) -> None:
         if rename is not None and not isinstance(rename, Mapping):
             raise UsageError(f"rename is a dict from old names to new ones, not {rename!r:.80}")
-        self._model = model
+        self.model = model
         self.live = call_leniently(model.state_dict, keep_vars=True)
         # Hugging Face saves a base model's names with this in front, or without.
         prefix = getattr(model, "base_model_prefix", None)
@@ -127,7 +126,7 @@ class SavedState:
         )
         if not (listed and is_list) or self._score(saved):
             return saved
-        every = dict(self._model.named_parameters())
+        every = dict(self.model.named_parameters())
         trained = [name for name in every if every[name].requires_grad]
         if len(listed) not in (len(every), len(trained)):
             raise MismatchError(
@@ -158,7 +157,7 @@ class SavedState:
     def _metadata(self, saved: State, alignment: Alignment) -> dict[str, Any] | None:
         if (found := _metadata_of(saved)) is None:
             return None
-        names = [name for name, _ in self._model.named_modules(remove_duplicate=False)]
+        names = [name for name, _ in self.model.named_modules(remove_duplicate=False)]
         modules = ModelNames(f"{name}." for name in names).align([f"{name}." for name in found])
         metadata: dict[str, Any] = {}
         for name, facts in found.items():
@@ -207,10 +206,8 @@ def _overlap(name: str, live: torch.Tensor, saved: Any) -> Write:
             "Give that layer real parameters, and load before you shard or quantize it",
             paths=[name],
         )
-    shape = tuple(map(min, live.shape, saved.shape))
-    corner = tuple(map(slice, shape))
-    part = replace(saved, shape=shape) if type(saved) is Tensor else saved[corner]
-    return Write(name, live.detach()[corner], part)
+    origin, shape = (0,) * live.ndim, tuple(map(min, live.shape, saved.shape))
+    return Write(name, block(live.detach(), origin, shape), block(saved, origin, shape))
 
 
 def _is_extra_state(name: str) -> bool:
@@ -227,7 +224,7 @@ def _as_tensor(value: Any) -> Any:
 
 
 def _as_loaded(saved: Any, permissions: Permissions) -> Any:
-    """A subclass stays one if its own code has a say in the copy. Otherwise its data is enough."""
+    """A tensor subclass with a `copy_` of its own stays one. Of any other, the data is enough."""
     if type(saved) is Call and type(saved.callee) is Global and saved.how == "subclass":
         cls = permissions.resolve(saved.callee)
         if isinstance(cls, type) and has_own_copy(cls):
@@ -291,7 +288,7 @@ def _candidates(root: Any) -> Iterator[tuple[str, State]]:
             for name, value in state.items():
                 if id(value) not in seen and not _is_tensor(value):
                     seen.add(id(value))
-                    deeper.append((f"{key}.{name}" if key else name, value))
+                    deeper.append((keys.joined(key, name), value))
         level = deeper
 
 
@@ -312,7 +309,7 @@ def _entries(node: Any) -> State:
     return keys.entries(node)
 
 
-def _adapter_keys(model: Module, keys: Collection[str]) -> dict[str, str]:
+def _adapter_keys(model: Module, live: Collection[str]) -> dict[str, str]:
     """The keys of the model's active adapter, by the names that they have in an adapter's file.
 
     A file leaves the adapter's name out, so that it can be loaded under another.
@@ -325,7 +322,7 @@ def _adapter_keys(model: Module, keys: Collection[str]) -> dict[str, str]:
         if isinstance(module, ModuleDict | ParameterDict) or type(module).__name__ == "BufferDict"
     }
     found = {}
-    for key in keys:
+    for key in live:
         holder, separator, rest = f"{key}.".rpartition(f".{adapter}.")
         if separator and holder in holders:
             found[_saved_name(holder, rest.removesuffix("."))] = key
@@ -346,9 +343,7 @@ def _active_adapter(model: Module) -> str | None:
 def _saved_name(holder: str, rest: str) -> str:
     parent, _, kind = holder.rpartition(".")
     if (kind, rest) == ("prompt_encoder", "embedding.weight"):
-        steps = [parent, "prompt_embeddings"]
-    elif kind == "modules_to_save":  # a trained copy of a layer, saved under the layer's name
-        steps = [parent, rest]
-    else:
-        steps = [holder, "" if kind == "lora_magnitude_vector" else rest]
-    return ".".join(filter(None, steps))
+        return keys.joined(parent, "prompt_embeddings")
+    if kind == "modules_to_save":  # a trained copy of a layer, saved under the layer's name
+        return keys.joined(parent, rest)
+    return holder if kind == "lora_magnitude_vector" else keys.joined(holder, rest)

@@ -57,7 +57,7 @@ class _GroupMember:
 
     group: int
     position: int  # among all groups
-    names: list[str]  # several if it is tied, and none if nobody has said
+    names: list[str]  # several if it is tied, and none if no name is known
 
     @property
     def label(self) -> str:
@@ -91,7 +91,7 @@ def live_members(optimizer: Optimizer, model: Models) -> list[LiveMember]:
     return members
 
 
-def saved_members(saved: Mapping[str, Any]) -> list[SavedMember]:
+def _saved_members(saved: Mapping[str, Any]) -> list[SavedMember]:
     members: list[SavedMember] = []
     for number, group in enumerate(saved["param_groups"]):
         for at, key in enumerate(group["params"]):
@@ -115,7 +115,7 @@ def saved_kind(saved: Mapping[str, Any]) -> str | None:
     return kind
 
 
-def name_after_model(saved: list[SavedMember], live: list[LiveMember], model: Models) -> None:
+def _name_after_model(saved: list[SavedMember], live: list[LiveMember], model: Models) -> None:
     """Name a stock dict's only group after `model.parameters()`, if it has just as many."""
     if not isinstance(model, Module) or any(member.names or member.group for member in saved):
         return
@@ -171,9 +171,9 @@ class Matching:
     ) -> None:
         self._optimizer = optimizer
         self._strict = strict
-        self.live, self.saved = live_members(optimizer, model), saved_members(saved)
+        self.live, self.saved = live_members(optimizer, model), _saved_members(saved)
         if not strict:
-            name_after_model(self.saved, self.live, model)
+            _name_after_model(self.saved, self.live, model)
         self.matched_by, matched = match(self.live, self.saved)
         self.states = {member: saved["state"].get(old.key) for member, old in matched.items()}
         self.misfits = {

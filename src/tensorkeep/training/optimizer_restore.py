@@ -53,6 +53,7 @@ from tensorkeep.training.optimizer_matching import (
 from tensorkeep.training.reports import DtypeChange, OptimizerReport
 
 CastRule = Literal["auto", "keep", "parameter"]
+_USAGE = "restore_optimizer takes an optimizer, and then the dict of its state"
 
 
 def optimizer_state(optimizer: Optimizer, model: Models = None) -> dict[str, Any]:
@@ -113,7 +114,7 @@ class OptimizerLoading:
         allow: Any = (),
     ) -> None:
         if not is_optimizer(optimizer):
-            raise UsageError("restore_optimizer takes an optimizer, and then the dict of its state")
+            raise UsageError(_USAGE)
         if cast not in ("auto", "keep", "parameter"):
             raise UsageError(f"cast is 'auto', 'keep' or 'parameter', not {cast!r}")
         self._optimizer, self._inner = optimizer, innermost(optimizer)
@@ -130,7 +131,7 @@ class OptimizerLoading:
     def check(self, state: Any, document: Document | None = None) -> None:
         """Raise `MismatchError` unless it fits. `state` is live, or part of `document`'s tree."""
         has_hooks = vars(self._inner).get(PRE_HOOKS)  # which may look at the values
-        state = read_state(state, document, self._allow, None if has_hooks else self._placeholders)
+        state = _read_state(state, document, self._allow, None if has_hooks else self._placeholders)
         if self._is_in_own_layout(state):
             self._own_layout = _OwnLayout(self._optimizer, state, self._model)
             return
@@ -181,7 +182,7 @@ class OptimizerLoading:
 
     def _after_pre_hooks(self, state: Any) -> dict[str, Any]:
         if not isinstance(state, Mapping):
-            raise UsageError("restore_optimizer takes an optimizer, and then the dict of its state")
+            raise UsageError(_USAGE)
         saved = dict(state)
         for hook in vars(self._inner).get(PRE_HOOKS, {}).values():
             if (changed := hook(self._optimizer, saved)) is not None:
@@ -316,7 +317,7 @@ def _undone_on_failure(optimizer: Optimizer) -> Iterator[OptimizerBackup]:
         raise
 
 
-def read_state(
+def _read_state(
     state: Any, document: Document | None, allow: Any, placeholders: Placeholders | None
 ) -> Any:
     """`state` as live objects. With `placeholders`, its large tensors stay in their file.
@@ -474,7 +475,7 @@ def _follows_parameter_dtype(key: str, state: torch.Tensor, parameter: torch.Ten
 
 def _template_for(key: str, state: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
     """The tensor whose strides and shards it gets. Fused kernels need the parameter's."""
-    if key == "step" or torch.nn.parameter.is_lazy(parameter) or state.shape != parameter.shape:
+    if key == "step" or is_lazy(parameter) or state.shape != parameter.shape:
         return state
     if is_dtensor(parameter):
         return parameter.detach()
@@ -488,7 +489,7 @@ def _can_hold(free: torch.Tensor, template: torch.Tensor, dtype: torch.dtype) ->
 
 
 class FreeTensors:
-    """A tensor is free if nothing else that matters lies in its memory."""
+    """The state tensors that a restore may overwrite, as nothing else uses their memory."""
 
     def __init__(
         self, live: Mapping[Any, Any], saved: Mapping[Any, Any], parameters: Iterable[torch.Tensor]

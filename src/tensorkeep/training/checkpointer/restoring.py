@@ -46,6 +46,7 @@ from tensorkeep.training.live import (
     walk_state,
 )
 from tensorkeep.training.load_into import ModelLoading
+from tensorkeep.training.model_state import SavedState
 from tensorkeep.training.optimizer_restore import OptimizerLoading
 from tensorkeep.training.ranks import Ranks
 from tensorkeep.training.reports import LoadReport, OptimizerReport
@@ -120,9 +121,8 @@ class Restoring:
                         "other values"
                     )
                 optional = [*self.base[name], *others]
-                loading = ModelLoading(
-                    model, strict=self._strict, allow=self._allow, optional=optional
-                )
+                saved = SavedState(model, self._allow)
+                loading = ModelLoading(saved, strict=self._strict, optional=optional)
                 undo.callback(loading.undo)
                 loading.check(state, "", self._document)
             self._loadings[name] = loading

@@ -47,11 +47,11 @@ from tensorkeep.sharded.dcp import (
     Extent,
     Index,
     Sharded,
-    check_apart,
     index_names,
     naming_damage,
     read_flat,
     read_indexes,
+    refuse_overlaps,
 )
 from tensorkeep.training import OWN_KEY
 from tensorkeep.training.background import Snapshots
@@ -103,12 +103,12 @@ class ShardedStore(CheckpointStore):
     def shares(self, path: str, count: int) -> list[Share]:
         """Check the index, and divide all that it lists, so that no other rank needs to read it.
 
-        Shares follow the files, so a rank gets about its own file where all wrote equally much. What
-        one rank wrote for all, as under DDP, is spread over all.
+        Shares follow the files, so a rank gets about its own file where all wrote equally much.
+        What one rank wrote for all, as under DDP, is spread over all.
         """
         with _folder(path) as folder:
             index = _index(folder)
-            check_apart(index.extents())
+            refuse_overlaps(index.extents())
             listed: Share = []
             for name, entry in index.entries.items():
                 if not isinstance(entry, Sharded):
