@@ -115,3 +115,19 @@ def test_it_needs_no_torch_and_takes_numpys_scalars():
         tk.transform("in.pt", "out.safetensors", lambda name, tensor: tensor.numpy() + 1)
     """)
     assert_same(load_file("out.safetensors")["step"], torch.tensor(2))
+
+
+def test_new_values_load_as_the_old_ones_did():
+    weight = nn.Parameter(torch.ones(2))
+    weight.is_shared, weight.scale = True, torch.ones(1)
+    start = {"weight": weight, "array": np.ones(3)}
+    result = transformed(start, lambda _, tensor: 2 * tensor.numpy().astype("float32"))
+    assert (result["weight"].is_shared, result["weight"].scale.item()) == (True, 2)
+    assert_same(result["array"], np.full(3, 2, "float32"))
+
+
+def test_new_values_are_saved_from_the_same_device(monkeypatch):
+    monkeypatch.setattr(torch.serialization, "location_tag", lambda _: "cuda:1")
+    torch.save({"w": torch.ones(2)}, "in.pt")
+    tk.transform("in.pt", "out.pt", lambda _, tensor: tensor.numpy() + 1)
+    assert [tensor.device for tensor in tk.inspect("out.pt").tensors] == ["cuda:1"]

@@ -12,17 +12,23 @@ from typing import Any, cast
 from tensorkeep.core import limits
 from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.core.report import Line, count_text, listed, size_text
+from tensorkeep.core.tree import keys
+from tensorkeep.core.tree.nodes import Node
+from tensorkeep.core.tree.paths import tensors_by_path
+from tensorkeep.core.tree.prefixes import unwrapper
 from tensorkeep.deltas import Delta, as_tensor, make_delta, views_by_name
 from tensorkeep.errors import MismatchError, UsageError, about, listing
 from tensorkeep.files import places
 from tensorkeep.files.places import Place, StorageOptions, resolve
 from tensorkeep.formats.catalog import SAFETENSORS, ZIP, Annex
-from tensorkeep.formats.document import DELTA_NOTE, is_delta
+from tensorkeep.formats.document import DELTA_NOTE, Document, is_delta
 from tensorkeep.formats.opening import open_document
 from tensorkeep.tools.live import LIVE, as_source, is_live
 from tensorkeep.tools.merge import MergeReport, merge_adapter
 from tensorkeep.tools.rewrite import Rewrite, RewriteReport
+from tensorkeep.tools.transforms.embeddings import config_changes
 from tensorkeep.tools.write.conversion import lossless_format
+from tensorkeep.tools.write.destination import local_files
 from tensorkeep.tools.write.model_folder import ModelFolder, Part
 
 _ALWAYS_CARRIED = 4 << 10  # bytes of a file such as a config, which is then right for any base
@@ -90,6 +96,7 @@ def delta(
                 "files": _files(old, model),
             }
         job.use_format(ZIP)
+        job.made_from += model.originals.values()
         spool = job.enter_context(tempfile.TemporaryFile(prefix="tensorkeep-"))  # noqa: SIM115
         protocol = job.source.reading.protocol
         job.tree, before, after = make_delta(old.document.tree, job.tree, beside, protocol, spool)
@@ -143,7 +150,8 @@ class ApplyReport(RewriteReport):
 
     def _lines(self) -> Iterator[str | Line]:
         size = f"{self.format}, {size_text(self.file_bytes)}"
-        yield Line(f"Applied {self.delta} to {self.base} ({size})", "heading")
+        verb = "Would apply" if self.dry_run else "Applied"
+        yield Line(f"{verb} {self.delta} to {self.base} ({size})", "heading")
         yield from (f"  {file}" for file in self.files)
         yield from super()._lines()
 
@@ -177,7 +185,7 @@ def apply(
                     if scale != 1:
                         raise UsageError("a delta is exact, so it cannot be scaled")
                     with Rewrite(as_source(base), dst, force=force, dry_run=dry_run) as job:
-                        return _apply_delta(job, Delta(document.tree, document.name))
+                        return _apply_delta(job, document, force or dry_run)
         if is_live(base):
             raise UsageError("only a delta applies to a live base", "Save the base, and name that")
         return merge_adapter(
@@ -185,31 +193,39 @@ def apply(
         )
 
 
-def _apply_delta(job: Rewrite, delta: Delta) -> ApplyReport:
-    old, base = job.model, job.source
+def _apply_delta(job: Rewrite, document: Document, force: bool) -> ApplyReport:
+    assert job.target
+    old, base, delta = job.model, job.source, Delta(document.tree, document.name)
+    replaces_base = job.target.in_place
+    if replaces_base and not force:
+        advice = "Choose another name, or insist with --force"
+        raise UsageError("this would replace the base", advice, file=base.name)
     with delta.blamed():
         new, shared_files = _new_model(delta)
-    if job.to_folder and old.is_laid_out and not new.is_laid_out:
-        job.convert()  # the new weights came without a folder, so they take the base's
-        job.tree = delta.new.tree
+    for path in local_files(document):
+        job.made_from.append(path)
+        new.originals = dict.fromkeys(new.companions, path)
+    takes_layout = job.to_folder and old.is_laid_out and not new.is_laid_out
+    if takes_layout:
+        job.convert(ZIP if all(part.name.endswith(".bin") for part in old.parts) else SAFETENSORS)
     else:
         job.take(new)
         job.keep_or_convert()
     delta.bind(views_by_name(base.tree), base.name, whole=True)
     if delta.unknown:  # such as the masks that transformers no longer saves
         lost = f"{listing(delta.unknown, 3)}, which the delta's base and its result lack"
-        if job.target and (
-            job.target.is_source(old.folder) or job.target.file.is_part_of(base.name, base)
-        ):
+        if replaces_base:
             raise MismatchError(f"it would lose {lost}", "Choose another name", file=base.name)
         job.notes.append(f"{base.name} also has {lost}")
     size = sum(storage.nbytes for storage in delta.new.table.by_storage())
     limits.check_expansion(base.file_bytes + delta.nbytes, size, "applied, it", delta.name)
+    if takes_layout:
+        _put_in_layout(job, delta.new.tree)
     for name, digest in shared_files.items() if job.to_folder else ():
         if name not in old.companions:
             job.notes.append(f"The model also had the base's {name!r}, which this copy of it lacks")
         elif hashlib.sha256(old.companions[name]).hexdigest() == digest:
-            new.companions[name] = old.companions[name]
+            new.companions[name], new.originals[name] = old.companions[name], old.originals[name]
         else:
             raise MismatchError(
                 f"{base.name} is not its base: its file {listing([name])} is another",
@@ -218,6 +234,17 @@ def _apply_delta(job: Rewrite, delta: Delta) -> ApplyReport:
             )
     written = job.write()
     return ApplyReport(**vars(written), base=base.name, delta=delta.name, file_bytes=job.nbytes)
+
+
+def _put_in_layout(job: Rewrite, weights: Node) -> None:
+    """Weights that came without a folder take the base's, whose library must load them."""
+    before = tensors_by_path(job.source.tree)
+    job.tree = weights
+    job.flatten()
+    if isinstance(job.tree, dict):
+        unwrapped = unwrapper(tensors_by_path(job.tree))  # from DDP or torch.compile
+        job.tree = keys.rename(job.tree, lambda name: name if name in before else unwrapped(name))
+    job.change_config(config_changes(job.model.config(), before, tensors_by_path(job.tree)))
 
 
 def _new_model(delta: Delta) -> tuple[ModelFolder, dict[str, str]]:

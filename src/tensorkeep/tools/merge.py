@@ -77,14 +77,15 @@ class MergeReport(RewriteReport):
 
     def _lines(self) -> Iterator[str | Line]:
         what = f"{count_text(len(self.merged), 'weight')} of {self.base}"
-        yield Line(f"Merged {self.adapter} into {what}, at scale {self.scale:g}", "heading")
+        verb = "Would merge" if self.dry_run else "Merged"
+        yield Line(f"{verb} {self.adapter} into {what}, at scale {self.scale:g}", "heading")
         yield f"New weights: {self.files[-1]} ({self.format}, {size_text(self.file_bytes)})"
         yield from listed("Taken whole from the adapter", self.replaced)
         yield from super()._lines()
 
 
 def merge_adapter(
-    base: Place, adapter: Place, dst: Place, *, scale: float, force: bool, dry_run: bool = False
+    base: Place, adapter: Place, dst: Place, *, scale: float, force: bool, dry_run: bool
 ) -> MergeReport:
     if not math.isfinite(scale):
         raise UsageError(f"the scale must be a finite number, not {scale}")
@@ -105,9 +106,9 @@ def merge_adapter(
         job.notes += merge.notes
         job.change_config(merge.changes)
         # Training may have added tokens or a chat template.
-        own = {name: data for name, data in saved.companions.items() if _TOKENIZER.fullmatch(name)}
+        own = list(filter(_TOKENIZER.fullmatch, saved.companions))
         if own and job.to_folder and job.model.config():
-            job.model.companions.update(own)
+            job.model.adopt(saved, own)
             job.notes.append("The tokenizer is the adapter's")
         return MergeReport(
             **vars(job.write()),

@@ -43,7 +43,7 @@ from tensorkeep.tools.write.conversion import (
     left_out_lines,
     lossless_format,
 )
-from tensorkeep.tools.write.destination import Draft
+from tensorkeep.tools.write.destination import Draft, local_files
 from tensorkeep.tools.write.model_folder import ModelFolder, Part, open_model
 from tensorkeep.tools.write.shards import as_before, by_size, parse_size
 from tensorkeep.tools.write.target import NewWeights, Target
@@ -128,6 +128,7 @@ class Rewrite(ExitStack):
         self.casts: list[dtypes.Cast] = []
         self.renamed: list[renaming.Renamed] = []
         self.notes: list[str] = []
+        self.made_from: list[str] = []  # local files: the new one is as private as they are
         self.nbytes = 0  # of the weights' files, once they are drafted
         with ExitStack() as on_failure:
             on_failure.push(self)
@@ -170,6 +171,7 @@ class Rewrite(ExitStack):
             model = open_model(src, self, self._options)
         model.document.verify_files()
         self._documents.append(model.document)
+        self.made_from += local_files(model.document)
         return model
 
     def read(self, src: Place) -> Document:
@@ -179,10 +181,10 @@ class Rewrite(ExitStack):
         """Write the source again as what it is, or refuse. Without loss it may replace itself."""
         self._keep(self._own_formats(command, drop_optimizer), lossy)
 
-    def convert(self) -> Conversion:
+    def convert(self, for_folder: Format = SAFETENSORS) -> Conversion:
         """Write the format that the destination asks for, with whatever that can hold."""
         assert self.target
-        self.use_format(format := self.target.asked_format())
+        self.use_format(format := self.target.asked_format(for_folder))
         self.conversion = Conversion(self.source, format)
         for _, _, name in self._claims:
             self._require_whole(name)
@@ -259,8 +261,7 @@ class Rewrite(ExitStack):
         left_behind = self.model.left_behind() if is_copy else []
         notes = [*self._notes(drafts), *(target.notes if target else ())]
         if target and not self._dry_run:
-            paths = (s.path or each.archive for each in self._documents for s in each.sources)
-            self.nbytes = target.write(outputs, self._close_sources, list(filter(None, paths)))
+            self.nbytes = target.write(outputs, self._close_sources, self.made_from)
         left_out = self.conversion.left_out if self.conversion else []
         return RewriteReport(
             format=drafts[0].format.name,

@@ -24,6 +24,7 @@ from tensorkeep.errors import UsageError
 from tensorkeep.files.places import Place, StorageOptions, is_remote, path_of, resolve
 from tensorkeep.files.sources import StreamSource
 from tensorkeep.files.stored import StoredRange
+from tensorkeep.pickling.numpy_arrays import TYPE_CODES
 from tensorkeep.tools.rewrite import Rewrite, RewriteReport
 from tensorkeep.tools.transforms.embeddings import config_changes
 from tensorkeep.values.stream import same_values
@@ -41,7 +42,8 @@ class TransformReport(RewriteReport):
 
     def _lines(self) -> Iterator[str | Line]:
         facts = f"{self.format}, {size_text(self.file_bytes)}"
-        yield Line(f"Transformed {self.source} into {self.files[-1]} ({facts})", "heading")
+        did = "Would transform" if self.dry_run else "Transformed"
+        yield Line(f"{did} {self.source} into {self.files[-1]} ({facts})", "heading")
         for verb in ("changed", "added", "dropped"):
             paths = getattr(self, verb)
             yield from listed(f"{verb.title()} {count_text(len(paths), 'tensor')}", paths)
@@ -126,11 +128,18 @@ class _Results(ExitStack):
         self._spool.writelines(new.row_major().chunks())
         self._spool.flush()
         self._source.size = start + new.nbytes
-        kept = Tensor.contiguous(StoredRange(self._source, start, new.nbytes), new.dtype, new.shape)
-        is_trained = old.requires_grad and new.dtype.kind in ("float", "complex")
-        array = old.array if type(old) is Tensor and old.dtype is new.dtype else None
-        made.append(replace(kept, parameter=old.parameter, requires_grad=is_trained, array=array))
+        stored = StoredRange(self._source, start, new.nbytes, "cpu" if old.is_meta else old.device)
+        made.append(_like(old, Tensor.contiguous(stored, new.dtype, new.shape)))
         return made[-1]
+
+
+def _like(old: AnyTensor, new: Tensor) -> Tensor:
+    """New values, which load as the old ones did: as a parameter, say, or as an array."""
+    is_trained = old.requires_grad and new.dtype.kind in ("float", "complex")
+    new = replace(new, parameter=old.parameter, requires_grad=is_trained, attributes=old.attributes)
+    if type(old) is Tensor and old.array and (new.dtype is old.dtype or new.dtype in TYPE_CODES):
+        new.array = old.array
+    return new
 
 
 def _transformed(root: Node, result_of: Callable[[Visit], Node]) -> Node:

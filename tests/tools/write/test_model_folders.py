@@ -151,6 +151,61 @@ def test_a_private_file_stays_private():
     assert os.stat("out/tokenizer.json").st_mode & 0o077 == 0
 
 
+def adapter(files):
+    factors = {"l.lora_A.weight": torch.ones(1, 2), "l.lora_B.weight": torch.ones(2, 1)}
+    config = {"peft_type": "LORA", "r": 1}
+    return make(
+        "lora", {"adapter_model.safetensors": factors, "adapter_config.json": config} | files
+    )
+
+
+@needs_posix
+def test_what_comes_from_a_private_delta_or_adapter_is_private():
+    files = {"config.json": CONFIG, "vocab.txt": "a\n" * 5000}
+    make("base", files | {"pytorch_model.bin": {"l.weight": torch.ones(2, 2)}})
+    make("new", files | {"pytorch_model.bin": {"l.weight": torch.zeros(2, 2)}})
+    adapter({"tokenizer.json": {}})
+    for path in ("base/vocab.txt", "new/config.json", "lora/tokenizer.json"):
+        os.chmod(path, 0o600)
+    tk.delta("base", "new", "delta.pt")
+    tk.apply("base", "delta.pt", "out")
+    tk.apply("base", "lora", "merged")
+    written = ["delta.pt", "merged/tokenizer.json", *(f"out/{name}" for name in contents("new"))]
+    assert [path for path in written if os.stat(path).st_mode & 0o077] == []
+
+
+@pytest.mark.parametrize("out", ["out", "base"])
+@pytest.mark.parametrize("config", [{"eos_token": "new"}, {"chat_template": "new"}])
+def test_the_old_tokenizer_does_not_override_the_adapters(out, config):
+    old = {"special_tokens_map.json": {"eos_token": "old"}, "chat_template.jinja": "old"}
+    make("base", BERT | old | {MODEL: {"l.weight": torch.ones(2, 2)}, "tokenizer_config.json": {}})
+    tk.apply("base", adapter({"tokenizer_config.json": config}), out, force=True)
+    assert old.keys() & contents(out) == (
+        {"chat_template.jinja"} if "eos_token" in config else set()
+    )
+
+
+def test_an_old_file_that_would_override_the_new_tokenizer_goes_with_force():
+    make("out", {"special_tokens_map.json": {"eos_token": "old"}})
+    with pytest.raises(tk.UsageError, match="in place of the new"):
+        tk.convert(make("in", BERT | {"tokenizer_config.json": {}}), "out")
+    tk.convert("in", "out", force=True)
+    assert contents("out").keys() == contents("in").keys()
+
+
+@pytest.mark.parametrize("name", [MODEL, "pytorch_model.bin"])
+def test_a_delta_of_live_weights_gives_a_folder_that_its_library_loads(name):
+    old, new = torch.rand(4, 2), torch.rand(6, 2)
+    before = contents(make("base", {name: {"wte.weight": old}, "config.json": {"vocab_size": 4}}))
+    tk.delta({"module.wte.weight": old}, {"module.wte.weight": new}, "delta.pt")
+    with pytest.raises(tk.UsageError, match="--force"):
+        tk.apply("base", "delta.pt", "base")
+    assert contents("base") == before
+    tk.apply("base", "delta.pt", "base", force=True)
+    assert (contents("base").keys(), config_of("base")) == (before.keys(), {"vocab_size": 6})
+    assert_same(dict(tk.load("base")), {"wte.weight": new})
+
+
 def test_old_weights_that_loaders_prefer_go_with_force():
     make("out", BERT | {MODEL: ZEROS})
     with pytest.raises(tk.UsageError, match="in place of the new"):

@@ -105,10 +105,7 @@ class Destination:
         return bool(self.codec) or any(self.name.lower().endswith(f.suffixes) for f in WRITTEN)
 
     def is_part_of(self, src: Place, document: Document) -> bool:
-        files = [source.path for source in document.sources if source.path]
-        files += [document.archive] if document.archive else []
-        same = (places.same_file(file, self.place) for file in [src, *files])
-        return any(same)
+        return any(places.same_file(file, self.place) for file in [src, *local_files(document)])
 
     def require_free(self, force: bool) -> None:
         if (path := places.path_of(self.place)) is None:
@@ -147,6 +144,11 @@ class Destination:
         if path is None or places.is_remote(path) or self.seen != ABSENT:
             return ANYONE
         return mode_for_copy(filter(os.path.exists, sources), os.path.dirname(path) or ".")
+
+
+def local_files(document: Document) -> list[str]:
+    """Those that it is read from, or the archive that it is in."""
+    return list(filter(None, [*(source.path for source in document.sources), document.archive]))
 
 
 def _write_through_a_file(draft: Draft, sink: Sink, meter: Meter, codec: Codec | None) -> int:

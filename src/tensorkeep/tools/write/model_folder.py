@@ -7,7 +7,7 @@ import json
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -177,6 +177,25 @@ class ModelFolder:
             return []
         read = {source.name for source in self.document.sources}
         return list(_unused(self.folder, "", read | (self._carried if self.companions else set())))
+
+    def adopt(self, other: ModelFolder, names: Collection[str]) -> None:
+        """Take these companions of `other`, in place of those that they outdate."""
+        for name in names:
+            self.companions[name] = other.companions[name]
+            self.originals[name] = other.originals.get(name, "")
+        for name in other.outdated_by(names):
+            self.companions.pop(name, None)
+
+    def outdated_by(self, names: Iterable[str]) -> Iterator[str]:
+        """The files that it lacks, and that would override a tokenizer's config among `names`."""
+        for name in names:
+            folder, file = posixpath.split(name)
+            if file == "tokenizer_config.json":
+                overriding = ["special_tokens_map.json", "added_tokens.json"]
+                if b'"chat_template"' in self.companions[name]:
+                    overriding.append("chat_template.jinja")
+                paths = (posixpath.join(folder, each) for each in overriding)
+                yield from (path for path in paths if path not in self.companions)
 
     def config(self, path: str = "") -> dict[str, Any]:
         """That of the part in this subfolder. Empty if it has none that can be read."""

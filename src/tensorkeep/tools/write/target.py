@@ -66,7 +66,7 @@ class Target:
         )
         self._seen = {"": self._versions("")} if self.is_folder or sharded else {}
         self._sets: dict[str, ShardSet | DcpSet] = {}
-        self._shadows: list[str] = []  # old weights that loaders would prefer
+        self._shadows: list[str] = []  # old files that loaders would prefer to the new ones
         self._companions: dict[str, tuple[Destination, bytes, str]] = {}
         self.notes: list[str] = []
         self.in_place = False  # whether the source is what it replaces
@@ -83,11 +83,11 @@ class Target:
             if part.path not in self._seen:
                 self._seen[part.path] = self._versions(part.path)
 
-    def asked_format(self) -> Format:
-        """To convert to."""
+    def asked_format(self, for_folder: Format) -> Format:
+        """The one to convert to. A folder's name asks for none, and so gets `for_folder`."""
         asked, named = self._asked, self.file.format
         if self.is_folder:
-            return asked or SAFETENSORS
+            return asked or for_folder
         if asked and named and asked is not named:
             cause = f"loaders go by this name, and would not expect {asked.title}"
             raise UsageError(cause, file=self.file.name)
@@ -154,6 +154,9 @@ class Target:
                 "Choose another place, or let --force replace that",
                 file=self.file.name,
             )
+        for path in new.outdated_by(self._companions) if self.is_folder else ():
+            if self._content(path) is not None:
+                self._add_shadows(self._at(posixpath.dirname(path)), [posixpath.basename(path)])
         return list(self._companions)
 
     def planned(self, outputs: Sequence[NewWeights]) -> list[str]:
@@ -210,9 +213,8 @@ class Target:
         """The files of weights that are replaced, and those that take their place."""
         old = [self._at(path, n) for path, each in self._sets.items() for n in each.existing()]
         old += [self._path] if self._path and not self._sets and self.file.existed else []
-        return (
-            sorted({*old, *self._shadows, *self._places(outputs)}) if old or self._shadows else []
-        )
+        old += self._shadows
+        return sorted({*old, *self._places(outputs)}) if old else []
 
     def _remove_shadows(self) -> None:
         for place in self._shadows:
@@ -248,19 +250,22 @@ class Target:
         read = {source.name for source in part.document.sources}
         if old and not is_changed and places.name_of(places.child(at, old[0])) in read:
             self.notes.append(f"The folder also holds {old[0]!r}, which loaders will read instead")
-        elif old and not self._force:
-            raise UsageError(
-                f"it holds {old[0]!r}, which loaders would read in place of the new weights",
-                "Choose another place, or let --force delete those weights",
-                file=places.name_of(at),
-            )
         elif old:
-            self._shadows += [places.child(at, file) for file in old]
-            self.notes.append(f"Loaders would prefer {listing(old, 3)}, so that is deleted")
+            self._add_shadows(at, old)
         gone = {*old, *self._sets[part.path].existing()}
         stale = [each for each in seen if each not in gone and library_named(each) is library]
         if stale and not (read & {places.name_of(places.child(at, each)) for each in stale}):
             self.notes.append(f"Older weights stay in {places.name_of(at)}: {listing(stale, 3)}")
+
+    def _add_shadows(self, folder: str, names: list[str]) -> None:
+        if not self._force:
+            raise UsageError(
+                f"it holds {names[0]!r}, which loaders would read in place of the new files",
+                "Choose another place, or let --force delete that",
+                file=places.name_of(folder),
+            )
+        self._shadows += [places.child(folder, name) for name in names]
+        self.notes.append(f"Loaders would prefer {listing(names, 3)}, so that is deleted")
 
     def _model(self, part: Part) -> ModelFolder:
         """What the destination holds for `part`: the name of its weights, and its config."""
