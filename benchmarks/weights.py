@@ -1,4 +1,4 @@
-"""Changes distilgpt2 in each way that docs/weights.md lists, and has the real libraries judge.
+"""Changes distilgpt2 with each command that changes weights, and has the real libraries judge.
 
     python -m benchmarks.weights [MODEL_FOLDER]
 

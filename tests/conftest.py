@@ -16,7 +16,7 @@ settings.load_profile("seeded")
 
 
 def pytest_terminal_summary(terminalreporter):
-    """Add up what tests counted with `record_property`: the figures in docs/reliability.md."""
+    """Add up what tests counted with `record_property`, as CONTRIBUTING.md describes."""
     totals = Counter()
     for report in terminalreporter.stats.get("passed", []):
         for name, count in report.user_properties:

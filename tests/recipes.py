@@ -39,10 +39,11 @@ def follow(title, **names):
 def _run_command(line, outcome):
     program, *arguments = shlex.split(line)
     assert program == "tensorkeep"
-    with contextlib.redirect_stdout(io.StringIO()) as stdout:
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")) as stdout:
         outcome.statuses.append(main(arguments))
-    outcome.printed.append(stdout.getvalue())
-    print(f"$ {line}\n{stdout.getvalue()}")
+    stdout.seek(0)
+    outcome.printed.append(stdout.read())
+    print(f"$ {line}\n{outcome.printed[-1]}")
 
 
 def _assert_printed(excerpt, printed):

@@ -46,7 +46,8 @@ def save_run(folder, steps, **values):
 
 
 def test_every_recipe_has_a_test():
-    tests = Path(__file__).read_text() + (ROOT / "tests/stacks/test_recipes.py").read_text()
+    files = ("test_recipes.py", "stacks/test_recipes.py", "tools/test_delta.py")
+    tests = "".join((ROOT / "tests" / file).read_text() for file in files)
     assert not [title for title in RECIPES if f'"{title}"' not in tests]
 
 

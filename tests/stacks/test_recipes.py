@@ -16,6 +16,7 @@ from tests.support import ROOT, STACKS, assert_same
 
 pytestmark = [pytest.mark.stacks, pytest.mark.filterwarnings("ignore:.*set_vital")]
 DATA = TensorDataset(torch.arange(160.0).view(40, 4).sin(), torch.arange(40) % 3)
+TEXT = [{"input_ids": row, "labels": row} for row in torch.arange(320).view(40, 8) * 7 % 61]
 
 
 @pytest.fixture(autouse=True)
@@ -74,6 +75,57 @@ def classifier(seed, limit):
         "epochs": 3,
         "save_every": 1,
     }
+
+
+def with_lora(model):
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(model, LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+def test_a_trainer_resumes_past_a_damaged_step_and_its_adapter_is_merged():
+    from transformers import AutoModelForCausalLM
+
+    tiny_llama().save_pretrained("base")
+
+    def run(limit):
+        torch.manual_seed(0)
+        model = with_lora(AutoModelForCausalLM.from_pretrained("base"))
+        model.register_forward_pre_hook(stopping(lambda *_: None, limit))
+        outcome = follow("Survive a kill", model=model, dataset=TEXT, steps=6, save_every=2)
+        assert outcome.printed[-1].strip() == str(Path("out/checkpoint-6"))
+        return model
+
+    unbroken = run(None)
+    shutil.rmtree("out")
+    with pytest.raises(StoppedError):
+        run(5)
+    weights = Path("out/checkpoint-4/adapter_model.safetensors")
+    weights.write_bytes(weights.read_bytes()[:-64] + bytes(64))
+    assert_same(run(4).state_dict(), unbroken.state_dict())
+
+    assert follow("Merge an adapter and publish").statuses == [0, 0, 0]
+    merged = AutoModelForCausalLM.from_pretrained("merged").state_dict()
+    torch.testing.assert_close(merged, unbroken.merge_and_unload().state_dict())
+
+
+def test_the_best_step_is_exported():
+    from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+
+    evaluated = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss"}
+    # The loss falls, so the first step has the highest.
+    arguments = TrainingArguments(
+        "out", max_steps=3, save_steps=1, use_cpu=True, greater_is_better=True, **evaluated
+    )
+    trainer = Trainer(tiny_llama(), arguments, train_dataset=TEXT, eval_dataset=TEXT[:8])
+    trainer.train()
+    assert trainer.state.best_global_step == 1
+
+    assert follow("Export the best step").statuses == [0]
+    best = AutoModelForCausalLM.from_pretrained("out/checkpoint-1").bfloat16()
+    assert_same(AutoModelForCausalLM.from_pretrained("release").state_dict(), best.state_dict())
+    assert not list(Path("release").glob("*.pt"))
 
 
 def test_a_lora_run_resumes_from_small_checkpoints():

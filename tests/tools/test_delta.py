@@ -6,7 +6,6 @@ import io
 import itertools
 import json
 import os
-import re
 import struct
 import zipfile
 import zlib
@@ -24,6 +23,7 @@ from torch import nn
 import tensorkeep as tk
 from tensorkeep.cli.main import main
 from tests.formats.tka.decoder import Decoder
+from tests.recipes import follow
 from tests.support import ROOT, assert_same, bits, needs_cuda, run_python, storage_id
 
 
@@ -503,8 +503,7 @@ def test_a_model_with_shared_memory_and_hooks(apart):
 
 
 def follow_the_recipe(place, delete):
-    page = (ROOT / "docs" / "deltas.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], recipe := {})
+    recipe = follow("Send deltas to workers").names
     trainer, prompt, late, drifted, fresh = (nn.Linear(32, 32).bfloat16() for _ in range(5))
     optimizer = torch.optim.AdamW(trainer.parameters(), 1e-4)
     steps, previous = dict.fromkeys([prompt, late, drifted, fresh]), None

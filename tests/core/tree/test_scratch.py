@@ -159,7 +159,7 @@ def test_a_real_graph_is_cleared_as_torchfile_sees_it(entry, tmp_path):
 
 
 def test_the_manual_lists_every_conventional_name():
-    manual = (ROOT / "docs" / "big-files.md").read_text()
+    manual = (ROOT / "docs" / "command-line.md").read_text()
     assert [name for name in PYTORCH_NAMES if f"`{name}`" not in manual] == []
 
 
