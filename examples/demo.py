@@ -53,7 +53,7 @@ def survive_a_kill(folder):
     child.join()
     if child.exitcode != -signal.SIGKILL:
         sys.exit("the run ended before it was killed")
-    print(f"A training process got SIGKILL just as it began to write step {KILLED_AT}.")
+    print(f"\nA training process got SIGKILL just as it began to write step {KILLED_AT}.")
     run(folder, "latest", "out")
     print(f"\nThe same code runs on to step {STEPS}, and then once more without a kill.")
     train(folder / "out")
@@ -83,7 +83,7 @@ def size_text(save, obj, path):
 def compare_views(folder):
     heading("Save only what tensors reach")
     matrix, path = torch.rand(2000, 2000), folder / "views.pt"
-    print("Views of a 2000 x 2000 matrix, saved by each and then loaded by stock torch\n")
+    print("\nViews of a 2000 x 2000 matrix, saved by each and then loaded by stock torch\n")
     print(f"{'':26}{'torch.save':>16}{'tensorkeep.save':>18}  reloaded")
     for name, make in VIEWS.items():
         views = make(matrix)
@@ -117,7 +117,7 @@ def examine(folder, file):
 
 
 def heading(title):
-    print(f"\n== {title} ==\n", flush=True)
+    print(f"\n== {title} ==", flush=True)
 
 
 def run(folder, *words):
