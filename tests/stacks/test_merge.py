@@ -21,7 +21,7 @@ WEIGHTS = "adapter/adapter_model.safetensors"
 @pytest.fixture(autouse=True)
 def _in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("tensorkeep.values.lora.PIECE", 100)  # so that a weight has several blocks
+    monkeypatch.setattr("tensorkeep.tools.merge.PIECE", 100)  # so that a weight has several blocks
     torch.manual_seed(0)
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorkeep.analysis.classify import Used, classify, may_name_weights, suggests_optimizer
-from tensorkeep.analysis.statistics import measure
+from tensorkeep.analysis.statistics import Statistics, count_non_finite, measure
 from tensorkeep.core.tensors.views import Shape, Tensor
 from tensorkeep.core.tree.children import is_module
 from tensorkeep.core.tree.keys import is_optimizer_state
@@ -20,7 +20,6 @@ from tensorkeep.formats.document import Document, is_delta
 from tensorkeep.formats.json_header import read_json
 from tensorkeep.runs import layouts
 from tensorkeep.runs.header import Header
-from tensorkeep.values.statistics import Statistics, count_non_finite
 from tensorkeep.values.stream import Array, Values
 
 _RECORD_HEAD = 4 << 10

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorkeep.analysis.classify import Counters, QuantizedLayers, classify
+from tensorkeep.analysis.statistics import count_non_finite
 from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.core.report import Line, count_text, listed, size_text, table
 from tensorkeep.core.tensors.dtypes import DType
@@ -25,11 +26,10 @@ from tensorkeep.core.tree.prefixes import align
 from tensorkeep.errors import MismatchError, UsageError, about, listing
 from tensorkeep.files.places import Place, StorageOptions, path_of, resolve
 from tensorkeep.formats.document import Document
-from tensorkeep.tools.compare.tensors import lost_ties
+from tensorkeep.tools.compare import lost_ties
 from tensorkeep.tools.rewrite import Rewrite, RewriteReport
 from tensorkeep.tools.transforms.optimizers import OptimizerState
 from tensorkeep.tools.transforms.state_dicts import without_modules
-from tensorkeep.values.statistics import count_non_finite
 from tensorkeep.values.stream import Array, Values, rounded, same_values
 
 # Constants that older releases of transformers saved with a model, and newer ones do not.

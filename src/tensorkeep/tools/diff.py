@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
+from tensorkeep.analysis.classify import USES, Counters, classify
 from tensorkeep.analysis.damage import RECOVERY_MARK, has_one_stream, is_padding
 from tensorkeep.core.progress import Progress, reporting
 from tensorkeep.core.report import Line, Report, count_text, note_lines, size_text, table
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tree import keys
 from tensorkeep.core.tree.children import is_module
-from tensorkeep.core.tree.nodes import Node, Unsavable, nodes
+from tensorkeep.core.tree.nodes import Node, Unsavable, is_tensor, nodes
 from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.core.tree.prefixes import align
 from tensorkeep.core.tree.selection import Matcher, Patterns
@@ -25,15 +26,15 @@ from tensorkeep.files.stored import StoredRange
 from tensorkeep.formats.document import Document, ReadOptions, Unused
 from tensorkeep.formats.held import open_held
 from tensorkeep.formats.opening import open_document
-from tensorkeep.tools.compare.items import list_contents
-from tensorkeep.tools.compare.tensors import TensorDistance
-from tensorkeep.tools.compare.trees import (
+from tensorkeep.tools.compare import (
+    Comparison,
     Difference,
     ItemsByPath,
+    TensorDistance,
     compare_contents,
-    ranked,
     state_dict_order_notes,
 )
+from tensorkeep.tools.items import list_contents
 from tensorkeep.tools.live import LIVE, open_or_capture
 from tensorkeep.tools.transforms.state_dicts import without_modules
 
@@ -155,7 +156,7 @@ def diff(
         sides[1], in_b = _spelled_as(*sides)
         left, right = _selected(sides, Matcher(only), Matcher(ignore), tensors_only, in_b)
         found = compare_contents(left, right, rtol=rtol, atol=atol)
-        found = ranked(found, trees[0], left)
+        found = _ranked(found, trees[0], left)
         notes = [*_tensor_notes(left, right), *_file_notes(first, second, is_whole)]
         notes += state_dict_order_notes(*trees)
         for path in list(in_b)[:1]:
@@ -312,3 +313,32 @@ def _change_text(gap: TensorDistance) -> str:
 
 def _shown(path: str) -> str:
     return path[:200] or "(the whole)"
+
+
+def _ranked(found: Comparison, tree: Node, items: ItemsByPath) -> Comparison:
+    """Weights, then optimizer state, then the rest, each by relative change.
+
+    The norms of counters and of integers, such as random state, mean nothing, so they come last.
+    """
+    if not any(gap.different for gap in found.tensors):
+        return found
+    classified, counters = classify(tree), Counters()
+    uses = {used.visit.path: USES.index(used.use) for used in classified}
+    visits = [used.visit for used in classified if is_tensor(used.visit.value)]
+    bookkeeping = {visit.path for visit in visits if visit in counters} | {
+        item.path
+        for item in items.values()
+        if item.content.kind == "tensor" and item.content.value.dtype.kind in ("int", "bool")
+    }
+
+    def rank(gap: TensorDistance) -> tuple[bool, bool, int, float]:
+        use = uses.get(gap.path, len(USES))
+        return not gap.different, gap.path in bookkeeping, use, -gap.relative_change
+
+    tensors = sorted(found.tensors, key=rank)
+    places = {gap.path: at for at, gap in enumerate(tensors)}
+    last = len(places)
+    differences = sorted(
+        found.differences, key=lambda d: places.get(d.path, last) if d.kind == "values" else last
+    )
+    return Comparison(differences, tensors)

@@ -21,7 +21,7 @@ from typing import Literal
 import numpy as np
 
 from tensorkeep.analysis.classify import classify
-from tensorkeep.analysis.statistics import measure
+from tensorkeep.analysis.statistics import Statistics, finite_norm, measure
 from tensorkeep.core.progress import Meter, Progress, reporting
 from tensorkeep.core.report import (
     Line,
@@ -46,7 +46,6 @@ from tensorkeep.runs.run import Run, read_run
 from tensorkeep.runs.step import Step
 from tensorkeep.tools.describe import shortened
 from tensorkeep.tools.folders import failure_text
-from tensorkeep.values.statistics import Statistics, finite_norm
 from tensorkeep.values.stream import Workload, in_reading_order, pieces, unrepeated
 
 _MOST_COLUMNS, _MOST_ROWS = 8, 100

@@ -38,7 +38,7 @@ from tensorkeep.tools.live import open_or_capture
 from tensorkeep.tools.outline import OutlineNode, draw
 
 if TYPE_CHECKING:
-    from tensorkeep.values.statistics import Statistics
+    from tensorkeep.analysis.statistics import Statistics
 
 _LARGEST_STORAGE = 64  # bytes, all of which are read for their checksum
 _STRUCT_CODES = {

@@ -28,7 +28,7 @@ from tensorkeep.frameworks.capture import capture
 from tensorkeep.frameworks.torch.accelerators import DeviceStorage
 from tensorkeep.frameworks.torch.transfers import DownloadedStorage
 from tensorkeep.interop.npy import NpyHeader, _AfterHeader
-from tensorkeep.values.lora import MergedStorage, Update
+from tensorkeep.tools.merge import MergedStorage, Update
 from tensorkeep.values.sparse import Densifier
 from tensorkeep.values.stream import cast_storage
 from tests.formats.fixtures import FIXTURES

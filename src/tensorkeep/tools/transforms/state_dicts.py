@@ -27,7 +27,7 @@ from tensorkeep.core.tree.nodes import Call, Node, is_array, is_tensor, nodes
 from tensorkeep.core.tree.paths import Visit, edit, walk, walk_with
 from tensorkeep.errors import UsageError, listing
 from tensorkeep.pickling.numpy_arrays import is_in_a_record
-from tensorkeep.tools.compare.items import ComparedItem, content_text, list_contents
+from tensorkeep.tools.items import ComparedItem, content_text, list_contents
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,6 @@ from tensorkeep.interop.search import Failure, Found
 from tensorkeep.runs import manifest
 from tensorkeep.runs.names import in_natural_order
 from tensorkeep.runs.step import Step
-from tensorkeep.tools.compare.items import list_contents
 from tensorkeep.tools.folders import (
     OtherFile,
     Survey,
@@ -48,6 +47,7 @@ from tensorkeep.tools.folders import (
     failure_text,
     steps_below,
 )
+from tensorkeep.tools.items import list_contents
 
 Status = Literal[
     "verified", "readable", "non-finite", "unfinished", "damaged", "unreadable", "unsafe"

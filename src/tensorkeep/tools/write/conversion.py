@@ -22,7 +22,7 @@ from tensorkeep.formats.document import Document
 from tensorkeep.formats.safetensors import why_not
 from tensorkeep.formats.single_piece import whole_of
 from tensorkeep.interop.compression import codec_named_in
-from tensorkeep.tools.compare.tensors import lost_ties
+from tensorkeep.tools.compare import lost_ties
 from tensorkeep.tools.transforms import state_dicts
 from tensorkeep.tools.transforms.state_dicts import LeftOut
 from tensorkeep.tools.write.destination import WRITTEN, Destination

@@ -26,7 +26,7 @@ from tensorkeep.formats.document import Codec, Document
 from tensorkeep.formats.opening import open_document
 from tensorkeep.interop.compression import codec_named_in
 from tensorkeep.interop.paths import refuse_inside_archive
-from tensorkeep.tools.compare.trees import compare_trees
+from tensorkeep.tools.compare import compare_trees
 
 WRITTEN = (ZIP, SAFETENSORS, T7, NPY, NPZ)
 

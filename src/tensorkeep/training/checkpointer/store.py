@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from tensorkeep.analysis.statistics import count_non_finite
 from tensorkeep.core.tensors.storage import Storage
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Node, Table, expect_dict
@@ -26,7 +27,6 @@ from tensorkeep.training.checkpointer.restoring import Restoring
 from tensorkeep.training.checkpointer.state import LiveState, plain_tree, with_numpy_scalars
 from tensorkeep.training.live import read
 from tensorkeep.training.ranks import Ranks
-from tensorkeep.values.statistics import count_non_finite
 from tensorkeep.values.stream import pieces
 
 
