@@ -132,10 +132,10 @@ def _with_verdicts(found: list[Used], flat_states: list[str]) -> list[Used]:
         if not is_tensor(visit.value) or visit.value.parameter or visit.child.role == "buffer":
             continue
         if use == "optimizer":
-            state.append(state_tensor(visit, place))
+            state.append(_state_tensor(visit, place))
         elif use in ("weight", "uncertain"):
             others.append(visit)
-    judged = [*judge_state(state), *judge_by_paths(others, flat_states)]
+    judged = [*_judge_state(state), *_judge_by_paths(others, flat_states)]
     verdicts: dict[int, Use] = {id(visit): verdict for visit, verdict in judged}
     settled = []
     for visit, use, place in found:
@@ -185,7 +185,7 @@ def _branch(visit: Visit, outer: tuple[Use, Visit] | None) -> tuple[Use, Visit] 
 def _by_name(visit: Visit, outer: tuple[Use, Visit] | None) -> tuple[Use, Visit] | None:
     """An optimizer's name makes a branch uncertain, and so kept, unless it holds a model."""
     name, is_uncertain = visit.child.name or "", outer is not None and outer[0] == "uncertain"
-    if suggests_master_weights(name) and not is_tensor(visit.value):
+    if _suggests_master_weights(name) and not is_tensor(visit.value):
         return outer or ("uncertain", visit)
     if is_uncertain or (outer is None and suggests_optimizer(name)):
         return None if _is_model(visit.value) else outer or ("uncertain", visit)
@@ -274,7 +274,7 @@ def _is_in_model(visit: Visit) -> bool:
 
 
 class Counters:
-    """`visit in counters`, for a visit to a tensor."""
+    """The visits of tensors that count steps or the like, and so are never cast or averaged."""
 
     def __init__(self) -> None:
         self._state_dicts: dict[int, bool] = {}
@@ -303,12 +303,12 @@ def suggests_optimizer(name: str) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def suggests_master_weights(name: str) -> bool:
+def _suggests_master_weights(name: str) -> bool:
     return _MASTER.fullmatch(name[:LONGEST_NAME]) is not None
 
 
 @lru_cache(maxsize=1024)
-def is_moment(name: str) -> bool:
+def _is_moment(name: str) -> bool:
     return _MOMENT.fullmatch(name) is not None
 
 
@@ -316,12 +316,12 @@ def may_name_weights(name: str) -> bool:
     return _WEIGHTS.search(name[:LONGEST_NAME]) is not None
 
 
-def is_statistic(name: str) -> bool:
+def _is_statistic(name: str) -> bool:
     """Whether this part of a parameter's state is known to be no version of the parameter."""
     return not may_name_weights(name) and _STATISTIC.search(name[:LONGEST_NAME]) is not None
 
 
-class StateTensor(NamedTuple):
+class _StateTensor(NamedTuple):
     """A tensor as a named part of the state of one parameter, its owner."""
 
     visit: Visit
@@ -329,32 +329,32 @@ class StateTensor(NamedTuple):
     name: str
 
 
-def state_tensor(visit: Visit, optimizer: Visit) -> StateTensor:
+def _state_tensor(visit: Visit, optimizer: Visit) -> _StateTensor:
     """For a tensor below the `state` of `optimizer`."""
     step = visit
     while step.parent and step.depth > optimizer.depth + 3:
         step = step.parent
     if step.parent is None or step.depth < optimizer.depth + 3:
-        return StateTensor(visit, visit.path, "")
-    return StateTensor(visit, step.parent.path, step.child.name or "")
+        return _StateTensor(visit, visit.path, "")
+    return _StateTensor(visit, step.parent.path, step.child.name or "")
 
 
-def judge_state(state: Sequence[StateTensor]) -> Iterator[tuple[Visit, Verdict]]:
+def _judge_state(state: Sequence[_StateTensor]) -> Iterator[tuple[Visit, Verdict]]:
     """A part that is not known by name is state only if it is too small to be the parameter."""
     least: dict[str, int] = defaultdict(int)  # elements that each parameter must have
     for visit, owner, name in state:
-        if is_moment(name):
+        if _is_moment(name):
             least[owner] = max(least[owner], _elements(visit))
         elif _elements(visit) > 1:
             least[owner] = max(least[owner], 2)
     for visit, owner, name in state:
         is_whole_part = visit.path == f"{owner}.{name}"  # and not one of several blocks
         is_smaller = is_whole_part and 2 * _elements(visit) <= least[owner]
-        is_state = is_statistic(name) or (is_smaller and not may_name_weights(name))
+        is_state = _is_statistic(name) or (is_smaller and not may_name_weights(name))
         yield visit, "optimizer" if is_state else "uncertain"
 
 
-def judge_by_paths(
+def _judge_by_paths(
     visits: Sequence[Visit], flat_states: Sequence[str]
 ) -> Iterator[tuple[Visit, Verdict]]:
     """For tensors outside any `state`. Those with no sign of an optimizer get no verdict.
@@ -366,18 +366,18 @@ def judge_by_paths(
     for visit in visits:
         steps = visit.path.split(".")
         owner, name = ".".join(steps[:-1]), steps[-1]
-        if any(map(is_moment, steps)):
+        if any(map(_is_moment, steps)):
             verdict: Verdict = "optimizer" if paths.confirm(visit, steps) else "uncertain"
             yield visit, verdict
-            if verdict == "optimizer" and is_moment(name):
-                state.append(StateTensor(visit, owner, name))
+            if verdict == "optimizer" and _is_moment(name):
+                state.append(_StateTensor(visit, owner, name))
         elif paths.is_in_state(visit, steps) or paths.is_beside_moments(owner, name):
-            is_master = any(map(suggests_master_weights, steps))
-            state.append(StateTensor(visit, owner, "master" if is_master else name))
+            is_master = any(map(_suggests_master_weights, steps))
+            state.append(_StateTensor(visit, owner, "master" if is_master else name))
         elif paths.has_partner(visit, steps):
             is_named = any(map(suggests_optimizer, steps[:-1]))
             yield visit, "optimizer" if is_named else "uncertain"
-    yield from judge_state(state)
+    yield from _judge_state(state)
 
 
 class _Paths:
@@ -392,14 +392,14 @@ class _Paths:
                 self._moments[".".join(steps[:at])].add(steps[at])
         for visit in visits:
             owner, _, name = visit.path.rpartition(".")
-            if is_moment(name) and self.confirm(visit, visit.path.split(".")):
+            if _is_moment(name) and self.confirm(visit, visit.path.split(".")):
                 self._entries.add(owner)
 
     def confirm(self, visit: Visit, steps: list[str]) -> bool:
         """Whether more than its name says that it is a moment. A layer may have an `exp_avg`."""
         at = _moment_at(steps) or 0
         before, owner = steps[:at], ".".join(steps[:at])
-        if _is_in_state_dict(visit) or any(map(suggests_master_weights, steps[at:])):
+        if _is_in_state_dict(visit) or any(map(_suggests_master_weights, steps[at:])):
             return False
         if "state" in before or any(map(suggests_optimizer, before)):
             return True
@@ -431,7 +431,7 @@ class _Paths:
 
 
 def _moment_at(steps: list[str]) -> int | None:
-    return next((at for at, step in enumerate(steps) if is_moment(step)), None)
+    return next((at for at, step in enumerate(steps) if _is_moment(step)), None)
 
 
 def _is_in_state_dict(visit: Visit) -> bool:

@@ -22,7 +22,7 @@ from tensorkeep.values.stream import PIECE, Array, Values, Workload, in_reading_
 _SQUARES_WELL = (1e-140, 1e140)  # beyond these, a square in float64 could vanish or overflow
 _SPAN = 32 * PIECE  # elements in one job, so that one large tensor also uses all cores
 _MOST_WORKERS = 24  # each needs about 6 MB
-Summary = Callable[[Array], Statistics]  # of one piece, for a caller that needs less than all
+Summary = Callable[[Array], "Statistics"]  # of one piece, for a caller that needs less than all
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,6 @@ from tensorkeep.files.pipeline import Pipeline
 from tensorkeep.files.places import Path, Place, StorageOptions, resolve
 from tensorkeep.files.sinks import DescriptorSink, FileSink
 from tensorkeep.files.sources import FileSource, Source
-from tensorkeep.files.versions import ABSENT
 from tensorkeep.interop.paths import open_place
 from tensorkeep.runs.names import in_natural_order
 from tensorkeep.runs.retention import Policy
@@ -90,30 +89,21 @@ class ArchiveReport(Report):
     dry_run: bool
 
     def _lines(self) -> Iterator[str | Line]:
-        added, removed = (
-            count_text(len(self.added), "file"),
-            count_text(len(self.removed), "original"),
-        )
+        added = count_text(len(self.added), "file")
+        removed = count_text(len(self.removed), "original")
         if self.dry_run:
             yield Line(f"{self.archive}: would add {added} and remove {removed}", "heading")
             tops = {name.partition("/")[0] for name in (*self.added, *self.removed)}
             yield from [f"  From {listing(sorted(tops, key=in_natural_order), 20)}"] if tops else ()
         else:
-            share = (
-                f" ({share_text(self.archive_bytes, self.original_bytes)})"
-                if self.original_bytes
-                else ""
-            )
-            yield Line(
-                f"{self.archive}: {count_text(self.files, 'file')}, "
-                f"{size_text(self.original_bytes)} in {size_text(self.archive_bytes)}{share}",
-                "heading",
-            )
-            yield (
-                Line(f"  Added {added}, and read them back.", "good")
-                if self.added
-                else "  No file was added."
-            )
+            sizes = f"{size_text(self.original_bytes)} in {size_text(self.archive_bytes)}"
+            if self.original_bytes:
+                sizes += f" ({share_text(self.archive_bytes, self.original_bytes)})"
+            yield Line(f"{self.archive}: {count_text(self.files, 'file')}, {sizes}", "heading")
+            if self.added:
+                yield Line(f"  Added {added}, and read them back.", "good")
+            else:
+                yield "  No file was added."
             yield from [f"  Removed {removed}."] if self.removed else ()
         yield from [f"  Excluded {listing(self.excluded, 5)}."] if self.excluded else ()
         rows = [(name or ".", f"left alone: {cause}") for name, cause in self.steps_left.items()]
@@ -156,17 +146,16 @@ def archive(
         force: Replace `dst` if it exists. With `add`, keep no earlier versions instead.
     """
     folder, dst = resolve(folder, storage_options), resolve(dst, storage_options)
-    Policy(keep_last)
+    Policy(keep_last)  # refuses a wrong number before anything is opened
     staging = Staging(dst)
     if not (force or add):
         staging.refuse_to_replace()
-    Destination(dst).require_free(force or add)
+    staging.require_free(force or add)
     with reporting(progress), ExitStack() as stack:
         top = stack.enter_context(closing(open_place(folder)))
         _check_request(top, staging, add=add, remove=remove)
-        originals = stack.enter_context(
-            closing(Originals.below(top, staging.path, exclusions(exclude)))
-        )
+        originals = Originals.below(top, staging.path, exclusions(exclude))
+        stack.callback(originals.close)
         older = None
         if keep_last:
             run = stack.enter_context(read_run(os.fsdecode(folder), nested=True))
@@ -175,15 +164,14 @@ def archive(
             name: each for name, each in originals.by_name.items() if not older or name in older
         }
         stack.enter_context(about(staging.name))
-        old = stack.enter_context(staging.old_contents()) if add and staging.exists else None
+        old = stack.enter_context(staging.old_contents()) if add and staging.existed else None
         sizes = [each.item.size for each in originals.by_name.values()]
         meter = Meter(2 * sum(sizes), "Archiving")  # each is coded and read back
         additions = Additions.of(originals, old, force, meter)
-        is_news = additions.to_code or additions.to_list or (remove and going)
-        if dry_run or (old and not (is_news or old.frames.healed)):
-            stored = _StoredFiles(
-                old.items if old else {}, old.source.size if old else 0, [], set()
-            )
+        has_work = additions.to_code or additions.to_list or (remove and going)
+        if dry_run or (old and not (has_work or old.frames.healed)):
+            items, size = (old.items, old.source.size) if old else ({}, 0)
+            stored = _StoredFiles(items, size, [], set())
         else:
             with staging.writing(originals.widest_mode(staging.path), confirm=remove) as file:
                 stored = _store(file, originals, additions, old, meter)
@@ -239,7 +227,7 @@ def _store(
     with Pipeline() as pipeline:
         coder, finder = Coder(writer, file, pipeline, meter), TensorFinder(originals.reading)
         if old:
-            introduce(old, [each.item.name for each in additions.to_code], coder)
+            _introduce(old, [each.item.name for each in additions.to_code], coder)
         for original in additions.to_code:
             coder.add(original, finder)
     writer.finish()
@@ -338,7 +326,7 @@ class Additions:
             if before and is_present:
                 additions.present.append(name)
                 now = now._replace(map=before.map)
-            elif before and before.map and not force and _is_spare(before, now, found):
+            elif before and before.map and not force and _needs_no_backup(before, now, found):
                 original.may_only_grow = True
             elif before and before.map and not force:
                 additions.backups[name] = backup = backup_name(name, taken)
@@ -359,14 +347,14 @@ def _comparable(originals: Originals, old: Contents) -> list[Item]:
     return [a for a, b in pairs if a and a.is_file and b.is_file and a.size <= b.size]
 
 
-def _is_spare(before: Item, now: Item, found: ReadBack) -> bool:
+def _needs_no_backup(before: Item, now: Item, found: ReadBack) -> bool:
     """Whether the new version holds all of the old, as a log does, or mends a damaged copy."""
     if before.name in found.damaged:
         return (before.size, before.mtime_ns) == (now.size, now.mtime_ns)
     return before.name in found.equal
 
 
-def introduce(old: Contents, names: list[str], coder: Coder) -> None:
+def _introduce(old: Contents, names: list[str], coder: Coder) -> None:
     """Tell `coder` of the old chunks, and of the checkpoints that precede the files in `names`."""
     newest: dict[str, Item] = {}
     for item in sorted((item for item in old.items.values() if item.map), key=step_order):
@@ -394,27 +382,20 @@ def _introduce_file(
     coder.neighbours.take(name, streams)
 
 
-class Staging:
-    def __init__(self, place: Place) -> None:
-        self.path, self.name = places.path_of(place), places.name_of(place)
-        self._place = place
-        self._seen = places.version_of(self.path) if self.path else None
-
-    @property
-    def exists(self) -> bool:
-        return self._seen not in (None, ABSENT)
+class Staging(Destination):
+    """Where an archive is written before it takes effect, and the old one that it may extend."""
 
     @property
     def is_stream(self) -> bool:
         """Whether it is a file object, a pipe or a device, from which nothing can be had again."""
         if self.path is None:
             return True
-        return self.exists and not places.is_remote(self.path) and not os.path.isfile(self.path)
+        return self.existed and not places.is_remote(self.path) and not os.path.isfile(self.path)
 
     def refuse_to_replace(self) -> None:
         """The archive that is there may be the only copy of its files."""
-        if self.path and self.exists and not self.is_stream:
-            with closing(places.open_source(self._place)) as source:
+        if self.path and self.existed and not self.is_stream:
+            with closing(places.open_source(self.place)) as source:
                 if is_archive(source):
                     advice = "Add to it with --add, or choose another name"
                     raise UsageError("this archive exists already", advice, file=self.name)
@@ -422,10 +403,10 @@ class Staging:
     @contextmanager
     def old_contents(self) -> Iterator[Contents]:
         """The archive that is there, locked against others who would add to it."""
-        with closing(places.open_source(self._place)) as source:
+        with closing(places.open_source(self.place)) as source:
             if isinstance(source, FileSource) and system.try_lock(source.fd) is False:
                 raise self._contended()
-            if self.path and places.version_of(self.path) != self._seen:
+            if self.path and places.version_of(self.path) != self.seen:
                 raise self._contended()
             contents = open_contents(source)
             if damage := contents.damage:
@@ -438,7 +419,7 @@ class Staging:
         """What is written is committed durably. With `confirm`, an upload is fetched to compare."""
         with ExitStack() as scratch:
             with places.open_sink(
-                self._place, durable=True, expected=self._seen, widest_mode=widest_mode
+                self.place, durable=True, expected=self.seen, widest_mode=widest_mode
             ) as sink:
                 if isinstance(sink, FileSink) and _is_readable(sink):
                     yield GrowingFile(sink, self.name)
@@ -454,7 +435,7 @@ class Staging:
                 self._confirm(draft)
 
     def _confirm(self, draft: Source) -> None:
-        with closing(places.open_source(self._place)) as stored:
+        with closing(places.open_source(self.place)) as stored:
             if (stored.size, checksum_of(stored)) != (draft.size, checksum_of(draft)):
                 raise UnsavableError(
                     "the store gives back other bytes than were sent, so no original was removed",

@@ -51,6 +51,8 @@ class Copy(Protocol):
 
 
 class CopyingReader(ChunkReader):
+    """Reads a chunk from a plain file that is known to hold it, which is quicker than decoding."""
+
     def __init__(self, frames: FrameReader) -> None:
         super().__init__(frames)
         self._copies: Recent[tuple[Copy, int]] = Recent(150_000)
@@ -91,7 +93,7 @@ _Result = tuple[Item, Decoded | CorruptError | None]  # None for an empty file
 
 
 class Decoder:
-    """Tell its `chunks` where each decoded chunk can be read again, and each is decoded once."""
+    """To have a chunk decoded only once, tell `chunks.remember` where it can be read again."""
 
     def __init__(self, contents: Contents, meter: Meter, *, by_position: bool) -> None:
         """With `by_position`, a file's chunks come as they begin in it, and not as written."""
@@ -110,13 +112,13 @@ class Decoder:
 
     def _jobs(self, items: Iterable[Item]) -> Iterator[Callable[[], _Result]]:
         for item in sorted(items, key=lambda item: item.map or (0, 0)):
-            try:
-                file_map = self._contents.map_of(item) if item.size else None
-            except CorruptError as error:
-                yield partial(_same, item, error)
+            if not item.size:
+                yield partial(_known_result, item, None)
                 continue
-            if file_map is None:
-                yield partial(_same, item, None)
+            try:
+                file_map = self._contents.map_of(item)
+            except CorruptError as error:
+                yield partial(_known_result, item, error)
                 continue
             order = file_map.by_position() if self._by_position else range(len(file_map.chunks))
             for chunk in order:
@@ -138,7 +140,7 @@ class Decoder:
                 yield result
 
 
-def _same(item: Item, outcome: CorruptError | None) -> _Result:
+def _known_result(item: Item, outcome: CorruptError | None) -> _Result:
     return item, outcome
 
 

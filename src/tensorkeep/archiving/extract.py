@@ -81,7 +81,7 @@ def extract(
         contents = open_contents(source)
         items = _chosen(contents, [only] if isinstance(only, str) else list(only))
         contents.check_expansion(items)
-        target = target_folder(folder)
+        target = _target_folder(folder)
         taken = target.check(items, force=force or dry_run, archive=archive)
         lost, left_out = {}, []
         if not dry_run:
@@ -159,7 +159,7 @@ class _InOrder:
                 position += len(piece)
 
 
-def target_folder(folder: Path) -> TargetFolder:
+def _target_folder(folder: Path) -> TargetFolder:
     if (path := places.path_of(folder)) is None:
         raise UsageError(f"files are extracted into a folder's path or URL, not {folder!r:.80}")
     return (TargetFolder if places.is_remote(path) else _LocalFolder)(path)

@@ -13,7 +13,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 from typing import IO, Any, NamedTuple
@@ -55,7 +55,7 @@ _WORTH_A_SEARCH = 1 << 20  # bytes of a tensor, for which an equal one is looked
 
 
 def chunks_of(size: int) -> Iterator[tuple[int, int]]:
-    """The offset and size of each."""
+    """The offset and size of each chunk of `size` bytes."""
     return ((at, min(CHUNK_BYTES, size - at)) for at in range(0, size, CHUNK_BYTES))
 
 
@@ -72,12 +72,12 @@ def chunk_at(storage: Storage | None, offset: int, size: int, *, copy: bool = Fa
 
 
 def sums_of(chunk: memoryview) -> Sums:
-    """Together they are ten times faster than SHA-256, and CRC-32 misses no change of 4 bytes."""
+    """The two sums are ten times faster than SHA-256, and CRC-32 misses no change of 4 bytes."""
     return crc32(chunk), adler32(chunk)
 
 
-def joined_crc(size: int, crcs: Iterable[int]) -> int:
-    """Of `size` bytes, from those of their chunks."""
+def _joined_crc(size: int, crcs: Iterable[int]) -> int:
+    """The CRC-32 of `size` bytes, from those of their chunks."""
     joined = 0
     for (_, length), crc in zip(chunks_of(size), crcs, strict=True):
         joined = crc32_combine(joined, crc, length)
@@ -100,9 +100,9 @@ class Digests:
         self._known: dict[Hashable, str] = {}
 
     def learn(self, view: Tensor, sums: list[Sums]) -> None:
-        """Hear the sums of its chunks, in row-major order."""
+        """Record its digest, given the sums of its chunks in row-major order."""
         if not view.is_meta and view.box == (0, (), view.storage.nbytes):
-            view.storage.confirm(joined_crc(view.storage.nbytes, (crc for crc, _ in sums)))
+            view.storage.confirm(_joined_crc(view.storage.nbytes, (crc for crc, _ in sums)))
         elif not view.is_meta:
             view.storage.verify()
         digest = hashlib.sha256(b"".join(struct.pack("<II", *each) for each in sums)).hexdigest()
@@ -146,7 +146,7 @@ def old_bytes(base: Tensor, axes: list[int], dtype: DType) -> Storage:
 
 
 class Delta:
-    """`new` can be read once `bind` has found the base."""
+    """An open delta. `new` is the checkpoint that it gives, which can be read after `bind`."""
 
     def __init__(self, tree: Any, name: str) -> None:
         self.name = name
@@ -216,7 +216,7 @@ class Delta:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """What fails in here has the right checksums, and so was written wrong."""
+        """Report a failure in the block as a delta that was written wrong: its sums were right."""
         try:
             yield
         except TensorkeepError as error:
@@ -240,7 +240,7 @@ class Delta:
 
 
 class AppliedStorage(Storage):
-    """Its checksum is that of the storage from which the delta was made."""
+    """The base's bytes with a delta's parts applied, checked against the sums of the original."""
 
     __slots__ = ("_delta", "_last", "array", "confirmed_crc", "origin", "parts", "starts")
     origin: Origin
@@ -277,7 +277,7 @@ class AppliedStorage(Storage):
     def confirm(self, crc: int) -> None:
         recorded = 0
         for part in self.parts:
-            recorded = crc32_combine(recorded, joined_crc(part.size, part.crcs), part.size)
+            recorded = crc32_combine(recorded, _joined_crc(part.size, part.crcs), part.size)
         if crc != recorded:
             raise self.damaged(OTHER_BYTES)
         self.confirmed_crc = crc
@@ -375,7 +375,7 @@ def make_delta(
 
 
 def _can_be_base(old: Tensor, new: Tensor, axes: list[int]) -> bool:
-    """It may have more or fewer rows, as an embedding does before it grows."""
+    """The base may have more or fewer rows, as an embedding does before it grows."""
     return (
         not old.is_meta
         and len(old.shape) == len(new.shape)
@@ -401,20 +401,19 @@ def _ranges(storage: Storage, candidates: list[_Range]) -> Iterator[_Range]:
     yield from between(done, storage.nbytes)
 
 
+@dataclass
 class _DeltaCoder:
-    """Its parts name their bases, and are complete once the pipeline is finished."""
+    """Codes ranges into parts, which are complete once the pipeline is finished.
 
-    def __init__(
-        self,
-        olds: dict[str, Tensor],
-        digests: Digests,
-        pipeline: Pipeline,
-        spool: IO[bytes],
-        meter: Meter,
-    ) -> None:
-        self._olds, self._digests, self._pipeline = olds, digests, pipeline
-        self._spool, self._meter = spool, meter
-        self._by_start: dict[int, tuple[Tensor, DeltaPart]] = {}
+    Their `base` is still a name, since the digests are known only at the end.
+    """
+
+    olds: dict[str, Tensor]
+    digests: Digests
+    pipeline: Pipeline
+    spool: IO[bytes]
+    meter: Meter
+    by_start: dict[int, tuple[Tensor, DeltaPart]] = field(default_factory=dict)  # to find copies
 
     def add(self, new: _Range) -> DeltaPart:
         view, axes, name = new
@@ -422,37 +421,37 @@ class _DeltaCoder:
         values = permuted(view, axes).row_major()
         if part.size >= _WORTH_A_SEARCH:  # a tie that was copied, by `.cpu()` or a cast
             start = hash((view.strides, bytes(chunk_at(values, 0, 4096))))
-            first, its_part = self._by_start.setdefault(start, (view, part))
+            first, its_part = self.by_start.setdefault(start, (view, part))
             if first is not view and first.strides == view.strides and same_values(first, view):
-                self._meter.advance(part.size)
+                self.meter.advance(part.size)
                 return its_part
-        base = None if name is None else self._olds[name]
+        base = None if name is None else self.olds[name]
         old = old_bytes(base, axes, view.dtype) if base else None
         sums: list[tuple[Sums, Sums]] = []
-        self._pipeline.after_those(lambda: part.ends.append(self._spool.tell()))
+        self.pipeline.after_those(lambda: part.ends.append(self.spool.tell()))
         for chunk in chunks_of(part.size):
             job = partial(_code, chunk_at(values, *chunk), chunk_at(old, *chunk), view)
-            self._pipeline.submit(job, partial(self._store, part, sums, chunk[1]))
-        self._pipeline.after_those(partial(self._finish, new, base, sums))
+            self.pipeline.submit(job, partial(self._store, part, sums, chunk[1]))
+        self.pipeline.after_those(partial(self._finish, new, base, sums))
         return part
 
     def _store(
         self, part: DeltaPart, sums: list[Any], size: int, coded: tuple[bytes, Sums, Sums]
     ) -> None:
-        part.ends.append(part.ends[-1] + self._spool.write(coded[0]))
+        part.ends.append(part.ends[-1] + self.spool.write(coded[0]))
         part.crcs.append(coded[1][0])
         sums.append(coded[1:])
-        self._meter.advance(size)
+        self.meter.advance(size)
 
     def _finish(self, new: _Range, base: Tensor | None, sums: list[tuple[Sums, Sums]]) -> None:
-        """The sums make digests wherever the bytes were in row-major order."""
+        """Reuse the sums as digests if the bytes were in row-major order, to spare a read."""
         view = new.view
         if view.box.dims:
             view.storage.verify()
             return
-        self._digests.learn(view, [each for each, _ in sums])
+        self.digests.learn(view, [each for each, _ in sums])
         if base and (base.dtype, base.shape) == (view.dtype, view.shape):
-            self._digests.learn(base, [each for _, each in sums])
+            self.digests.learn(base, [each for _, each in sums])
 
 
 def _code(new: memoryview, old: memoryview, view: Tensor) -> tuple[bytes, Sums, Sums]:

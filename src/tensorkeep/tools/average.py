@@ -8,7 +8,6 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import NamedTuple
 
 import numpy as np
 
@@ -25,7 +24,6 @@ from tensorkeep.core.tree.paths import Visit, edit, tensors_by_path
 from tensorkeep.core.tree.prefixes import align
 from tensorkeep.errors import MismatchError, UsageError, about, listing
 from tensorkeep.files.places import Place, StorageOptions, path_of, resolve
-from tensorkeep.formats.document import Document
 from tensorkeep.tools.compare import lost_ties
 from tensorkeep.tools.rewrite import Rewrite, RewriteReport
 from tensorkeep.tools.transforms.optimizers import OptimizerState
@@ -77,10 +75,8 @@ def average(
         key: Average this branch of whichever sources have it.
         force: Replace `dst` if it exists.
     """
-    places = (
-        [] if path_of(sources) is not None else [resolve(each, storage_options) for each in sources]
-    )
-    if not places:
+    given = list(sources) if path_of(sources) is None else []
+    if not (places := [resolve(each, storage_options) for each in given]):
         raise UsageError("average takes a list of checkpoints")
     factors = _checked_weights(weights, len(places))
     dst = resolve(dst, storage_options)
@@ -92,8 +88,9 @@ def average(
             *(without_modules(tree).tree for tree in earlier),
             conversion.without_modules(last),
         ]
-        terms = list(map(_term, documents, trees, factors))
-        tree, averaged = mean_of(terms)
+        names = [document.name for document in documents]
+        terms = list(map(Term, names, trees, factors))
+        tree = _mean_of(terms)
         job.notes += [note for term in terms for note in term.notes]
         if gone := tensors_by_path(trees[-1]).keys() - tensors_by_path(tree).keys():
             count = count_text(len(gone), "tensor")
@@ -107,10 +104,10 @@ def average(
         job.tree = tree
         return AverageReport(
             **vars(job.write()),
-            sources=[document.name for document in documents],
+            sources=names,
             weights=[factor / sum(factors) for factor in factors],
             file_bytes=job.nbytes,
-            averaged=averaged,
+            averaged=list(terms[-1].floats),
             from_last=terms[-1].others,
         )
 
@@ -127,21 +124,18 @@ def _checked_weights(weights: Iterable[float] | None, count: int) -> list[float]
     return factors
 
 
-def _term(document: Document, tree: Node, weight: float) -> Term:
-    with about(document.name):
-        return Term(document.name, OptimizerState(tree).removed().tree, weight)
-
-
 class Term:
     """One of the trees: its weight in the mean, and its tensors that can be averaged."""
 
     def __init__(self, file: str, tree: Node, weight: float) -> None:
+        with about(file):
+            tree = OptimizerState(tree).removed().tree
+            used = [each for each in classify(tree) if is_tensor(each.visit.value)]
         self.file, self.tree, self.weight = file, tree, weight
         self.floats: dict[str, Tensor] = {}
         self.visits: dict[str, Visit] = {}  # of those
         self.others: list[str] = []  # integers, counters and random state
         self.notes: list[str] = []
-        used = [each for each in classify(tree) if is_tensor(each.visit.value)]
         layers, counters = QuantizedLayers([each.visit for each in used]), Counters()
         for visit, use, _ in used:
             tensor, is_weight = visit.tensor, use in ("weight", "uncertain")
@@ -169,19 +163,14 @@ class Term:
         return UsageError(f"{visit.path!r} {cause}", advice, file=self.file, paths=[visit.path])
 
 
-class Mean(NamedTuple):
-    tree: Node
-    averaged: list[str]
-
-
-def mean_of(terms: Sequence[Term]) -> Mean:
+def _mean_of(terms: Sequence[Term]) -> Node:
     """The last tree, with each weight replaced by its mean. Its ties stay where all trees agree."""
     last = terms[-1]
     if not last.floats:
         raise UsageError("it has no floating-point weights to average", file=last.file)
     for term in terms[:-1]:
         term.spell_as(last)
-    _pass_over_extras(terms)
+    _leave_out_extras(terms)
     columns = [_counterparts(term, last) for term in terms]
     weights = [term.weight for term in terms]
     by_storage: dict[Storage, list[str]] = defaultdict(list)
@@ -190,13 +179,13 @@ def mean_of(terms: Sequence[Term]) -> Mean:
     means: dict[str, Tensor] = {}
     for paths in by_storage.values():
         rows = {path: [column[path] for column in columns] for path in paths}
-        means |= _of_storages(rows, weights) if _lie_alike(rows) else _of_tensors(rows, weights)
-    return Mean(
-        edit(last.tree, [(last.visits[path], means[path]) for path in means]), list(last.floats)
-    )
+        means |= (
+            _of_storages(rows, weights) if _have_one_layout(rows) else _of_tensors(rows, weights)
+        )
+    return edit(last.tree, [(last.visits[path], means[path]) for path in means])
 
 
-def _pass_over_extras(terms: Sequence[Term]) -> None:
+def _leave_out_extras(terms: Sequence[Term]) -> None:
     """Stale buffers, and a head beside the shared backbone that only one has, are not averaged."""
     owners = Counter(path for term in terms for path in term.floats)
     shared = {path for path in owners if owners[path] == len(terms)}
@@ -246,7 +235,7 @@ def _form(tensor: Tensor) -> str:
     return f"{tensor.dtype}{list(tensor.shape)}"
 
 
-def _lie_alike(rows: dict[str, list[Tensor]]) -> bool:
+def _have_one_layout(rows: dict[str, list[Tensor]]) -> bool:
     """Whether every tree has these views in the same places of one storage."""
     first = next(iter(rows.values()))
     return len({t.storage.nbytes // t.dtype.itemsize for t in first}) == 1 and all(

@@ -248,7 +248,7 @@ def _put_in_layout(job: Rewrite, weights: Node) -> None:
 
 
 def _new_model(delta: Delta) -> tuple[ModelFolder, dict[str, str]]:
-    """With the digests of the files that it shares with the base."""
+    """The model that it gives, and the digests of the files that this shares with the base."""
     parts, files = [], delta.content["files"]
     for each in delta.content["parts"]:
         document = replace(

@@ -23,7 +23,7 @@ from tensorkeep.errors import FormatError, UsageError, about, listing
 from tensorkeep.files.places import StorageOptions, resolve
 from tensorkeep.files.sources import SliceSource
 from tensorkeep.files.stored import StoredRange
-from tensorkeep.formats.document import Document, ReadOptions, Unused
+from tensorkeep.formats.document import Document, Unused
 from tensorkeep.formats.held import open_held
 from tensorkeep.formats.opening import open_document
 from tensorkeep.tools.compare import (
@@ -132,11 +132,10 @@ def diff(
     """
     if not (rtol >= 0 and atol >= 0):
         raise UsageError(f"tolerances must be zero or more, not rtol={rtol} and atol={atol}")
-    options = ReadOptions()
     with (
         reporting(progress),
-        closing(open_or_capture(resolve(a, storage_options), options)) as first,
-        closing(open_or_capture(resolve(b, storage_options), options)) as second,
+        closing(open_or_capture(resolve(a, storage_options))) as first,
+        closing(open_or_capture(resolve(b, storage_options))) as second,
         ExitStack() as stack,
     ):
         modules = [d for d in (first, second) if is_module(d.tree)]

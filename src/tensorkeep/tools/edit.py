@@ -119,7 +119,7 @@ def edit(
         drop, values, in_header = _edit_metadata(job, drop, set or {})
         if drop:
             job.remove("pattern", partial(select, drop=drop))
-        job.tree, changed = set_values(job.tree, values)
+        job.tree, changed = _set_values(job.tree, values)
         job.rename(rename or {})
         added = [_add(job, *entry, storage_options) for entry in (add or {}).items()]
         return EditReport(
@@ -168,7 +168,7 @@ def _add(job: Rewrite, path: str, addition: Addition, options: StorageOptions) -
     document, format = job.read(place), job.formats[0]
     with about(document.name):
         part = keys.branch(document.tree, key)
-    job.tree, unregistered = graft(job.tree, path, part, flat=not format.holds_trees)
+    job.tree, unregistered = _graft(job.tree, path, part, flat=not format.holds_trees)
     if unregistered:
         job.notes.append(f"Not added, as no state dict has them: {listing(unregistered)}")
     foreign = Table.of(part).others if document.format.language != format.language else ()
@@ -191,7 +191,7 @@ def _place_and_key(addition: Addition) -> tuple[Place, str]:
     return addition, ""
 
 
-def set_values(root: Node, values: Mapping[str, object]) -> tuple[Node, list[Changed]]:
+def _set_values(root: Node, values: Mapping[str, object]) -> tuple[Node, list[Changed]]:
     """Each key is a path, or a pattern for several. Only what is there already can be set."""
     visits = [visit for visit in walk(root) if visit.child.name is not None] if values else []
     changes: dict[object, tuple[Visit, Node]] = {}
@@ -252,7 +252,7 @@ def _text(node: Node) -> str:
     return tensor_text(node) if type(node) is Tensor else value_text(node) or kind_text(node)
 
 
-def graft(root: Node, path: str, part: Node, *, flat: bool = False) -> tuple[Node, list[str]]:
+def _graft(root: Node, path: str, part: Node, *, flat: bool) -> tuple[Node, list[str]]:
     """The tree with `part` at `path`, and the tensors of a module that were left out for that.
 
     In a state dict, or with `flat` anywhere, a state dict is added as dotted names, which is how
@@ -285,15 +285,12 @@ def graft(root: Node, path: str, part: Node, *, flat: bool = False) -> tuple[Nod
 def _home(root: Node, path: str) -> Visit:
     """The innermost container that `path` leads through, which has to be a mapping."""
     above = [v for v in walk(root) if not v.parent or path.startswith(f"{v.path}.")]
-    home = max((visit for visit in above if not is_tensor(visit.value)), key=_length, default=None)
+    containers = (visit for visit in above if not is_tensor(visit.value))
+    home = max(containers, key=lambda visit: len(visit.path), default=None)
     if home is None or not isinstance(home.value, dict):
         where = repr(home.path) if home and home.path else "the checkpoint"
         raise UsageError(f"{path!r} cannot be added, as {where} is not a mapping", paths=[path])
     return home
-
-
-def _length(visit: Visit) -> int:
-    return len(visit.path)
 
 
 def _is_state_dict(mapping: dict[Any, Node]) -> bool:

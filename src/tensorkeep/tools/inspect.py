@@ -30,7 +30,7 @@ from tensorkeep.core.tree.scratch import is_lua_module
 from tensorkeep.core.tree.selection import Matcher, Patterns
 from tensorkeep.errors import CorruptError, UsageError
 from tensorkeep.files.places import StorageOptions, resolve
-from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.formats.document import Document
 from tensorkeep.formats.held import open_held
 from tensorkeep.pickling import numpy_arrays
 from tensorkeep.tools.describe import Texts, kind_text, shortened, tensor_text, value_text
@@ -154,7 +154,7 @@ def inspect(
     if depth is not None and depth < 1:
         raise UsageError("the depth must be at least 1")
     f = resolve(f, storage_options)
-    with reporting(progress), open_or_capture(f, ReadOptions()) as document, collector_paused():
+    with reporting(progress), open_or_capture(f) as document, collector_paused():
         held = open_held(document)
         # Elsewhere a read may cost a request, or decompressing much more than the scalar.
         reads_are_cheap = not (document.archive or any(each.slow for each in document.sources))
@@ -336,7 +336,7 @@ def _measured(tree: Node, listed: Sequence[tuple[TensorInfo, AnyTensor]]) -> lis
     from tensorkeep.analysis.classify import classify
     from tensorkeep.analysis.statistics import measure
 
-    found = measure((tensor for _, tensor in listed))
+    found = measure(tensor for _, tensor in listed)
     weight_paths = {used.visit.path for used in classify(tree) if used.use == "weight"}
     weights = {
         info.path: (tensor, found[tensor])

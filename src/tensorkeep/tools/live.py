@@ -10,7 +10,7 @@ from tensorkeep.core.limits import Budget
 from tensorkeep.files.places import Place, path_of
 from tensorkeep.files.sources import Source
 from tensorkeep.formats.catalog import Format
-from tensorkeep.formats.document import Document, ReadOptions
+from tensorkeep.formats.document import Document
 from tensorkeep.formats.opening import open_document
 from tensorkeep.pickling.numpy_arrays import with_arrays
 from tensorkeep.pickling.reader import Reading
@@ -24,10 +24,10 @@ def is_live(f: object) -> bool:
     return not is_file and path_of(f) is None
 
 
-def open_or_capture(f: object, options: ReadOptions) -> Document:
+def open_or_capture(f: object) -> Document:
     """A live object is described as `torch.save` would see it. No tensor of it is copied."""
     if not is_live(f):
-        return open_document(cast("Place", f), options)
+        return open_document(cast("Place", f))
     from tensorkeep.frameworks.capture import capture
 
     source = Source(f"<{type(f).__name__}>", 0)
@@ -40,4 +40,4 @@ def as_source(f: object) -> Place | Document:
     """For a `Rewrite`. A live model stands for its state dict."""
     if not is_live(f):
         return cast("Place", f)
-    return open_or_capture(f.state_dict() if hasattr(f, "state_dict") else f, ReadOptions())
+    return open_or_capture(f.state_dict() if hasattr(f, "state_dict") else f)

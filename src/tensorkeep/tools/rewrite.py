@@ -144,7 +144,7 @@ class Rewrite(ExitStack):
 
     @property
     def keeps_layout(self) -> bool:
-        """Or else one file gets all the parts of a model."""
+        """Whether each part of a model gets its own file. Otherwise one file gets them all."""
         return self.to_folder or (not self.target and self.model.is_laid_out)
 
     @property
@@ -156,7 +156,7 @@ class Rewrite(ExitStack):
         return [format for _, format, _ in self._claims]
 
     def take(self, model: ModelFolder) -> None:
-        """Make it the one to be written, before the format is chosen."""
+        """Write `model` in place of the source. Call this before the format is chosen."""
         self.model, self.source = model, model.document
         self.tree: Node = self.source.tree
         self.record = self.source.record
@@ -215,8 +215,7 @@ class Rewrite(ExitStack):
         self.notes += notes
 
     def rename(self, renames: renaming.Renames) -> None:
-        tree, renamed, new_paths = renaming.rename_paths(self.tree, renames)
-        self.tree, notes = renaming.follow_edits(self.tree, tree, new_paths)
+        self.tree, renamed, notes = renaming.rename(self.tree, renames)
         self.renamed += renamed
         self.notes += notes
 
@@ -229,7 +228,7 @@ class Rewrite(ExitStack):
             self.notes.append(f"To load it, a config.json needs {json.dumps(changes):.300}")
 
     def flatten(self) -> None:
-        """Reduce the tree to what a conversion can write. `write` does, if nobody has."""
+        """Reduce the tree to what the conversion can write, once. `write` calls this too."""
         if self.conversion and not self._is_flat:
             self.tree, self._is_flat = self.conversion.flattened(self.tree, bool(self._most)), True
 
@@ -296,9 +295,9 @@ class Rewrite(ExitStack):
         self._claim(formats, replace=in_place)
 
     def _require_replaceable(self, target: Target, lossy: bool) -> None:
-        """In place, a file stays compressed as it was."""
+        """Raise unless the source may be replaced. It then stays compressed as it was."""
         document = self.source
-        if places.path_of(target.file.place) is None:
+        if target.file.path is None:
             raise UsageError("a file object cannot be replaced safely", "Give its path")
         if document.archive:
             raise UsageError(
@@ -420,7 +419,7 @@ class Rewrite(ExitStack):
                 )
 
     def _notes(self, drafts: Sequence[Draft]) -> Iterator[str]:
-        """With what a new file with new checksums would hide. `recover` tells that itself."""
+        """These include the doubts about a source that the new file's checksums would hide."""
         in_place = self.target and self.target.in_place
         for document in () if self.to_folder and not in_place else self._documents:
             yield from document.passed_over_notes

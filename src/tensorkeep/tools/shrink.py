@@ -9,13 +9,7 @@ from functools import partial
 from tensorkeep.analysis.duplicates import identical_storages, tie
 from tensorkeep.core.compaction import compact
 from tensorkeep.core.progress import Progress, reporting
-from tensorkeep.core.report import (
-    Line,
-    count_text,
-    section,
-    share_text,
-    size_text,
-)
+from tensorkeep.core.report import Line, count_text, section, share_text, size_text
 from tensorkeep.core.tensors.storage import MetaStorage
 from tensorkeep.core.tree.nodes import Node, Table
 from tensorkeep.core.tree.paths import paths_by_storage
@@ -132,6 +126,7 @@ def shrink(
         untied = job.tree
         job.tree, tied = _deduplicated(untied) if dedupe else (untied, [])
         job.notes += _notes(job, dry_run)
+        unreachable = _stored(document.tree) - _stored(compact(document.tree, zero_gaps=False))
         return ShrinkReport(
             **vars(job.write(untied=untied if tied else None)),
             source=document.name,
@@ -140,8 +135,7 @@ def shrink(
             before_bytes=document.stored_bytes,
             after_bytes=job.nbytes,
             lossless=not (job.dropped or tied or job.casts),
-            unreachable_bytes=_stored(document.tree)
-            - _stored(compact(document.tree, zero_gaps=False)),
+            unreachable_bytes=unreachable,
             dropped=job.dropped,
             tied=tied,
             cast=job.casts,

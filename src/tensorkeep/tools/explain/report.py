@@ -5,15 +5,15 @@ from __future__ import annotations
 import json
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from tensorkeep.analysis.classify import Used
 from tensorkeep.core.report import Line, Report, columns, share_text, size_text
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.errors import printable
+from tensorkeep.formats.catalog import Format
 from tensorkeep.formats.document import Document
 from tensorkeep.formats.held import open_held
 from tensorkeep.formats.zip.writer import ZipFile
@@ -24,7 +24,8 @@ from tensorkeep.tools.describe import shortened
 from tensorkeep.tools.explain import accounting
 from tensorkeep.tools.explain.accounting import CATEGORIES, ByteEntry
 from tensorkeep.tools.explain.findings import WASTES, Finding, Findings
-from tensorkeep.tools.explain.fixes import FileFixes, Fixes, LiveFixes
+from tensorkeep.tools.explain.fixes import FileFixes, LiveFixes
+from tensorkeep.tools.live import LIVE
 from tensorkeep.tools.transforms.optimizers import OptimizerState
 
 _MOST_TILES = 20_000
@@ -52,33 +53,6 @@ class Advice(NamedTuple):
     loses: str
 
 
-def _page(
-    title: str,
-    categories: Mapping[str, str],
-    tiles: Sequence[Tile],
-    advice: Sequence[Advice],
-    notes: Sequence[str],
-    all_clear: str,
-) -> str:
-    """The page's script puts these in as text nodes, so nothing from a file becomes markup."""
-    data = {
-        "title": printable(title),
-        "categories": categories,
-        "tiles": [
-            (printable(path[:_LONGEST_PATH]), category, nbytes, printable(text), printable(file))
-            for path, category, nbytes, text, file in _largest(tiles)
-        ],
-        "advice": [
-            {key: printable(v) if isinstance(v, str) else v for key, v in item._asdict().items()}
-            for item in advice[:_MOST_ADVICE]
-        ],
-        "allClear": all_clear,
-        "notes": [printable(note) for note in notes],
-    }
-    template = Path(__file__).with_name("treemap.html").read_text("utf-8")
-    return template.replace("__DATA__", json.dumps(data).replace("<", "\\u003c"))
-
-
 def _largest(tiles: Sequence[Tile]) -> list[Tile]:
     ordered = sorted(tiles, key=lambda tile: -tile.nbytes)
     rest: Counter[tuple[str, str]] = Counter()
@@ -88,13 +62,6 @@ def _largest(tiles: Sequence[Tile]) -> list[Tile]:
         Tile("", category, n, "smaller tensors", file) for (category, file), n in rest.items()
     ]
     return ordered[:_MOST_TILES] + merged
-
-
-class _Subject(NamedTuple):
-    name: str
-    format: str
-    nbytes: int
-    holds_bfloat16: bool = True
 
 
 @dataclass(frozen=True, repr=False)
@@ -109,9 +76,25 @@ class ExplainReport(Report):
 
     def to_html(self) -> str:
         """One self-contained page with a treemap of the bytes."""
-        return _page(
-            self._title(), CATEGORIES, self._tiles, self._advice(), self.notes, self._all_clear()
-        )
+        # The page's script puts these in as text nodes, so nothing from a file becomes markup.
+        tiles = [
+            (printable(path[:_LONGEST_PATH]), category, nbytes, printable(text), printable(file))
+            for path, category, nbytes, text, file in _largest(self._tiles)
+        ]
+        advice = [
+            {key: printable(v) if isinstance(v, str) else v for key, v in item._asdict().items()}
+            for item in self._advice()[:_MOST_ADVICE]
+        ]
+        data = {
+            "title": printable(self._title()),
+            "categories": CATEGORIES,
+            "tiles": tiles,
+            "advice": advice,
+            "allClear": self._all_clear(),
+            "notes": [printable(note) for note in self.notes],
+        }
+        template = Path(__file__).with_name("treemap.html").read_text("utf-8")
+        return template.replace("__DATA__", json.dumps(data).replace("<", "\\u003c"))
 
     def _advice(self) -> list[Advice]:
         return list(_advice(self.findings))
@@ -159,11 +142,12 @@ def explain_live(obj: object) -> ExplainReport:
     tree = capture(obj)
     pickled = write_pickle(tree)
     tree = with_arrays(tree)
-    subject = _Subject(f"<{type(obj).__name__}>", "live", ZipFile(pickled).size)
     used = OptimizerState(tree).used
     entries = accounting.tensor_entries(tree, used)
     entries += accounting.pickle_entries(tree, used, len(pickled.data))
-    return _report(subject, _with_container(entries, subject.nbytes), used, LiveFixes(), [])
+    entries = _with_container(entries, ZipFile(pickled).size)
+    findings = Findings(entries, used, LiveFixes())
+    return _report(f"<{type(obj).__name__}>", LIVE, entries, findings, [])
 
 
 def explain_document(
@@ -204,14 +188,8 @@ def explain_document(
         )
     if document.has_unused_optimizer:
         notes.append("The files that hold its optimizer state hold its weights too. Keep them all.")
-    fixes = FileFixes(document, held, taken, home)
-    return _report(
-        _Subject(document.name, document.format.name, size, document.format.holds_bfloat16),
-        entries,
-        used,
-        fixes,
-        notes,
-    )
+    findings = Findings(entries, used, FileFixes(document, held, taken, home))
+    return _report(document.name, document.format, entries, findings, notes)
 
 
 def _with_container(entries: list[ByteEntry], total: int) -> list[ByteEntry]:
@@ -222,18 +200,17 @@ def _with_container(entries: list[ByteEntry], total: int) -> list[ByteEntry]:
 
 
 def _report(
-    subject: _Subject, entries: list[ByteEntry], used: list[Used], fixes: Fixes, notes: list[str]
+    name: str, format: Format, entries: list[ByteEntry], findings: Findings, notes: list[str]
 ) -> ExplainReport:
     categories = dict.fromkeys(CATEGORIES, 0)
     for entry in entries:
         categories[entry.category] += entry.nbytes
-    findings = Findings(entries, used, fixes)
     if doubt := findings.doubt_note():
         notes = [*notes, doubt]
-    if subject.holds_bfloat16 and (note := findings.precision_note()):
+    if format.holds_bfloat16 and (note := findings.precision_note()):
         notes = [*notes, note]
-    tiles = [_tile(entry) for entry in entries if entry.nbytes]
-    return ExplainReport(*subject[:3], categories, findings.all(), notes, tiles)
+    size, tiles = sum(categories.values()), [_tile(entry) for entry in entries if entry.nbytes]
+    return ExplainReport(name, format.name, size, categories, findings.all(), notes, tiles)
 
 
 def _tile(entry: ByteEntry) -> Tile:

@@ -40,12 +40,6 @@ class Cast:
     """Values that were not zero, and are now."""
 
 
-class Casting(NamedTuple):
-    tree: Node
-    casts: list[Cast]
-    notes: list[str]
-
-
 class Rules:
     """A dtype for the weights, and dtypes for whatever patterns name. The last match wins."""
 
@@ -82,14 +76,14 @@ class _Request(NamedTuple):
     named: bool  # by a pattern, which outranks the dtype for all weights
 
 
-def cast(root: Node, rules: Rules, *, lua: bool = False) -> Casting:
-    """The tree on storages that convert as they are read. Views and ties stay what they were.
+def cast(root: Node, rules: Rules, *, lua: bool) -> tuple[Node, list[Cast], list[str]]:
+    """The tree on storages that convert as they are read, the casts, and notes on them.
 
-    The values are read once here, to refuse any that would overflow. A Torch7 layer computes in
-    its work buffers, so with `lua` they follow its weights.
+    Views and ties stay what they were. The values are read once here, to refuse any that would
+    overflow. A Torch7 layer computes in its work buffers, so with `lua` they follow its weights.
     """
     if not rules:
-        return Casting(root, [], [])
+        return root, [], []
     requests = _Requests(root, rules, ("weight", "gradient", "scratch") if lua else ("weight",))
     paths = requests.paths
     contents = Table.of(root)
@@ -107,7 +101,7 @@ def cast(root: Node, rules: Rules, *, lua: bool = False) -> Casting:
                 targets.update(dict.fromkeys(group, dtype))
     casts = _survey(targets, paths)
     notes = list(requests.notes(targets, rules.default))
-    if foreign := [paths[view] for view in targets if _needs_ml_dtypes(view, targets[view])]:
+    if foreign := [paths[v] for v in targets if v.array and targets[v] not in TYPE_CODES]:
         notes.append(
             "numpy lacks the new dtype, so wherever these stay arrays, loading them needs the "
             f"package ml_dtypes: {listing(foreign, 3)}"
@@ -116,7 +110,7 @@ def cast(root: Node, rules: Rules, *, lua: bool = False) -> Casting:
         notes.append(f"Not cast, as their memory is also saved as another type: {listing(stuck)}")
     elif not casts and not notes:
         notes.append("No tensor needed casting")
-    return Casting(substitute(root, _versions(targets)), casts, notes)
+    return substitute(root, _versions(targets)), casts, notes
 
 
 def cast_lines(casts: list[Cast]) -> Iterator[str | Line]:
@@ -127,10 +121,6 @@ def cast_lines(casts: list[Cast]) -> Iterator[str | Line]:
         total = count_text(sum(each.flushed for each in flushed), "value")
         yield Line(f"Flushed to zero, as too small for the new type: {total}", "bad")
         yield from table([(each.path, f"{each.flushed:,}") for each in flushed], "<>")
-
-
-def _needs_ml_dtypes(view: Tensor, dtype: DType) -> bool:
-    return view.array is not None and dtype not in TYPE_CODES
 
 
 def _pairs(dtype: object) -> list[tuple[str, object]]:

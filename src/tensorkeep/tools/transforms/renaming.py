@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from tensorkeep.core.report import Line, count_text, section
 from tensorkeep.core.tree import keys
@@ -26,27 +26,21 @@ class Renamed:
     new: str
 
 
-class Renaming(NamedTuple):
-    tree: Node
-    renamed: list[Renamed]  # outermost only
-    new_paths: dict[str, str]  # of every path of the old tree
+def rename(root: Node, renames: Renames) -> tuple[Node, list[Renamed], list[str]]:
+    """The new tree, the outermost paths that were renamed, and notes on them.
 
-
-def rename_paths(root: Node, renames: Renames) -> Renaming:
-    """All renames apply at once, so two names can swap. The records under `OWN_KEY` stay."""
+    All renames apply at once, so two names can swap. The records under `OWN_KEY` keep their names.
+    """
     if not renames:
-        return Renaming(root, [], {})
+        return _with_records_updated(root, root, {})[0], [], []
     rules = _RenameRules(renames)
     steps = _plan(root, rules)
     rules.require_all_used(root)
     _refuse_clashes(steps)
     _refuse_disagreement(steps)
-    moved = [step for step in steps if step.is_renamed]
-    return Renaming(
-        substitute(root, _versions(steps, rules)),
-        [Renamed(step.visit.path, step.path) for step in moved],
-        {step.visit.path: step.path for step in steps},
-    )
+    new_paths = {step.visit.path: step.path for step in steps}
+    tree, notes = _with_records_updated(root, substitute(root, _versions(steps, rules)), new_paths)
+    return tree, [Renamed(step.visit.path, step.path) for step in steps if step.is_renamed], notes
 
 
 class _RenameRules:
@@ -229,8 +223,10 @@ def renamed_lines(renamed: list[Renamed]) -> Iterator[str | Line]:
     return section(f"Renamed {count_text(len(renamed), 'path')}", rows, "<<", 20)
 
 
-def follow_edits(old: Node, new: Node, new_paths: Mapping[str, str]) -> tuple[Node, list[str]]:
-    """The tree `new` with the recorded names that `new_paths` implies, and notes on that."""
+def _with_records_updated(
+    old: Node, new: Node, new_paths: Mapping[str, str]
+) -> tuple[Node, list[str]]:
+    """`new` with the names that optimizers and Checkpointers record brought up to date."""
     tensors = tensors_by_path(old) if new_paths else {}
     versions: dict[int, Node] = {}
     notes = []

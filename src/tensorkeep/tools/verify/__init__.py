@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -12,10 +11,9 @@ from tensorkeep.errors import FormatError, TensorkeepError, UsageError, about
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Place, StorageOptions, name_of, path_of, resolve
 from tensorkeep.files.sources import SliceSource, Source
-from tensorkeep.formats.document import ReadOptions
 from tensorkeep.frameworks.gate import Permissions
 from tensorkeep.interop.paths import open_place
-from tensorkeep.tools.verify.audit import Audit, VerifyReport, verify_folder
+from tensorkeep.tools.verify.audit import Audit, Reopen, VerifyReport, verify_folder
 from tensorkeep.tools.verify.safety import HazardSearch, with_hazards, without_checkpoint
 
 __all__ = ["VerifyReport", "verify"]
@@ -45,14 +43,14 @@ def verify(
     """
     if allow and not safe:
         raise UsageError("allow has no effect without safe", "Pass --safe, or safe=True, too")
-    f, options = resolve(f, storage_options), ReadOptions()
+    f = resolve(f, storage_options)
     with reporting(progress), about(name_of(f)), closing(open_place(f)) as opened:
         if not safe:
-            return _check_for_damage(f, opened, finite, options)
+            return _check_for_damage(f, opened, finite)
         search = HazardSearch(Permissions(allow, torch_list=False))
         search.start(opened)
         try:
-            report = _check_for_damage(f, opened, finite, options)
+            report = _check_for_damage(f, opened, finite)
         except TensorkeepError as error:
             report = without_checkpoint(name_of(f))
             if not (search.hazards or (search.has_arrays and isinstance(error, FormatError))):
@@ -60,20 +58,17 @@ def verify(
         return with_hazards(report, list(search.hazards))
 
 
-def _check_for_damage(
-    f: Place, opened: Source | Folder, finite: bool, options: ReadOptions
-) -> VerifyReport:
-    new_audit = partial(Audit, finite, options)
+def _check_for_damage(f: Place, opened: Source | Folder, finite: bool) -> VerifyReport:
     if isinstance(opened, Folder):
-        return verify_folder(opened, f, options, new_audit)
-    again: Callable[[], Place | Source] = lambda: f  # noqa: E731
+        return verify_folder(opened, f, finite)
+    again: Reopen = lambda: f  # noqa: E731
     if path_of(f) is None:  # it may have to be opened twice, and a pipe gives its bytes once
         again = partial(SliceSource, opened, 0, opened.size)
         opened = SliceSource(opened, 0, opened.size)
-    audit = new_audit()
+    audit = Audit(finite)
     if isinstance(content := audit.open(opened, again), Folder):
         with content:
-            return verify_folder(content, f, options, new_audit)
+            return verify_folder(content, f, finite)
     if content and not content.checksummed:
         audit.use_manifest_beside(content)
     return audit.finish(name_of(f), content)

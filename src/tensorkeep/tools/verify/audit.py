@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import posixpath
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, cast
+from typing import Any, Literal, cast, get_args
 
 from tensorkeep.analysis.damage import (
     Damage,
@@ -40,28 +40,14 @@ from tensorkeep.interop.search import Failure, Found
 from tensorkeep.runs import manifest
 from tensorkeep.runs.names import in_natural_order
 from tensorkeep.runs.step import Step
-from tensorkeep.tools.folders import (
-    OtherFile,
-    Survey,
-    each_checkpoint,
-    failure_text,
-    steps_below,
-)
+from tensorkeep.tools.folders import OtherFile, Survey, each_checkpoint, failure_text, steps_below
 from tensorkeep.tools.items import list_contents
 
 Status = Literal[
-    "verified", "readable", "non-finite", "unfinished", "damaged", "unreadable", "unsafe"
+    "unsafe", "damaged", "unreadable", "unfinished", "non-finite", "readable", "verified"
 ]
 Reopen = Callable[[], Place | Source | Folder]
-_WORST_FIRST: tuple[Status, ...] = (
-    "unsafe",
-    "damaged",
-    "unreadable",
-    "unfinished",
-    "non-finite",
-    "readable",
-    "verified",
-)
+_WORST_FIRST: tuple[Status, ...] = get_args(Status)
 _MOST_SOUND_FILES = 30  # that get a line each
 
 
@@ -131,9 +117,8 @@ class VerifyReport(Report):
 class Audit:
     """The check of one checkpoint."""
 
-    def __init__(self, finite: bool, options: ReadOptions) -> None:
+    def __init__(self, finite: bool) -> None:
         self._finite = finite
-        self._options = options
         self._problems: list[Problem] = []
         self._refusals: list[CorruptError] = []  # of opening
         self._notes: list[str] = []
@@ -145,14 +130,14 @@ class Audit:
     def open(self, source: Source, again: Reopen) -> Document | Folder | None:
         """As `load` would, since salvaging overlooks some damage. Then salvage, to name tensors."""
         try:
-            return open_content(source, self._options)
+            return open_content(source, ReadOptions())
         except CorruptError as error:
             return self.salvage(error, again)
 
     def salvage(self, refusal: CorruptError, again: Reopen) -> Document | Folder | None:
         self._refusals.append(refusal)
         try:
-            return open_content(again(), replace(self._options, salvage=True))
+            return open_content(again(), ReadOptions(salvage=True))
         except (CorruptError, FormatError):
             self._checksummed = False
             return None
@@ -270,9 +255,9 @@ def _subject(problem: Problem) -> str:
         return problem.path
     if problem.kind == "structure":
         return "(structure)"
-    return (
-        f"(record {problem.path})" if problem.kind == "record" else problem.path or "(the tensor)"
-    )
+    if problem.kind == "record":
+        return f"(record {problem.path})"
+    return problem.path or "(the tensor)"
 
 
 @dataclass(frozen=True)
@@ -306,26 +291,22 @@ class FolderVerifyReport(VerifyReport):
         yield from self._safety_lines()
 
 
-def verify_folder(
-    folder: Folder, place: Place, options: ReadOptions, new_audit: Callable[[], Audit]
-) -> FolderVerifyReport:
+def verify_folder(folder: Folder, place: Place, finite: bool) -> FolderVerifyReport:
     notes: list[str] = []
     steps = steps_below(folder, place, notes)
     listed = dict(_in_manifests(steps))
 
     def check(found: Found) -> VerifyReport | Literal[True] | None:
-        audit, files = new_audit(), [file.name for file in found.files]
+        audit, files = Audit(finite), [file.name for file in found.files]
         if found.is_checkpoint:
             audit.use_manifest(files, listed, folder)
         elif not found.same_as and "crc32" in listed.get(found.path, {}):
             return audit.use_manifest(files, listed, folder) or audit.report(found.name, None)
         return _check_file(found, audit)
 
-    survey = each_checkpoint(folder, options, check, every_file=True)
+    survey = each_checkpoint(folder, ReadOptions(), check, every_file=True)
     reports = [each for each in survey.results if each is not True]
-    intact = len(survey.results) - len(
-        reports
-    )  # other files, by the checksums of an archive or a manifest
+    intact = len(survey.results) - len(reports)  # other files, by an archive's or a manifest's sums
     reports += [_failed(each.name, each.error) for each in survey.failures]
     if isinstance(folder, ArchiveFolder) and folder.is_top:
         reports += _rest_of_archive(folder, reports, survey)
@@ -344,14 +325,16 @@ def verify_folder(
         ok=all(report.ok for report in reports),
         checksummed=all(report.checksummed for report in reports),
         tensors=sum(report.tensors for report in reports),
-        problems=[
-            FileProblem(**vars(p), file=each.file) for each in reports for p in each.problems
-        ],
+        problems=problems_of(reports),
         notes=[*notes, *survey.notes()],
         files=files,
         faulty_steps=faults,
         not_looked_at=survey.passed_over,
     )
+
+
+def problems_of(reports: Iterable[VerifyReport]) -> list[Problem]:
+    return [FileProblem(**vars(p), file=each.file) for each in reports for p in each.problems]
 
 
 def _in_manifests(steps: list[Step]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -365,18 +348,13 @@ def _in_manifests(steps: list[Step]) -> Iterator[tuple[str, dict[str, Any]]]:
 def _faulty_steps(steps: list[Step], failed: set[str]) -> Iterator[VerifyReport]:
     """What the reports of their files do not tell."""
     for step in (each for each in steps if each.status != "sound"):
-        name = (
-            step.folder.name
-            if step.is_folder
-            else places.child(step.folder.name, posixpath.basename(step.path))
-        )
+        name = step.folder.name
+        if not step.is_folder:
+            name = places.child(name, posixpath.basename(step.path))
         inside = tuple(places.child(step.folder.name, path) for path in step.paths)
         is_told = step.status == "damaged" and not failed.isdisjoint(inside)
         if name not in failed and not is_told:
-            problem = Problem("structure", "", step.cause)
-            yield VerifyReport(
-                name, None, cast(Status, step.status), False, False, 0, [problem], []
-            )
+            yield _faulty(name, cast(Status, step.status), step.cause)
 
 
 def _check_file(found: Found, audit: Audit) -> VerifyReport | Literal[True] | None:
@@ -413,5 +391,8 @@ def _rest_of_archive(
 
 def _failed(name: str, error: Failure) -> VerifyReport:
     status: Status = "damaged" if isinstance(error, CorruptError) else "unreadable"
-    problem = Problem("structure", "", failure_text(error))
-    return VerifyReport(name, None, status, False, False, 0, [problem], [])
+    return _faulty(name, status, failure_text(error))
+
+
+def _faulty(name: str, status: Status, cause: str) -> VerifyReport:
+    return VerifyReport(name, None, status, False, False, 0, [Problem("structure", "", cause)], [])

@@ -39,7 +39,7 @@ from tensorkeep.interop.zip_and_tar import TarArchive, ZipArchive
 from tensorkeep.pickling.reader import Reading, Transcript
 from tensorkeep.sharded.dcp import RANK_METADATA, index_names, read_indexes
 from tensorkeep.tools.folders import failure_text
-from tensorkeep.tools.verify.audit import FileProblem, FolderVerifyReport, Problem, VerifyReport
+from tensorkeep.tools.verify.audit import FolderVerifyReport, Problem, VerifyReport, problems_of
 from tensorkeep.tools.verify.pickles import (
     Embedded,
     held_bytes,
@@ -352,11 +352,7 @@ def with_hazards(report: VerifyReport, hazards: Sequence[Hazard]) -> VerifyRepor
         files.setdefault(owner, without_checkpoint(owner))
         by_file.setdefault(owner, []).append(hazard)
     judged = [_judged(files[name], found) for name, found in by_file.items()]
-    problems: list[Problem] = [
-        FileProblem(**vars(problem), file=each.file)
-        for each in (*judged, *report.faulty_steps)
-        for problem in each.problems
-    ]
+    problems = problems_of([*judged, *report.faulty_steps])
     notes = list(report.notes)
     if report.not_looked_at:
         notes.append("the other files were searched for code, though not for damage")

@@ -32,7 +32,10 @@ WRITTEN = (ZIP, SAFETENSORS, T7, NPY, NPZ)
 
 
 class Draft:
-    """`untied` is the tree before its equal tensors were tied, if that was done."""
+    """A new checkpoint that is laid out but not yet written, and knows what it must hold.
+
+    `untied` is the tree before its equal tensors were tied, if that was done.
+    """
 
     @collector_paused()
     def __init__(self, format: Format, tree: Node, annex: Annex, *, untied: Node = None) -> None:
@@ -81,14 +84,12 @@ def _as_tree(annex: Annex) -> Node:
 
 
 class Destination:
-    """Make it before the source is opened: what is there then is all that it will replace."""
+    """One file. Make it before the source is opened: it replaces only what was there then."""
 
     def __init__(self, place: Place) -> None:
-        self.place = place
-        self.name = places.name_of(place)
+        self.place, self.path, self.name = place, places.path_of(place), places.name_of(place)
         self.codec = codec_named_in(self.name)
-        path = places.path_of(place)
-        self.seen = None if path is None else places.version_of(path)
+        self.seen = None if self.path is None else places.version_of(self.path)
 
     @property
     def format(self) -> Format | None:
@@ -108,7 +109,7 @@ class Destination:
         return any(places.same_file(file, self.place) for file in [src, *local_files(document)])
 
     def require_free(self, force: bool) -> None:
-        if (path := places.path_of(self.place)) is None:
+        if (path := self.path) is None:
             return
         if places.is_remote(path):
             refuse_inside_archive(path)
@@ -140,7 +141,7 @@ class Destination:
 
     def _widest_mode(self, sources: Sequence[str]) -> int:
         """As with `cp`, a new file is as private as its sources, and an old one keeps its mode."""
-        path = places.path_of(self.place)
+        path = self.path
         if path is None or places.is_remote(path) or self.seen != ABSENT:
             return ANYONE
         return mode_for_copy(filter(os.path.exists, sources), os.path.dirname(path) or ".")

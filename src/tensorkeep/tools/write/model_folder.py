@@ -245,9 +245,8 @@ class ModelFolder:
             return source.read(0, source.size)
 
 
-def open_model(place: Place, stack: ExitStack, options: ReadOptions | None = None) -> ModelFolder:
+def open_model(place: Place, stack: ExitStack, options: ReadOptions) -> ModelFolder:
     """The model in a file, a folder or an archive, which stays open as long as `stack`."""
-    options = options or ReadOptions()
     with about(places.name_of(place)):
         opened = open_place(place)
         content = opened if isinstance(opened, Folder) else open_content(opened, options)

@@ -36,7 +36,7 @@ _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 class Shard(NamedTuple):
     sizes: dict[str, int]  # of its tensors
-    # Commits at the end of its block, in the stead of these local files.
+    # Writes it, and commits at the end of the block. It takes the mode of the old files given.
     writing: Callable[[Destination, Sequence[str]], AbstractContextManager[object]]
 
 
@@ -228,7 +228,7 @@ def _index(shards: Sequence[Shard], files: list[str]) -> bytes:
 
 
 class DcpDraft(Draft):
-    """Of the data file, which is read back through an index that is not yet written."""
+    """The data file of a distributed checkpoint. It is read back through an index in memory."""
 
     file: DataFile
 
@@ -252,7 +252,7 @@ class _Unfinished(Folder):
 
 
 class DcpSet:
-    """As a `ShardSet`. An old checkpoint stays whole until its index is replaced."""
+    """A distributed checkpoint: a data file under a new name, and then the index that names it."""
 
     name = METADATA
 

@@ -45,12 +45,13 @@ class NewWeights(NamedTuple):
 
 
 class Target:
-    """Make it before the source is opened: what is there then is all that it will replace."""
+    """Make it before the source is opened. It replaces only the files that were there then."""
 
     def __init__(self, dst: Place, to: str | None, sharded: bool, force: bool) -> None:
         if to is not None and to not in _FORMATS:
             raise UsageError(f"the format to convert to is {listing(_FORMATS)}, not {to!r}")
-        self.file, self._path = Destination(dst), places.path_of(dst)
+        self.file = Destination(dst)
+        self._path = self.file.path
         self._asked, self._sharded, self._force = _FORMATS.get(to or ""), sharded, force
         if sharded and (self._path is None or self.file.codec):
             cause = "shards need a path or URL, and cannot be compressed"
@@ -72,7 +73,7 @@ class Target:
         self.in_place = False  # whether the source is what it replaces
 
     def fit(self, src: Place, model: ModelFolder) -> None:
-        """A new name that is no file's stands for a folder, if the source is a model's."""
+        """Learn what is written. For a model's folder, a new name without a suffix is a folder."""
         if self._path and not (self.is_folder or self._asked or self.file.is_named_as_file):
             self.is_folder = model.is_laid_out and not places.exists(self._path)
         if self.is_folder:
@@ -239,7 +240,7 @@ class Target:
         return model.file_name(part, format)
 
     def _find_shadows(self, part: Part, name: str, *, is_changed: bool) -> None:
-        """The library's other names: it prefers safetensors, and reads a variant on request."""
+        """Deal with old weights that the library would load first, as safetensors before .bin."""
         if (library := library_named(name)) is None:
             return
         at, seen = self._at(part.path), self._seen[part.path]
