@@ -97,6 +97,7 @@ def test_the_rest_of_the_tree_stays():
     [
         (lambda name, tensor: "text", tk.UsageError, "for 'a' the function gave a str"),
         (lambda name, tensor: {"same": tensor}, tk.UsageError, "named 'same'"),
+        (lambda name, tensor: None, tk.UsageError, "dropped every tensor"),
         (lambda name, tensor: 1 / 0, ZeroDivisionError, "division"),
     ],
 )
@@ -131,3 +132,11 @@ def test_new_values_are_saved_from_the_same_device(monkeypatch):
     torch.save({"w": torch.ones(2)}, "in.pt")
     tk.transform("in.pt", "out.pt", lambda _, tensor: tensor.numpy() + 1)
     assert [tensor.device for tensor in tk.inspect("out.pt").tensors] == ["cuda:1"]
+
+
+@pytest.mark.parametrize("rows", [slice(2), [0, 3]])
+def test_some_rows_of_a_tied_parameter_are_a_tied_parameter(rows):
+    model = nn.Sequential(nn.Embedding(4, 2), nn.Linear(2, 4, bias=False))
+    model[1].weight = model[0].weight
+    (weight,) = transformed(model, lambda _, tensor: tensor[rows]).parameters()
+    assert_same(weight, nn.Parameter(model[0].weight.detach()[rows]))

@@ -244,7 +244,15 @@ def _put_in_layout(job: Rewrite, weights: Node) -> None:
     if isinstance(job.tree, dict):
         unwrapped = unwrapper(tensors_by_path(job.tree))  # from DDP or torch.compile
         job.tree = keys.rename(job.tree, lambda name: name if name in before else unwrapped(name))
-    job.change_config(config_changes(job.model.config(), before, tensors_by_path(job.tree)))
+    after = tensors_by_path(job.tree)
+    is_nested = isinstance(weights, dict) and any(isinstance(v, dict) for v in weights.values())
+    if is_nested and before.keys().isdisjoint(after):
+        raise UsageError(
+            "the delta gives a nested checkpoint, which the base's library would not load",
+            "Name a .pt file as the destination, and `tensorkeep convert --key` its model",
+            file=job.destination,
+        )
+    job.change_config(config_changes(job.model.config(), before, after))
 
 
 def _new_model(delta: Delta) -> tuple[ModelFolder, dict[str, str]]:

@@ -78,6 +78,9 @@ def transform(
         results = job.enter_context(_Results(OpenFile(job.source), function, dst))
         job.tree = _transformed(job.tree, results.of)
         after = tensors_by_path(job.tree)
+        if before and not after:
+            advice = "Return each tensor that is to stay, since None drops it"
+            raise UsageError("the function dropped every tensor", advice, file=job.source.name)
         job.change_config(config_changes(job.model.config(), before, after))
         return TransformReport(
             **vars(job.write()),
@@ -113,9 +116,11 @@ class _Results(ExitStack):
 
     def _node(self, value: object, visit: Visit, position: int = 0) -> AnyTensor:
         old = visit.tensor
-        if isinstance(value, LazyTensor) and is_tensor(lazy := value._saved_as_()):
+        lazy = value._saved_as_() if isinstance(value, LazyTensor) else None
+        is_slice_of_parameter = type(lazy) is Tensor and old.parameter and not lazy.parameter
+        if is_tensor(lazy) and not is_slice_of_parameter:
             return lazy
-        if (new := dense_tensor(value)) is None:
+        if (new := lazy if type(lazy) is Tensor else dense_tensor(value)) is None:
             raise UsageError(
                 f"for {visit.path!r} the function gave a {type(value).__name__}, no dense tensor",
                 "Return a tensor, an array, a lazy tensor, a dict of those, or None",
@@ -124,13 +129,16 @@ class _Results(ExitStack):
         made = self._made[old.identity, position]
         if twin := next((each for each in made if same_values(each, new)), None):
             return twin
+        made.append(_like(old, new if new is lazy else self._spooled(new, old)))
+        return made[-1]
+
+    def _spooled(self, new: Tensor, old: AnyTensor) -> Tensor:
         start = self._spool.seek(0, os.SEEK_END)
         self._spool.writelines(new.row_major().chunks())
         self._spool.flush()
         self._source.size = start + new.nbytes
         stored = StoredRange(self._source, start, new.nbytes, "cpu" if old.is_meta else old.device)
-        made.append(_like(old, Tensor.contiguous(stored, new.dtype, new.shape)))
-        return made[-1]
+        return Tensor.contiguous(stored, new.dtype, new.shape)
 
 
 def _like(old: AnyTensor, new: Tensor) -> Tensor:

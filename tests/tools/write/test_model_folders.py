@@ -206,6 +206,13 @@ def test_a_delta_of_live_weights_gives_a_folder_that_its_library_loads(name):
     assert_same(dict(tk.load("base")), {"wte.weight": new})
 
 
+def test_a_delta_of_training_checkpoints_does_not_pass_for_a_models_folder():
+    tk.delta({"model": ONES, "step": 1}, {"model": ZEROS, "step": 2}, "delta.pt")
+    with pytest.raises(tk.UsageError, match="nested checkpoint"):
+        tk.apply(make("base", BERT), "delta.pt", "out")
+    assert not os.path.exists("out")
+
+
 def test_old_weights_that_loaders_prefer_go_with_force():
     make("out", BERT | {MODEL: ZEROS})
     with pytest.raises(tk.UsageError, match="in place of the new"):
