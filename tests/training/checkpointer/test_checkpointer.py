@@ -59,7 +59,7 @@ def test_everything_may_change_as_soon_as_save_returns(tmp_path, gate, device):
 def test_the_buffer_is_reused_but_not_while_it_is_written(tmp_path, gate):
     with tk.Checkpointer(tmp_path) as checkpointer:
         checkpointer.save(1, x=torch.full((1 << 19,), 1.0))
-        snapshots = checkpointer._stores.for_writing()._snapshots
+        snapshots = checkpointer._snapshots
         buffer = snapshots._buffer
         threading.Timer(0.05, gate.set).start()
         checkpointer.save(2, x=torch.full((1 << 19,), 2.0))
