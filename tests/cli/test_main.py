@@ -118,7 +118,7 @@ def test_a_url_stays_whole_and_its_fix_writes_locally(file, capsys):
     status = main(["explain", "memory://explained/a.pt"])
     memory.rm("memory://explained", recursive=True)
     assert status == 0
-    assert "tensorkeep shrink memory://explained/a.pt a.small.pt\n" in capsys.readouterr().out
+    assert "tensorkeep shrink memory://explained/a.pt -o a.small.pt\n" in capsys.readouterr().out
 
 
 def test_storage_options_are_typed_but_for_credentials(file, monkeypatch):

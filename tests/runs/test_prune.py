@@ -183,3 +183,14 @@ def test_it_needs_consent_a_policy_and_a_folder(tmp_path):
     assert numbers(run) == [8, 9, 10]
     assert run_cli("prune", run, "--keep-last", "1", "--force")[0] == 0
     assert numbers(run) == [10]
+
+
+def test_the_steps_that_stay_fold_into_one_count(tmp_path):
+    for step in range(1, 31):
+        torch.save({"weight": torch.ones(2, 2)}, tmp_path / f"step-{step}.pt")
+    pruned = tk.prune(tmp_path, keep_last=29, dry_run=True)
+    archived = tk.archive(tmp_path, tmp_path / "run.tka", keep_last=29, dry_run=True)
+    for text in (str(pruned), str(archived)):
+        assert "step-1.pt" in text
+        assert "Left 29 steps unchanged" in text
+        assert len(text.splitlines()) < 8

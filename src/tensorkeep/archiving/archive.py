@@ -38,6 +38,7 @@ from tensorkeep.core.report import (
     Line,
     Report,
     count_text,
+    left_unchanged,
     note_lines,
     share_text,
     size_text,
@@ -106,11 +107,12 @@ class ArchiveReport(Report):
                 yield "  No file was added."
             yield from [f"  Removed {removed}."] if self.removed else ()
         yield from [f"  Excluded {listing(self.excluded, 5)}."] if self.excluded else ()
-        rows = [(name or ".", f"left alone: {cause}") for name, cause in self.steps_left.items()]
-        rows += [(name, f"not archived: {cause}") for name, cause in self.skipped.items()]
+        rows = [(name, f"not archived: {cause}") for name, cause in self.skipped.items()]
         rows += [(name, f"not removed: {cause}") for name, cause in self.why_kept.items()]
         rows += [(name, f"its earlier version is now {old}") for name, old in self.backups.items()]
         yield from table(rows, "<<")
+        left = {name or ".": cause for name, cause in self.steps_left.items()}
+        yield from left_unchanged("step", left)
         yield from note_lines(self.notes, "  ")
         yield from [DRY_RUN] if self.dry_run else ()
 

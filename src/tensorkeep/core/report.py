@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from itertools import groupby
@@ -129,6 +130,15 @@ def section(
     if rows:
         yield Line(f"{title}:", style)
         yield from table(rows, align, most)
+
+
+def left_unchanged(noun: str, reasons: Mapping[str, str], usual: str = "") -> Iterator[str | Line]:
+    """A count for each reason, with a few of its names unless it is the `usual` one."""
+    rows = []
+    for reason, count in Counter(reasons.values()).most_common():
+        names = (name for name, its in reasons.items() if its == reason)
+        rows.append((f"{count:,}", reason, "" if reason == usual else listing(names, 2)))
+    return section(f"Left {count_text(len(reasons), noun)} unchanged", rows, "><<", 20)
 
 
 def listed(title: str, names: Sequence[str], most: int = 4, style: Style = "plain") -> list[Line]:

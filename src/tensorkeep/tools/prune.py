@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 from typing import Literal
 
 from tensorkeep.core.progress import Progress, reporting
-from tensorkeep.core.report import Line, Report, count_text, size_text, table
+from tensorkeep.core.report import Line, Report, count_text, left_unchanged, size_text, table
 from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.errors import TensorkeepError, UsageError
 from tensorkeep.files import places, system
@@ -57,8 +57,11 @@ class PruneReport(Report):
         rows = [
             (s.action, s.path, size_text(s.freed_bytes) if s.freed_bytes else "", s.reason)
             for s in self.steps
+            if s.action != "keep"
         ]
         yield from table(rows, "<<><", _MOST_ROWS)
+        kept = {s.path: s.reason for s in self.steps if s.action == "keep"}
+        yield from left_unchanged("step", kept)
         if self.dry_run:
             yield "Dry run: nothing was deleted"
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import os
 import pathlib
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
@@ -18,12 +17,13 @@ from tensorkeep.core.report import (
     Line,
     Report,
     count_text,
+    left_unchanged,
     note_lines,
     section,
     size_text,
     table,
 )
-from tensorkeep.errors import TensorkeepError, UsageError, about, listing
+from tensorkeep.errors import TensorkeepError, UsageError, about
 from tensorkeep.files import places, system
 from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Path, StorageOptions, resolve
@@ -75,8 +75,8 @@ class ShrinkInPlaceReport(Report):
             for r in self.files
         ]
         yield from table(rows, ">>><<")
-        title = f"Left {count_text(len(self.skipped), 'checkpoint')} unchanged"
-        yield from section(title, list(self._by_reason()), "><<", 20)
+        skipped = {each.file: each.reason for each in self.skipped}
+        yield from left_unchanged("checkpoint", skipped, usual=_NO_GAIN)
         failed = [(each.file, each.reason) for each in self.failed]
         title = f"Failed on {count_text(len(failed), 'checkpoint')}"
         yield from section(title, failed, "<<", style="bad")
@@ -85,12 +85,6 @@ class ShrinkInPlaceReport(Report):
             yield DRY_RUN
         elif self.files:
             yield "Each was read back and compared with its source"
-
-    def _by_reason(self) -> Iterator[tuple[str, str, str]]:
-        """Files with nothing to remove are only counted."""
-        for reason, count in Counter(each.reason for each in self.skipped).most_common():
-            files = (each.file for each in self.skipped if each.reason == reason)
-            yield f"{count:,}", reason, "" if reason == _NO_GAIN else listing(files, 2)
 
 
 def shrink_in_place(

@@ -124,7 +124,7 @@ def check_every_offer(place):
     found = offers(tk.explain(place))
     for fix, loses in found:
         commands = run(fix)
-        assert_loses_only(commands[0][1], commands[-1][2], loses)
+        assert_loses_only(commands[0][1], commands[-1][3], loses)
         for path in files().keys() - before.keys():
             path.unlink()
         assert files() == before
@@ -192,7 +192,7 @@ def test_the_fixes_of_a_run(name, tmp_path, monkeypatch):
         if kind == "archive":
             assert "every file" in item.loses
             monkeypatch.chdir(tmp_path)
-            tk.extract(os.path.normpath(tmp_path / kind / "up" / words[2]), new)
+            tk.extract(os.path.normpath(tmp_path / kind / "up" / words[3]), new)
         for step in (1, 2, 10):
             loses = item.loses if step < 10 else "Nothing."
             assert_loses_only(old / f"step-{step}.pt", new / f"step-{step}.pt", loses)
@@ -206,7 +206,7 @@ def test_the_fixes_of_two_checkpoints_write_two_files():
         torch.save(torch.randn(64, 64)[0], path)
     (item,) = tk.explain("run").reclaimable
     assert "delete" not in item.cause
-    for _, old, new in run(item.fix):
+    for _, old, _, new in run(item.fix):
         assert tk.diff(old, new).same
 
 

@@ -72,8 +72,8 @@ def run_fix(fix, folder):
     for command in fix.split(" && "):
         program, *words = shlex.split(command)
         assert (program, main(words)) == ("tensorkeep", 0)
-    size = (folder / words[2]).stat().st_size
-    (folder / words[2]).unlink()
+    size = (folder / words[3]).stat().st_size
+    (folder / words[3]).unlink()
     return size
 
 

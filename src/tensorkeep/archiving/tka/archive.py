@@ -105,8 +105,8 @@ def copy_advice(archive: Source) -> str:
     """The copy goes beside a local archive, and otherwise into the current folder."""
     name = archive.name if archive.path else places.base_name(archive.name)
     paths = archive.name, f"{name.removesuffix('.tka')}.sound.tka"
-    words = shlex.join(f"./{path}" if path.startswith("-") else path for path in paths)
-    return f"Get a sound copy with `tensorkeep archive {words}`"
+    old, new = (shlex.quote(f"./{path}" if path.startswith("-") else path) for path in paths)
+    return f"Get a sound copy with `tensorkeep archive {old} -o {new}`"
 
 
 def _members(contents: Contents) -> dict[str, Member]:

@@ -36,6 +36,7 @@ _LOSSES = {
     "--force": "This cannot be undone.",
     "--in-place": "",
     "--add": "",
+    "-o": "",
 }
 _LONGEST_STEM = 200  # bytes; a file's name may have 255
 
@@ -98,25 +99,25 @@ class FileFixes:
             )
             small = f"{self._new_name('.small', stem)}/"
             return command_fix(
-                ["shrink", as_argument(self._home), small, *flags, *_drop_words(drop)]
+                ["shrink", as_argument(self._home), "-o", small, *flags, *_drop_words(drop)]
             )
         is_usual = self._suffix in format.suffixes and self._suffix != ".tar"
         small = self._new_name(".small" + (self._suffix if is_usual else format.suffixes[0]))
-        return command_fix(["shrink", self._source, small, *flags, *_drop_words(drop)])
+        return command_fix(["shrink", self._source, "-o", small, *flags, *_drop_words(drop)])
 
     def convert(self, *flags: str, drop: Sequence[str] = ()) -> Fix:
         """Convert it, and then shrink that for whatever the conversion has not removed."""
         if isinstance(converted := self._converted, UsageError):
             return Fix(f"No command can do it: {converted.cause}.", NOTHING)
         small = self._new_name(".small.pt")
-        commands = [["convert", self._source, small]]
+        commands = [["convert", self._source, "-o", small]]
         if converted.had_modules:
             flags = tuple(flag for flag in flags if flag != "--drop-scratch")
         matcher = Matcher(drop)
         for visit in walk(converted.tree) if drop else ():
             matcher(visit.path)
         if options := [*flags, *_drop_words([p for p in drop if p not in matcher.unused])]:
-            commands.append(["shrink", small, self._new_name(".smaller.pt"), *options])
+            commands.append(["shrink", small, "-o", self._new_name(".smaller.pt"), *options])
         return command_fix(*commands, also_loses=converted.losses)
 
     def _shrunk_format(self) -> Format | None:

@@ -409,6 +409,6 @@ def _archived(top: Folder, found: list[_Explained]) -> Iterator[Reclaimable]:
         f"Estimated from samples: these checkpoints would take about {left / sum(sizes):.0%} of "
         "their size in one archive, from which tensorkeep loads them in place."
     )
-    fix = command_fix(["archive", as_argument(top.name), *new])
+    fix = command_fix(["archive", as_argument(top.name), "-o", *new])
     files = [each.report.file for each in found]
     yield Reclaimable("archive", sum(sizes) - left, True, files, cause, *fix)
