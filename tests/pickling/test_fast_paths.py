@@ -1,6 +1,9 @@
 """The writer's templates and the reader's shortcut, each against the plain path."""
 
 import io
+import pickle
+import pickletools
+import zipfile
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from hypothesis import strategies as st
 import tensorkeep as tk
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.pickling import reader, writer
+from tests.handmade import zipped
 from tests.support import assert_same, stock_dumps, storage_id
 
 
@@ -75,3 +79,30 @@ def test_the_shortcut_reads_what_the_plain_path_does():
     shortcut = reader.read_tensors
     compare()
     assert max(counts) > 1
+
+
+def ending_in(opcodes):
+    """Stock's file of a list of 100 tensors, with more opcodes, given the last tensor's slot."""
+    with zipfile.ZipFile(io.BytesIO(stock_dumps([torch.zeros(4) for _ in range(100)]))) as file:
+        pickled = file.read("archive/data.pkl")
+    slot = [slot for code, slot, _ in pickletools.genops(pickled) if "PUT" in code.name][-1]
+    return zipped(pickled[:-1] + opcodes(slot) + pickle.STOP, *[bytes(16)] * 100)
+
+
+@pytest.mark.parametrize(
+    "get",
+    [
+        lambda slot: b"j" + slot.to_bytes(4, "little"),
+        lambda slot: b"g%d\n" % slot,
+        lambda slot: b"g +%d\n" % slot,
+    ],
+)
+def test_the_shortcut_fills_a_slot_however_its_get_is_spelled(get):
+    loaded = tk.loads(ending_in(lambda slot: get(slot) + pickle.APPEND))
+    assert len(loaded) == 101
+    assert loaded[-1] is loaded[-2]
+
+
+def test_a_slot_that_depends_on_the_skipped_ones_is_not_guessed():
+    with pytest.raises(tk.CorruptError, match="two protocols"):
+        tk.loads(ending_in(lambda _: pickle.MEMOIZE))

@@ -38,6 +38,8 @@ _SETATTR = Global("builtins", "setattr")
 _UPDATE = Global("builtins", "dict.update")
 _HOOKS = Global("collections", "OrderedDict")
 _MOST_TENSORS_AT_ONCE = 1000
+_NARROW_SLOTS = 256  # a pickler spells these in one byte, and later ones in four
+_MOST_GETS = 1 << 18
 # The opcodes of an ordinary tensor, for `read_tensors`.
 _GET = rb"h.|j...."
 _INT = rb"(?:K.|M..|J....)"
@@ -120,6 +122,8 @@ class _TreeUnpickler(Scanner):
         self._stack: list[Node] = []
         self._marks: list[int] = []
         self._memo: dict[bytes | None, Node] = {None: None}  # where `read_tensors` found no PUT
+        self._recalled: set[bytes] | None = None  # once it is known, other slots may stay empty
+        self._has_sought_gets = False
         self._names: dict[tuple[str, str], Global] = {}
         self._discarded: list[Node] = []
         self._protocol = 0
@@ -159,7 +163,10 @@ class _TreeUnpickler(Scanner):
 
     def do_mark(self, _: None) -> None:
         if self._stack and self._stack[-1] is TENSOR_FUNCTION:
-            state = self._stack, self._memo, self._persistent, self._reading
+            if len(self._memo) > _NARROW_SLOTS and not (self._has_sought_gets or self._fetch):
+                self._has_sought_gets = True
+                self._recalled = _recalled_slots(self.data) if self._protocol < 4 else None
+            state = self._stack, self._memo, self._recalled, self._persistent, self._reading
             count, end = read_tensors(self.data, self.position - 1, *state)
             if count:
                 self.position = end
@@ -192,6 +199,8 @@ class _TreeUnpickler(Scanner):
         self._memo[slot] = self._stack[-1]
 
     def do_put_next(self, _: None) -> None:
+        if self._recalled is not None:  # the next slot is not known, but no pickler does this
+            raise ValueError("it fills its memo in the ways of two protocols")
         self._memo[(len(self._memo) - 1).to_bytes(4, "little")] = self._stack[-1]
 
     def do_get(self, slot: bytes) -> None:
@@ -398,21 +407,29 @@ def _is_setattr(callee: Node) -> bool:
     return bool(callee == _SETATTR)
 
 
+def _recalled_slots(data: bytes) -> set[bytes] | None:
+    """Every slot that a GET could name, if that is cheap to tell. Stock fills 7 for each tensor."""
+    if data.count(b"j") > _MOST_GETS or re.search(rb"g[\s\d_+-]+\n", data):  # protocol 0's GET
+        return None
+    return {*re.findall(rb"j(?=(....))", data, re.DOTALL), *filter(None, _WIDE.values())}
+
+
 def read_tensors(
     data: bytes,
     position: int,
     stack: list[Node],
     memo: dict[Any, Node],
+    recalled: set[bytes] | None,
     persistent: Callable[[Any], Node],
     reading: Reading,
 ) -> tuple[int, int]:
     """Read each ordinary tensor in one step, and not in 25. Returns their count and their end.
 
     It starts at a MARK, with `TENSOR_FUNCTION` on the stack, and goes on while tensors follow,
-    named or not. It leaves the stack and the memo as the opcodes would, and leaves to them what it
-    does not recognise. The pattern admits only integers where the interpreter would check for them.
+    named or not. It leaves the stack and the `recalled` slots as the opcodes would, and leaves to
+    them what it does not recognise. The pattern admits only integers where they would be checked.
     """
-    is_narrow = len(memo) <= 256  # so a pickler's next slot takes one byte
+    is_narrow = len(memo) <= _NARROW_SLOTS
     match_tensor, match_next = _patterns(is_narrow)
     for count in range(_MOST_TENSORS_AT_ONCE):
         match = match_tensor(data, position)
@@ -428,7 +445,8 @@ def read_tensors(
             tensor_slot,
         )  # fmt: skip
         slots, gets, spelled, added = _names(tag, kind, location, hooks)
-        if (has_puts := puts != _NO_PUTS) and is_narrow:
+        has_puts = puts != _NO_PUTS if recalled is None else not recalled.isdisjoint(puts)
+        if has_puts and is_narrow:
             puts = tuple(map(_WIDE.get, puts))
         # Where the opcodes use one slot twice, their order matters.
         if slots is None or key_length[0] != len(key) or (has_puts and not slots.isdisjoint(puts)):
@@ -518,6 +536,7 @@ def _numbers(
     return _int(size), _int(offset), _ints(shape), _ints(strides)
 
 
+@lru_cache(maxsize=4096)
 def _int(raw: bytes) -> int:
     return int.from_bytes(raw[1:], "little", signed=len(raw) == 5)
 

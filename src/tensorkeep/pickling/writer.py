@@ -511,9 +511,11 @@ def _spell_constant(value: str | Global, slot: int) -> tuple[bytes, bytes]:
     return made + spell_put(slot), spell_get(slot)
 
 
-@lru_cache(maxsize=4096)
+_spell_count = lru_cache(maxsize=4096)(spell_int)  # shapes differ more often than their numbers do
+
+
 def _spell_shape(numbers: Shape) -> bytes:
-    values = b"".join(map(spell_int, numbers))
+    values = b"".join(map(_spell_count, numbers))
     if len(numbers) < len(_SHORT_TUPLES):
         return values + _SHORT_TUPLES[len(numbers)]
     return pickle.MARK + values + pickle.TUPLE

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
+from operator import mul
 from typing import Any, NamedTuple
 
 from tensorkeep.core import limits
@@ -278,9 +279,7 @@ def _rows(integers: Tensor) -> list[Shape]:
 @lru_cache(maxsize=4096)
 def element_span(shape: Shape, strides: Shape) -> int:
     """The elements from a view's first to its last."""
-    if 0 in shape:
-        return 0
-    return 1 + sum((count - 1) * stride for count, stride in zip(shape, strides, strict=True))
+    return 0 if 0 in shape else 1 + sum(map(mul, shape, strides)) - sum(strides)
 
 
 @lru_cache(maxsize=4096)
@@ -307,7 +306,6 @@ def row_major_strides(shape: Shape) -> Shape:
 def _is_sound(shape: Shape, strides: Shape) -> bool:
     return (
         len(shape) == len(strides) <= MOST_DIMS
-        and all(0 <= number < _TOO_LARGE for number in shape + strides)
-        and prod(count or 1 for count in shape) < _TOO_LARGE
-        and element_span(shape, strides) < _TOO_LARGE
+        and min(shape + strides, default=0) >= 0
+        and max(prod(filter(None, shape)), element_span(shape, strides), *strides) < _TOO_LARGE
     )

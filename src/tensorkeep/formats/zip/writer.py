@@ -9,7 +9,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
@@ -55,6 +55,14 @@ _ENTRY_START = CENTRAL.pack(
 _Placed = tuple[bytes, Storage, int, bytes]  # name, storage, offset, local header
 
 
+class _Spelled(NamedTuple):
+    """Records that are ready to write."""
+
+    data: bytes
+    entries: list[bytes]
+    end: int
+
+
 class ZipFile:
     """A file that is laid out, and so has a `size`, but is not yet written."""
 
@@ -66,7 +74,7 @@ class ZipFile:
         alignment: int = _ALIGNMENT,
         byteorder_record: bool = True,
     ) -> None:
-        records, large = description(pickled.data, alignment, byteorder_record), []
+        records, large = [], []
         for key, storage in enumerate(pickled.storages):
             records.append((STORAGE_NAME % key, storage))
             if storage.nbytes > MOST_CHECKED_WHOLE:
@@ -76,8 +84,11 @@ class ZipFile:
             if storage.nbytes > MOST_CHECKED_WHOLE and name.startswith(_STORAGES):
                 large.append(storage.nbytes)
         self._alignment = alignment
-        self._placed, self._end, directory_size = _place(records, 0, alignment)
-        count, end = len(records), self._end
+        self._first = _place([(_PICKLE, MemoryStorage(memoryview(pickled.data)))], 0, alignment)
+        self._notes = _spelled_notes(self._first[1], alignment, byteorder_record)
+        self._placed, self._end, directory_size = _place(records, self._notes.end, alignment)
+        count, end = 1 + len(self._notes.entries) + len(records), self._end
+        directory_size += self._first[2] + sum(map(len, self._notes.entries))
         if large:
             table = Storage(layout.chunk_table_size(large))
             _, end, entry_size = _place([(_CHUNK_TABLE, table)], end, alignment)
@@ -93,6 +104,8 @@ class ZipFile:
     def write(self, sink: Sink) -> None:
         with Output(sink, self.size) as output:
             stream = ZipStream(output, self._alignment)
+            stream.write_placed(*self._first[:2])
+            stream.write_spelled(self._notes)
             stream.write_placed(self._placed, self._end)
             stream.finish()
 
@@ -152,6 +165,11 @@ class ZipStream:
                 output.write(descriptor.pack(DESCRIPTOR_MARK, crc, size, size))
             directory.append(_entry(name, crc, size, offset))
 
+    def write_spelled(self, records: _Spelled) -> None:
+        self._output.write(records.data)
+        self._directory += records.entries
+        self._end = records.end
+
     def finish(self) -> None:
         if self._chunk_table:
             self.add(_CHUNK_TABLE, MemoryStorage(memoryview(self._chunk_table)))
@@ -176,7 +194,18 @@ def description(
     return [(_PICKLE, MemoryStorage(memoryview(pickle))), *_notes(alignment, byteorder_record)]
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=256)
+def _spelled_notes(offset: int, alignment: int, byteorder_record: bool) -> _Spelled:
+    """They are most of a small file's records, and differ only in where they begin."""
+    placed, end, _ = _place(_notes(alignment, byteorder_record), offset, alignment)
+    data, entries = b"", []
+    for name, note, at, header in placed:
+        crc, size = crc32(text := note.read()), note.nbytes
+        data += header + text + DESCRIPTOR.pack(DESCRIPTOR_MARK, crc, size, size)
+        entries.append(_entry(name, crc, size, at))
+    return _Spelled(data, entries, end)
+
+
 def _notes(alignment: int, byteorder_record: bool) -> list[tuple[bytes, Storage]]:
     # No `.format_version`: it would promise stock a layout from which to compute offsets.
     notes = {b"version": b"3\n", b".storage_alignment": b"%d" % alignment}

@@ -50,6 +50,11 @@ class TorchMaterializer(Materializer):
     def read(self, table: Table, *, verify: bool = True, mapped: bool = False) -> None:
         """Bring the storages of the tree into memory."""
         self.memory.read(table, verify=verify, mapped=mapped)
+        for view, made in self.memory.whole.items():
+            if not (
+                view.requires_grad or view.parameter or view.attributes or view.conj or view.neg
+            ):
+                self.copies[id(view)] = made  # it is finished
 
     def copy(self, root: Node) -> Any:
         shared = serialization._serialization_tls  # where DTensor and the like look for it
