@@ -1,1 +1,1 @@
-"""Run with `make bench`. The method is in docs/performance.md."""
+"""Run with `make bench`. The method is in README.md."""

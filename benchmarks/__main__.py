@@ -1,9 +1,11 @@
-"""Runs the benchmarks, and prints their table and the targets that were missed."""
+"""Runs the benchmarks, and prints the tables of both READMEs and the targets that were missed."""
 
 import argparse
 import compileall
 import json
 import multiprocessing
+import shlex
+import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
@@ -11,7 +13,7 @@ from pathlib import Path
 
 import tensorkeep
 from benchmarks import measure, report
-from benchmarks.rows import EVERYDAY, ROWS, STATES
+from benchmarks.rows import EVERYDAY, EVERYONE, ROWS, STATES
 
 
 def in_a_fresh_process(function, *args):
@@ -23,8 +25,9 @@ def in_a_fresh_process(function, *args):
 def run(name, options):
     """The samples of one row, by state and contestant."""
     row = ROWS[name]
-    order = [each for each in row.jobs if each.split(",")[0] in ("tensorkeep", *options.against)]
-    order = order if options.against else list(row.jobs)
+    order = list(row.jobs)
+    if options.against and order == EVERYONE:
+        order = [each for each in order if each in ("tensorkeep", *options.against)]
     states = [state for state in row.states if options.only in (None, state)]
     results = {s: {each: {"seconds": [], "extra_bytes": []} for each in order} for s in states}
     with tempfile.TemporaryDirectory(dir=options.folder.resolve()) as folder:
@@ -45,7 +48,9 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"by default all of: {', '.join(ROWS)}")
     parser.add_argument("--everyday", action="store_true", help=f"run {', '.join(EVERYDAY)}")
-    parser.add_argument("--against", nargs="+", default=(), metavar="RIVAL", help="by default all")
+    parser.add_argument(
+        "--against", nargs="+", default=(), metavar="RIVAL", help="in the rows that have them all"
+    )
     parser.add_argument("--only", choices=STATES, help="by default both")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--quick", action="store_true", help="skip the rows that need 22 GB")
@@ -57,13 +62,15 @@ def main():
     options.folder.mkdir(exist_ok=True)
     # As pip does for the rivals. A checkout may have no bytecode, and first calls would compile it.
     compileall.compile_dir(Path(tensorkeep.__file__).parent, quiet=1)
-    results = {}
-    print(report.HEADER, flush=True)
+    results, states = {}, [options.only] if options.only else STATES
+    command = shlex.join(["python", "-m", "benchmarks", *sys.argv[1:]])
+    print(report.caption(command, options.rounds), report.header(states), sep="\n\n", flush=True)
     for name in [name for name in names if not (options.quick and ROWS[name].large)]:
         results[name] = run(name, options)
-        print(report.line(ROWS[name], results[name]), flush=True)
+        print(report.line(ROWS[name], results[name], states), flush=True)
         (options.folder / "performance.json").write_text(json.dumps(results))
-    print("", *report.misses(results), sep="\n")
+    print("", "Targets that this run missed:", "", *report.misses(results), sep="\n")
+    print("", "For the project's README:", "", *report.headlines(results), sep="\n")
     if find_spec("matplotlib"):
         report.chart(results, options.folder / "performance.svg")
 

@@ -1,14 +1,37 @@
-"""The results as a Markdown table and a chart."""
+"""The results as Markdown, ready to paste, and as a chart."""
 
+import platform
+import textwrap
+from importlib.metadata import version
 from statistics import median
 
-from benchmarks.rows import ROWS, STATES
+from benchmarks.rows import ROWS
+from tensorkeep.files.threads import cores
 
-HEADER = (
-    "| work | warmed, ms (range): our speed-up | unwarmed | extra MiB |\n| --- | --- | --- | --- |"
-)
+_HEADLINES = [
+    *("save", "save-loop", "load", "save-small", "load-small", "views", "load-dicts"),
+    *("save-over", "save-files", "load-files", "mmap"),
+]
 _CHARTED = ["save", "sync", "load", "save-small", "load-small", "save-gpt2", "load-gpt2", "views"]
 _COLOURS = {"tensorkeep": "#1f6feb", "safetensors": "#e3a008", "torch": "#8b949e"}
+
+
+def _cells(*cells):
+    return f"| {' | '.join(cells)} |".replace("|  |", "| |")
+
+
+def caption(command, rounds):
+    libraries = " and ".join(f"{name} {version(name)}" for name in ("torch", "safetensors"))
+    text = (
+        f"One run of `{command}` on {cores()} cores, with Python {platform.python_version()}, "
+        f"{libraries}. A cell has the median of {rounds} rounds in ms, the range and our speed-up."
+    )
+    return textwrap.fill(text, 100, break_on_hyphens=False)
+
+
+def header(states):
+    names = ["work", *states, "extra MiB"]
+    return f"{_cells(*names)}\n{_cells(*['---'] * len(names))}"
 
 
 def _times(result):
@@ -37,17 +60,28 @@ def misses(results):
             targets = row.unwarmed_targets if state == "unwarmed" else None
             for rival, least in (targets or row.targets).items():
                 if rival in times and (gain := _gain(times, rival)) < least:
-                    yield f"{name}, {state}: {gain:.2f}x {rival}, where the target is {least:.2g}"
+                    yield f"- `{name}`, {state}: {gain:.2f}x {rival}, for a target of {least:.2g}"
 
 
-def line(row, results):
-    cells = [_cell(results.get(state, {})) for state in STATES]
+def line(row, results, states):
+    cells = [_cell(results.get(state, {})) for state in states]
     extra = [
         f"{name} {median(result['extra_bytes']) / 2**20:.0f}"
         for name, result in next(iter(results.values()), {}).items()
         if name in ("tensorkeep", "torch")
     ]
-    return f"| {' | '.join([row.title, *cells, '<br>'.join(extra)])} |"
+    return _cells(row.title, *cells, "<br>".join(extra))
+
+
+def headlines(results):
+    """The short table of unwarmed speed-ups, rounded from the figures of the long one."""
+    rivals = ("torch", "safetensors")
+    yield _cells("work", *rivals)
+    yield _cells("---", "---", "---")
+    for name in _HEADLINES:
+        if times := results.get(name, {}).get("unwarmed"):
+            gains = (f"{round(_gain(times, r), 2):.1f}" if r in times else "" for r in rivals)
+            yield _cells(ROWS[name].title, *gains)
 
 
 def chart(results, path):

@@ -50,16 +50,16 @@ def stage_of(frame):
     return next(s for s, at in STAGES.items() if any(f.startswith(tuple(at)) for f in files))
 
 
-def sampled(job, seconds):
+def sampled(job, seconds, clock):
     def sample(_, frame):
         nonlocal last
-        now = time.perf_counter()  # a long call into C delays the signal, so samples are weighed
+        now = clock()  # a long call into C delays the signal, so samples are weighed
         seconds[stage_of(frame)] += now - last
         signal.setitimer(signal.ITIMER_REAL, 0.001)
-        last = time.perf_counter()
+        last = clock()
 
     signal.signal(signal.SIGALRM, sample)
-    last = time.perf_counter()
+    last = clock()
     signal.setitimer(signal.ITIMER_REAL, 0.001)
     try:
         return job()
@@ -67,9 +67,10 @@ def sampled(job, seconds):
         signal.signal(signal.SIGALRM, signal.SIG_IGN)
 
 
-def profile(row, state, folder):
+def profile(row, state, folder, clock):
     seconds, setup = Counter(), ROWS[row].jobs["tensorkeep"]
-    with patch.dict(ROWS[row].jobs, tensorkeep=lambda at: partial(sampled, setup(at), seconds)):
+    sampling = partial(sampled, seconds=seconds, clock=clock)
+    with patch.dict(ROWS[row].jobs, tensorkeep=lambda at: partial(sampling, setup(at))):
         measure.measure(row, "tensorkeep", state, folder)
     return seconds
 
@@ -80,13 +81,15 @@ def main():
     parser.add_argument("--state", choices=STATES, default="unwarmed")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", default="build", type=Path, help="on the disk to measure")
+    parser.add_argument("--cpu", action="store_true", help="count only the caller's CPU time")
     options = parser.parse_args()
+    clock = time.thread_time if options.cpu else time.perf_counter
     options.folder.mkdir(exist_ok=True)
     for row in options.rows:
         with tempfile.TemporaryDirectory(dir=options.folder.resolve()) as folder:
             if ROWS[row].prepare:
                 in_a_fresh_process(measure.prepare, row, Path(folder), ["tensorkeep"])
-            sample = (profile, row, options.state, Path(folder))
+            sample = (profile, row, options.state, Path(folder), clock)
             seconds = sum((in_a_fresh_process(*sample) for _ in range(options.rounds)), Counter())
         print(f"\n{ROWS[row].title}: {seconds.total() / options.rounds * 1e3:,.0f} ms")
         for stage, taken in seconds.most_common():
