@@ -188,10 +188,8 @@ class Coder:
             data = file.read_chunk(stream.chunks[index])
         except ChangedError:
             return None
-        crc, previous = (
-            crc32(data),
-            relatives.previous.written(index) if relatives.previous else None,
-        )
+        crc = crc32(data)
+        previous = relatives.previous.written(index) if relatives.previous else None
         if equal := self._equal_to(data, crc, previous):
             return _Coded(data, crc, equal)
         found = None

@@ -28,9 +28,8 @@ class InParts:
 
     def at(self, offset: int, memory: memoryview) -> tuple[Storage | StoragePart, memoryview]:
         """What to give `fill` for the bytes from `offset` on. It confirms after the last."""
-        return self.storage if len(memory) == self.storage.nbytes else StoragePart(
-            self, offset
-        ), memory
+        is_whole = len(memory) == self.storage.nbytes
+        return self.storage if is_whole else StoragePart(self, offset), memory
 
     def add(self, offset: int, size: int, crc: int) -> None:
         if size:
@@ -68,15 +67,10 @@ def fill(
             storage.source.request_bytes // (1 if storage.source.slow else 16)
         ):
             small.setdefault(storage.source, []).append((storage, memory))
+        elif isinstance(storage, StoragePart):
+            large.append((storage, memory))
         else:
-            large.append(
-                (
-                    storage
-                    if isinstance(storage, StoragePart)
-                    else StoragePart(InParts(storage), 0),
-                    memory,
-                )
-            )
+            large.append((StoragePart(InParts(storage), 0), memory))
     jobs: list[Callable[[], None]] = []
     workers = 1
     for source, stored in small.items():

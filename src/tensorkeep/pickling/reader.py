@@ -38,8 +38,7 @@ _SETATTR = Global("builtins", "setattr")
 _UPDATE = Global("builtins", "dict.update")
 _HOOKS = Global("collections", "OrderedDict")
 _MOST_TENSORS_AT_ONCE = 1000
-_NARROW_SLOTS = 256  # a pickler spells these in one byte, and later ones in four
-_MOST_GETS = 1 << 18
+_SEARCH_PAYS_FROM, _MOST_GETS = 4096, 1 << 18  # for `_recalled_slots`
 # The opcodes of an ordinary tensor, for `read_tensors`.
 _GET = rb"h.|j...."
 _INT = rb"(?:K.|M..|J....)"
@@ -122,8 +121,7 @@ class _TreeUnpickler(Scanner):
         self._stack: list[Node] = []
         self._marks: list[int] = []
         self._memo: dict[bytes | None, Node] = {None: None}  # where `read_tensors` found no PUT
-        self._recalled: set[bytes] | None = None  # once it is known, other slots may stay empty
-        self._has_sought_gets = False
+        self._recalled = None if fetch else _recalled_slots(data)  # other slots may stay empty
         self._names: dict[tuple[str, str], Global] = {}
         self._discarded: list[Node] = []
         self._protocol = 0
@@ -163,9 +161,6 @@ class _TreeUnpickler(Scanner):
 
     def do_mark(self, _: None) -> None:
         if self._stack and self._stack[-1] is TENSOR_FUNCTION:
-            if len(self._memo) > _NARROW_SLOTS and not (self._has_sought_gets or self._fetch):
-                self._has_sought_gets = True
-                self._recalled = _recalled_slots(self.data) if self._protocol < 4 else None
             state = self._stack, self._memo, self._recalled, self._persistent, self._reading
             count, end = read_tensors(self.data, self.position - 1, *state)
             if count:
@@ -408,7 +403,9 @@ def _is_setattr(callee: Node) -> bool:
 
 
 def _recalled_slots(data: bytes) -> set[bytes] | None:
-    """Every slot that a GET could name, if that is cheap to tell. Stock fills 7 for each tensor."""
+    """Every slot that a GET could name, in a pickle of many tensors. Stock fills 7 for each."""
+    if len(data) < _SEARCH_PAYS_FROM or data[:2] != b"\x80\x02" or b"_rebuild_tensor" not in data:
+        return None
     if data.count(b"j") > _MOST_GETS or re.search(rb"g[\s\d_+-]+\n", data):  # protocol 0's GET
         return None
     return {*re.findall(rb"j(?=(....))", data, re.DOTALL), *filter(None, _WIDE.values())}
@@ -429,7 +426,7 @@ def read_tensors(
     named or not. It leaves the stack and the `recalled` slots as the opcodes would, and leaves to
     them what it does not recognise. The pattern admits only integers where they would be checked.
     """
-    is_narrow = len(memo) <= _NARROW_SLOTS
+    is_narrow = len(memo) <= 256  # so a pickler's next slot takes one byte
     match_tensor, match_next = _patterns(is_narrow)
     for count in range(_MOST_TENSORS_AT_ONCE):
         match = match_tensor(data, position)
@@ -445,9 +442,9 @@ def read_tensors(
             tensor_slot,
         )  # fmt: skip
         slots, gets, spelled, added = _names(tag, kind, location, hooks)
-        has_puts = puts != _NO_PUTS if recalled is None else not recalled.isdisjoint(puts)
-        if has_puts and is_narrow:
+        if is_narrow and puts != _NO_PUTS:
             puts = tuple(map(_WIDE.get, puts))
+        has_puts = puts != _NO_PUTS if recalled is None else not recalled.isdisjoint(puts)
         # Where the opcodes use one slot twice, their order matters.
         if slots is None or key_length[0] != len(key) or (has_puts and not slots.isdisjoint(puts)):
             return count, position

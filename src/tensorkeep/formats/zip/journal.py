@@ -32,7 +32,7 @@ from tensorkeep.files.stored import StoredRange, checksum_failure
 from tensorkeep.formats.zip import layout
 from tensorkeep.formats.zip.layout import DESCRIPTOR, DESCRIPTOR_64, LOCAL
 from tensorkeep.formats.zip.records import TorchZip
-from tensorkeep.formats.zip.writer import ROOT, STORAGE_NAME, ZipStream, description
+from tensorkeep.formats.zip.writer import ROOT, STORAGE_NAME, ZipStream
 from tensorkeep.pickling.reader import Reading, read_pickle
 from tensorkeep.pickling.writer import Pickled
 
@@ -141,8 +141,7 @@ class JournalWriter(ExitStack):
         self._end_rows()
         is_whole = pickled.storages == self._storages and self._records == len(self._storages)
         if is_whole:
-            for name, storage in description(pickled.data):
-                self._zip.add(name, storage)
+            self._zip.describe(pickled.data)
             self._zip.finish()
         self.close()
         return is_whole

@@ -55,12 +55,12 @@ _ENTRY_START = CENTRAL.pack(
 _Placed = tuple[bytes, Storage, int, bytes]  # name, storage, offset, local header
 
 
-class _Spelled(NamedTuple):
-    """Records that are ready to write."""
-
-    data: bytes
-    entries: list[bytes]
+class _Description(NamedTuple):
+    pickle_header: bytes
+    notes: bytes  # the whole records that follow the pickle's
+    note_entries: list[bytes]
     end: int
+    directory_size: int
 
 
 class ZipFile:
@@ -83,12 +83,11 @@ class ZipFile:
             records.append((name, storage))
             if storage.nbytes > MOST_CHECKED_WHOLE and name.startswith(_STORAGES):
                 large.append(storage.nbytes)
-        self._alignment = alignment
-        self._first = _place([(_PICKLE, MemoryStorage(memoryview(pickled.data)))], 0, alignment)
-        self._notes = _spelled_notes(self._first[1], alignment, byteorder_record)
-        self._placed, self._end, directory_size = _place(records, self._notes.end, alignment)
-        count, end = 1 + len(self._notes.entries) + len(records), self._end
-        directory_size += self._first[2] + sum(map(len, self._notes.entries))
+        self._pickle, self._alignment, self._byteorder = pickled.data, alignment, byteorder_record
+        head = _description(0, len(pickled.data), alignment, byteorder_record)
+        self._placed, self._end, directory_size = _place(records, head.end, alignment)
+        count, end = 1 + len(head.note_entries) + len(records), self._end
+        directory_size += head.directory_size
         if large:
             table = Storage(layout.chunk_table_size(large))
             _, end, entry_size = _place([(_CHUNK_TABLE, table)], end, alignment)
@@ -104,8 +103,7 @@ class ZipFile:
     def write(self, sink: Sink) -> None:
         with Output(sink, self.size) as output:
             stream = ZipStream(output, self._alignment)
-            stream.write_placed(*self._first[:2])
-            stream.write_spelled(self._notes)
+            stream.describe(self._pickle, self._byteorder)
             stream.write_placed(self._placed, self._end)
             stream.finish()
 
@@ -125,6 +123,14 @@ class ZipStream:
 
     def add(self, name: bytes, storage: Storage) -> None:
         self.write_placed(*_place([(name, storage)], self._end, self._alignment)[:2])
+
+    def describe(self, pickle: bytes, byteorder_record: bool = True) -> None:
+        """Add the records that stock needs beside the storages. They may stand anywhere."""
+        head = _description(self._end, len(pickle), self._alignment, byteorder_record)
+        record = (_PICKLE, MemoryStorage(memoryview(pickle)), self._end, head.pickle_header)
+        self.write_placed([record], head.end)
+        self._output.write(head.notes)
+        self._directory += head.note_entries
 
     def begin(self, name: bytes) -> None:
         """Start a record of any length, for `extend` to fill and `end` to close."""
@@ -165,11 +171,6 @@ class ZipStream:
                 output.write(descriptor.pack(DESCRIPTOR_MARK, crc, size, size))
             directory.append(_entry(name, crc, size, offset))
 
-    def write_spelled(self, records: _Spelled) -> None:
-        self._output.write(records.data)
-        self._directory += records.entries
-        self._end = records.end
-
     def finish(self) -> None:
         if self._chunk_table:
             self.add(_CHUNK_TABLE, MemoryStorage(memoryview(self._chunk_table)))
@@ -187,31 +188,20 @@ def stream_size(records: Iterable[tuple[bytes, Storage]]) -> int:
     return end + directory_size + len(_end_records(len(placed), directory_size, end))
 
 
-def description(
-    pickle: bytes, alignment: int = _ALIGNMENT, byteorder_record: bool = True
-) -> list[tuple[bytes, Storage]]:
-    """The records that stock needs beside the storages. They may stand anywhere in the file."""
-    return [(_PICKLE, MemoryStorage(memoryview(pickle))), *_notes(alignment, byteorder_record)]
-
-
 @lru_cache(maxsize=256)
-def _spelled_notes(offset: int, alignment: int, byteorder_record: bool) -> _Spelled:
-    """They are most of a small file's records, and differ only in where they begin."""
-    placed, end, _ = _place(_notes(alignment, byteorder_record), offset, alignment)
-    data, entries = b"", []
-    for name, note, at, header in placed:
-        crc, size = crc32(text := note.read()), note.nbytes
-        data += header + text + DESCRIPTOR.pack(DESCRIPTOR_MARK, crc, size, size)
-        entries.append(_entry(name, crc, size, at))
-    return _Spelled(data, entries, end)
-
-
-def _notes(alignment: int, byteorder_record: bool) -> list[tuple[bytes, Storage]]:
+def _description(offset: int, pickle_size: int, alignment: int, byteorder: bool) -> _Description:
+    """Most of a small file's records are these, and they depend only on the pickle's size."""
     # No `.format_version`: it would promise stock a layout from which to compute offsets.
     notes = {b"version": b"3\n", b".storage_alignment": b"%d" % alignment}
-    if byteorder_record:
-        notes[b"byteorder"] = b"little"
-    return [(ROOT + name, MemoryStorage(memoryview(data))) for name, data in notes.items()]
+    notes |= {b"byteorder": b"little"} if byteorder else {}
+    records = [(ROOT + name, MemoryStorage(memoryview(text))) for name, text in notes.items()]
+    placed, end, size = _place([(_PICKLE, Storage(pickle_size)), *records], offset, alignment)
+    data, entries = b"", []
+    for name, note, at, header in placed[1:]:
+        crc = crc32(text := note.read())
+        data += header + text + DESCRIPTOR.pack(DESCRIPTOR_MARK, crc, len(text), len(text))
+        entries.append(_entry(name, crc, len(text), at))
+    return _Description(placed[0][3], data, entries, end, size)
 
 
 def _extra_records(extras: Mapping[str, Storage], storages: int) -> Iterator[tuple[bytes, Storage]]:

@@ -51,9 +51,8 @@ class TorchMaterializer(Materializer):
         """Bring the storages of the tree into memory."""
         self.memory.read(table, verify=verify, mapped=mapped)
         for view, made in self.memory.whole.items():
-            if not (
-                view.requires_grad or view.parameter or view.attributes or view.conj or view.neg
-            ):
+            has_state = view.requires_grad or view.parameter or view.attributes
+            if not (has_state or view.conj or view.neg):
                 self.copies[id(view)] = made  # it is finished
 
     def copy(self, root: Node) -> Any:
