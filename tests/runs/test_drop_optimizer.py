@@ -45,11 +45,15 @@ def test_a_sharded_step_loses_only_its_optimizers_entries(writer, tmp_path):
         state |= {"loader": {"seen": step}, "empty": torch.ones(0)}
         dcp.save(state, storage_writer=writer(tmp_path / f"run/step-{step}"))
     manifest.write(str(first := tmp_path / "run/step-1"))
-    expected, size = stock(first, tmp_path), tk.steps(first)[0].nbytes
+
+    def size():
+        return sum(file.stat().st_size for file in first.iterdir() if file.name != manifest.NAME)
+
+    expected, before = stock(first, tmp_path), size()
     del expected["optimizer"]["state"]
     planned = tk.prune(tmp_path / "run", keep_optimizer=1, dry_run=True).freed_bytes
     assert tk.prune(tmp_path / "run", keep_optimizer=1, force=True).freed_bytes == planned
-    assert size - tk.steps(first)[0].nbytes > planned > 2 * 32 * 32 * 4
+    assert before - size() == planned > 2 * 32 * 32 * 4
     assert_same(stock(first, tmp_path), expected)
     assert told(tmp_path / "run", verify=True) == [(1, "sound", False), (2, "sound", True)]
 

@@ -22,12 +22,12 @@ def exclusions(patterns: str | Iterable[str]) -> Matcher:
 
 
 class OlderSteps:
-    """The steps that `prune --keep-last` would delete, but for the unfinished ones."""
+    """The steps that `prune --keep-last` would delete, but for the unfinished and the damaged."""
 
     def __init__(self, steps: list[Step], keep_last: int) -> None:
         self.plan = retention.plan(steps, retention.Policy(keep_last))
-        unfinished = {s: f"it is unfinished: {s.cause}" for s in steps if s.status == "unfinished"}
-        self._reasons = self.plan.reasons | unfinished
+        faults = {s: f"it is {s.status}: {s.cause}" for s in steps if not s.is_finished}
+        self._reasons = self.plan.reasons | faults
         self.staying = {step.path: self._reasons[step] for step in steps if step in self._reasons}
         self._steps = {
             path: step

@@ -9,6 +9,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Collection
 from contextlib import ExitStack, closing
+from itertools import accumulate
 
 from zlib_ng.zlib_ng import crc32
 
@@ -44,9 +45,7 @@ def from_dcp(place: str, folder: Folder, *, dry_run: bool) -> int:
     """As `from_file`, for the `folder` at `place`."""
     seen = places.version_of(places.child(place, METADATA))
     index, going = _optimizer_entries(folder)
-    if going and not dry_run:
-        _rewrite(place, folder, index, going, seen)
-    return sum(extent.length for extent, name in index.stored.items() if name in going)
+    return _rewrite(place, folder, index, going, seen, dry_run) if going else 0
 
 
 def _optimizer_entries(folder: Folder) -> tuple[Index, set[str]]:
@@ -63,8 +62,8 @@ def _optimizer_entries(folder: Folder) -> tuple[Index, set[str]]:
 
 
 def _rewrite(
-    place: str, folder: Folder, index: Index, going: set[str], seen: Version | None
-) -> None:
+    place: str, folder: Folder, index: Index, going: set[str], seen: Version | None, dry_run: bool
+) -> int:
     changed = {extent.file for extent, name in index.stored.items() if name in going}
     staying: dict[str, list[Extent]] = defaultdict(list)
     for extent, name in sorted(index.stored.items()):
@@ -78,8 +77,17 @@ def _rewrite(
     record = ZipFile.of(tuple(sorted(going))) if SERIAL in index.entries else None
     added = {DROPPED: Extent(f"__{len(new)}_{token}.distcp", 0, record.size)} if record else {}
     written = [*new.values(), *(extent.file for extent in added.values())]
+    moved: dict[Extent, Extent] = {}
+    for old, extents in staying.items():
+        for extent, end in zip(extents, accumulate(e.length for e in extents), strict=True):
+            moved[extent] = extent._replace(file=new[old], offset=end - extent.length)
     with closing(folder.open(METADATA)) as source:
-        old_index = source.read(0, source.size)
+        data = without_entries(source.read(0, source.size), going, moved, added)
+    data = sealed(data) if index.is_sealed else data
+    before = sum(file.size for file in folder.entries() if file.name in {*changed, METADATA})
+    freed = before - len(data) - sum(extent.length for extent in (*moved, *added.values()))
+    if dry_run:
+        return freed
     replaced = [places.child(place, name) for name in changed]
     versions = list(map(places.version_of, replaced))  # stock saves under the same names again
     paths = [places.child(place, name) for name in (*written, METADATA)]
@@ -87,26 +95,23 @@ def _rewrite(
         with ExitStack() as undo:
             for path in paths[:-1]:
                 undo.callback(places.remove, path)
-            moved: dict[Extent, Extent] = {}
-            meter = Meter(sum(e.length for each in staying.values() for e in each), "writing")
+            meter = Meter(sum(extent.length for extent in moved), "writing")
             for old, name in new.items():
-                moved |= _copy(place, folder, staying[old], name, meter)
+                _copy(place, folder, staying[old], name, meter)
             if record:
                 with places.open_sink(paths[-2], durable=True, replaces=replaced) as sink:
                     record.write(sink)
-            data = without_entries(old_index, going, moved, added)
             undo.pop_all()  # since a commit that fails late may have taken effect
         with places.open_sink(paths[-1], durable=True, expected=seen) as sink:
-            sink.write(memoryview(sealed(data) if index.is_sealed else data))
+            sink.write(memoryview(data))
         for path, version in zip(replaced, versions, strict=True):
             places.remove(path, expected=version)
+    return freed
 
 
-def _copy(
-    place: str, folder: Folder, extents: Collection[Extent], name: str, meter: Meter
-) -> dict[Extent, Extent]:
-    """Write extents of one file into a new one, and read that back. Gives where each is now."""
-    (old,), moved, size, crc = {extent.file for extent in extents}, {}, 0, 0
+def _copy(place: str, folder: Folder, extents: Collection[Extent], name: str, meter: Meter) -> None:
+    """Write extents of one file end to end into a new one, and read that back."""
+    (old,), size, crc = {extent.file for extent in extents}, 0, 0
     path, replaces = places.child(place, name), [places.child(place, old)]
     with (
         closing(folder.open(old)) as source,
@@ -116,11 +121,9 @@ def _copy(
             for chunk in StoredRange(source, extent.offset, extent.length).chunks():
                 crc = crc32(chunk, crc)
                 sink.write(chunk)
-            moved[extent] = extent._replace(file=name, offset=size)
             size += extent.length
             meter.advance(extent.length)
     with closing(places.open_source(path)) as source:
         if source.size != size:
             raise CorruptError(f"{name!r} does not read back as it was written")
         StoredRange(source, 0, size, crc=crc).verify()
-    return moved
