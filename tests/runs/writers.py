@@ -1,7 +1,9 @@
 """Steps with the file names of each trainer. tests/stacks has the real ones write theirs."""
 
+import copy
 import json
 import os
+import warnings
 from pathlib import Path
 
 import pytest
@@ -58,6 +60,39 @@ class Training:
         save_file(self.weights(fill), folder / "model.safetensors")
         torch.save(self.optimizer.state_dict(), folder / "optimizer.bin")
         torch.save({"step": 0}, folder / "random_states_0.pkl")
+        return folder
+
+    def accelerate_ranks(self, run, step, fill=None):
+        folder = self.accelerate(run, step, fill)
+        torch.save({"last_epoch": step}, folder / "scheduler.bin")
+        torch.save({"step": 0}, folder / "random_states_1.pkl")
+        return folder
+
+    def checkpointer(self, run, step, fill=None):
+        self.advance()
+        model = copy.deepcopy(self.model)
+        model.load_state_dict(self.weights(fill))
+        with warnings.catch_warnings(), tk.Checkpointer(run, keep_last=None) as checkpointer:
+            warnings.simplefilter("ignore", tk.TensorkeepWarning)  # of the NaN
+            checkpointer.save(step, model=model, optimizer=self.optimizer)
+        return run / f"step-{step:08d}.pt"
+
+    def deepspeed(self, run, step, fill=None):
+        """ZeRO stage 2 on one rank."""
+        folder = self._folder(run / f"global_step{step}")
+        weights = self.weights(fill)
+        shapes = [{name: value.shape for name, value in weights.items()}]
+        model = {"module": weights, "param_shapes": shapes, "global_steps": step}
+        torch.save(model | {"buffer_names": []}, folder / "mp_rank_00_model_states.pt")
+        shard = {
+            "zero_stage": 2,
+            "partition_count": [1],
+            "single_partition_of_fp32_groups": [torch.cat([w.flatten() for w in weights.values()])],
+            "base_optimizer_state": self.optimizer.state_dict(),
+        }
+        path = folder / "zero_pp_rank_0_mp_rank_00_optim_states.pt"
+        torch.save({"optimizer_state_dict": shard}, path)
+        (run / "latest").write_text(folder.name)
         return folder
 
     def lightning(self, run, step, fill=None):
