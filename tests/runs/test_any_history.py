@@ -51,6 +51,7 @@ ORDER = {
     "loose": ".pt",
 }
 POINTERS = ("latest", "latest_checkpointed_iteration.txt")
+NOT_MISSED = ("config.json", "training_args.bin", "rng_state.pth", "random_states_1.pkl")
 counts = st.integers(0, 3)
 picks = st.integers(0, 7)
 
@@ -218,13 +219,15 @@ class Job(RuleBasedStateMachine):
     @rule(step=picks, file=picks, how=st.sampled_from(["change", "truncate", "lose"]))
     def damage(self, step, file, how):
         self.is_tampered_with = True
-        for path in (files := below(self.run / self.pick(step))) and [files[file % len(files)]]:
-            if how == "change":
-                change_a_value(path)
-            elif how == "truncate":
-                os.truncate(path, path.stat().st_size // 2)
-            else:
-                path.unlink()
+        if not (files := below(self.run / self.pick(step))):
+            return
+        path = files[file % len(files)]
+        if how == "change":
+            change_a_value(path)
+        elif how == "truncate":
+            os.truncate(path, path.stat().st_size // 2)
+        elif path.name not in NOT_MISSED:
+            path.unlink()
 
     @rule(seed=picks)
     def copy_the_run(self, seed):

@@ -112,3 +112,12 @@ def test_from_a_url_or_an_archive(run, tka, tmp_path):
         assert numbers(older) == [9]
     with pytest.raises(tk.UsageError, match="keep_last"):
         tk.archive(run, tmp_path / "c.tka", keep_last=-1)
+
+
+def test_no_pointer_goes_into_an_archive_of_older_steps(run, tka, tmp_path):
+    """Extracted over the run, it would send the job back."""
+    saved("megatron", run)
+    tk.save({"step": 10}, run / "latest_train_state.pt")
+    tk.archive(run, tka, keep_last=1)
+    tk.extract(tka, out := tmp_path / "out")
+    assert sorted(path.name for path in out.iterdir()) == ["iter_0000008", "iter_0000009"]

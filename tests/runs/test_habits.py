@@ -214,3 +214,49 @@ def test_the_best_of_a_checkpointer(tmp_path):
     tk.convert(tmp_path / "run", tmp_path / "best.pt", step="best")
     expected = torch.load(tmp_path / "run/step-00000001.pt")["model"]
     assert torch.equal(torch.load(tmp_path / "best.pt")["weight"], expected["weight"])
+
+
+@pytest.mark.parametrize("metric", ["val_spearman=0.{}", "Reward={}0"])
+def test_lightning_records_that_a_value_in_a_name_is_a_metric(metric, tmp_path):
+    training, paths = Training(), []
+    for step, value in enumerate((3, 9, 5, 4)):
+        paths.append(tmp_path / f"step={step}-{metric.format(value)}.ckpt")
+        best = {"monitor": metric.partition("=")[0], "best_model_path": paths[:2][-1].name}
+        record = {"pytorch-lightning_version": "2.6.0", "callbacks": {"ModelCheckpoint": best}}
+        training.file(paths[-1], global_step=step, **record)
+    assert tk.history(tmp_path).steps == [0, 1, 2, 3]
+    tk.prune(tmp_path, keep_last=1, force=True)
+    assert sorted(tmp_path.iterdir()) == [paths[1], paths[3]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "emptied", "missing", "status"),
+    [
+        ("trainer", ["config.json"], [], "damaged"),
+        ("trainer", [], ["scheduler.pt"], "damaged"),
+        ("folder", ["meta.json"], [], "unfinished"),
+        ("accelerate_ranks", [], ["random_states_0.pkl"], "unfinished"),
+        ("accelerate_ranks", ["scheduler.bin"], ["random_states_0.pkl"], "unfinished"),
+    ],
+)
+def test_a_step_needs_its_small_files_too(kind, emptied, missing, status, tmp_path):
+    *_, before, newest = saved(kind, tmp_path)
+    for name in emptied:
+        (newest / name).write_bytes(b"")
+    for name in missing:
+        (newest / name).unlink()
+    tk.prune(tmp_path, keep_last=1, force=True)
+    assert told(tmp_path) == [(9, "sound", True), (10, status, False)]
+    assert tk.latest(tmp_path) == str(before)
+
+
+def test_a_json_file_that_is_never_one_value_is_not_cut_short(tmp_path):
+    for step in saved("folder", tmp_path):
+        (step / "meta.json").write_text("{}\n{}\n")
+    assert told(tmp_path, verify=True) == [(n, "sound", True) for n in (8, 9, 10)]
+
+
+def test_what_verl_leaves_of_a_step_that_it_deleted_is_no_step(tmp_path):
+    shutil.rmtree(saved("verl", tmp_path)[0] / "actor")
+    assert names(tmp_path) == ["global_step_9", "global_step_10"]
+    assert tk.verify(tmp_path).ok

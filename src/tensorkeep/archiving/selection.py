@@ -8,10 +8,8 @@ from collections.abc import Iterable
 from tensorkeep.archiving.originals import UNFINISHED, Originals
 from tensorkeep.core.tree.selection import Matcher
 from tensorkeep.runs import retention
-from tensorkeep.runs.layouts import FOLDERS, LOOSE
+from tensorkeep.runs.layouts import POINTERS
 from tensorkeep.runs.step import Step
-
-_POINTERS = {layout.pointer for layout in (*FOLDERS, LOOSE)}
 
 
 def exclusions(patterns: str | Iterable[str]) -> Matcher:
@@ -42,7 +40,7 @@ class OlderSteps:
     def narrow(self, originals: Originals) -> None:
         """Leave out the other steps and what points to them. Logs and configs are still copied."""
         for name, original in list(originals.by_name.items()):
-            is_pointer = original.item.is_link or posixpath.basename(name) in _POINTERS
+            is_pointer = original.item.is_link or posixpath.basename(name) in POINTERS
             is_left = self._step_of(name) or is_pointer or UNFINISHED.search(name)
             if is_left and name not in self:
                 del originals.by_name[name]

@@ -40,6 +40,7 @@ class Contents:
     layout: layouts.Layout | None = None  # if it shows one
     settings: str = ""  # that tell it from other runs
     best: list[str] = field(default_factory=list)  # the names of steps
+    metrics: list[str] = field(default_factory=list)  # by which they were chosen
 
     @classmethod
     def of(cls, document: Document, path: str) -> Contents:
@@ -112,7 +113,9 @@ class Contents:
             for state in _entries(tree.get("callbacks")):
                 kept = state.get("best_k_models")
                 paths = [state.get("best_model_path"), *(kept if isinstance(kept, Mapping) else ())]
-                self.best += _last_names(paths) if state.get("monitor") else ()
+                if isinstance(metric := state.get("monitor"), str):
+                    self.best += _last_names(paths)
+                    self.metrics.append(metric)
 
 
 def non_finite_paths(document: Document) -> tuple[list[str], list[str]]:

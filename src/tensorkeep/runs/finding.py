@@ -103,6 +103,8 @@ def _read(steps: list[Step]) -> list[Step]:
     found: list[Step] = []
     for series in by_pattern.values():
         _settle_layouts(series, is_alone=len(steps) == 1)
+        for remains in {step.layout.remains for step in series} - {""}:
+            series = [s for s in series if not s.paths or matching(remains, s.paths) != s.paths]
         is_marked, known = any(step.layout is not LOOSE for step in series), []
         for step in series:
             with suppress(FileNotFoundError):

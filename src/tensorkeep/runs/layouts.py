@@ -24,8 +24,10 @@ class Layout:
     weights: str = ""  # files that hold a whole model without the `optimizer` files
     optimizer: str = ""  # files that a step can lose whole, if it has `weights`
     emptied: str = ""  # those of them that stay, without their state
+    loaded_with: str = ""  # a file without which its trainer silently passes over those
     record: str = ""  # the JSON file with the step's number, if that is not beside the weights
     pointer: str = ""  # the file of the run that names its newest finished step
+    remains: str = ""  # files that are left of a step when its trainer deletes it
     is_marked_late: bool = False  # after the weights, so that a step may be cut short before that
     one_run: bool = True  # whether its steps in one folder are one run, whatever their names
 
@@ -47,13 +49,14 @@ TRAINER = Layout(
     weights=rf"{_MODEL}|pytorch_model_fsdp_0/.*",
     optimizer=r"(rank.*-)?optimizer\.(pt|bin)|optimizer_\d+[/_].*|global_step\d+/.*|latest",
     emptied=r"optimizer\.pt",  # without which it would begin its schedule again
+    loaded_with="scheduler.pt",
     record="trainer_state.json",
     is_marked_late=True,
 )
 ACCELERATE = Layout(
     "Accelerate",
     mark=r"random_states_\d+\.pkl|optimizer\.bin|optimizer_0/.*",
-    needs={"random_states_0.pkl": r"random_states_\d+\.pkl"},
+    needs={"random_states_0.pkl": r"random_states_\d+\.pkl"},  # a node's own disk lacks rank 0
     weights=rf"{_MODEL}|pytorch_model_fsdp_0/.*|{_DEEPSPEED_MODEL}",
     optimizer=r"optimizer_\d+/.*|.*_optim_states\.pt",  # `load_state` needs an optimizer.bin
     is_marked_late=True,
@@ -65,6 +68,7 @@ VERL = Layout(
     weights=r"(\w+/)?model(_world_size_.*|/.*\.(distcp|safetensors))",
     optimizer=r"(\w+/)?(optim_world_size_|optimizer/dist_ckpt/).*",
     pointer=_TRACKER,
+    remains=r"data(_\d+)?\.pt",
 )
 LIGHTNING_DEEPSPEED = Layout(
     "Lightning",
@@ -86,7 +90,7 @@ MEGATRON = Layout(
     mark=r"mp_rank_[\d_]+/[^/]*\.pt|common\.pt",
     needs={"the weights, or their index": r".*/model_optim_rng\.pt|\.metadata"},
     weights=r".*/model_optim_rng\.pt",
-    optimizer=r".*/distrib_optim\.pt",
+    optimizer=r".*/(distrib_optim|layer_wise_optimizer_\d+)\.pt",
     pointer=_TRACKER,
 )
 DCP = Layout(
@@ -104,11 +108,13 @@ LOOSE = Layout("files", pointer="last_checkpoint", one_run=False)  # of detectro
 
 # In the order in which they are tried: the first two wrap the files of the others.
 FOLDERS = (TRAINER, ACCELERATE, VERL, LIGHTNING_DEEPSPEED, DEEPSPEED, MEGATRON, DCP)
+# The files of a run that name its newest step. Megatron has two.
+POINTERS = {layout.pointer for layout in (*FOLDERS, LOOSE)} | {"latest_train_state.pt"}
 # All that a Trainer has written, of the names of checkpoints, before its first mark.
 TRAINER_START = rf"{_MODEL}(\.index\.json)?|optimizer\.pt|scheduler\.pt|rng_state[_\d]*\.pth"
 TRAINER_STEP = r"checkpoint-\d+"
-# Files that are written once all the tensors of a step are.
-LAST_FILES = rf"trainer_state\.json|rng_state.*\.pth|random_states_\d+\.pkl|{_DCP_INDEX}"
+# Files that are written once all the tensors of a step are. Other ranks do not wait for rank 0.
+LAST_FILES = rf"trainer_state\.json|rng_state(_0)?\.pth|random_states_0\.pkl|{_DCP_INDEX}"
 NUMBERED_PART = re.compile(r"custom_checkpoint_\d+\.pkl")  # Accelerate's, and no step
 OPTIMIZER_WORD = re.compile(r"optim(i[sz]er)?|opt(?![a-z])")
 # What evaluation and logging leave in a step, often later, and no trainer needs to resume.

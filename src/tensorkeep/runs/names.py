@@ -58,6 +58,11 @@ class StepName(NamedTuple):
         role = _ROLE.search(name)
         return cls(_METRIC.sub(r"\1#", pattern), tuple(counters), bool(labelled), role and role[1])
 
+    def without_metric(self, metric: str) -> StepName:
+        """A step may record that the value in "epoch=1-spearman=0.81" is no setting of a sweep."""
+        value = rf"(?<![a-z])({re.escape(metric.lower())}=)(?:{_FRACTION}|-?\d+)"
+        return self._replace(pattern=re.sub(value, r"\1#", self.pattern))
+
     @property
     def number(self) -> int | None:
         return self.counters[-1] if self.counters else None

@@ -114,7 +114,7 @@ class _Planner:
         if step.is_best:
             return "it is the best"
         if step.is_linked_to:
-            return "a link leads to it"
+            return "a link or the run's pointer leads to it"
         if step.is_unknown:
             return "it may be in a format that tensorkeep does not know"
         if step in self._protected:
@@ -146,7 +146,9 @@ class _Planner:
             return None
         if any(each.is_finished and not each.supersedes(step) for each in staying):
             return "its name and its contents disagree with those of a later step"
-        return "it is among the newest" if step.is_finished else "it is newer than those that stay"
+        if step.is_finished:
+            return "it is among the newest"
+        return f"it is {step.status}, and too few finished steps follow it"
 
     def _successor(self, step: Step, staying: list[Step]) -> Step | None:
         def is_enough(later: Step) -> bool:

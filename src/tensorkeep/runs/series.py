@@ -83,6 +83,7 @@ def _pointed_at(folder: Folder, names: list[str], series: list[Step]) -> Step | 
 
 def _note_unfinished(series: list[Step], pointed_at: Step | None) -> None:
     _note_missing_files(series)
+    series[-1].check_records()  # those of the others only once they are read
     finished = [at for at, step in enumerate(series) if step.is_finished]
     # A job that saved again had something to go on from. If none is left, it was lost since.
     for step in series[finished[-1] + 1 :] if finished else series[-1:]:
@@ -102,6 +103,8 @@ def _note_missing_files(series: list[Step]) -> None:
         alike = (s for s in before[-2:] if (s.layout, s.is_folder) == (step.layout, step.is_folder))
         usual = [each.kinds_of_files for each in alike]
         lacking = set.intersection(*usual) - step.kinds_of_files if usual else set()
+        if (needed := step.layout.loaded_with) in lacking and step.has_optimizer:
+            step.fail("damaged", f"it lacks {needed}, without which its optimizer is not loaded")
         if lacking and not step.has_own_end:
             later = [each.kinds_of_files for each in series[at + 1 :]]
             # People delete the optimizer of an older step.

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import Literal
@@ -14,6 +15,7 @@ from tensorkeep.core.progress import Meter
 from tensorkeep.errors import CorruptError, EmptyFileError, FormatError, TruncatedError, listing
 from tensorkeep.files import places
 from tensorkeep.files.folders import Entry, Folder, files_below
+from tensorkeep.files.sources import Source
 from tensorkeep.formats.folders import RecordingFolder
 from tensorkeep.formats.json_header import read_json
 from tensorkeep.formats.zip.layout import END, END_MARK
@@ -26,6 +28,7 @@ from tensorkeep.runs.names import StepName, compare
 
 Status = Literal["sound", "unfinished", "damaged", "non-finite"]
 _OWN_RECORDS = 8  # at most, in the zip of a checkpoint without tensors
+_LARGEST_RECORD = 1 << 20  # a larger JSON file is a tokenizer or a log
 
 
 @dataclass(eq=False, repr=False)
@@ -109,7 +112,8 @@ class Step:
         paths = (path for path in (self.paths if self.is_folder else self.parts) if path[0] != ".")
         saved = (p for p in paths if "/" not in p or manifest.holds_tensors(p))
         kinds = (re.sub(r"__\w+(?=\.distcp)|\d+", "*", path) for path in saved)
-        return {kind for kind in kinds if not layouts.BYPRODUCT.search(kind)} - {manifest.NAME}
+        needed = {kind for kind in kinds if not layouts.BYPRODUCT.search(kind)} - {manifest.NAME}
+        return needed | (self.layout.needs.keys() & self.paths)
 
     def may_lack_files_of(self, earlier: Step) -> bool:
         """It may come from a smaller job or another script, or its save may not have ended."""
@@ -230,6 +234,7 @@ class Step:
             if contents.layout:
                 self.layout, self.header = contents.layout, contents.header
                 self.settings, self.names_as_best = contents.settings, contents.best
+                self.name = reduce(StepName.without_metric, contents.metrics, self.name)
         is_in_name = self.name.counters[1:] == (self.recorded_step,)
         if self.optimizer_step is None and (self.recorded_step is None or is_in_name):
             self.optimizer_step = contents.optimizer_step()
@@ -246,6 +251,7 @@ class Step:
 
     def check(self) -> bool:
         """Read it in full, once, and say whether it is sound."""
+        self.check_records()
         infinite = self._read_in_full()
         # A mask or an observer holds infinities from the start, and a diverged weight does not.
         others = (each for each in self.series if each is not self)
@@ -253,6 +259,25 @@ class Step:
         if first and (new := infinite - first._read_in_full()):
             self.fail("non-finite", f"it has infinities in {listing(sorted(new), 3)}")
         return self.status == "sound"
+
+    def check_records(self) -> None:
+        """Its config or its meta.json is cut short if it is no JSON, and another step's is."""
+        for path in (path for path, is_whole in self._records.items() if not is_whole):
+            if any(each._records.get(path) for each in self.series):
+                self.fail(
+                    "damaged" if self.has_own_end else "unfinished", f"it lacks a whole {path}"
+                )
+
+    @cached_property
+    def _records(self) -> dict[str, bool]:
+        """Whether each of its small JSON files is whole. Evaluation may be writing its own."""
+        small = (file.name for file in self.files if file.size <= _LARGEST_RECORD)
+        found = {}
+        for path in matching(layouts.MODEL_CONFIG if self.has_own_end else r"[^/]*\.json", small):
+            if not layouts.BYPRODUCT.search(path):
+                with suppress(FileNotFoundError), closing(self.folder.open(path)) as source:
+                    found[path] = _is_json(source)
+        return found
 
     def _is_sound_alone(self) -> bool:
         self._read_in_full()
@@ -309,3 +334,11 @@ class Step:
 
     def __repr__(self) -> str:
         return f"<step {places.base_name(self.place)!r}: {self.status}>"
+
+
+def _is_json(source: Source) -> bool:
+    try:
+        json.loads(source.read(0, source.size))
+    except (CorruptError, ValueError, RecursionError):
+        return False
+    return True
