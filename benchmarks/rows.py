@@ -283,6 +283,15 @@ ROWS = {
         {"tensorkeep": work.command("-m", "tensorkeep", "explain", "runs")},
         work.many_runs,
     ),
+    "list": Row(
+        "`tensorkeep list` of 1,000 Trainer steps of 32 tensors",
+        {
+            "tensorkeep": work.command("-m", "tensorkeep", "list", "trainer"),
+            "tensorkeep, a Checkpointer's": work.command("-m", "tensorkeep", "list", "ours"),
+            "tensorkeep, loose files": work.command("-m", "tensorkeep", "list", "loose"),
+        },
+        work.long_runs,
+    ),
     "save-10x": Row(
         "save 10 GiB in 640 tensors",
         work.saving(partial(work.large, 640), ["tensorkeep", "raw"]),

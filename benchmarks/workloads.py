@@ -1,6 +1,7 @@
 """What is saved and loaded, and functions that set up a job and return it to be timed."""
 
 import itertools
+import json
 import subprocess
 import sys
 import time
@@ -40,6 +41,25 @@ def many_runs(folder, _, count=1000):
     for step in range(count):
         (run := folder / "runs" / str(step // 50)).mkdir(parents=True, exist_ok=True)
         torch.save(small(30), run / f"step-{step}.pt")
+
+
+def long_runs(folder, _, count=1000):
+    """The same steps in three layouts. Each has 8 weights, and AdamW's 24 tensors."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(4)))
+    model(noise(16)).sum().backward()
+    (optimizer := torch.optim.AdamW(model.parameters())).step()
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    (folder / "loose").mkdir()
+    with tensorkeep.Checkpointer(folder / "ours", keep_last=None) as checkpointer:
+        for step in range(1, count + 1):
+            checkpointer.save(step, model=model, optimizer=optimizer)
+            torch.save(state | {"step": step}, folder / f"loose/step-{step}.pt")
+            (at := folder / f"trainer/checkpoint-{step}").mkdir(parents=True)
+            safetensors.torch.save_file(state["model"], at / "model.safetensors")
+            torch.save(state["optimizer"], at / "optimizer.pt")
+            for name in ("scheduler.pt", "rng_state.pth", "training_args.bin"):
+                torch.save({"step": step}, at / name)
+            (at / "trainer_state.json").write_text(json.dumps({"global_step": step}))
 
 
 def views(count=64):

@@ -234,6 +234,7 @@ def test_lightning_records_that_a_value_in_a_name_is_a_metric(metric, tmp_path):
     [
         ("trainer", ["config.json"], [], "damaged"),
         ("trainer", [], ["scheduler.pt"], "damaged"),
+        ("accelerate", ["random_states_0.pkl"], [], "unfinished"),
         ("folder", ["meta.json"], [], "unfinished"),
         ("accelerate_ranks", [], ["random_states_0.pkl"], "unfinished"),
         ("accelerate_ranks", ["scheduler.bin"], ["random_states_0.pkl"], "unfinished"),

@@ -261,7 +261,7 @@ class Step:
         return self.status == "sound"
 
     def check_records(self) -> None:
-        """Its config or its meta.json is cut short if it is no JSON, and another step's is."""
+        """A small file is cut short if it is empty or no JSON, and another step's is whole."""
         for path in (path for path, is_whole in self._records.items() if not is_whole):
             if any(each._records.get(path) for each in self.series):
                 self.fail(
@@ -270,14 +270,13 @@ class Step:
 
     @cached_property
     def _records(self) -> dict[str, bool]:
-        """Whether each of its small JSON files is whole. Evaluation may be writing its own."""
+        """Whether each file that no reader judges is whole. Evaluation may be writing its own."""
         small = (file.name for file in self.files if file.size <= _LARGEST_RECORD)
-        found = {}
+        found = {f.name: f.size > 0 for f in self.files if f.name.endswith((".pkl", ".bin"))}
         for path in matching(layouts.MODEL_CONFIG if self.has_own_end else r"[^/]*\.json", small):
-            if not layouts.BYPRODUCT.search(path):
-                with suppress(FileNotFoundError), closing(self.folder.open(path)) as source:
-                    found[path] = _is_json(source)
-        return found
+            with suppress(FileNotFoundError), closing(self.folder.open(path)) as source:
+                found[path] = _is_json(source)
+        return {path: whole for path, whole in found.items() if not layouts.BYPRODUCT.search(path)}
 
     def _is_sound_alone(self) -> bool:
         self._read_in_full()
