@@ -253,6 +253,8 @@ def saving_in_a_loop(names, *, replacing=False):
 
     def setup(name, folder):
         state, path = large(), folder / "output"
+        if replacing:
+            SAVE[name](state, path)
 
         def lap():
             if not replacing:

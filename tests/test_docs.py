@@ -64,7 +64,7 @@ def table(page, heading):
 
 
 def test_the_readme_repeats_the_unwarmed_figures():
-    measured = table(ROOT / "docs" / "performance.md", "work")
+    measured = table(ROOT / "benchmarks" / "README.md", "work")
     headlines = table(ROOT / "README.md", "work")
     assert headlines
     for work, row in headlines.items():
