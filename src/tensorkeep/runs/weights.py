@@ -11,8 +11,9 @@ from tensorkeep.files import places
 from tensorkeep.files.places import Place
 from tensorkeep.formats import shards
 from tensorkeep.formats.document import NotAssembledError
+from tensorkeep.formats.wrong_files import is_named_as_checkpoint
 from tensorkeep.interop.paths import open_folder
-from tensorkeep.runs.layouts import MODEL_CONFIG, MODEL_PLACE, matching
+from tensorkeep.runs.layouts import MODEL_CONFIG, MODEL_PLACE, POINTERS, matching
 from tensorkeep.runs.run import Wanted, read_run, run_in
 from tensorkeep.runs.step import Step
 from tensorkeep.sharded.zero import WHOLE_FILE
@@ -30,6 +31,19 @@ def weights_in(run: Place, wanted: Wanted) -> Weights:
         raise UsageError("a file object has no steps", "Give the path of the run")
     with read_run(path) as found:
         return _weights_of(found.choose(wanted))
+
+
+def latest_if_pointed(place: Place) -> Weights | None:
+    """A run with a pointer would open as the step that it names, even one that has diverged."""
+    path = places.path_of(place)
+    if path is None or is_named_as_checkpoint(path) or not (folder := places.open_folder(path)):
+        return None
+    with folder:
+        if POINTERS.isdisjoint(names := folder.names()) or shards.is_model_folder(names):
+            return None
+        run = run_in(folder, path)
+        has_choice = any(step.is_linked_to and len(step.series) > 1 for step in run.steps)
+        return _weights_of(run.choose("latest")) if has_choice else None
 
 
 def latest_instead(place: Place, error: FormatError) -> Weights:

@@ -20,7 +20,7 @@ from tensorkeep.core.tree.selection import Patterns, select
 from tensorkeep.errors import FormatError, UsageError, listing
 from tensorkeep.files.places import Place, StorageOptions, resolve
 from tensorkeep.formats.held import open_held
-from tensorkeep.runs.weights import latest_instead, weights_in
+from tensorkeep.runs.weights import latest_if_pointed, latest_instead, weights_in
 from tensorkeep.tools.rewrite import Dropped, Rewrite, RewriteReport, dropped_lines
 from tensorkeep.tools.transforms import state_dicts
 from tensorkeep.tools.transforms.dtypes import Cast, Rules, cast_lines
@@ -92,7 +92,7 @@ def convert(
     src, dst = resolve(src, storage_options), resolve(dst, storage_options)
     start = partial(Rewrite, force=force, dry_run=dry_run, to=to, max_shard_size=max_shard_size)
     with reporting(progress), ExitStack() as stack:
-        weights = None if step is None else weights_in(src, step)
+        weights = latest_if_pointed(src) if step is None else weights_in(src, step)
         try:
             job = stack.enter_context(start(weights or src, dst))
         except FormatError as error:

@@ -43,7 +43,7 @@ from tensorkeep.formats.opening import open_document
 from tensorkeep.frameworks.capture import capture, capture_tensor
 from tensorkeep.frameworks.torch.accelerators import copy_in
 from tensorkeep.pickling.numpy_arrays import with_arrays
-from tensorkeep.runs.weights import latest_instead
+from tensorkeep.runs.weights import latest_if_pointed, latest_instead
 from tensorkeep.training.model_state import SavedState
 from tensorkeep.training.model_writes import (
     ModelDryRun,
@@ -99,8 +99,9 @@ def load_into(
     loading = ModelLoading(saved, strict=strict, device=device)
     if isinstance(f, Mapping | Module) or hasattr(f, "pickled"):
         return DeltaLoading(loading, f, None).run(key) if is_delta(f) else loading.run(f, key)
+    weights = latest_if_pointed(f := resolve(f, storage_options))
     try:
-        document = open_document(f := resolve(f, storage_options))
+        document = open_document(weights.place if weights else f)
     except FormatError as error:
         document = open_document(latest_instead(f, error).place)
     with document:
