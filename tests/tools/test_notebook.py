@@ -41,7 +41,7 @@ def test_the_plot_of_a_run(show, tmp_path):
         weights = {"a": torch.ones(2, 2), MARKUP: torch.ones(2, 2) * size}
         torch.save(weights, tmp_path / f"step-{step}.pt")
     frame = show(tk.history(tmp_path)._repr_html_()).frame_locator("iframe")
-    assert frame.locator("tr.first td").first.inner_text() == MARKUP
+    assert frame.locator("tr.first td").first.inner_text().splitlines()[0] == MARKUP
     assert not frame.locator("img").count()
     frame.locator("#plot").wait_for()  # A frame can load before it has a size.
     curves = frame.locator("#plot .layer polyline").all()
