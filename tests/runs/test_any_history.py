@@ -19,7 +19,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -229,12 +229,12 @@ class Job(RuleBasedStateMachine):
         elif path.name not in NOT_MISSED:
             path.unlink()
 
-    @rule(seed=picks)
-    def copy_the_run(self, seed):
+    @rule(luck=picks)
+    def copy_the_run(self, luck):
         """As a download does, which leaves the times in any order."""
         shutil.copytree(self.run.rename(old := self.root / "old"), self.run)
         shutil.rmtree(old)
-        chance = random.Random(seed)
+        chance = random.Random(luck)
         for path in sorted(self.run.rglob("*")):
             os.utime(path, (chance.randrange(10**9, 2 * 10**9),) * 2)
 
@@ -303,5 +303,5 @@ def test_no_command_takes_away_the_last_step_that_can_be_resumed(kind, examples,
     monkeypatch.setattr(os, "fsync", lambda fd: None)
     freed = Counter()
     limits = settings(max_examples=examples, stateful_step_count=16)
-    run_state_machine_as_test(lambda: Job(kind, freed), settings=limits)
+    run_state_machine_as_test(seed(kind)(lambda: Job(kind, freed)), settings=limits)
     assert freed.total(), "no command changed anything, so none was put to the test"
