@@ -21,9 +21,10 @@ from tensorkeep.interop.search import Found
 from tensorkeep.runs import retention
 from tensorkeep.runs.step import Step
 from tensorkeep.tools.explain.accounting import CATEGORIES
-from tensorkeep.tools.explain.findings import WASTES, Finding
-from tensorkeep.tools.explain.fixes import (
+from tensorkeep.tools.explain.findings import (
     NOTHING,
+    WASTES,
+    Finding,
     Fix,
     as_argument,
     command_fix,

@@ -23,8 +23,7 @@ from tensorkeep.pickling.writer import write_pickle
 from tensorkeep.tools.describe import shortened
 from tensorkeep.tools.explain import accounting
 from tensorkeep.tools.explain.accounting import CATEGORIES, ByteEntry
-from tensorkeep.tools.explain.findings import WASTES, Finding, Findings
-from tensorkeep.tools.explain.fixes import FileFixes, LiveFixes
+from tensorkeep.tools.explain.findings import WASTES, FileFixes, Finding, Findings, LiveFixes
 from tensorkeep.tools.live import LIVE
 from tensorkeep.tools.transforms.optimizers import OptimizerState
 

@@ -116,13 +116,16 @@ def kept_lines(kept: list[Kept]) -> Iterator[str | Line]:
     return section("Kept, as it may be weights that the file has nowhere else", rows, "<><")
 
 
+def drop_words(patterns: Sequence[str]) -> list[str]:
+    """The arguments that drop these. A pattern that begins with a dash must not pass for a flag."""
+    spelled = ([f"--drop={p}"] if p.startswith("-") else ["--drop", p] for p in patterns)
+    return [word for words in spelled for word in words]
+
+
 def _options(kept: Kept) -> str:
-    shown = [
-        shlex.join([f"--drop={p}"] if p.startswith("-") else ["--drop", p])
-        for p in kept.drop[:_MOST_OPTIONS]
-    ]
-    more = len(kept.drop) - len(shown)
-    return f"{' '.join(shown)}{f' and {more:,} more' if more else ''} would remove it"
+    shown, rest = kept.drop[:_MOST_OPTIONS], kept.drop[_MOST_OPTIONS:]
+    more = f" and {len(rest):,} more" if rest else ""
+    return f"{shlex.join(drop_words(shown))}{more} would remove it"
 
 
 class _UncertainTensors(NamedTuple):
