@@ -23,11 +23,8 @@ _ADVICE = "Name the file .pt, or save a flat dict of dense tensors, such as a st
 def dense_tensor(value: Any) -> Tensor | None:
     """The node for the values of a tensor, a lazy tensor or an array. None if it is not dense."""
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
-    if (
-        numpy
-        and isinstance(value, numpy.ndarray | numpy.generic)
-        and (dtype := DTYPES.get(value.dtype.name))
-    ):
+    is_array = numpy and isinstance(value, numpy.ndarray | numpy.generic)
+    if numpy and is_array and (dtype := DTYPES.get(value.dtype.name)):
         flat = numpy.ravel(value).astype(dtype.numpy, copy=False).view(numpy.uint8)
         return Tensor.contiguous(MemoryStorage(flat.data), dtype, value.shape)
     if torch and isinstance(value, torch.Tensor):

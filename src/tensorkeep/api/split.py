@@ -11,7 +11,8 @@ from tensorkeep.api.realize import realize
 from tensorkeep.core.compaction import compact_with_table
 from tensorkeep.core.gc import collector_paused
 from tensorkeep.core.limits import Budget
-from tensorkeep.core.tensors.storage import CHUNK, MaskedStorage, Origin, Storage
+from tensorkeep.core.tensors.gaps import MaskedStorage
+from tensorkeep.core.tensors.storage import CHUNK, Origin, Storage
 from tensorkeep.core.tensors.views import Tensor
 from tensorkeep.core.tree.nodes import Table, expect
 from tensorkeep.core.tree.paths import paths_by_storage

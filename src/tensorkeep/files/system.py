@@ -280,12 +280,8 @@ def is_open_for_writing(path: str) -> bool:
 
     for link in glob.iglob("/proc/[0-9]*/fd/*"):
         with suppress(OSError):
-            is_writer = os.lstat(link).st_mode & stat.S_IWUSR
-            if (
-                is_writer
-                and os.readlink(link).startswith("/")
-                and is_same_file(os.stat(link), file)
-            ):
+            is_writer = os.lstat(link).st_mode & stat.S_IWUSR and os.readlink(link).startswith("/")
+            if is_writer and is_same_file(os.stat(link), file):
                 return True
     return False
 

@@ -140,10 +140,7 @@ class Interpreter:
 
     def _attribute(self, *args: Node) -> Node:
         name = _nested_name(*args)
-        if name is not RECORD_CALL and name not in (
-            torch_reading.TO_CPU,
-            torch_reading.TO_NUMPY,
-        ):
+        if name is not RECORD_CALL and name not in (torch_reading.TO_CPU, torch_reading.TO_NUMPY):
             self._record(Call(GETATTR, args=args))  # any other unpickler would look it up
         return name
 

@@ -11,11 +11,11 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from math import gcd, prod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorkeep.core import limits
 from tensorkeep.core.tensors.boxes import Box, Dims
-from tensorkeep.core.tensors.storage import GatheredStorage, MaskedStorage, Region, Storage
+from tensorkeep.core.tensors.storage import CHUNK, DerivedStorage, GatheredStorage, Storage
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -43,6 +43,57 @@ def with_zeroed_gaps(storage: Storage, views: Iterable[Box], *, is_packed: bool)
         return storage
     gathered = GatheredStorage(storage, boxes, [box.start for box in boxes], storage.nbytes)
     return gathered if are_solid else MaskedStorage(gathered, regions)
+
+
+class Region(NamedTuple):
+    """Bytes `start` to `end`. Views reach all, or those whose bit is set: one for each `unit`."""
+
+    start: int
+    end: int
+    unit: int = 1
+    bits: NDArray[Any] | None = None
+
+    def zero_gaps(self, offset: int, out: memoryview) -> None:
+        """`out` holds bytes of this region, from `offset` in the storage on."""
+        import numpy as np
+
+        assert self.bits is not None
+        word = min(self.unit, 8)
+        for done in range(0, len(out), CHUNK):
+            piece = np.frombuffer(out[done : done + CHUNK], np.uint8)
+            first, skip = divmod(offset + done - self.start, 8 * self.unit)
+            last = first + -(-(skip + len(piece)) // (8 * self.unit))
+            flags = np.unpackbits(self.bits[first:last], bitorder="little")
+            words = -flags.astype(f"i{word}")  # -1 has every bit set
+            words = words.repeat(self.unit // word) if self.unit > word else words
+            piece &= words.view(np.uint8)[skip : skip + len(piece)]
+
+
+class MaskedStorage(DerivedStorage):
+    """A gathered storage, with zeros in every byte that `regions` do not reach."""
+
+    __slots__ = ("_ends", "regions")
+
+    def __init__(self, parent: Storage, regions: list[Region]) -> None:
+        super().__init__(parent, parent.nbytes, parent.dtype)
+        self.regions, self._ends = regions, [region.end for region in regions]
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self.parent.read_into(offset, out)
+        self.zero_gaps(offset, out)
+
+    def zero_gaps(self, offset: int, out: memoryview) -> None:
+        done = 0
+        for index in range(bisect_right(self._ends, offset), len(self.regions)):
+            region = self.regions[index]
+            begin, end = max(region.start - offset, 0), min(region.end - offset, len(out))
+            if begin >= end:
+                break
+            out[done:begin] = bytes(begin - done)
+            if region.bits is not None:
+                region.zero_gaps(offset + begin, out[begin:end])
+            done = end
+        out[done:] = bytes(len(out) - done)
 
 
 class _Effort:

@@ -23,7 +23,8 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorkeep.core.progress import Meter
-from tensorkeep.core.tensors.storage import DerivedStorage, MaskedStorage, Storage
+from tensorkeep.core.tensors.gaps import MaskedStorage
+from tensorkeep.core.tensors.storage import DerivedStorage, Storage
 from tensorkeep.errors import TensorkeepWarning
 from tensorkeep.files.filling import InParts, fill
 from tensorkeep.files.memory import fresh_memory_at, memory_at
