@@ -11,7 +11,6 @@ import shutil
 import struct
 import tempfile
 import zipfile
-from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -124,9 +123,9 @@ def change_a_value(file):
 class Job(RuleBasedStateMachine):
     """A job that always goes on from its last good step, and a user who frees the disk."""
 
-    def __init__(self, kind, freed):
+    def __init__(self, kind):
         super().__init__()
-        self.kind, self.freed = kind, freed
+        self.kind = kind
         self.root = Path(tempfile.mkdtemp())
         self.run = self.root / "run"
         self.run.mkdir()
@@ -253,14 +252,10 @@ class Job(RuleBasedStateMachine):
     # The commands
 
     def free(self, command, *arguments, **options):
-        before, size = self.last_resumable(), self.size()
+        before = self.last_resumable()
         with suppress(tk.UsageError):  # a run of only half a step may have none to prune
             command(self.run, *arguments, **options)
         assert self.last_resumable() == before
-        self.freed[command.__name__] += self.size() < size
-
-    def size(self):
-        return sum(file.stat().st_size for file in below(self.run))
 
     @precondition(has_steps)
     @rule(last=counts, every=st.none() | st.integers(2, 4), optimizer=st.none() | counts)
@@ -301,7 +296,17 @@ class Job(RuleBasedStateMachine):
 @pytest.mark.parametrize("kind", ORDER)
 def test_no_command_takes_away_the_last_step_that_can_be_resumed(kind, examples, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda fd: None)
-    freed = Counter()
     limits = settings(max_examples=examples, stateful_step_count=16)
-    run_state_machine_as_test(seed(kind)(lambda: Job(kind, freed)), settings=limits)
-    assert freed.total(), "no command changed anything, so none was put to the test"
+    run_state_machine_as_test(seed(kind)(lambda: Job(kind)), settings=limits)
+
+
+@pytest.mark.parametrize("kind", ORDER)
+def test_the_judge_sees_what_a_command_takes(kind):
+    """So that the test above does not pass because nothing ever happens, or nothing counts."""
+    job = Job(kind)
+    job.begin(3)
+    assert list(map(job.can_resume, job.numbers)) == [True, True, True]
+    job.archive(2)
+    job.prune_optimizers(1)
+    assert list(map(job.can_resume, job.numbers)) == [False, False, True]
+    job.teardown()
