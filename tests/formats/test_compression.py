@@ -44,10 +44,11 @@ def test_any_format_can_be_wrapped(name, wrapper, compress, tmp_path):
 
 
 @every_wrapper
-def test_several_streams_and_padding(wrapper, compress):
+@pytest.mark.parametrize("between", [0, 4, 10_000])
+def test_several_streams_and_padding(wrapper, compress, between):
     plain = stock_dumps(weights())
     parts = [compress(part) for part in (plain[:700], b"", plain[700:])]
-    assert_same(tk.loads(b"".join(parts) + bytes(512)), weights())
+    assert_same(tk.loads(bytes(between).join(parts) + bytes(512)), weights())
 
 
 @every_wrapper

@@ -149,8 +149,15 @@ class _DecompressedPieces:
                     size += len(piece)
                     limits.check_expansion(stored, size, f"its {self._codec.name} content")
                     yield piece
+                self._skip_padding()
         except CorruptError as error:
             self.damage = error
+
+    def _skip_padding(self) -> None:
+        """xz and gzip allow zeros between streams."""
+        while self._source.peek(self._offset, 1) == b"\0":
+            data = self._read()
+            self._offset -= len(data.lstrip(b"\0"))
 
     def _stream(self) -> Iterator[bytes]:
         name, decompressor = self._codec.name, self._codec.decompressor()
