@@ -361,3 +361,16 @@ def test_no_credential_reaches_a_saved_file(tmp_path, login):
     tk.save(remote, tmp_path / "ours.pt")
     torch.save([origin, remote], tmp_path / "stock.pt")
     assert not [file for file in tmp_path.iterdir() if b"dummy-secret" in file.read_bytes()]
+
+
+def test_numpy_resumes_with_the_algorithm_that_it_was_saved_with(tmp_path):
+    usual = np.random.get_bit_generator()
+    try:
+        np.random.set_bit_generator(np.random.PCG64(1))
+        tk.Checkpointer(tmp_path, background=False).save(1)
+        expected = np.random.rand()
+        np.random.set_bit_generator(np.random.MT19937(2))
+        tk.Checkpointer(tmp_path).restore()
+        assert np.random.rand() == expected
+    finally:
+        np.random.set_bit_generator(usual)

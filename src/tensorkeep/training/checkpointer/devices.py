@@ -141,7 +141,7 @@ def set_random_state(state: dict[str, Any], objects: Mapping[str, Any] | None = 
     """An accelerator's state follows its `objects` to the index that they are on now."""
     version, words, gaussian = state["python"]
     random.setstate((version, tuple(words.tolist()), gaussian))
-    np.random.set_state(tree_map_only(torch.Tensor, torch.Tensor.numpy, state["numpy"]))
+    _set_numpy_state(tree_map_only(torch.Tensor, torch.Tensor.numpy, state["numpy"]))
     torch.set_rng_state(state["torch"])
     saved = {f"cuda:{index}": each for index, each in enumerate(state["cuda"])}
     saved |= state.get("accelerators", {})  # 0.1.0 has neither these nor the devices
@@ -152,6 +152,14 @@ def set_random_state(state: dict[str, Any], objects: Mapping[str, Any] | None = 
             TensorkeepWarning,
             stacklevel=2,
         )
+
+
+def _set_numpy_state(state: dict[str, Any]) -> None:
+    """The saved run may have given numpy's global generator another algorithm."""
+    if (name := state["bit_generator"]) != type(np.random.get_bit_generator()).__name__:
+        kinds = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
+        np.random.set_bit_generator(kinds[name]())
+    np.random.set_state(state)
 
 
 def _set_on_devices(
