@@ -146,6 +146,17 @@ def ranks_that_saved_alone_get_their_own_values(root):
 
 
 @on(2)
+def views_that_repeat_their_values_stay_views(root):
+    values = torch.arange(64.0)
+    views = {"expanded": values.expand(50, -1), "windows": values.unfold(0, 32, 1)}
+    with tk.Checkpointer(root / "views") as checkpointer:
+        checkpointer.save(1, views=views)
+    for name, view in checkpointer.restore().values["views"].items():
+        assert torch.equal(view, views[name])
+        assert view.stride() == views[name].stride()
+
+
+@on(2)
 def fsdp_resumes_bit_for_bit(root):
     objects, checkpointer = job(), tk.Checkpointer(root / "fsdp")
     random.seed(dist.get_rank())

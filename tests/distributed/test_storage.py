@@ -257,3 +257,10 @@ def test_new_shards_are_as_private_as_those_that_they_replace(tmp_path):
         file.chmod(0o600)
     save(state(), tmp_path, writer=Writer(tmp_path))
     assert [file.stat().st_mode & 0o777 for file in tmp_path.iterdir()] == [0o600] * 2
+
+
+def test_a_view_that_repeats_its_values_is_not_taken_for_a_bomb(tmp_path):
+    windows = torch.arange(64.0).unfold(0, 32, 1)
+    with tk.limits(expansion=2, expansion_floor=1000):
+        save({"windows": windows}, tmp_path, {}, Writer(tmp_path))
+    assert torch.equal(tk.load(tmp_path)["windows"], windows)

@@ -42,7 +42,7 @@ from tensorkeep.api.load import load
 from tensorkeep.api.realize import realize
 from tensorkeep.api.save import dumps
 from tensorkeep.core.limits import Budget
-from tensorkeep.core.tensors.views import Tensor
+from tensorkeep.core.tensors.views import Tensor, element_span
 from tensorkeep.core.tree.nodes import Node
 from tensorkeep.distributed.in_place import block, copy_all
 from tensorkeep.errors import (
@@ -237,9 +237,16 @@ def capture_shard(name: str, shard: torch.Tensor) -> Node:
     if shard.is_meta:
         raise UnsavableError(f"tensor {name!r} is on the meta device, so it has no values to save")
     shard = shard.detach().resolve_conj().resolve_neg()
-    if shard.layout is torch.strided and not shard.is_nested and 0 in shard.stride():
+    if shard.layout is torch.strided and not shard.is_nested and repeats_values(shard):
         shard = shard.contiguous()
     return capture(shard)
+
+
+def repeats_values(tensor: torch.Tensor) -> bool:
+    """Whether it has more elements than memory, as after `expand` or `unfold`."""
+    shape, strides = tensor.shape, tensor.stride()
+    is_expanded = any(size > 1 and not stride for size, stride in zip(shape, strides, strict=True))
+    return is_expanded or element_span(shape, strides) < tensor.numel()
 
 
 def _batches(items: list[WriteItem], planner: SavePlanner) -> Iterator[_Batch]:

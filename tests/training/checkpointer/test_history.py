@@ -238,6 +238,20 @@ def test_so_does_the_last_one_with_a_finite_metric_across_restarts(tmp_path, met
     assert steps(tmp_path) == [4]
 
 
+@pytest.mark.parametrize(
+    "view", [lambda x: x.expand(1 << 20, -1), lambda x: x.unfold(0, len(x) // 2, 1)]
+)
+def test_a_view_that_repeats_its_values_is_saved_and_checked(tmp_path, view):
+    values = torch.ones(1 << 17)
+    checkpointer = tk.Checkpointer(tmp_path, background=False)
+    checkpointer.save(1, data={"windows": view(values)})
+    restored = checkpointer.restore().values["data"]["windows"]
+    assert (restored.shape, restored.stride()) == (view(values).shape, view(values).stride())
+    values[-1] = math.nan
+    with pytest.warns(tk.TensorkeepWarning, match=r"^'data\.windows' held NaN"):
+        checkpointer.save(2, data={"windows": view(values)})
+
+
 def test_an_infinity_right_after_a_restart_is_no_mask(tmp_path):
     tk.Checkpointer(tmp_path, background=False).save(1, model={"w": torch.ones(2)})
     with pytest.warns(tk.TensorkeepWarning, match="held NaN or infinity"):

@@ -29,7 +29,7 @@ from tensorkeep.api.save import save
 from tensorkeep.core.tree.copier import Copier, Steps
 from tensorkeep.core.tree.nodes import Node, expect, expect_dict, expect_sequence
 from tensorkeep.distributed.objects import holds_sharded_tensor
-from tensorkeep.distributed.storage import capture_shard
+from tensorkeep.distributed.storage import capture_shard, repeats_values
 from tensorkeep.errors import CorruptError, UnsavableError
 from tensorkeep.frameworks.torch.digest import digests_of
 from tensorkeep.runs.header import DROPPED
@@ -287,7 +287,7 @@ def _is_stored_as_tensor(name: str, value: Any) -> bool:
         type(value) is torch.Tensor
         and value.layout is torch.strided
         and not (value.is_quantized or value.is_nested or value.is_meta or value.requires_grad)
-        and not vars(value)
+        and not (vars(value) or repeats_values(value))
     )
 
 

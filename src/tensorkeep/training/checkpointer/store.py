@@ -173,6 +173,8 @@ def _non_finite_counts(tensor: Tensor) -> tuple[int, int]:
     """Its NaNs and its infinities."""
     if tensor.is_meta or tensor.dtype.kind not in ("float", "complex"):
         return 0, 0
+    if tensor.nbytes > (stored := tensor.storage.nbytes):  # it repeats values, as `expand` does
+        tensor = Tensor.contiguous(tensor.storage, tensor.dtype, (stored // tensor.dtype.itemsize,))
     counts = [count_non_finite(piece) for piece in pieces(tensor)]
     return sum(nans for nans, _ in counts), sum(infinities for _, infinities in counts)
 
