@@ -26,6 +26,7 @@ import torch.distributed as dist
 
 from tensorkeep.errors import CorruptError, TensorkeepWarning, UsageError, listing, printable
 from tensorkeep.files import commit, system
+from tensorkeep.files.versions import ABSENT, Version, local_version
 from tensorkeep.integrations.staging import STAGING, DeferredWrites, Staging
 from tensorkeep.runs import manifest
 from tensorkeep.runs.layouts import TRAINER, TRAINER_STEP
@@ -146,7 +147,7 @@ class _Training(TrainerCallback):
         self._without_limit = ExitStack()
         self._saved_step = self._ended_step = 0
         self._doubts: list[str] = []
-        self._shown: tuple[str, object] | None = None  # a step that others' code may be changing
+        self._shown: tuple[str, Version | None] | None = None  # a step that other code may change
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
@@ -285,7 +286,7 @@ class _Training(TrainerCallback):
         self._saved_step = state.global_step
         if not is_deferred:
             self._wait()
-            self._shown = path, staging.leads and _file_versions(path)
+            self._shown = path, local_version(path) if staging.leads else None
         if pushes:
             getattr(trainer, _PUSH)(path)
 
@@ -314,7 +315,7 @@ class _Training(TrainerCallback):
             (path, before), self._shown = self._shown, None
             self._ranks.gather(None)
             with self._ranks.all_or_none():
-                if before and _file_versions(path) not in (before, {}):
+                if before and local_version(path) not in (before, ABSENT):
                     manifest.write(path)
 
     def _wait(self) -> None:
@@ -349,11 +350,6 @@ def _require_undamaged(folder: str) -> None:
         for step in run.steps:
             if not step.path and not step.check() and step.status == "damaged":
                 raise CorruptError(step.cause, "tensorkeep.latest finds a sound step", file=folder)
-
-
-def _file_versions(folder: str) -> dict[str, tuple[int, int]]:
-    paths = [os.path.join(top, name) for top, _, names in os.walk(folder) for name in names]
-    return {path: ((stat := os.lstat(path)).st_size, stat.st_mtime_ns) for path in paths}
 
 
 def _is_read_at_once(trainer: Any) -> bool:
