@@ -40,7 +40,7 @@ def test_another_save_just_before_the_rename(tmp_path, monkeypatch):
         system.replace(source, target)
 
     monkeypatch.setattr(system, "replace", overtaken)
-    tk.save(1, tmp_path / "first.pt")
+    tk.save(1, tmp_path / "first.pt", durable=True)  # which takes a temporary name
     assert [tk.load(file) for file in sorted(tmp_path.iterdir())] == [1, 2]
 
 

@@ -12,6 +12,7 @@ import signal
 import sys
 import time
 import warnings
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -220,8 +221,9 @@ def kill_writers(count, folder):
         values = tk.load(path, framework="numpy")
         assert len(values) == 4_000_000
         assert values.min() == values.max()
-        assert len(os.listdir(folder)) <= 2
-        mid_write += len(os.listdir(folder)) - 1
+        left = Counter(os.path.splitext(name)[1] for name in os.listdir(folder))
+        assert left <= Counter([".pt", ".tmp", ".lock"])
+        mid_write += left[".tmp"]
     tk.save(tensors[0], path)
     assert os.listdir(folder) == ["model.pt"]
     print(mid_write)

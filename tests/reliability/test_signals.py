@@ -1,7 +1,12 @@
 """Real signals, at random moments and in bursts: no call ends while one of its threads runs."""
 
+import threading
+import weakref
+from contextlib import suppress
+
 import pytest
 
+from tensorkeep.files.threads import Workers
 from tests.support import needs_linux, run_python
 
 SCRIPT = """
@@ -28,6 +33,9 @@ SCRIPT = """
     ]
 
     def interrupt(_, frame):
+        places.append((frame.f_code, frame.f_lasti))
+        if len(places) > 1 and places[-2] != places[-1]:
+            return  # a person presses Ctrl-C again only once the call is waiting
         while frame and "tensorkeep" not in frame.f_globals.get("__name__", ""):
             frame = frame.f_back
         if frame:  # only inside a call, so that this loop itself is never hit
@@ -41,6 +49,7 @@ SCRIPT = """
         call()
         seconds, interrupted = time.perf_counter() - began, 0
         for _ in range(int(sys.argv[2])):
+            places = []
             first, again = random.uniform(1e-5, seconds), random.choice([0, 2e-3])
             signal.setitimer(signal.ITIMER_REAL, first, again)
             try:
@@ -58,3 +67,31 @@ SCRIPT = """
 @pytest.mark.parametrize("rounds", [20, pytest.param(500, marks=pytest.mark.slow)])
 def test_no_thread_outlives_an_interrupted_call(rounds, tmp_path):
     run_python(SCRIPT, tmp_path, rounds)
+
+
+def test_a_thread_whose_wait_was_cut_short_keeps_its_memory(monkeypatch):
+    class Memory:
+        pass
+
+    def cut_short(self):
+        raise KeyboardInterrupt
+
+    def read():
+        with Workers(1) as workers:
+            workers.submit(go_on.wait)
+            running.append(workers)
+
+    def load():
+        memory = Memory()
+        references.append(weakref.ref(memory))
+        read()
+
+    go_on, running, references = threading.Event(), [], []
+    with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+        patch.setattr(Workers, "_end_threads", cut_short)
+        load()
+    was_kept = references[0]() is not None
+    go_on.set()
+    running[0].__exit__(None, None, None)
+    assert was_kept
+    assert references[0]() is None

@@ -5,12 +5,16 @@ memory and files that the caller frees next, and `fork` is only safe without the
 between any two lines of the main thread, so a wait for threads survives it, and their state is only
 ever changed in one step. `threading` and `concurrent.futures` promise neither: an interrupted
 `Thread.start` loses its thread, and an interrupted `join` takes it for finished.
+
+Python cannot guard the few instructions that lead into that wait. In case a second Ctrl-C hits
+those, the threads hold their callers' frames, and so the memory that they are using.
 """
 
 from __future__ import annotations
 
 import _thread
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -99,6 +103,7 @@ class Workers:
         self._started: list[int] = []
         self._ended: list[int] = []
         self._failures: list[BaseException] = []
+        self._callers: object = None
 
     def submit(self, job: Callable[[], Result]) -> Task[Result]:
         """The job runs at once on this thread if no other can be had, as while Python exits."""
@@ -132,13 +137,18 @@ class Workers:
         self._end_threads()
 
     def __enter__(self) -> Workers:
+        self._callers = sys._getframe(1)
         return self
 
     def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
-        if failure is None:
-            self.finish()
-        else:
-            self.abandon(failure)
+        try:
+            if failure is None:
+                self.finish()
+            else:
+                self.abandon(failure)
+        finally:
+            if len(self._ended) == len(self._started):
+                self._callers = None
 
     def _end_threads(self) -> None:
         interruption = None
