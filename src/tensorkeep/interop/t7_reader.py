@@ -25,7 +25,7 @@ from tensorkeep.pickling.reader import Reading
 _PLAIN_VALUES = 32  # at the start of a file, that are taken as proof enough
 _LONGEST_NAME = 256
 _MOST_GUESSES = 3  # at classes that write a second table
-_Unsettled = Any  # a node, or a RawTable that stands in for one until `settle`
+_Unsettled = Any  # a node, or a RawTable that stands in for one until `_settle`
 # Steps yield to be sent the next object, and return the one that they have read.
 _Steps = Generator[None, _Unsettled, _Unsettled]
 _VERSION_TEXT = re.compile(rb"V (-?\d{1,9})(\.0)?")
@@ -161,7 +161,7 @@ class Parser:
         roots = [self._whole_object()]
         while not self.cursor.at_end():
             roots.append(self._whole_object())
-        settle(self._tables, self._calls)
+        _settle(self._tables, self._calls)
         return settled(roots[0]) if len(roots) == 1 else tuple(map(settled, roots))
 
     def _whole_object(self) -> _Unsettled:
@@ -321,12 +321,14 @@ def _text(data: bytes) -> str | bytes:
 
 @dataclass(eq=False, slots=True, repr=False)
 class RawTable:
+    """A table as it is read. Only the whole file tells whether it is a list, a dict or a key."""
+
     pairs: list[tuple[_Unsettled, _Unsettled]] = field(default_factory=list)
     is_key: bool = False
     settled: Node = None
 
 
-def settle(tables: list[RawTable], calls: list[Call]) -> None:
+def _settle(tables: list[RawTable], calls: list[Call]) -> None:
     """Fill in `settled` for each of `tables`, and put that in their place throughout `calls`."""
     for table in tables:
         table.settled = _empty_form(table)

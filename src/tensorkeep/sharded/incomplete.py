@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from itertools import product
 
-from tensorkeep.errors import CorruptError, TensorkeepError
+from tensorkeep.errors import CorruptError
 from tensorkeep.files.folders import Folder
 from tensorkeep.formats.document import Document, ReadFile, ReadOptions
 from tensorkeep.formats.single_piece import MODEL_RANK, model_ranks
@@ -85,15 +85,14 @@ def _ranks_recorded(folder: Folder, name: str) -> int:
 
 
 def _ranks_in(folder: Folder, name: str) -> int:
-    with suppress(TensorkeepError, OSError), closing(folder.open(name)) as source:
-        if piece := ranks.read_saved(source):
-            with piece:
-                return max(model_ranks(piece.tree), _partitions(piece), ranks.job_size(piece))
-    return 0
+    def count(piece: Document) -> int:
+        return max(model_ranks(piece.tree), _partitions(piece), ranks.job_size(piece))
+
+    return ranks.ask_of_file(folder, name, count) or 0
 
 
 def _partitions(piece: Document) -> int:
-    """Of ZeRO, as a file of its optimizer counts them."""
+    """The number of ZeRO's partitions, if this is a file of its optimizer."""
     state = piece.tree.get("optimizer_state_dict") if isinstance(piece.tree, dict) else None
     counts = state.get("partition_count") if isinstance(state, dict) else None
     listed = counts if type(counts) is list else [counts]

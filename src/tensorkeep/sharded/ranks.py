@@ -5,11 +5,11 @@ from __future__ import annotations
 import copy
 import re
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from itertools import groupby, islice
-from typing import Any
+from typing import Any, TypeVar
 
 from tensorkeep.core.tensors.storage import LostStorage, Storage
 from tensorkeep.core.tensors.views import Tensor
@@ -19,15 +19,9 @@ from tensorkeep.core.tree.nodes import ATOMS, Call, Global, Node, expect_dict, i
 from tensorkeep.core.tree.paths import tensors_by_path
 from tensorkeep.errors import CorruptError, TensorkeepError, listing
 from tensorkeep.files.folders import Folder
-from tensorkeep.files.sources import Source
 from tensorkeep.files.stored import StoredRange
 from tensorkeep.formats import catalog
-from tensorkeep.formats.document import (
-    Document,
-    NotAssembledError,
-    ReadFile,
-    ReadOptions,
-)
+from tensorkeep.formats.document import Document, NotAssembledError, ReadFile, ReadOptions
 from tensorkeep.formats.shards import lack_by_config, read_config
 from tensorkeep.formats.single_piece import is_sharded
 from tensorkeep.sharded.assembly import (
@@ -49,6 +43,7 @@ _RANK = re.compile(r"(?:rank|shard)[-_=.]?(\d{1,6})(?!\d)", re.IGNORECASE)
 _WORLD = re.compile(r"(?:world[-_]?size|[-_]of)[-_=]?(\d{1,6})(?!\d)", re.IGNORECASE)
 _STEP = re.compile(r"(?:step|epoch|iter|iteration)[-_=]?\*", re.IGNORECASE)
 _NOT_THE_MODEL = re.compile(r"optim|extra|rng|random|sched|data", re.IGNORECASE)
+_T = TypeVar("_T")
 Versions = dict[int, Node]  # what each rank has at one path
 _COUNTERS = {"step", "steps", "global_step", "global_steps", "epoch", "iteration", "iter_num"}
 
@@ -100,37 +95,34 @@ def world_size_in(name: str) -> int | None:
 
 def job_size(piece: Document) -> int:
     """The number of ranks that its sharded tensors record."""
-    with interpreting(piece.name):
-        found = LocalParts(piece.reading.budget).ranks_within(piece.table)
-        return next((len(job) for _, job in found), 0)
+    found = LocalParts(piece.reading.budget).ranks_within(piece.table)
+    return next((len(job) for _, job in found), 0)
 
 
-def read_saved(source: Source) -> Document | None:
-    """None unless `torch.save` wrote it."""
-    head = source.peek(0, 512)
-    reader = next((each for each in _SAVED_BY_TORCH if each.matches(head, source)), None)
-    return reader.read(source, ReadOptions()) if reader else None
+def ask_of_file(folder: Folder, name: str, question: Callable[[Document], _T]) -> _T | None:
+    """None if the file is damaged, or if `torch.save` did not write it."""
+    with suppress(TensorkeepError, OSError), closing(folder.open(name)) as source:
+        if format := catalog.format_of(source.peek(0, catalog.HEAD), source, _SAVED_BY_TORCH):
+            with format.read(source, ReadOptions()) as piece, interpreting(name):
+                return question(piece)
+    return None
 
 
 def _is_set(folder: Folder, series: Series) -> bool:
-    found = (_ranks_in(folder, name) for name in islice(series.names.values(), 2))
+    savers = (ask_of_file(folder, name, _saver) for name in islice(series.names.values(), 2))
     if series.says_rank:  # one of the two may be damaged
-        return any(found)
+        return any(saver is not None for saver in savers)
     # Other numbered files may be the steps that one rank saved.
-    return bool(first := next(found)) and next(found) not in ([], first)
+    return (first := next(savers)) is not None and next(savers) not in (None, first)
 
 
-def _ranks_in(folder: Folder, name: str) -> list[int | str]:
-    """The rank that saved the file, or else its name. Nothing unless it has sharded tensors."""
-    with suppress(TensorkeepError, OSError), closing(folder.open(name)) as source:
-        if piece := read_saved(source):
-            with piece, interpreting(name):
-                try:
-                    found = islice(LocalParts(piece.reading.budget).ranks_within(piece.table), 1)
-                    return [name if rank is None else rank for rank, _ in found]
-                except NotAssembledError:
-                    return [name]
-    return []
+def _saver(piece: Document) -> int | str | None:
+    """The rank that saved it, or its name if that is unknown. None if nothing in it is sharded."""
+    found = LocalParts(piece.reading.budget).ranks_within(piece.table)
+    try:
+        return next((piece.name if rank is None else rank for rank, _ in found), None)
+    except NotAssembledError:
+        return piece.name
 
 
 @dataclass

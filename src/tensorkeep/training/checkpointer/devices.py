@@ -156,9 +156,9 @@ def set_random_state(state: dict[str, Any], objects: Mapping[str, Any] | None = 
 
 def _set_numpy_state(state: dict[str, Any]) -> None:
     """The saved run may have given numpy's global generator another algorithm."""
-    if (name := state["bit_generator"]) != type(np.random.get_bit_generator()).__name__:
+    if (name := state["bit_generator"]) != type(np.random.mtrand.get_bit_generator()).__name__:
         kinds = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
-        np.random.set_bit_generator(kinds[name]())
+        np.random.mtrand.set_bit_generator(kinds[name]())
     np.random.set_state(state)
 
 

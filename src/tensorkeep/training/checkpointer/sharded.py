@@ -61,7 +61,7 @@ from tensorkeep.training.checkpointer.sharded_entries import (
     KeyPath,
     Placement,
     SnapshotPlanner,
-    filled,
+    from_outline,
     is_sharded_tensor,
     placements,
 )
@@ -156,7 +156,7 @@ class ShardedStore(CheckpointStore):
         rank = self._ranks.rank
         ranks, outlines = _outlines(tree, rank)
         if ranks == self._ranks.count:
-            tree = tree | filled(tree.get(_name(rank, "replaced"), {}), tree)
+            tree = tree | from_outline(tree.get(_name(rank, "replaced"), {}), tree)
         else:
             self._check_redistribution(tree, ranks, objects, strict)
         sharded = tree.get(_name(rank % ranks, "sharded"), ())
@@ -167,9 +167,9 @@ class ShardedStore(CheckpointStore):
             if name in outlines
             if name in sharded or isinstance(owner, torch.nn.Module | torch.optim.Optimizer)
         }
-        saved = {name: filled(outlines[name], tree) for name in templates}
+        saved = {name: from_outline(outlines[name], tree) for name in templates}
         entries = tree | _read_shards(path, tree, templates, saved)
-        states = {name: filled(outline, entries) for name, outline in outlines.items()}
+        states = {name: from_outline(outline, entries) for name, outline in outlines.items()}
         notes = states.pop(OWN_KEY, None)
         return StoredState(states, notes, tree.get(_name(rank, "random")))
 
@@ -209,10 +209,10 @@ class ShardedStore(CheckpointStore):
         entries.add(_path(rank, "outlines"), outlines)
         entries.add(_path(rank, "random"), random_state(live.given))
         if rank == 0:
-            told = header.entries()
-            for key, value in {**told.pop(OWN_KEY), "world_size": self._ranks.count}.items():
+            fields = header.entries()
+            for key, value in {**fields.pop(OWN_KEY), "world_size": self._ranks.count}.items():
                 entries.add((OWN_KEY, key), value)
-            for key, value in told.items():
+            for key, value in fields.items():
                 entries.add((key,), value)
         return entries, of_weights
 

@@ -49,6 +49,8 @@ def is_sharded_tensor(value: object) -> bool:
 
 
 class Entries:
+    """Values by their flat names, and the path in the nested state that each name stands for."""
+
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
         self.paths: dict[str, KeyPath] = {}
@@ -77,7 +79,7 @@ class Entries:
         return outline
 
 
-def filled(outline: Any, entries: Mapping[str, Any]) -> Any:
+def from_outline(outline: Any, entries: Mapping[str, Any]) -> Any:
     """The state that `spread` took apart, from its outline and its entries."""
     return expect(_Filler(entries).copy([outline]), list, "an outline")[0]
 
@@ -124,12 +126,12 @@ class Placement(NamedTuple):
     exceptions: dict[int, int]  # for the entries that differ from the home's, by position
 
 
-class _Likeness(NamedTuple):
-    """What the ranks compare of one object."""
+class _ObjectDigests(NamedTuple):
+    """What the ranks compare to tell whether they have the same object."""
 
     identity: str  # equal on the ranks that have the same object, or parts of the same
-    whole_parameters: str  # those beside sharded ones
-    rest: str  # such as buffers, in which one object may differ between ranks
+    whole_parameters: str  # of the parameters that are not sharded, if others are
+    rest: str  # of the other entries, such as buffers, which may differ between replicas
 
 
 def placements(
@@ -139,8 +141,10 @@ def placements(
     with ranks.all_or_none():
         flat = {name: _flattened(name, state) for name, state in states.items()}
         digests = _digests({name: entries for name, (_, entries) in flat.items()})
-        compared = {name: _likeness(objects.get(name), *flat[name], digests[name]) for name in flat}
-    every = ranks.gather({name: likeness for name, (likeness, _) in compared.items()})
+        compared = {
+            name: _object_digests(objects.get(name), *flat[name], digests[name]) for name in flat
+        }
+    every = ranks.gather({name: own for name, (own, _) in compared.items()})
     replicas = {
         name: {
             rank: theirs[name]
@@ -193,26 +197,26 @@ def _digests(objects: dict[str, dict[str, Any]]) -> dict[str, dict[str, str]]:
     return digests
 
 
-def _likeness(
+def _object_digests(
     owner: object, outline: Any, entries: dict[str, Any], digests: dict[str, str]
-) -> tuple[_Likeness, dict[int, str]]:
+) -> tuple[_ObjectDigests, dict[int, str]]:
     """What ranks compare to find replicas, and the other entries' digests by position."""
     sharded = [value for key, value in entries.items() if key not in digests]
     if isinstance(owner, torch.nn.Module):
         defining = set(filter(_parameter_test(owner), digests))
     else:
         defining = set() if sharded else set(digests)
-    essence = [digest for key, digest in digests.items() if key in defining]
+    defining_digests = [digest for key, digest in digests.items() if key in defining]
     others = digests.keys() - defining
     rest = {at: digests[key] for at, key in enumerate(entries) if key in others}
     if not sharded:
-        return _Likeness(_hashed(outline, essence), "", _hashed(rest)), rest
+        return _ObjectDigests(_hashed(outline, defining_digests), "", _hashed(rest)), rest
     layout = [(value.dtype, value.shape) for value in sharded]
     # Pipeline stages look alike, but are on different ranks.
     meshes = {value.device_mesh for value in sharded if isinstance(value, DTensor)}
     first_rank = min((int(mesh.mesh.min()) for mesh in meshes), default=0)
     identity = _hashed(outline, list(digests), layout, first_rank)
-    return _Likeness(identity, _hashed(essence), _hashed(rest)), rest
+    return _ObjectDigests(identity, _hashed(defining_digests), _hashed(rest)), rest
 
 
 def _hashed(*facts: object) -> str:
@@ -280,7 +284,7 @@ class SnapshotPlanner(DefaultSavePlanner):
 
 
 def _is_stored_as_tensor(name: str, value: Any) -> bool:
-    """Anything else is stored as a value, which keeps more."""
+    """Anything else is pickled as a value, which keeps its class, attributes and strides."""
     if is_sharded_tensor(value) and any(p.is_partial() for p in getattr(value, "placements", ())):
         raise UnsavableError(f"tensor {name!r} awaits a reduction", "Redistribute it first")
     return is_sharded_tensor(value) or (
