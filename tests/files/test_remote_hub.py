@@ -1,5 +1,6 @@
 """`hf://` through huggingface_hub's own file system, against a Hub on loopback."""
 
+import gc
 import json
 
 import pytest
@@ -88,6 +89,20 @@ def test_each_save_is_one_commit(hub):
         assert load(hub, f"{MODEL}/a.pt") == number
     assert len(hub.sent("POST", "/commit/")) == 2
     assert list(hub.commits["main"]) == ["a.pt"]
+
+
+def test_a_save_that_fails_commits_nothing(hub):
+    def interrupt(done, total):
+        if done:
+            raise KeyboardInterrupt
+
+    hub.push({"a.pt": tk.dumps(1)})
+    state = [torch.ones(1 << 20) for _ in range(3)]
+    with pytest.raises(KeyboardInterrupt):
+        tk.save(state, f"{MODEL}/a.pt", storage_options=hub.options, progress=interrupt)
+    gc.collect()  # which closes the library's file, and closing is what commits
+    assert not hub.sent("POST", "/commit/")
+    assert load(hub, f"{MODEL}/a.pt") == 1
 
 
 def test_a_cached_model_is_downloaded_once(hub, tmp_path):

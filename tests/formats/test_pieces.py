@@ -166,6 +166,48 @@ def test_dropping_the_optimizer_of_a_piece_keeps_its_weights(stage, tmp_path):
     assert STATE["0.weight"][50].numpy().tobytes() in (tmp_path / "small.pt").read_bytes()
 
 
+def test_stage_3_gives_frozen_parameters_and_buffers_and_leaves_out_stubs(tmp_path):
+    frozen, mean = torch.arange(1.0, 16).view(3, 5), torch.rand(4).bfloat16()
+    shares = torch.cat([frozen.flatten(), torch.zeros(1)]).chunk(2)
+    written(tmp_path, zero_files(STATE, 3))
+    for rank, share in enumerate(shares):
+        file = tmp_path / f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt"
+        model = torch.load(file)
+        model["module"] |= {"frozen": torch.empty(0), "unsaved": torch.empty(0), "mean": mean}
+        model["buffer_names"] = ["mean"]
+        model["frozen_param_shapes"] = {"frozen": frozen.shape}
+        model["frozen_param_fragments"] = {"frozen": share.clone()}
+        torch.save(model, file)
+    assert_state(tk.load(tmp_path), STATE | {"frozen": frozen, "mean": mean.float()})
+    assert "No rank saved the values of 'unsaved'" in str(tk.inspect(tmp_path))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_partitions_of_another_model_are_refused(stage, tmp_path):
+    shapes = [{name: value.shape for name, value in STATE.items()} | {"0.bias": (50,)}]
+    with pytest.raises(tk.CorruptError, match=r"its parameters need [\d,]+ values where"):
+        tk.load(written(tmp_path, zero_files(STATE, stage, param_shapes=shapes)))
+
+
+def test_replicas_of_a_dtensor_may_differ_unless_they_are_weights(tmp_path):
+    def differing(name):
+        files = rank_files(lambda shard, rank: {name: shard(torch.ones(4) + rank, None)})
+        return written(tmp_path / name, files)
+
+    assert_state(tk.load(folder := differing("mean")), {"mean": torch.ones(4)})
+    assert "The ranks differ in 'mean'" in str(tk.inspect(folder))
+    with pytest.raises(tk.FormatError, match="different values for the parameter 'weight'"):
+        tk.load(differing("weight"))
+
+
+def test_a_rank_that_lacks_a_tensor_is_named(tmp_path):
+    def make(shard, rank):
+        return {name: shard(torch.ones(4), 0) for name in ("a", "b")[: 2 - rank]}
+
+    with pytest.raises(tk.CorruptError, match=r"'rank1\.pt' does not belong .* it lacks 'b'"):
+        tk.load(written(tmp_path, rank_files(make)))
+
+
 def test_a_run_stands_for_its_latest_step_unless_it_has_a_whole_model(tmp_path):
     later = dict(network(seed=2).state_dict())
     written(tmp_path / "global_step1", zero_files(STATE, 3))
