@@ -65,7 +65,7 @@ class Save:
 
 
 @cache
-def save_of(kind, number, diverged=False):
+def save_of(kind, number, diverged):
     training = Training(width=16)
     for _ in range(number - 1):
         training.advance()
@@ -153,7 +153,7 @@ class Job(RuleBasedStateMachine):
         return ORDER[self.kind].split()[-1]
 
     def good(self, number):
-        return save_of(self.kind, number)
+        return save_of(self.kind, number, False)
 
     def last_resumable(self):
         places = sorted(self.numbers, key=self.numbers.get, reverse=True)
