@@ -76,7 +76,7 @@ def _decimal_slot(raw: bytes) -> bytes:
 
 
 OPCODES = {
-    pickle.PROTO: Opcode("protocol", 1, decode=_unsigned),
+    pickle.PROTO: Opcode("protocol", 1, decode=ord),
     pickle.FRAME: Opcode("ignore", 8),
     pickle.STOP: Opcode("stop"),
     pickle.MARK: Opcode("mark"),
