@@ -56,7 +56,7 @@ if TYPE_CHECKING:
     from tensorkeep.training.optimizer_restore import optimizer_state, restore_optimizer
     from tensorkeep.training.reports import ListedCheckpoint, LoadReport, OptimizerReport, Restored
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "api.create": ["CheckpointWriter", "create"],

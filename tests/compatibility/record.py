@@ -19,6 +19,7 @@ import typer.main
 
 import tensorkeep as tk
 from tensorkeep.cli.app import build_app
+from tensorkeep.runs import manifest
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
@@ -164,6 +165,7 @@ def write_files(folder):
     with tk.Checkpointer(folder / "run", keep_best=1, metric="loss") as checkpointer:
         checkpointer.save(7, {"loss": 0.25}, epoch=3, **objects)
     write_files_since_0_2(folder)
+    write_files_since_0_3(folder)
 
 
 def large():
@@ -188,6 +190,31 @@ def write_files_since_0_2(folder):
         checkpointer.restore(1, **adapted())
         checkpointer.save(2, count=np.int32(2), **adapted())
     tk.archive(folder / "rolled-back", folder / "rolled-back.tka")
+
+
+def base():
+    return {"sparse": torch.arange(600.0).bfloat16(), "dense": torch.arange(64.0), **weights()}
+
+
+def tuned():
+    new = base() | {"a": torch.arange(6.0), "added": torch.ones(2), "step": 3}
+    new["sparse"][::299] += 8
+    new["dense"] *= 1.01
+    del new["b"]
+    return new
+
+
+def write_files_since_0_3(folder):
+    tk.delta(base(), tuned(), folder / "delta.pt")
+    (step := folder / "attached" / "checkpoint-5").mkdir(parents=True)
+    tk.save(weights(), step / "model.safetensors")
+    tk.save(trained()["optimizer"].state_dict(), step / "optimizer.pt")
+    (step / "trainer_state.json").write_text('{"global_step": 5}')
+    manifest.write(str(step))
+    with tk.Checkpointer(folder / "pruned") as checkpointer:
+        for number in (1, 2):
+            checkpointer.save(number, **trained())
+    tk.prune(folder / "pruned", keep_optimizer=1, force=True)
 
 
 if __name__ == "__main__":

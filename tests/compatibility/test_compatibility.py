@@ -15,6 +15,7 @@ from tests.support import assert_same, storage_id
 VERSIONS = sorted(record.HERE.glob("[0-9]*"))
 each_version = pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
 since_0_2 = pytest.mark.parametrize("folder", VERSIONS[1:], ids=lambda folder: folder.name)
+since_0_3 = pytest.mark.parametrize("folder", VERSIONS[2:], ids=lambda folder: folder.name)
 
 
 def test_this_version_is_recorded():
@@ -105,3 +106,39 @@ def test_a_rollback_and_a_frozen_base(folder, name):
     objects["model"][0].weight.zero_()
     with pytest.raises(tk.MismatchError):
         checkpointer.restore(**objects)
+
+
+@since_0_3
+def test_a_delta(folder, tmp_path):
+    torch.save(record.base(), tmp_path / "base.pt")
+    tk.apply(tmp_path / "base.pt", folder / "delta.pt", tmp_path / "tuned.pt")
+    assert_same(torch.load(tmp_path / "tuned.pt"), record.tuned())
+
+
+@since_0_3
+def test_a_manifest_still_finds_a_changed_weight(folder, tmp_path):
+    run = shutil.copytree(folder / "attached", tmp_path / "run")
+    assert [step.status for step in tk.steps(run, verify=True)] == ["sound"]
+    weights = run / "checkpoint-5" / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1] + b"\x01")
+    assert [step.status for step in tk.steps(run, verify=True)] == ["damaged"]
+
+
+@since_0_3
+def test_an_archive_still_heals(folder, tmp_path):
+    data = bytearray((folder / "rolled-back.tka").read_bytes())
+    data[len(data) // 3] ^= 1
+    (tmp_path / "run.tka").write_bytes(data)
+    assert tk.verify(tmp_path / "run.tka").problems
+    tk.extract(tmp_path / "run.tka", tmp_path / "run")
+    for file in (folder / "rolled-back").glob("*.pt"):
+        assert (tmp_path / "run" / file.name).read_bytes() == file.read_bytes()
+
+
+@since_0_3
+def test_a_step_without_its_optimizer_state(folder, tmp_path):
+    run, objects = shutil.copytree(folder / "pruned", tmp_path / "run"), record.training()
+    assert [step.resumable for step in tk.steps(run)] == [False, True]
+    with pytest.warns(tk.TensorkeepWarning, match="dropped to free disk"):
+        tk.Checkpointer(run).restore(1, **objects)
+    assert_same(objects["model"].state_dict(), record.trained()["model"].state_dict())

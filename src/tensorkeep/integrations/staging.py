@@ -98,7 +98,7 @@ class DeferredWrites:
         self._pending[path] = self._snapshots[number].begin(tree), lay_out
 
 
-class Staging:
+class StagingFolder:
     """The hidden folder in `run` into which all ranks write a step. Every rank makes one.
 
     Ranks may see the same disk or each node its own, so one rank leads for each folder there is.

@@ -27,7 +27,7 @@ import torch.distributed as dist
 from tensorkeep.errors import CorruptError, TensorkeepWarning, UsageError, listing, printable
 from tensorkeep.files import commit, system
 from tensorkeep.files.versions import ABSENT, Version, local_version
-from tensorkeep.integrations.staging import STAGING, DeferredWrites, Staging
+from tensorkeep.integrations.staging import STAGING, DeferredWrites, StagingFolder
 from tensorkeep.runs import manifest
 from tensorkeep.runs.layouts import TRAINER, TRAINER_STEP
 from tensorkeep.runs.retention import Policy, plan
@@ -142,7 +142,7 @@ class _Training(TrainerCallback):
         self._trainer, self._ranks = trainer, ranks
         self._in_background, self._keep_optimizer = background, keep_optimizer
         self._background, self._writes = Background(), DeferredWrites()
-        self._staging: Staging | None = None
+        self._staging: StagingFolder | None = None
         self._termination: Termination | None = None
         self._without_limit = ExitStack()
         self._saved_step = self._ended_step = 0
@@ -290,12 +290,12 @@ class _Training(TrainerCallback):
         if pushes:
             getattr(trainer, _PUSH)(path)
 
-    def _staging_in(self, run: str | os.PathLike[str]) -> Staging:
+    def _staging_in(self, run: str | os.PathLike[str]) -> StagingFolder:
         if not self._staging or self._staging.run != os.fspath(run):
-            self._staging = Staging(os.fspath(run), _staging_name(self._trainer), self._ranks)
+            self._staging = StagingFolder(os.fspath(run), _staging_name(self._trainer), self._ranks)
         return self._staging
 
-    def _retention(self, staging: Staging) -> Callable[[], None]:
+    def _retention(self, staging: StagingFolder) -> Callable[[], None]:
         """What to do once the current step is durable. Training may have gone on by then."""
         args, state = self._trainer.args, self._trainer.state
         newest, best = state.global_step, os.path.basename(state.best_model_checkpoint or "")
