@@ -405,3 +405,22 @@ def test_prefixes_are_matched(prefix):
 def test_a_prefix_is_not_guessed(a, b):
     report = tk.diff(a, b)
     assert (report.same, report.tensors) == (False, [])
+
+
+def test_bytes_after_a_checkpoint_are_compared_or_said_not_to_be():
+    data = stock_dumps({"w": torch.ones(2)}, _use_new_zipfile_serialization=False)
+
+    def report(**options):
+        return tk.diff(io.BytesIO(data + b"one note"), io.BytesIO(data + b"two note"), **options)
+
+    assert [one.path for one in report().differences] == ["<rest>"]
+    assert "not compared: 8 B after the first checkpoint in A" in str(report(tensors_only=True))
+
+
+def test_the_text_says_how_each_tensor_differs():
+    w = torch.ones(2)
+    a = {"w": w, "tied": w, "nan": w * 2, "small": w * 100, "near": w * 3}
+    b = {"w": w, "tied": w.clone(), "nan": w * math.nan, "small": w * 4, "near": w * 3.001}
+    text = str(diff(a, b, atol=0.01))
+    for words in ("shares memory with 'w'", "NaN or infinity", "25 times smaller", "1 within"):
+        assert words in text

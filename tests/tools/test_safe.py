@@ -257,3 +257,29 @@ def test_real_files_need_only_their_own_classes_allowed(entry):
         return
     report = tk.verify(entry["file"], safe=True, allow=listed.foreign_classes)
     assert report.safe == (listed.format != "torchscript")
+
+
+def test_a_pickle_is_found_where_only_numbers_belong(tmp_path):
+    (tmp_path / "a.pt").write_bytes(zipped([("archive/data/7", pickle.dumps(Counting()))], GOOD))
+    with pytest.warns(UserWarning, match="single process"):
+        dcp.save({"w": torch.ones(2)}, checkpoint_id=tmp_path / "dcp")
+    data = tmp_path / "dcp/__0_0.distcp"
+    data.write_bytes((call := CALL + b".") + data.read_bytes()[len(call) :])
+    for place in ("a.pt", "dcp"):
+        report = tk.verify(tmp_path / place, safe=True)
+        assert (report.safe, NAME in str(report)) == (False, True)
+
+
+def test_the_files_in_our_own_archive_are_searched_when_it_lies_in_a_zip(tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/notes.pkl").write_bytes(pickle.dumps(Counting()))
+    tk.archive(tmp_path / "run", archive := io.BytesIO())
+    file = io.BytesIO(zipped([("archive/extra/run", archive.getvalue())], GOOD))
+    assert NAME in str(tk.verify(file, safe=True))
+
+
+@pytest.mark.parametrize("wrap", [gzip.compress, lambda data: tarred([("a.pt", data)])])
+def test_a_wrapper_that_is_cut_short_is_not_called_safe(wrap):
+    data = wrap(stock_dumps({"w": torch.rand(5000)}))
+    assert tk.verify(io.BytesIO(data), safe=True).safe
+    assert tk.verify(io.BytesIO(data[: len(data) // 2]), safe=True).safe is False

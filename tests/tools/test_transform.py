@@ -140,3 +140,16 @@ def test_some_rows_of_a_tied_parameter_are_a_tied_parameter(rows):
     model[1].weight = model[0].weight
     (weight,) = transformed(model, lambda _, tensor: tensor[rows]).parameters()
     assert_same(weight, nn.Parameter(model[0].weight.detach()[rows]))
+
+
+def test_a_dry_run_tells_what_would_change():
+    torch.save({"a": torch.ones(1), "b": torch.ones(1)}, "in.pt")
+    results = {"a": np.zeros(1), "b": {"c": np.zeros(1)}}
+    report = tk.transform("in.pt", "out.pt", lambda name, _: results[name], dry_run=True)
+    assert str(report).splitlines()[1:] == [
+        "Changed 1 tensor: 'a'",
+        "Added 1 tensor: 'c'",
+        "Dropped 1 tensor: 'b'",
+        "Dry run: nothing was written",
+    ]
+    assert not Path("out.pt").exists()

@@ -149,7 +149,7 @@ def archive(
     """
     folder, dst = resolve(folder, storage_options), resolve(dst, storage_options)
     Policy(keep_last)  # refuses a wrong number before anything is opened
-    staging = Staging(dst)
+    staging = ArchiveDestination(dst)
     if not (force or add):
         staging.refuse_to_replace()
     staging.require_free(force or add)
@@ -207,7 +207,9 @@ class _StoredFiles(NamedTuple):
     equal: set[str]  # to their originals, when they were read back
 
 
-def _check_request(top: Folder | Source, staging: Staging, *, add: bool, remove: bool) -> None:
+def _check_request(
+    top: Folder | Source, staging: ArchiveDestination, *, add: bool, remove: bool
+) -> None:
     if isinstance(top, Source) and not is_archive(top):
         raise UsageError("it is not a folder", "Name the folder that holds the run", file=top.name)
     if remove and type(top) is not Folder:
@@ -384,7 +386,7 @@ def _introduce_file(
     coder.neighbours.take(name, streams)
 
 
-class Staging(Destination):
+class ArchiveDestination(Destination):
     """Where an archive is written before it takes effect, and the old one that it may extend."""
 
     @property

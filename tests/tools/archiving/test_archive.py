@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 
+import fsspec
 import pytest
 import torch
 
@@ -203,6 +204,28 @@ def test_a_bad_copy_of_the_old_archive_is_caught(run, tka, monkeypatch):
     with pytest.raises(tk.UnsavableError, match="other bytes than were written"):
         tk.archive(run, tka, add=True, remove=True)
     assert (tka.read_bytes(), len(contents(run))) == (old, 9)
+
+
+def test_no_original_goes_if_a_store_keeps_other_bytes(run, monkeypatch):
+    want, memory = snapshot(run), fsspec.filesystem("memory")
+    spoil = lambda: memory.pipe("/spoiled.tka", memory.cat("/spoiled.tka")[::-1])  # noqa: E731
+    before(monkeypatch, archiving.ArchiveDestination, "_confirm", spoil)
+    with pytest.raises(tk.UnsavableError, match="no original was removed"):
+        tk.archive(run, "memory://spoiled.tka", remove=True)
+    memory.rm("/spoiled.tka")
+    assert snapshot(run) == want
+
+
+def test_a_file_and_a_folder_of_one_name_never_replace_each_other(tmp_path, tka, out):
+    (tmp_path / "a/logs").mkdir(parents=True)
+    tk.archive(tmp_path / "a", tka)
+    out.mkdir()
+    (out / "logs").write_text("precious")
+    with pytest.raises(tk.UsageError, match="is not a folder"):
+        tk.extract(tka, out, force=True)
+    with pytest.raises(tk.UsageError, match="is a folder in the archive"):
+        tk.archive(out, tka, add=True, remove=True, force=True)
+    assert (out / "logs").read_text() == "precious"
 
 
 def test_equal_checksums_are_not_taken_for_equal_bytes(tmp_path, tka, out):

@@ -249,3 +249,11 @@ def test_deepspeed_keeps_its_partition_of_the_weights(tmp_path, stage, weights):
 def test_dtype_spares_moments_and_masters_under_any_key(drop, state):
     _, report = drop({"model": WEIGHTS, **state}, drop_optimizer=False, dtype="float16")
     assert {each.path for each in report.cast} == under("model")
+
+
+def test_masters_that_only_begin_as_the_weights_do_are_kept(tmp_path):
+    weights = {name: weight.clone() for name, weight in HALF.items()}
+    weights["0.weight"][-1, -1] += 1
+    torch.save({"model": weights, "optimizer": with_slot("master")}, tmp_path / "a.pt")
+    report = tk.shrink(tmp_path / "a.pt", drop_optimizer=True, dry_run=True)
+    assert [each.path for each in report.kept] == ["optimizer.state.*.master"]

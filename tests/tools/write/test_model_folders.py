@@ -301,3 +301,10 @@ def test_lightnings_record_stays_around_the_weights(command):
     assert saved == record
     tk.convert("run", "flat.pt", key="state_dict")
     assert_same(dict(torch.load("flat.pt")), ONES)
+
+
+@pytest.mark.parametrize("index", ['{"unet": ["diffus', "[]"])
+def test_a_pipeline_with_a_damaged_index_is_not_written_in_part(index):
+    with pytest.raises(tk.CorruptError, match=r"model_index\.json is damaged"):
+        tk.convert(make("in", PIPELINE | {"model_index.json": index}), "out")
+    assert not os.path.exists("out")

@@ -1,5 +1,6 @@
 """`convert(to="dcp")`, judged by stock's `dcp.load`."""
 
+import errno
 import json
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from safetensors.torch import save_file
 from torch.distributed.checkpoint import FileSystemReader
 
 import tensorkeep as tk
+from tensorkeep.files import system
 from tests import sharding
 from tests.support import assert_same, run_python
 
@@ -115,3 +117,20 @@ def test_what_it_cannot_hold_is_refused(tree, cause):
     with pytest.raises(tk.UnsavableError, match=cause):
         tk.convert("in.pt", "out", to="dcp")
     assert not Path("out").exists()
+
+
+def test_a_failure_at_the_index_leaves_the_old_checkpoint(monkeypatch):
+    for seed in (1, 2):
+        torch.save(checkpoint(seed), f"{seed}.pt")
+    tk.convert("1.pt", "out", to="dcp")
+    before, write = sorted(Path("out").iterdir()), system.write
+
+    def fill_the_disk(fd, data):
+        if b"StorageInfo" in bytes(data):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(fd, data)
+
+    monkeypatch.setattr(system, "write", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        tk.convert("2.pt", "out", to="dcp", force=True)
+    assert (sorted(Path("out").iterdir()), tk.load("out")["step"]) == (before, 1)
