@@ -22,7 +22,7 @@ with atheris.instrument_imports(include=["tensorkeep"]):
             __import__(module.name)
     from tensorkeep import dumps, loads
     from tensorkeep.archiving.tka.archive import TkaArchive
-    from tensorkeep.archiving.tka.contents import Contents
+    from tensorkeep.archiving.tka.contents import TkaContents
     from tensorkeep.files.sources import MemorySource
     from tensorkeep.files.stored import StoredRange
 
@@ -59,7 +59,7 @@ def exercise(data):
 
 def exercise_archive(data):
     with contextlib.suppress(tensorkeep.TensorkeepError):
-        archive = TkaArchive(Contents(MemorySource(resealed(data))))
+        archive = TkaArchive(TkaContents(MemorySource(resealed(data))))
         archive.find_damage()
         for name, item in list(archive.contents.items.items())[:9]:
             if item.is_file:

@@ -26,8 +26,8 @@ from tensorkeep.archiving.tka.archive import TkaArchive, healed_text
 from tensorkeep.archiving.tka.chunks import FileMap
 from tensorkeep.archiving.tka.contents import (
     ArchiveWriter,
-    Contents,
     Item,
+    TkaContents,
     backup_name,
     is_archive,
     open_contents,
@@ -223,7 +223,7 @@ def _store(
     file: GrowingFile,
     originals: Originals,
     additions: Additions,
-    old: Contents | None,
+    old: TkaContents | None,
     meter: Meter,
 ) -> _StoredFiles:
     writer = ArchiveWriter(file, file, old)
@@ -248,7 +248,7 @@ def _read_back(
     file: Source, items: dict[str, Item], names: set[str], originals: Originals, meter: Meter
 ) -> set[str]:
     """Gives the files that equal their originals. The others must have changed since."""
-    written = Contents(file)
+    written = TkaContents(file)
     if written.damage or written.items != items:
         raise _unsound(written.damage.cause if written.damage else "its index is wrong")
     found = compare(written, [items[name] for name in names], originals, meter)
@@ -293,7 +293,7 @@ def _remove(
     return sorted((files & proven).difference(kept)), dict(sorted(kept.items()))
 
 
-def _notes(originals: Originals, old: Contents | None) -> Iterator[str]:
+def _notes(originals: Originals, old: TkaContents | None) -> Iterator[str]:
     if old and (healed := healed_text(old)):
         yield f"{healed}, as the archive was added to"
     items = (each.item for each in originals.by_name.values())
@@ -311,7 +311,9 @@ class Additions:
     backups: dict[str, str] = field(default_factory=dict)  # the new name of an earlier version
 
     @classmethod
-    def of(cls, originals: Originals, old: Contents | None, force: bool, meter: Meter) -> Additions:
+    def of(
+        cls, originals: Originals, old: TkaContents | None, force: bool, meter: Meter
+    ) -> Additions:
         """With `force`, a file that has changed replaces its earlier version."""
         additions, items = cls(), old.items if old else {}
         found = ReadBack(set(), {})
@@ -345,7 +347,7 @@ class Additions:
         return additions
 
 
-def _comparable(originals: Originals, old: Contents) -> list[Item]:
+def _comparable(originals: Originals, old: TkaContents) -> list[Item]:
     """The archived files that an original of the same name may equal, or have grown from."""
     pairs = ((old.items.get(name), each.item) for name, each in originals.by_name.items())
     return [a for a, b in pairs if a and a.is_file and b.is_file and a.size <= b.size]
@@ -358,7 +360,7 @@ def _needs_no_backup(before: Item, now: Item, found: ReadBack) -> bool:
     return before.name in found.equal
 
 
-def _introduce(old: Contents, names: list[str], coder: Coder) -> None:
+def _introduce(old: TkaContents, names: list[str], coder: Coder) -> None:
     """Tell `coder` of the old chunks, and of the checkpoints that precede the files in `names`."""
     newest: dict[str, Item] = {}
     for item in sorted((item for item in old.items.values() if item.map), key=step_order):
@@ -405,7 +407,7 @@ class ArchiveDestination(Destination):
                     raise UsageError("this archive exists already", advice, file=self.name)
 
     @contextmanager
-    def old_contents(self) -> Iterator[Contents]:
+    def old_contents(self) -> Iterator[TkaContents]:
         """The archive that is there, locked against others who would add to it."""
         with closing(places.open_source(self.place)) as source:
             if isinstance(source, FileSource) and system.try_lock(source.fd) is False:

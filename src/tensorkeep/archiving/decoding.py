@@ -13,7 +13,7 @@ from zlib_ng.zlib_ng import crc32
 
 from tensorkeep.archiving.originals import ChangedError, MappedOriginal, Original, Originals
 from tensorkeep.archiving.tka.chunks import DEEPEST, ChunkReader, ChunkRef, FileMap
-from tensorkeep.archiving.tka.contents import Contents, Item
+from tensorkeep.archiving.tka.contents import Item, TkaContents
 from tensorkeep.archiving.tka.frames import FrameReader
 from tensorkeep.core.progress import Meter
 from tensorkeep.core.tensors.storage import CHUNK
@@ -95,7 +95,7 @@ _Result = tuple[Item, Decoded | CorruptError | None]  # None for an empty file
 class Decoder:
     """To have a chunk decoded only once, tell `chunks.remember` where it can be read again."""
 
-    def __init__(self, contents: Contents, meter: Meter, *, by_position: bool) -> None:
+    def __init__(self, contents: TkaContents, meter: Meter, *, by_position: bool) -> None:
         """With `by_position`, a file's chunks come as they begin in it, and not as written."""
         self.chunks = CopyingReader(contents.frames)
         self._contents, self._meter, self._by_position = contents, meter, by_position
@@ -149,7 +149,9 @@ class ReadBack(NamedTuple):
     damaged: dict[str, str]  # why the archived file cannot be decoded
 
 
-def compare(contents: Contents, items: list[Item], originals: Originals, meter: Meter) -> ReadBack:
+def compare(
+    contents: TkaContents, items: list[Item], originals: Originals, meter: Meter
+) -> ReadBack:
     """No item may be larger than its original."""
     found, decoder = ReadBack(set(), {}), Decoder(contents, meter, by_position=False)
     with closing(decoder.files(items)) as files:

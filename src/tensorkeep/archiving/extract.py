@@ -16,7 +16,7 @@ from tensorkeep.archiving.decoding import Copy, Decoded, Decoder
 from tensorkeep.archiving.originals import open_plain
 from tensorkeep.archiving.tka.archive import copy_advice, healed_text
 from tensorkeep.archiving.tka.chunks import FileMap
-from tensorkeep.archiving.tka.contents import Contents, Item, open_contents
+from tensorkeep.archiving.tka.contents import Item, TkaContents, open_contents
 from tensorkeep.core.progress import Meter, Progress, reporting
 from tensorkeep.core.report import DRY_RUN, Line, Report, count_text, note_lines, size_text, table
 from tensorkeep.core.tree.selection import Matcher
@@ -102,7 +102,7 @@ def extract(
     return ExtractReport(name, target.name, names, nbytes, lost, complete, notes, dry_run)
 
 
-def _chosen(contents: Contents, patterns: list[str]) -> list[Item]:
+def _chosen(contents: TkaContents, patterns: list[str]) -> list[Item]:
     """With the folders above them."""
     if not patterns:
         return list(contents.items.values())
@@ -121,7 +121,7 @@ def _with_parents(name: str) -> list[str]:
     return ["/".join(steps[:count]) for count in range(1, len(steps) + 1)]
 
 
-def _write_files(contents: Contents, items: list[Item], target: TargetFolder) -> dict[str, str]:
+def _write_files(contents: TkaContents, items: list[Item], target: TargetFolder) -> dict[str, str]:
     total = sum(item.size for item in items)
     meter, lost = Meter(total, "Extracting"), {}
     decoder = Decoder(contents, meter, by_position=True)

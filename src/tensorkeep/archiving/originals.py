@@ -18,7 +18,7 @@ from pathlib import Path
 from tensorkeep.archiving.streams import is_cut_short
 from tensorkeep.archiving.tka.archive import TkaArchive
 from tensorkeep.archiving.tka.chunks import FileMap
-from tensorkeep.archiving.tka.contents import EXTRACT_THE_REST, Contents, Item
+from tensorkeep.archiving.tka.contents import EXTRACT_THE_REST, Item, TkaContents
 from tensorkeep.errors import CorruptError, TensorkeepError, TruncatedError, about
 from tensorkeep.files import places, system
 from tensorkeep.files.access import ANYONE, mode_for_copy
@@ -299,7 +299,7 @@ class Originals:
 
     def _add_archived(self, source: Source) -> None:
         with about(source.name):
-            archive = TkaArchive(Contents(source))
+            archive = TkaArchive(TkaContents(source))
         if archive.damage:
             raise archive.damage
         if isinstance(source, FileSource) and source.path:

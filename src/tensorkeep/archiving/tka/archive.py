@@ -19,7 +19,7 @@ from tensorkeep.archiving.tka.chunks import (
     ChunkRef,
     FileMap,
 )
-from tensorkeep.archiving.tka.contents import EXTRACT_THE_REST, Contents, Item
+from tensorkeep.archiving.tka.contents import EXTRACT_THE_REST, Item, TkaContents
 from tensorkeep.core.limits import Budget
 from tensorkeep.core.report import count_text
 from tensorkeep.errors import CorruptError
@@ -33,7 +33,7 @@ matches = frames.matches
 
 
 def read(source: Source, options: ReadOptions) -> ArchiveFolder:
-    return ArchiveFolder.of(TkaArchive(Contents(source)))
+    return ArchiveFolder.of(TkaArchive(TkaContents(source)))
 
 
 _CACHE_BYTES = MOST_OPEN * MOST_BYTES
@@ -42,7 +42,7 @@ _MOST_SOUND = 1 << 20
 
 
 class TkaArchive(Archive):
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: TkaContents) -> None:
         contents.check_expansion(contents.items.values())
         super().__init__(contents.source, _members(contents))
         self.contents, self.damage = contents, contents.damage
@@ -94,7 +94,7 @@ class TkaArchive(Archive):
         return None if kind == frames.FrameKind.END else self.source.size
 
 
-def healed_text(contents: Contents) -> str | None:
+def healed_text(contents: TkaContents) -> str | None:
     if not (healed := contents.frames.healed):
         return None
     sectors = count_text(len(healed), "damaged sector")
@@ -109,7 +109,7 @@ def copy_advice(archive: Source) -> str:
     return f"Get a sound copy with `tensorkeep archive {old} -o {new}`"
 
 
-def _members(contents: Contents) -> dict[str, Member]:
+def _members(contents: TkaContents) -> dict[str, Member]:
     """A symlink to a folder, such as `latest`, appears as a link to each file in that folder."""
     items = [item for item in contents.items.values() if not item.is_folder]
     members = {

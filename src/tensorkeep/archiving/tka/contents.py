@@ -124,7 +124,7 @@ def backup_name(name: str, taken: Container[str]) -> str:
     return next(backup for backup in map(numbered, count(1)) if backup not in taken)
 
 
-class Contents:
+class TkaContents:
     """An open archive. Closing its source is left to the caller."""
 
     def __init__(self, source: Source) -> None:
@@ -215,9 +215,9 @@ def is_archive(source: Source) -> bool:
     return matches(FrameReader(source).salvage(FrameSpan(0, START.end)).tobytes(), source)
 
 
-def open_contents(source: Source) -> Contents:
+def open_contents(source: Source) -> TkaContents:
     """For a file that the user says is an archive, even if its beginning is damaged."""
-    contents = Contents(source)
+    contents = TkaContents(source)
     if contents.damage and not contents.items and not is_archive(source):
         raise FormatError("it is not a tensorkeep archive", "`tensorkeep archive` makes those")
     return contents
@@ -239,7 +239,7 @@ def _check_parents(items: dict[str, Item]) -> None:
 
 
 class ArchiveWriter:
-    def __init__(self, sink: Sink, written: Source, old: Contents | None = None) -> None:
+    def __init__(self, sink: Sink, written: Source, old: TkaContents | None = None) -> None:
         """`written` reads what `sink` takes. An `old` archive is copied up to its index."""
         self._sink, self._written = sink, written
         self.size = self.crc = 0  # of all that was written
