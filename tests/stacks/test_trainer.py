@@ -198,7 +198,9 @@ def test_keep_optimizer(lib, stock, train, tmp_path):
     trainer.train()
     found = [(step.number, step.status, step.resumable) for step in tk.steps(tmp_path)]
     assert found == [(4, "sound", False), (6, "sound", False), (8, "sound", True)]
-    assert [file.parent.name for file in tmp_path.glob("*/optimizer.pt")] == ["checkpoint-8"]
+    # The file stays, since without it a Trainer would begin its schedule again.
+    files = sorted(tmp_path.glob("*/optimizer.pt"))
+    assert [bool(torch.load(file)["state"]) for file in files] == [False, False, True]
     assert_same(train(tk.latest(tmp_path)), stock.weights)
 
 
