@@ -164,3 +164,10 @@ def test_an_ascii_terminal_gets_escapes(file):
 def test_completion():
     env = {"_TENSORKEEP_COMPLETE": "complete_bash", "COMP_WORDS": "tensorkeep explain --ht"}
     assert start(env=env | {"COMP_CWORD": "2"}, capture_output=True).stdout == "--html\n"
+
+
+def test_the_list_of_commands_cuts_no_summary_short(capsys):
+    assert main(["--help"]) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    for name, command in COMMANDS.items():
+        assert f"{name} {command.__doc__.splitlines()[0]}" in shown

@@ -63,7 +63,9 @@ def build_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
     app.callback(invoke_without_command=True)(_top)
     for name in names:
         command = COMMANDS[name]
-        app.command(name, epilog=_epilog(vars(command)["examples"]))(_returning_failures(command))
+        summary = (command.__doc__ or "").partition("\n")[0]  # which Click would cut short
+        register = app.command(name, short_help=summary, epilog=_epilog(vars(command)["examples"]))
+        register(_returning_failures(command))
     return app
 
 

@@ -96,7 +96,7 @@ class Target:
             return chosen
         raise UsageError(
             "the name does not say which format to write",
-            "End it in .pt or .safetensors, or in / for a folder, or give --to",
+            "End it in .pt or .safetensors, or in / for a folder. `convert` also takes --to",
             file=self.file.name,
         )
 
