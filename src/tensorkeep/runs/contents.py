@@ -20,6 +20,7 @@ from tensorkeep.formats.document import Document, is_delta
 from tensorkeep.formats.json_header import read_json
 from tensorkeep.runs import layouts
 from tensorkeep.runs.header import Header
+from tensorkeep.sharded.step_words import EPOCH_KEYS, STEP_KEYS
 from tensorkeep.values.stream import Array, Values
 
 _RECORD_HEAD = 4 << 10
@@ -70,7 +71,7 @@ class Contents:
         else:
             record = read_json(source, 0, source.size, "JSON")
         best = _last_names([record.get("best_model_checkpoint")])
-        return cls(step=_integer_at(record, layouts.STEP_KEYS), best=best)
+        return cls(step=_integer_at(record, STEP_KEYS), best=best)
 
     def optimizer_step(self) -> int | None:
         count: object = self.counter
@@ -100,8 +101,8 @@ class Contents:
         return {each.visit.value for each in state}
 
     def _note_records(self, tree: _AnyDict) -> None:
-        self.step = _integer_at(tree, layouts.STEP_KEYS)
-        self.epoch = _integer_at(tree, layouts.EPOCH_KEYS)
+        self.step = _integer_at(tree, STEP_KEYS)
+        self.epoch = _integer_at(tree, EPOCH_KEYS)
         if header := Header.of(tree):  # its other entries are the user's, whatever their names
             self.header, self.layout = header, layouts.CHECKPOINTER
             self.step, self.epoch = header.step, None

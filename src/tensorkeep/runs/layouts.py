@@ -9,9 +9,10 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from tensorkeep.sharded.step_words import LATEST, TRACKER
+
 _MODEL = r"(adapter_|pytorch_)?model[\w.-]*\.(safetensors|bin)"
 _TRAINING_STATE = r"training_args|optimizer|scheduler|scaler|rng_state|rank\d"
-_TRACKER = "latest_checkpointed_iteration.txt"
 _DCP_INDEX = r"(.*/)?(__\d+)?\.metadata"
 _DEEPSPEED_MODEL = r"(.*/)?(mp_rank|layer)_[^/]*model_states\.pt"  # stage 3 has placeholders only
 
@@ -67,7 +68,7 @@ VERL = Layout(
     needs={"the weights": rf"(\w+/)?model_world_size_.*|{_DCP_INDEX}"},
     weights=r"(\w+/)?model(_world_size_.*|/.*\.(distcp|safetensors))",
     optimizer=r"(\w+/)?(optim_world_size_|optimizer/dist_ckpt/).*",
-    pointer=_TRACKER,
+    pointer=TRACKER,
     remains=r"data(_\d+)?\.pt",
 )
 LIGHTNING_DEEPSPEED = Layout(
@@ -83,7 +84,7 @@ DEEPSPEED = Layout(
     needs={"the model states": r".*model_states\.pt"},
     weights=_DEEPSPEED_MODEL,
     optimizer=r".*_optim_states\.pt",
-    pointer="latest",
+    pointer=LATEST,
 )
 MEGATRON = Layout(
     "Megatron",
@@ -91,13 +92,13 @@ MEGATRON = Layout(
     needs={"the weights, or their index": r".*/model_optim_rng\.pt|\.metadata"},
     weights=r".*/model_optim_rng\.pt",
     optimizer=r".*/(distrib_optim|layer_wise_optimizer_\d+)\.pt",
-    pointer=_TRACKER,
+    pointer=TRACKER,
 )
 DCP = Layout(
     "DCP",
     mark=r"[^/]*\.distcp|\.metadata",
     needs={".metadata": _DCP_INDEX},
-    pointer=_TRACKER,
+    pointer=TRACKER,
     one_run=False,
 )
 # These two are known by what a checkpoint holds, and may be files or folders.
@@ -124,9 +125,6 @@ BYPRODUCT = re.compile(
 # Where a step of several checkpoints has its model, and the config that goes with one.
 MODEL_PLACE = r"actor(/.*)?|(pytorch_)?model(_fsdp(_0)?)?([./].*)?|global_step\d+(/.*)?"
 MODEL_CONFIG = r"(huggingface/)?(adapter_)?config\.json"
-# Where a checkpoint that is a dict records its position.
-STEP_KEYS = ("global_step", "global_steps", "step", "iteration", "iter", "iter_num", "num_updates")
-EPOCH_KEYS = ("epoch",)
 
 
 def layout_of(paths: list[str]) -> Layout | None:

@@ -6,8 +6,11 @@ import re
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
-_EPOCH = r"epoch|ep"
-_STEP = r"steps?|iters?|iterations?|updates?|ba"
+from tensorkeep.sharded.step_words import EPOCH_WORDS, STEP_WORDS
+
+# With Composer's short forms. Among the files of one step, "ep" is an expert-parallel rank.
+_EPOCH = rf"{EPOCH_WORDS}|ep"
+_STEP = rf"{STEP_WORDS}|ba"
 _SAVE = r"checkpoint|ckpt|chkpt|snapshot"
 _NUMBERS = r"\d{1,18}(?:[-_]\d{1,18})*(?!\.?\d|e-\d)"
 # `max_steps=1000` and `epochs3` are settings of a run, and no positions in it.

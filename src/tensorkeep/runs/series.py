@@ -5,7 +5,6 @@ from __future__ import annotations
 import posixpath
 import re
 from collections import defaultdict
-from contextlib import closing, suppress
 from functools import cmp_to_key
 
 from tensorkeep.errors import listing
@@ -14,6 +13,7 @@ from tensorkeep.runs import header
 from tensorkeep.runs.layouts import LAST_FILES, matching
 from tensorkeep.runs.names import compare, in_natural_order
 from tensorkeep.runs.step import Step
+from tensorkeep.sharded.step_words import pointer_text
 
 _HABIT = 3  # steps in a row with the same files, which no crash explains
 
@@ -69,15 +69,14 @@ def _named_best(series: list[Step]) -> list[str]:
 def _pointed_at(folder: Folder, names: list[str], series: list[Step]) -> Step | None:
     """The step that its trainer would resume, by the file in which it notes that."""
     for pointer in {step.layout.pointer for step in series}.intersection(names):
-        with suppress(FileNotFoundError, IsADirectoryError), closing(folder.open(pointer)) as file:
-            text = re.split(r"[/\\]", file.peek(0, 4096).decode(errors="replace").strip())[-1]
-            for step in reversed(series):
-                if text in (posixpath.basename(step.path), str(step.name.number)):
-                    for later in series[series.index(step) + 1 :]:
-                        later.status = "unfinished"
-                        later.cause = f"it lacks its place in {pointer!r}, which names {text}"
-                    step.is_linked_to = True
-                    return step
+        text = re.split(r"[/\\]", pointer_text(folder, pointer))[-1]
+        for step in reversed(series) if text else ():
+            if text in (posixpath.basename(step.path), str(step.name.number)):
+                for later in series[series.index(step) + 1 :]:
+                    later.status = "unfinished"
+                    later.cause = f"it lacks its place in {pointer!r}, which names {text}"
+                step.is_linked_to = True
+                return step
     return None
 
 

@@ -33,6 +33,7 @@ from tensorkeep.sharded.assembly import (
     missing_ranks,
 )
 from tensorkeep.sharded.dtensors import LocalPart, LocalParts
+from tensorkeep.sharded.step_words import EPOCH_KEYS, EPOCH_WORDS, STEP_KEYS, STEP_WORDS
 from tensorkeep.values.stream import same_values
 
 _MOST_TRIED = 32  # series of one folder, each of which costs the reading of a pickle or two
@@ -41,11 +42,11 @@ _SUFFIXES = ("pt", "pth", "bin", "ckpt", "tar", "pkl", "")
 _NUMBER = re.compile(r"(?<!\d)\d{1,6}(?!\d)")
 _RANK = re.compile(r"(?:rank|shard)[-_=.]?(\d{1,6})(?!\d)", re.IGNORECASE)
 _WORLD = re.compile(r"(?:world[-_]?size|[-_]of)[-_=]?(\d{1,6})(?!\d)", re.IGNORECASE)
-_STEP = re.compile(r"(?:step|epoch|iter|iteration)[-_=]?\*", re.IGNORECASE)
+_STEP = re.compile(rf"(?:{EPOCH_WORDS}|{STEP_WORDS})[-_=.]?\*", re.IGNORECASE)
 _NOT_THE_MODEL = re.compile(r"optim|extra|rng|random|sched|data", re.IGNORECASE)
 _T = TypeVar("_T")
 Versions = dict[int, Node]  # what each rank has at one path
-_COUNTERS = {"step", "steps", "global_step", "global_steps", "epoch", "iteration", "iter_num"}
+_COUNTERS = {*STEP_KEYS, *EPOCH_KEYS, "steps"}  # which may also be the length of the whole run
 
 
 def find_sets(folder: Folder, names: list[str]) -> list[list[str]]:
