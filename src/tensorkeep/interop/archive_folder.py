@@ -6,7 +6,7 @@ import errno
 import os
 import posixpath
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import closing
 from functools import partial
 from typing import NamedTuple
@@ -95,6 +95,10 @@ class ArchiveFolder(Folder):
     def entries(self) -> list[Entry]:
         return [self._entry(name, node) for name, node in sorted(self._tree().items())]
 
+    def enclosing(self) -> set[Hashable]:
+        above = (self._steps[:count] for count in range(len(self._steps) + 1))
+        return {self._shared.identity(self._node(steps)) for steps in above}
+
     def follow(self, steps: list[str]) -> tuple[ArchiveFolder | Source, list[str]]:
         """Open the folder or file that a path leads to, and give the steps that go on past it."""
         here, rest = self._steps, list(steps)
@@ -118,19 +122,18 @@ class ArchiveFolder(Folder):
     def _open_at(self, steps: tuple[str, ...]) -> Source:
         if isinstance(node := self._node(steps), dict):
             raise self._error(errno.EISDIR, steps)
-        if (name := self._shared.past_links(node)) is None:
-            raise self._error(errno.ENOENT, steps)
         folder = ArchiveFolder(self._shared, steps[:-1], owner=False)
         shown = places.child(folder.name, steps[-1])
-        return MemberSource(folder, name, shown, self._shared.hold)
+        return MemberSource(folder, node, shown, self._shared.hold)
 
     def _entry(self, name: str, node: _Tree | str) -> Entry:
-        if isinstance(node, dict):
-            return Entry(name, "folder")
-        if (target := self._shared.past_links(node)) is None:
+        is_link = self._shared.link_at(node) is not None
+        if (target := self._shared.find((*self._steps, name)) if is_link else node) is None:
             return Entry(name, "other", is_link=True)
+        if isinstance(target, dict):
+            return Entry(name, "folder", 0, None, self._shared.identity(target), is_link)
         size, modified, *_ = self.contents.members[target]
-        return Entry(name, "file", size, modified, (self._shared.key, target), target != node)
+        return Entry(name, "file", size, modified, self._shared.identity(target), is_link)
 
     def _tree(self) -> _Tree:
         if not isinstance(node := self._node(self._steps), dict):
@@ -152,7 +155,7 @@ class _Shared:
 
     def __init__(self, archive: Archive) -> None:
         limits.check("records", len(archive.members), "members")
-        self.archive, self.key = archive, object()
+        self.archive, self._key = archive, object()
         self._root: _Tree = {}
         self._holders: set[object] = set()
         self._lock = threading.Lock()
@@ -162,21 +165,23 @@ class _Shared:
             self._add(name)
 
     def find(self, steps: tuple[str, ...]) -> _Tree | str | None:
-        node: _Tree | str | None = self._root
-        for step in steps:
-            node = node.get(step) if isinstance(node, dict) else None
-        return node
-
-    def past_links(self, name: str) -> str | None:
-        """The member that has the bytes. None if a link leads to no file in the archive."""
+        """The folder, or the member that has the bytes. No link leads out of the archive."""
         for _ in range(_MOST_LINKS):
-            if (target := self.archive.members[name].link_to) is None:
-                return name
-            found = self.find(tuple(posixpath.normpath(target).split("/")))
-            if not isinstance(found, str):
-                break
-            name = found
+            node: _Tree | str | None = self._root
+            for count, step in enumerate(steps, 1):
+                node = node.get(step) if isinstance(node, dict) else None
+                if (target := self.link_at(node)) is not None:
+                    steps = (*posixpath.normpath(target).split("/"), *steps[count:])
+                    break
+            else:
+                return node
         return None
+
+    def link_at(self, node: _Tree | str | None) -> str | None:
+        return self.archive.members[node].link_to if isinstance(node, str) else None
+
+    def identity(self, node: _Tree | str) -> Hashable:
+        return self._key, node if isinstance(node, str) else id(node)
 
     def hold(self) -> Callable[[], None]:
         """Keep the archive open until the result is called."""

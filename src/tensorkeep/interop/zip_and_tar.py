@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import pickle
 import posixpath
+import stat
+import struct
 import tarfile
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
 
 from zlib_ng.zlib_ng import crc32
 
@@ -24,6 +28,10 @@ from tensorkeep.formats.zip.records import Records
 from tensorkeep.interop.archive_folder import Archive, ArchiveFolder, Member
 from tensorkeep.interop.compression import ZIP_METHODS
 
+# Of an entry in a zip's directory: the lengths of its name, extra field and comment; its Unix mode.
+_ENTRY = struct.Struct("<28xHHH6xH4x")
+_LONGEST_LINK = 4096
+
 
 def read(source: Source, options: ReadOptions) -> ArchiveFolder:
     is_zip = ZIP_ARCHIVE.begins(source.peek(0, HEAD))
@@ -32,15 +40,16 @@ def read(source: Source, options: ReadOptions) -> ArchiveFolder:
 
 class ZipArchive(Archive):
     def __init__(self, source: Source) -> None:
-        self._listed = {
-            record.path.decode("utf-8", "surrogateescape"): record
-            for record in read_zip(source)[0]
-            if not record.path.endswith(b"/")
-        }
-        super().__init__(source, {name: _zip_member(r) for name, r in self._listed.items()})
+        records, end = read_zip(source)
+        self._listed = {_text(each.path): each for each in records if not each.path.endswith(b"/")}
+        members = {name: _zip_member(record) for name, record in self._listed.items()}
+        super().__init__(source, members)
         self._records = Records(source)
         self._expanded: dict[Record, int] = {}
         self._expanded_bytes = 0
+        start = records[-1].limit if records else end  # of the directory
+        for name in members.keys() & _symlinks(source.read(start, end - start)):
+            members[name] = self._as_link(name)
 
     def open(self, name: str) -> Source:
         record = self._listed[name]
@@ -64,6 +73,17 @@ class ZipArchive(Archive):
         stored = self._records.storage(record)
         stored.verify()
         return stored.checksummed or not record.size
+
+    def _as_link(self, name: str) -> Member:
+        """Its bytes are its target. One that cannot be read stays a file, and fails as that."""
+        if (member := self.members[name]).size <= _LONGEST_LINK:
+            with suppress(CorruptError, FormatError), closing(self.open(name)) as link:
+                self.verify(name)
+                target = link.read(0, link.size)
+                # Python's zipfile unpacks a link as a file, so none may hide a pickle from a scan.
+                if _text(target).isprintable() and pickle.STACK_GLOBAL not in target:
+                    return _symlink(name, _text(target))
+        return member
 
     def _admit(self, record: Record) -> None:
         """The limit is on all members together, or each small one could grow to its floor."""
@@ -136,6 +156,25 @@ def _zip_member(record: Record) -> Member:
     return Member(record.size, checksummed=record.method != layout.STORED)
 
 
+def _symlinks(directory: bytes) -> Iterator[str]:
+    """Their names. A `Record` has no mode, since no checkpoint needs one."""
+    at = 0
+    while directory.startswith(layout.CENTRAL_MARK, at) and at + _ENTRY.size <= len(directory):
+        name_size, extra_size, comment_size, mode = _ENTRY.unpack_from(directory, at)
+        at += _ENTRY.size
+        if stat.S_ISLNK(mode):
+            yield _text(directory[at : at + name_size].replace(b"\\", b"/"))
+        at += name_size + extra_size + comment_size
+
+
+def _symlink(name: str, target: str) -> Member:
+    return Member(0, link_to=posixpath.join(posixpath.dirname(name), target))
+
+
+def _text(path: bytes) -> str:
+    return path.decode("utf-8", "surrogateescape")
+
+
 def _damaged(cause: str) -> CorruptError:
     return CorruptError(f"the zip member is damaged: {cause}", "Fetch the archive again")
 
@@ -169,5 +208,5 @@ class TarArchive(Archive):
 
 def _tar_member(header: tarfile.TarInfo) -> Member:
     if header.issym():
-        return Member(0, link_to=posixpath.join(posixpath.dirname(header.name), header.linkname))
+        return _symlink(header.name, header.linkname)
     return Member(header.size, header.mtime, header.linkname if header.islnk() else None)
