@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 import torch
@@ -71,10 +72,14 @@ def test_a_run_of_any_layout_stands_for_its_latest_sound_step(kind, tmp_path):
     getattr(training, kind)(tmp_path / "run", 9)
     want = training.weights()
     getattr(training, kind)(tmp_path / "run", 10, float("nan"))
-    tk.load_into(model := nn.Linear(32, 32), "run")
-    tk.convert("run", "out/")
-    for got in (model.state_dict(), load_file(f"out/{MODEL}")):
-        torch.testing.assert_close(dict(got), want, rtol=0, atol=0)
+    tk.archive("run", "run.tka")
+    shutil.make_archive("run", "gztar", "run")
+    shutil.make_archive("run", "zip", ".", "run")
+    for number, run in enumerate(["run", "run.tka", "run.tar.gz", "run.zip", "run.zip/run"]):
+        tk.load_into(model := nn.Linear(32, 32), run)
+        tk.convert(run, f"{number}/")
+        for got in (model.state_dict(), load_file(f"{number}/{MODEL}")):
+            torch.testing.assert_close(dict(got), want, rtol=0, atol=0, msg=run)
 
 
 def test_a_step_that_diverged_is_not_exported():

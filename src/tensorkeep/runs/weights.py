@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import posixpath
 import re
+from contextlib import suppress
 from typing import NamedTuple
 
-from tensorkeep.errors import FormatError, UsageError, listing
+from tensorkeep.errors import CorruptError, FormatError, UsageError, listing
 from tensorkeep.files import places
+from tensorkeep.files.folders import Folder
 from tensorkeep.files.places import Place
 from tensorkeep.formats import shards
+from tensorkeep.formats.catalog import TKA
 from tensorkeep.formats.document import NotAssembledError
 from tensorkeep.formats.wrong_files import is_named_as_checkpoint
 from tensorkeep.interop.paths import open_folder
@@ -36,7 +39,7 @@ def weights_in(run: Place, wanted: Wanted) -> Weights:
 def latest_if_pointed(place: Place) -> Weights | None:
     """A run with a pointer would open as the step that it names, even one that has diverged."""
     path = places.path_of(place)
-    if path is None or is_named_as_checkpoint(path) or not (folder := places.open_folder(path)):
+    if path is None or not (folder := _folder_or_archive(path)):
         return None
     with folder:
         if POINTERS.isdisjoint(names := folder.names()) or shards.is_model_folder(names):
@@ -44,6 +47,14 @@ def latest_if_pointed(place: Place) -> Weights | None:
         run = run_in(folder, path)
         has_choice = any(step.is_linked_to and len(step.series) > 1 for step in run.steps)
         return _weights_of(run.choose("latest")) if has_choice else None
+
+
+def _folder_or_archive(path: str) -> Folder | None:
+    if is_named_as_checkpoint(path) and not path.endswith(TKA.suffixes):
+        return None
+    with suppress(CorruptError, FormatError):  # it may be a checkpoint, whose reader says more
+        return open_folder(path)
+    return None
 
 
 def latest_instead(place: Place, error: FormatError) -> Weights:
