@@ -1,6 +1,8 @@
 import json
 import os
 import shutil
+import stat
+import zipfile
 
 import fsspec
 import pytest
@@ -10,7 +12,7 @@ from safetensors.torch import save_file
 import tensorkeep as tk
 from tensorkeep.runs import manifest
 from tests.runs.writers import Training, cut_short, damage, every_layout, names, saved, told
-from tests.support import STACKS, needs_stacks, run_cli
+from tests.support import STACKS, assert_same, needs_stacks, run_cli
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*distributed is disabled")
 
@@ -68,6 +70,98 @@ def test_there_is_no_latest_before_the_first_step_is_finished(kind, tmp_path):
     assert tk.latest(tmp_path / "not yet") is tk.latest(tmp_path) is None
     cut_short(kind, *saved(kind, tmp_path, [5]))
     assert tk.latest(tmp_path) is None
+
+
+# Each in the order in which its trainer writes them, before the run's pointer.
+FIRST_SAVES = {
+    "deepspeed": ["mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_optim_states.pt"],
+    "megatron": ["mp_rank_00/distrib_optim.pt", "mp_rank_00/model_optim_rng.pt"],
+    "verl": [
+        *(f"actor/{part}_world_size_1_rank_0.pt" for part in ("model", "optim", "extra_state")),
+        "data.pt",
+    ],
+    "accelerate": ["model.safetensors", "optimizer.bin", "random_states_0.pkl"],
+    # Rank 1 has nothing else to write.
+    "accelerate_ranks": [
+        *("random_states_1.pkl", "model.safetensors", "optimizer.bin", "scheduler.bin"),
+        "random_states_0.pkl",
+    ],
+}
+
+
+@pytest.mark.parametrize("kind", FIRST_SAVES)
+def test_a_first_save_that_was_cut_between_any_two_files(kind, tmp_path):
+    (step,) = saved(kind, tmp_path, [5])
+    for pointer in tmp_path.glob("latest*"):
+        pointer.unlink()
+    assert tk.latest(tmp_path) == str(step)  # as if it had been copied here
+    for name in reversed(FIRST_SAVES[kind][1:]):
+        (step / name).unlink()
+        assert told(tmp_path) == [(5, "unfinished", False)]
+        assert tk.latest(tmp_path) is None
+
+
+def test_a_first_save_that_lacks_a_rank(tmp_path):
+    (step,) = saved("verl", tmp_path, [5])
+    for file in list((step / "actor").iterdir()):
+        file.rename(file.with_name(file.name.replace("size_1", "size_2")))
+    with pytest.raises(tk.CorruptError, match="ranks are missing"):
+        tk.latest(tmp_path)
+    (tmp_path / "latest_checkpointed_iteration.txt").unlink()
+    assert tk.latest(tmp_path) is None
+
+
+@pytest.mark.parametrize("kind", ["deepspeed", "verl"])
+def test_weights_alone_are_a_step_if_the_pointer_or_the_user_names_them(kind, tmp_path):
+    (step,) = saved(kind, tmp_path, [5])
+    next(step.rglob("*optim*")).unlink()
+    assert told(tmp_path) == told(tmp_path / "global*") == [(5, "sound", False)]
+    next(tmp_path.glob("latest*")).unlink()
+    assert told(step) == [(5, "sound", False)]
+
+
+def test_a_run_that_deleted_its_step_before_a_cut_save_is_not_begun_again(tmp_path):
+    cut_short("verl", *saved("verl", tmp_path, [10]))
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("5")
+    with pytest.raises(tk.CorruptError, match="step 5 is gone"):
+        tk.latest(tmp_path)
+
+
+def test_the_disk_of_a_later_node_lacks_rank_0(tmp_path):
+    (step,) = saved("accelerate_ranks", tmp_path, [5])
+    for rank in (0, 1):
+        (step / f"random_states_{rank}.pkl").rename(step / f"random_states_{rank + 2}.pkl")
+    assert tk.latest(tmp_path) == str(step)
+
+
+def zipped(run, links):
+    """As `zip --symlinks` does it."""
+    path = shutil.make_archive(run, "zip", run)
+    with zipfile.ZipFile(path, "a") as archive:
+        for name, target in links.items():
+            link = zipfile.ZipInfo(name)
+            link.create_system, link.external_attr = 3, (stat.S_IFLNK | 0o777) << 16
+            archive.writestr(link, target)
+    return path
+
+
+@pytest.mark.parametrize("kind", ["lightning", "dcp"])
+def test_links_in_a_zip_are_other_names_of_its_steps(kind, tmp_path):
+    steps = saved(kind, run := tmp_path / "run")
+    links = {"last.ckpt": steps[2].name, "best.ckpt": f"./{steps[0].name}", "all/top": ".."}
+    path = zipped(run, links | {"loop": "loop", "outside": "../run"})
+    assert told(path, verify=True) == told(run)
+    assert [step.best for step in tk.steps(path)] == [True, False, False]
+    assert tk.verify(path).ok
+    assert_same(tk.load(f"{path}/last.ckpt"), tk.load(steps[2]))
+    for name in ("loop", "outside"):
+        with pytest.raises(FileNotFoundError):
+            tk.load(f"{path}/{name}")
+
+
+def test_a_link_in_a_zip_hides_no_pickle_from_a_scan(tmp_path):
+    saved("lightning", run := tmp_path / "run", [1])
+    assert not tk.verify(zipped(run, {"link.pkl": "cos\ngetcwd\n)R."}), safe=True).ok
 
 
 def test_a_trainer_that_was_killed_in_its_first_file(tmp_path):
@@ -193,6 +287,16 @@ def test_deepspeed(stage, tmp_path):
     assert told(run, verify=True)[0] == (1, "sound", stage == "zero3")
     next((run / "global_step2").glob("*rank_1*optim_states.pt")).unlink()
     assert tk.steps(run)[-1].status == "damaged"
+
+
+@needs_stacks
+@pytest.mark.parametrize("stage", ["zero2", "zero3"])
+def test_deepspeeds_first_save(stage, tmp_path):
+    shutil.copytree(STACKS / stage / "global_step1", step := tmp_path / "global_step1")
+    assert tk.latest(tmp_path) == str(step)
+    for file in sorted(step.iterdir(), key=lambda file: ("optim" in file.name, file.name))[:0:-1]:
+        file.unlink()
+        assert told(tmp_path) == [(1, "unfinished", False)]
 
 
 def test_a_checkpointers_rollback_decides(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Hashable
 from contextlib import suppress
@@ -130,8 +131,8 @@ def _may_count_steps(step: Step) -> bool:
 def _settle_layouts(series: list[Step], *, is_alone: bool) -> None:
     """A step that was cut short before its mark is of the layout of those named like it."""
     marked = next((step.layout for step in series if step.layout is not LOOSE), None)
-    if marked is None and is_alone and _begins_trainer_run(series[0]):
-        marked = TRAINER
+    if marked is None and is_alone:
+        marked = next((each for each in layouts.FOLDERS if _begins_run(series[0], each)), None)
     # Scripts that began as Hugging Face's examples write training_args.bin, and never the rest.
     if marked and marked.is_marked_late and len(series) > 1:
         is_uniform = all(step.kinds_of_files == series[0].kinds_of_files for step in series)
@@ -145,12 +146,15 @@ def _settle_layouts(series: list[Step], *, is_alone: bool) -> None:
             step.layout = marked
 
 
-def _begins_trainer_run(step: Step) -> bool:
+def _begins_run(step: Step, layout: Layout) -> bool:
+    """Whether it looks like a first save that was cut short before the mark of that layout."""
+    path = places.name_of(step.place).replace("\\", "/")
+    if not (layout.usual_place and re.search(rf"(^|/){layout.usual_place}/?$", path)):
+        return False
     written = list(filter(manifest.holds_tensors, step.paths))
-    is_named = matching(layouts.TRAINER_STEP, [places.base_name(step.place)])
     # Named by itself, a lone model is one that `save_pretrained` wrote.
     is_export = not step.path and written and "optimizer.pt" not in written
-    return bool(is_named) and not is_export and matching(layouts.TRAINER_START, written) == written
+    return not is_export and matching(layout.first_files, written) == written
 
 
 def file_steps(folder: Folder, place: str, path: str, names: list[str]) -> list[Step]:

@@ -11,8 +11,10 @@ from dataclasses import dataclass, field
 
 from tensorkeep.sharded.step_words import LATEST, TRACKER
 
+TRAINER_STEP = r"checkpoint-\d+"
 _MODEL = r"(adapter_|pytorch_)?model[\w.-]*\.(safetensors|bin)"
 _TRAINING_STATE = r"training_args|optimizer|scheduler|scaler|rng_state|rank\d"
+_VERL_DATA = r"data(_\d+)?\.pt"
 _DCP_INDEX = r"(.*/)?(__\d+)?\.metadata"
 _DEEPSPEED_MODEL = r"(.*/)?(mp_rank|layer)_[^/]*model_states\.pt"  # stage 3 has placeholders only
 
@@ -28,8 +30,12 @@ class Layout:
     loaded_with: str = ""  # a file without which its trainer silently passes over those
     record: str = ""  # the JSON file with the step's number, if that is not beside the weights
     pointer: str = ""  # the file of the run that names its newest finished step
+    always_points: bool = False  # whether its trainer writes that file after each save
+    last_file: str = ""  # that its trainer writes between the optimizer's state and the pointer
     remains: str = ""  # files that are left of a step when its trainer deletes it
     is_marked_late: bool = False  # after the weights, so that a step may be cut short before that
+    usual_place: str = ""  # how the path of such a step ends, if its trainer has named it
+    first_files: str = ""  # all that it has written there, of tensor files, before its mark
     one_run: bool = True  # whether its steps in one folder are one run, whatever their names
 
     def lacking(self, paths: list[str]) -> list[str]:
@@ -53,6 +59,8 @@ TRAINER = Layout(
     loaded_with="scheduler.pt",
     record="trainer_state.json",
     is_marked_late=True,
+    usual_place=TRAINER_STEP,
+    first_files=rf"{_MODEL}|optimizer\.pt|scheduler\.pt|rng_state[_\d]*\.pth",
 )
 ACCELERATE = Layout(
     "Accelerate",
@@ -61,6 +69,8 @@ ACCELERATE = Layout(
     weights=rf"{_MODEL}|pytorch_model_fsdp_0/.*|{_DEEPSPEED_MODEL}",
     optimizer=r"optimizer_\d+/.*|.*_optim_states\.pt",  # `load_state` needs an optimizer.bin
     is_marked_late=True,
+    usual_place=r"checkpoints/checkpoint_\d+",
+    first_files=rf"{_MODEL}|pytorch_model[^/]*/.*",
 )
 VERL = Layout(
     "verl",
@@ -69,7 +79,9 @@ VERL = Layout(
     weights=r"(\w+/)?model(_world_size_.*|/.*\.(distcp|safetensors))",
     optimizer=r"(\w+/)?(optim_world_size_|optimizer/dist_ckpt/).*",
     pointer=TRACKER,
-    remains=r"data(_\d+)?\.pt",
+    always_points=True,
+    last_file=_VERL_DATA,
+    remains=_VERL_DATA,
 )
 LIGHTNING_DEEPSPEED = Layout(
     "Lightning",
@@ -85,6 +97,7 @@ DEEPSPEED = Layout(
     weights=_DEEPSPEED_MODEL,
     optimizer=r".*_optim_states\.pt",
     pointer=LATEST,
+    always_points=True,
 )
 MEGATRON = Layout(
     "Megatron",
@@ -93,6 +106,7 @@ MEGATRON = Layout(
     weights=r".*/model_optim_rng\.pt",
     optimizer=r".*/(distrib_optim|layer_wise_optimizer_\d+)\.pt",
     pointer=TRACKER,
+    always_points=True,
 )
 DCP = Layout(
     "DCP",
@@ -111,11 +125,9 @@ LOOSE = Layout("files", pointer="last_checkpoint", one_run=False)  # of detectro
 FOLDERS = (TRAINER, ACCELERATE, VERL, LIGHTNING_DEEPSPEED, DEEPSPEED, MEGATRON, DCP)
 # The files of a run that name its newest step. Megatron has two.
 POINTERS = {layout.pointer for layout in (*FOLDERS, LOOSE)} | {"latest_train_state.pt"}
-# All that a Trainer has written, of the names of checkpoints, before its first mark.
-TRAINER_START = rf"{_MODEL}(\.index\.json)?|optimizer\.pt|scheduler\.pt|rng_state[_\d]*\.pth"
-TRAINER_STEP = r"checkpoint-\d+"
 # Files that are written once all the tensors of a step are. Other ranks do not wait for rank 0.
 LAST_FILES = rf"trainer_state\.json|rng_state(_0)?\.pth|random_states_0\.pkl|{_DCP_INDEX}"
+RANDOM_STATES = re.compile(r"random_states_(\d+)\.pkl")  # of each of Accelerate's ranks
 NUMBERED_PART = re.compile(r"custom_checkpoint_\d+\.pkl")  # Accelerate's, and no step
 OPTIMIZER_WORD = re.compile(r"optim(i[sz]er)?|opt(?![a-z])")
 # What evaluation and logging leave in a step, often later, and no trainer needs to resume.

@@ -10,8 +10,8 @@ from functools import cmp_to_key
 from tensorkeep.errors import listing
 from tensorkeep.files.folders import Folder
 from tensorkeep.runs import header
-from tensorkeep.runs.layouts import LAST_FILES, matching
-from tensorkeep.runs.names import compare, in_natural_order
+from tensorkeep.runs.layouts import LAST_FILES, RANDOM_STATES, matching
+from tensorkeep.runs.names import StepName, compare, in_natural_order
 from tensorkeep.runs.step import Step
 from tensorkeep.sharded.step_words import pointer_text
 
@@ -22,7 +22,7 @@ def settled(folder: Folder, steps: list[Step]) -> list[Step]:
     """Oldest first."""
     if any(step.number is not None for step in steps):  # then final.pt is a model, and no step
         steps = [s for s in steps if s.number is not None or s.has_optimizer or s.status != "sound"]
-    names = folder.names() if steps else []
+    names = folder.whole().names() if steps else []
     _note_rollbacks(folder, names, steps)
     steps.sort(key=lambda s: (s.name.counters, s.has_optimizer, in_natural_order(s.path)))
     steps.sort(key=cmp_to_key(_order))
@@ -32,7 +32,10 @@ def settled(folder: Folder, steps: list[Step]) -> list[Step]:
         step.series.append(step)
     best: set[str] = set()
     for series in by_pattern.values():
-        _note_unfinished(series, _pointed_at(folder, names, series))
+        _note_unfinished(series, pointed_at := _pointed_at(folder, names, series))
+        if len(series) == 1 and not pointed_at:  # so that no other step shows what a whole one has
+            _note_missing_pointer(folder, series[0])
+            _note_missing_main_rank(series[0])
         best.update(_named_best(series))
     for step in steps:
         step.is_best |= posixpath.basename(step.path) in best
@@ -93,6 +96,36 @@ def _note_unfinished(series: list[Step], pointed_at: Step | None) -> None:
             step.status, step.cause = "unfinished", f"it lacks its end ({step.cause})"
     if pointed_at and not finished:
         pointed_at.status = "damaged"
+
+
+def _note_missing_pointer(folder: Folder, step: Step) -> None:
+    """A whole step may have been copied here without the pointer, so it must lack more."""
+    layout, number = step.layout, step.name.number
+    if not (layout.always_points and step.path) or number is None:
+        return
+    text = pointer_text(folder, layout.pointer)
+    named = StepName.of(text).number
+    if text and (named is None or named > number):
+        return
+    if not step.has_optimizer:
+        step.fail("unfinished", f"it lacks its optimizer, and its place in {layout.pointer!r}")
+    if layout.last_file and not matching(layout.last_file, step.paths):
+        step.fail("unfinished", f"it lacks its last file, and its place in {layout.pointer!r}")
+    # verl may delete the old step first. That run must not begin again as if it never had one.
+    if text and step.status == "unfinished":
+        step.status, step.cause = "damaged", f"{step.cause}, and the step {text} is gone"
+
+
+def _note_missing_main_rank(step: Step) -> None:
+    """Accelerate's other ranks do not wait for rank 0, which writes all but their random state.
+
+    On its own disk, a later node has the state as well, and a whole block of ranks, as 8 to 15.
+    """
+    ranks = [int(found[1]) for found in map(RANDOM_STATES.fullmatch, step.paths) if found]
+    if ranks and 0 not in ranks and not step.has_own_end:
+        is_node = step.has_optimizer and len(ranks) > 1 and min(ranks) % len(ranks) == 0
+        if not is_node:
+            step.fail("unfinished", "it lacks random_states_0.pkl")
 
 
 def _note_missing_files(series: list[Step]) -> None:

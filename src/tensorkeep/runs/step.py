@@ -25,6 +25,7 @@ from tensorkeep.runs.contents import Contents, non_finite_paths
 from tensorkeep.runs.header import Header
 from tensorkeep.runs.layouts import Layout, matching
 from tensorkeep.runs.names import StepName, compare
+from tensorkeep.sharded.assembly import GATHER
 
 Status = Literal["sound", "unfinished", "damaged", "non-finite"]
 _OWN_RECORDS = 8  # at most, in the zip of a checkpoint without tensors
@@ -44,7 +45,7 @@ class Step:
     layout: Layout = layouts.LOOSE
     status: Status = "sound"
     cause: str = ""  # of any other status
-    ends_early: bool = False  # whether its damage is that a file does
+    ends_early: bool = False  # whether its damage is that a file does, or that a rank has none
     is_unknown: bool = False  # whether its damage is that a file is of no format that we know
     has_weights: bool = False
     is_model: bool = False  # whether those are named as a model's are, and so are no mere data
@@ -324,7 +325,7 @@ class Step:
             yield
         except (CorruptError, FormatError) as error:
             is_cut = isinstance(error, TruncatedError | EmptyFileError)
-            self.ends_early |= is_cut
+            self.ends_early |= is_cut or error.advice == GATHER
             self.is_unknown |= isinstance(error, FormatError) and not is_cut
             names_file = found and found.path and (self.is_folder or len(self.files) > 1)
             where = [found.path] if found and names_file else []
