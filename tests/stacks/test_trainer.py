@@ -11,6 +11,7 @@ import threading
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -22,6 +23,7 @@ from tests.reliability.faults import refusal
 from tests.support import assert_same
 
 pytestmark = [pytest.mark.stacks, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+ROOT = Path(__file__).parents[2]
 forks = pytest.mark.skipif(sys.platform != "linux", reason="it forks, and uses `lo`")
 slow = pytest.mark.slow
 EVALUATED = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
@@ -61,6 +63,12 @@ def numbers(run):
 
 def loaded(lib, step):
     return dict(lib.GPT2LMHeadModel.from_pretrained(step).state_dict())
+
+
+def best_at_4(lib, run, **options):
+    trainer = lib.Script().trainer(run, **SECOND_IS_BEST | options)
+    trainer.compute_metrics = lambda _: {"distance": abs(trainer.state.global_step - 4)}
+    return trainer
 
 
 def zero_some(file):
@@ -155,10 +163,11 @@ def test_where_nothing_can_be_renamed(stock, train, tmp_path, monkeypatch, recwa
     assert tk.latest(tmp_path) == str(tmp_path / "checkpoint-12")
 
 
-@pytest.mark.parametrize(("limit", "kept"), [(1, [4, 12]), (3, [4, 10, 12])])
-def test_the_best_step_stays_and_is_loaded(lib, tmp_path, limit, kept):
-    trainer = lib.Script().trainer(tmp_path, save_total_limit=limit, **SECOND_IS_BEST)
-    trainer.compute_metrics = lambda _: {"distance": abs(trainer.state.global_step - 4)}
+@pytest.mark.parametrize(
+    ("limit", "kept", "kind"), [(1, [4, 12], "RenamesItsLogs"), (3, [4, 10, 12], "Trainer")]
+)
+def test_the_best_step_stays_and_is_loaded(lib, tmp_path, limit, kept, kind):
+    trainer = best_at_4(lib, tmp_path, save_total_limit=limit, kind=getattr(lib, kind))
     trainer.train()
     assert numbers(tmp_path) == kept
     assert trainer.args.save_total_limit == limit
@@ -167,6 +176,26 @@ def test_the_best_step_stays_and_is_loaded(lib, tmp_path, limit, kept):
         state = json.loads((step / "trainer_state.json").read_text())
         assert state["best_model_checkpoint"] == str(best)
     assert_same(lib.weights_of(trainer), loaded(lib, best))
+
+
+def test_the_best_step_of_a_run_that_has_moved_stays(lib, tmp_path):
+    best_at_4(lib, tmp_path / "old", save_total_limit=1, max_steps=6).train()
+    run = (tmp_path / "old").rename(tmp_path / "new")
+    (trainer := best_at_4(lib, run, save_total_limit=1, max_steps=8)).train(tk.latest(run))
+    assert numbers(run) == [4, 8]
+    assert_same(lib.weights_of(trainer), loaded(lib, run / "checkpoint-4"))
+
+
+def test_only_the_weights_of_the_best_step_must_be_sound(lib, tmp_path):
+    def train(run, harm):
+        callback = lib.OnSave(lambda step: step.name == "checkpoint-6" and harm(best))
+        best, trainer = run / "checkpoint-4", best_at_4(lib, run, max_steps=6, callbacks=[callback])
+        trainer.train()
+        assert_same(lib.weights_of(trainer), loaded(lib, best))
+
+    train(tmp_path / "tidied", lambda best: (best / "optimizer.pt").unlink())
+    with pytest.raises(tk.CorruptError, match=r"checkpoint-4.*model\.safetensors"):
+        train(tmp_path / "damaged", lambda best: zero_some(best / "model.safetensors"))
 
 
 def test_the_last_step_is_waited_for_if_it_is_the_best(lib, train, tmp_path):
@@ -183,7 +212,8 @@ def test_the_last_finite_step_stays(lib, tmp_path):
 
 def test_a_run_that_was_rolled_back_keeps_its_new_steps(train, tmp_path):
     train()
-    train(max_steps=6)
+    with pytest.warns(tk.TensorkeepWarning, match="checkpoint-12 is ahead of this run"):
+        train(max_steps=6)
     assert numbers(tmp_path) == [4, 6, 10, 12]
 
 
@@ -201,7 +231,22 @@ def test_keep_optimizer(lib, stock, train, tmp_path):
     # The file stays, since without it a Trainer would begin its schedule again.
     files = sorted(tmp_path.glob("*/optimizer.pt"))
     assert [bool(torch.load(file)["state"]) for file in files] == [False, False, True]
-    assert_same(train(tk.latest(tmp_path)), stock.weights)
+    assert_same(train(tk.latest(tmp_path), save_total_limit=None), stock.weights)
+    for step in (8, 10, 12):
+        zero_some(tmp_path / f"checkpoint-{step}" / "model.safetensors")
+    with pytest.warns(tk.TensorkeepWarning, match="checkpoint-6 has no optimizer state"):
+        train(True, max_steps=7)
+
+
+def test_an_old_step_stays_until_callbacks_are_done_with_the_new_one(lib, train, tmp_path):
+    def die_while_rewriting(step):
+        if step.name == "checkpoint-4":
+            (step / "model.safetensors").write_bytes(b"")
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(callbacks=[lib.OnSave(die_while_rewriting)], save_total_limit=1)
+    assert tk.latest(tmp_path) == str(tmp_path / "checkpoint-2")
 
 
 def test_a_callback_finds_the_step_and_may_change_it(lib, train, tmp_path):
@@ -240,6 +285,10 @@ def test_the_hub_is_given_whole_steps(lib, tmp_path, monkeypatch):
         ("AsksForTheFolder", ["README.md", "checkpoint-4/ema.safetensors"]),
         ("FindsTheFolder", ["checkpoint-4/before.json", "checkpoint-4/ema.safetensors"]),
         ("ReadsItsWeights", ["checkpoint-4/ema.safetensors"]),
+        ("RenamesItsFile", ["checkpoint-4/ema.pt"]),
+        ("WritesWeightsFirst", ["checkpoint-4/model_ema.bin"]),
+        ("ReturnsEarly", ["checkpoint-4/ema.safetensors"]),
+        ("with_a_patched_model", ["checkpoint-4/ema.safetensors"]),
     ],
 )
 def test_subclasses_that_save_more(lib, train, tmp_path, kind, files):
@@ -247,6 +296,41 @@ def test_subclasses_that_save_more(lib, train, tmp_path, kind, files):
     assert [step.number for step in tk.steps(tmp_path)] == [4]
     assert all((tmp_path / name).stat().st_size for name in files)
     assert tk.latest(tmp_path) == str(tmp_path / "checkpoint-4")
+
+
+def test_a_subclass_that_saves_past_us_is_warned_of(lib, train, tmp_path):
+    with pytest.warns(tk.TensorkeepWarning, match="SavesAlone wrote .*checkpoint-2 by itself"):
+        weights = train(kind=lib.SavesAlone, max_steps=2)
+    assert_same(loaded(lib, tmp_path / "checkpoint-2"), weights)
+
+
+def test_accelerates_recipe_syncs_a_step_before_an_old_one_goes(tmp_path, monkeypatch):
+    from accelerate import Accelerator
+
+    page = (ROOT / "docs" / "integrations.md").read_text()
+    [recipe] = [block for block in page.split("```py\n") if "accelerator.save_state" in block]
+    accelerator, model = Accelerator(cpu=True), torch.nn.Linear(2, 2)
+    accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+    synced, sync, run = set(), system.sync_folder, tmp_path / "run"
+
+    def note(path):
+        if (run / "step-1").exists():
+            synced.add(os.path.abspath(path))
+        sync(path)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(system, "sync_folder", note)
+    given = {"accelerator": accelerator, "train_one_step": id, "last_step": 3, "save_every": 1}
+    exec(recipe.partition("```")[0], given)
+    assert sorted(os.listdir(run)) == ["step-2", "step-3"]
+    assert synced >= set(map(str, (run, run / "step-3", *(run / "step-3").iterdir())))
+
+
+def test_train_is_called_as_the_user_called_it(lib, tmp_path):
+    lib.Script().trainer(tmp_path, lib.TrainsByKeyword, max_steps=2).train()
+    trainer = lib.Script().trainer(tmp_path, lib.TrainsByKeyword, max_steps=6)
+    trainer.train(resume_from_checkpoint=True)
+    assert numbers(tmp_path) == [4, 6]
 
 
 def test_sft_trainer_saves_in_the_background(lib, tmp_path, monkeypatch):

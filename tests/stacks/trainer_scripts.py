@@ -49,8 +49,7 @@ class AsksForTheFolder(Trainer):
 
 class FindsTheFolder(Trainer):
     def _save_checkpoint(self, model, trial):
-        step = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
-        step.mkdir()
+        (step := step_of(self)).mkdir()
         (step / "before.json").write_text("{}")
         super()._save_checkpoint(model, trial)
         add_a_copy(step)
@@ -60,6 +59,58 @@ class ReadsItsWeights(Trainer):
     def _save(self, output_dir=None, state_dict=None):
         super()._save(output_dir, state_dict)
         add_a_copy(Path(output_dir))
+
+
+class RenamesItsFile(Trainer):
+    def _save(self, output_dir=None, state_dict=None):
+        os.makedirs(output_dir, exist_ok=True)
+        torch.save({"mean": torch.ones(3)}, Path(output_dir, "ema.tmp"))
+        Path(output_dir, "ema.tmp").rename(Path(output_dir, "ema.pt"))
+        super()._save(output_dir, state_dict)
+
+
+class WritesWeightsFirst(Trainer):
+    def _save_checkpoint(self, model, trial):
+        (step := step_of(self)).mkdir()
+        torch.save({"mean": torch.ones(3)}, step / "model_ema.bin")
+        super()._save_checkpoint(model, trial)
+
+
+class ReturnsEarly(Trainer):
+    def _save_checkpoint(self, model, trial):
+        if self.args.should_save:
+            super()._save_checkpoint(model, trial)
+            add_a_copy(step_of(self))
+            return
+        super()._save_checkpoint(model, trial)
+
+
+def with_a_patched_model(model, *args, **options):
+    def save_pretrained(folder, **options):
+        type(model).save_pretrained(model, folder, **options)
+        add_a_copy(Path(folder))
+
+    model.save_pretrained = save_pretrained
+    return Trainer(model, *args, **options)
+
+
+class SavesAlone(Trainer):
+    def _save_checkpoint(self, model, trial):
+        self.save_model(step_of(self))
+
+
+class TrainsByKeyword(Trainer):
+    def train(self, **options):
+        return super().train(**options)
+
+
+class RenamesItsLogs(Trainer):
+    def log(self, logs, *args):
+        super().log({f"mine/{name}": value for name, value in logs.items()}, *args)
+
+
+def step_of(trainer):
+    return Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
 
 
 def add_a_copy(step):

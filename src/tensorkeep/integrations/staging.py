@@ -116,6 +116,7 @@ class StagingFolder:
                     system.close(system.open(claim, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
                     self.leads = True
         with ranks.all_or_none():
+            self._began = os.stat(claim).st_mtime_ns if self.leads else 0  # by the disk's clock
             self.clear()
 
     def commit(
@@ -125,7 +126,7 @@ class StagingFolder:
 
         Args:
             last: The file that tells the library that the step is finished.
-            stale: The files of a step of that name that must not outlive it. Its others stay.
+            stale: The files of an earlier run's step of that name that must not outlive it.
         """
         staged, path = os.path.join(self.folder, name), os.path.join(self.run, name)
         try:
@@ -136,7 +137,7 @@ class StagingFolder:
                     self._move_out_all_but(name)
                 if self.leads and os.path.isdir(staged):
                     manifest.write(staged)
-                    _copy_others(path, staged, stale)
+                    self._copy_others(path, staged, stale)
                     commit.commit_folder(staged, path, last)
         finally:
             with suppress(OSError):  # the next start tries again
@@ -157,10 +158,10 @@ class StagingFolder:
             else:
                 shutil.move(source, target)
 
-
-def _copy_others(old: str, staged: str, stale: re.Pattern[str]) -> None:
-    for name in set(os.listdir(old) if os.path.isdir(old) else ()) - set(os.listdir(staged)):
-        if not stale.fullmatch(name):
+    def _copy_others(self, old: str, staged: str, stale: re.Pattern[str]) -> None:
+        """Those are people's notes, or what a callback or a subclass has just written there."""
+        for name in set(os.listdir(old) if os.path.isdir(old) else ()) - set(os.listdir(staged)):
             source = os.path.join(old, name)
-            copy: Any = shutil.copytree if os.path.isdir(source) else shutil.copy2
-            copy(source, os.path.join(staged, name))
+            if not stale.fullmatch(name) or os.lstat(source).st_mtime_ns > self._began:
+                copy: Any = shutil.copytree if os.path.isdir(source) else shutil.copy2
+                copy(source, os.path.join(staged, name))

@@ -19,19 +19,21 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cache, partial, update_wrapper
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 import torch.distributed as dist
 
-from tensorkeep.errors import CorruptError, TensorkeepWarning, UsageError, listing, printable
+from tensorkeep.errors import CorruptError, TensorkeepWarning, UsageError, about, listing, printable
 from tensorkeep.files import commit, system
-from tensorkeep.files.versions import ABSENT, Version, local_version
+from tensorkeep.files.versions import ABSENT, local_version
 from tensorkeep.integrations.staging import STAGING, DeferredWrites, StagingFolder
 from tensorkeep.runs import manifest
-from tensorkeep.runs.layouts import TRAINER, TRAINER_STEP
+from tensorkeep.runs.layouts import TRAINER, TRAINER_STEP, matching
 from tensorkeep.runs.retention import Policy, plan
 from tensorkeep.runs.run import read_run
+from tensorkeep.runs.step import Step
 from tensorkeep.tools.prune import carry_out
 from tensorkeep.tools.steps import latest
 from tensorkeep.training.background import Background, Termination
@@ -59,7 +61,13 @@ _FIRST_PARAMETERS = {
     _LOAD_BEST: [],
     _PUSH: ["checkpoint_folder"],
 }
-_WRITERS = (_SAVE_STEP, "save_model", "_save", "_save_optimizer_and_scheduler", "_save_rng_state")
+_WRITERS = (
+    "save_model",
+    "_save",
+    "_save_optimizer_and_scheduler",
+    "_save_scaler",
+    "_save_rng_state",
+)
 _UPLOAD_SWITCHES = {  # an `on_save` that does nothing unless this attribute turns it on
     "WandbCallback.on_save": "_log_model",
     "MLflowCallback.on_save": "_log_artifacts",
@@ -119,20 +127,17 @@ def _staging_name(trainer: Any) -> str:
     return f"_{STAGING}" if trainer.args.push_to_hub else STAGING
 
 
-def _train(
-    trainer: Any,
-    stock: Any,
-    settings: Any,
-    resume_from_checkpoint: Any = None,
-    *args: Any,
-    **options: Any,
-) -> Any:
+def _train(trainer: Any, stock: Any, settings: Any, /, *args: Any, **options: Any) -> Any:
     """Stands for `trainer.train`. Between its calls, the trainer is as stock."""
     if any(isinstance(each, _Training) for each in trainer.callback_handler.callbacks):
-        return stock(resume_from_checkpoint, *args, **options)  # a later `attach` is in charge
+        return stock(*args, **options)  # a later `attach` is in charge
     training = _Training(trainer, *settings)
     with training.hooked():
-        return stock(training.checked(resume_from_checkpoint), *args, **options)
+        if args:
+            args = training.checked(args[0]), *args[1:]
+        elif "resume_from_checkpoint" in options:
+            options["resume_from_checkpoint"] = training.checked(options["resume_from_checkpoint"])
+        return stock(*args, **options)
 
 
 class _Training(TrainerCallback):
@@ -147,7 +152,7 @@ class _Training(TrainerCallback):
         self._without_limit = ExitStack()
         self._saved_step = self._ended_step = 0
         self._doubts: list[str] = []
-        self._shown: tuple[str, Version | None] | None = None  # a step that other code may change
+        self._after_callbacks: Callable[[], None] | None = None
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
@@ -157,6 +162,7 @@ class _Training(TrainerCallback):
             _AFTER_STEP: self._after_step,
             _LOAD_BEST: self._load_best,
             "get_batch_samples": self._next_batches,
+            "log": self._log,
         }
         with ExitStack() as undo:
             if threading.current_thread() is threading.main_thread():
@@ -172,6 +178,7 @@ class _Training(TrainerCallback):
             undo.callback(trainer.remove_callback, type(self))
             try:
                 yield
+                self._settle()
                 self._wait()
             except BaseException:
                 if self._termination:  # dying of the signal now would hide why training ended
@@ -183,25 +190,43 @@ class _Training(TrainerCallback):
 
     def checked(self, step: Any) -> Any:
         """The step that `resume_from_checkpoint` means, once it has been read in full."""
-        newest = None
+        args, newest = self._trainer.args, None
         with self._ranks.all_or_none():
             if self._ranks.rank == 0 and step is True:
-                newest = latest(self._trainer.args.output_dir)
-            elif self._ranks.rank == 0 and step and os.path.isdir(step):
-                _require_undamaged(os.fspath(step))
+                newest = latest(args.output_dir)
+            if self._ranks.rank == 0 and (folder := newest if step is True else step):
+                found = _step_in(folder, read=not newest)
+                if (
+                    found
+                    and found.is_finished
+                    and not (found.has_optimizer or args.save_only_model)
+                ):
+                    self._doubts.append(f"{folder} has no optimizer state, which starts afresh")
         return self._ranks.gather(newest)[0] or step  # for True, the Trainer says there is none
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._wait()  # the loop begins again when it looks for a batch size that fits
-        self._saved_step = self._ended_step = state.global_step
-        if args.save_strategy != "no":  # a killed run may have left a save or a deletion undone
-            self._background.start(self._retention(self._staging_in(args.output_dir)))
+        self._saved_step = self._ended_step = start = state.global_step
+        _find_best(state, args.output_dir)
+        if args.save_strategy == "no":
+            return
+        staging = self._staging_in(args.output_dir)
+        retain = self._retention(staging)
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        if "train_runtime" in (logs or ()):
+        def look_over_run() -> None:
+            retain()  # a killed run may have left a deletion undone
+            if staging.leads and not state.is_hyper_param_search:
+                self._doubts += _steps_ahead(staging.run, start)
+
+        self._background.start(look_over_run)
+
+    def _log(self, stock: Any, logs: Any, *args: Any, **options: Any) -> Any:
+        if "train_runtime" in logs:
             self._wait()
             # With a limit of 1, the Trainer would now delete all but the best step, unchecked.
-            self._without_limit.enter_context(patch.object(args, "save_total_limit", None))
+            no_limit = patch.object(self._trainer.args, "save_total_limit", None)
+            self._without_limit.enter_context(no_limit)
+        return stock(logs, *args, **options)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._without_limit.close()
@@ -216,13 +241,19 @@ class _Training(TrainerCallback):
 
     def _load_best(self, stock: Any) -> None:
         self._wait()
-        self.checked(self._trainer.state.best_model_checkpoint)
+        best = self._trainer.state.best_model_checkpoint
+        with self._ranks.all_or_none():
+            # DeepSpeed loads the best model from among its training state.
+            if self._ranks.rank == 0 and (
+                self._trainer.is_deepspeed_enabled or not _check_weights(best)
+            ):
+                _step_in(best, read=True)
         stock()
 
     def _after_step(self, stock: Any, *args: Any, **options: Any) -> None:
         """The Trainer calls this after each step, and once more at the end of an epoch."""
         stock(*args, **options)
-        self._note_changes()
+        self._settle()
         trainer, state = self._trainer, self._trainer.state
         has_epoch_end_to_come = state.epoch % 1 == 0 and state.global_step != self._ended_step
         self._ended_step = state.global_step
@@ -232,33 +263,48 @@ class _Training(TrainerCallback):
             if state.global_step != self._saved_step:
                 getattr(trainer, _SAVE_STEP)(*args[2:4])
                 trainer.callback_handler.on_save(trainer.args, state, trainer.control)
-                self._note_changes()
+                self._settle()
             self._wait()
             raise SystemExit(128 + signal.SIGTERM)
 
     def _save_step(self, own: Any, model: Any, trial: Any, *args: Any, **options: Any) -> None:
-        overrides = _overrides(self._trainer, _SAVE_STEP)
-        if all(_asks_for_folder(each) or _only_prepares(each) for each in overrides):
-            self._save(trial, partial(own, model, trial, *args, **options))
+        """A subclass's code never runs while writes are deferred, so its own files are real."""
+        self._settle()
+        self._wait()
+        trainer = self._trainer
+        methods = [own, *(vars(each).get(_SAVE_STEP) for each in type(trainer).__mro__)]
+        overrides = [each for each in methods if each and not _is_stock(each)]
+        by_path = [each for each in overrides if not _asks_for_folder(each)]
+        only_prepare = all(map(_only_prepares, by_path))
+        if not overrides or (only_prepare and by_path != overrides):  # all of it can be staged
+            self._save(trial, partial(own, model, trial, *args, **options), bool(overrides))
             return
         # This subclass finds the step by itself, so it has to be there when `super()` returns.
         stock = getattr(Trainer, _SAVE_STEP)
 
-        def save(*args: Any, **options: Any) -> None:
-            self._save(trial, partial(stock, *args, **options))
+        def save(caller: Any, *args: Any, **options: Any) -> None:
+            if caller is trainer:
+                self._save(trial, partial(stock, caller, *args, **options), not only_prepare)
+            else:  # another thread's
+                stock(caller, *args, **options)
 
         with patch.object(Trainer, _SAVE_STEP, save):
             own(model, trial, *args, **options)
+        number = trainer.state.global_step
+        path = os.path.join(trainer.args.output_dir, f"checkpoint-{number}")
+        if self._saved_step != number and os.path.isdir(path):
+            cause = f"{type(trainer).__name__} wrote {path} by itself, so a kill can tear it"
+            self._doubts.append(f"{cause}. Have its {_SAVE_STEP} call super()")
 
-    def _save(self, trial: Any, save: Callable[[], None]) -> None:
+    def _save(self, trial: Any, save: Callable[[], None], is_needed_at_once: bool) -> None:
         self._wait()
         trainer, state = self._trainer, self._trainer.state
         staging = self._staging_in(getattr(trainer, _RUN_FOLDER)(trial=trial))
         run, name = staging.run, f"checkpoint-{state.global_step}"
         staged, path = os.path.join(staging.folder, name), os.path.join(run, name)
-        is_deferred = all(self._ranks.gather(self._in_background and not _is_read_at_once(trainer)))
-        if os.path.isdir(best := os.path.join(run, f"checkpoint-{state.best_global_step}")):
-            state.best_model_checkpoint = best  # as the Trainer does, in case the run has moved
+        can_wait = self._in_background and not (is_needed_at_once or _is_read_at_once(trainer))
+        is_deferred = all(self._ranks.gather(can_wait))
+        _find_best(state, run)
         pushes: list[str] = []
         try:
             system.make_folders(staging.folder)
@@ -280,13 +326,21 @@ class _Training(TrainerCallback):
 
         def finish() -> None:
             staging.commit(name, self._writes.write, TRAINER.record, _OWN_FILES)
-            retain()
+            if is_deferred:
+                retain()
 
         self._background.start(finish)
         self._saved_step = state.global_step
         if not is_deferred:
             self._wait()
-            self._shown = path, local_version(path) if staging.leads else None
+            before = local_version(path) if staging.leads else None
+
+            def after_callbacks() -> None:
+                if before and local_version(path) not in (before, ABSENT):
+                    manifest.write(path)
+                retain()
+
+            self._after_callbacks = after_callbacks
         if pushes:
             getattr(trainer, _PUSH)(path)
 
@@ -309,14 +363,13 @@ class _Training(TrainerCallback):
 
         return retain
 
-    def _note_changes(self) -> None:
-        """Keep the manifest true where a callback or a subclass has changed the new step."""
-        if self._shown:
-            (path, before), self._shown = self._shown, None
+    def _settle(self) -> None:
+        """Callbacks and subclasses may change a new step. Until they have, the old ones stay."""
+        if job := self._after_callbacks:
+            self._after_callbacks = None
             self._ranks.gather(None)
-            with self._ranks.all_or_none():
-                if before and local_version(path) not in (before, ABSENT):
-                    manifest.write(path)
+            self._background.start(job)
+            self._wait()
 
     def _wait(self) -> None:
         with self._ranks.all_or_none():
@@ -329,8 +382,7 @@ class _Training(TrainerCallback):
 def _prune(folder: str, newest: int, best: str, policy: Policy) -> list[str]:
     """Later steps are of a run that was rolled back. Returns what to warn of."""
     with read_run(folder) as run:
-        own = (step for step in run.steps if re.fullmatch(TRAINER_STEP, step.path))
-        steps = [step for step in own if (step.name.number or 0) <= newest]
+        steps = [step for step in _own(run.steps) if (step.name.number or 0) <= newest]
         for step in steps:
             step.is_best = step.path == best
         older = [step for step in steps if step.is_finished][: -(policy.keep_last or 0)]
@@ -345,22 +397,58 @@ def _prune(folder: str, newest: int, best: str, policy: Policy) -> list[str]:
     return doubts
 
 
-def _require_undamaged(folder: str) -> None:
+def _steps_ahead(folder: str, start: int) -> list[str]:
+    """What to warn of. They are not deleted, since not resuming may have been the mistake."""
     with read_run(folder) as run:
-        for step in run.steps:
-            if not step.path and not step.check() and step.status == "damaged":
-                raise CorruptError(step.cause, "tensorkeep.latest finds a sound step", file=folder)
+        for step in reversed(_own(run.steps)):
+            if (step.name.number or 0) > start and step.check():
+                cause = f"{step.place} is ahead of this run, so a restart would resume from it"
+                return [f"{cause}. Move the steps above {start} away, or use another output_dir"]
+    return []
+
+
+def _own(steps: list[Step]) -> list[Step]:
+    return [step for step in steps if re.fullmatch(TRAINER_STEP, step.path)]
+
+
+def _find_best(state: Any, run: str) -> None:
+    """As the Trainer does when it saves, in case the run has moved."""
+    if os.path.isdir(best := os.path.join(run, f"checkpoint-{state.best_global_step}")):
+        state.best_model_checkpoint = best
+
+
+def _step_in(folder: Any, *, read: bool) -> Step | None:
+    """Raises if it is damaged. If there is none, that is for the Trainer to say."""
+    if not os.path.isdir(folder):
+        return None
+    with read_run(name := os.fspath(folder)) as run:
+        step = next((each for each in run.steps if not each.path), None)
+        if step and read and not step.check() and step.status == "damaged":
+            raise CorruptError(step.cause, "tensorkeep.latest finds a sound step", file=name)
+        return step
+
+
+def _check_weights(folder: str) -> bool:
+    """Whether its manifest alone vouches for them. People delete the optimizers of older steps."""
+    step = _step_in(folder, read=False)
+    if not step or manifest.NAME not in step.paths:
+        return False
+    with about(folder):
+        listed = manifest.read(step.folder)
+        weights = {path: listed[path] for path in matching(TRAINER.weights, listed)}
+        manifest.check_sizes(weights, step.files)
+        manifest.check_contents(weights, step.folder)
+    return bool(weights) and all("crc32" in facts for facts in weights.values())
 
 
 def _is_read_at_once(trainer: Any) -> bool:
     """Whether any code might look at a step's files before the next step of training."""
-    writers = [each for name in _WRITERS for each in _overrides(trainer, name)]
-    writers += _overrides(trainer.model, "save_pretrained")
-    writers += filter(None, (vars(trainer).get(name) for name in _WRITERS if name != _SAVE_STEP))
+    writers = [getattr(trainer, name, None) for name in _WRITERS]
+    writers.append(getattr(trainer.model, "save_pretrained", None))
     return (
         (trainer.args.push_to_hub and trainer.args.hub_strategy != "end")
         or any(map(_acts_on_save, trainer.callback_handler.callbacks))
-        or not all(map(_only_prepares, writers))
+        or not all(map(_is_stock, filter(None, writers)))
     )
 
 
@@ -372,11 +460,10 @@ def _acts_on_save(callback: Any) -> bool:
     return bool(code.co_names or code.co_freevars)  # without any, it can call nothing
 
 
-def _overrides(obj: object, name: str) -> list[Any]:
-    """The methods of this name that the classes of `obj` add to Hugging Face's own."""
-    classes = [each for each in type(obj).__mro__ if name in vars(each)]
-    stock = ("transformers.", "peft.")
-    return [vars(each)[name] for each in classes if not each.__module__.startswith(stock)]
+def _is_stock(method: Any) -> bool:
+    """By where its code is, since a wrapper takes on the `__module__` of what it wraps."""
+    home: str = getattr(method, "__globals__", {}).get("__name__", "")
+    return home.startswith(("transformers.", "peft."))
 
 
 def _asks_for_folder(method: Any) -> bool:
@@ -384,11 +471,18 @@ def _asks_for_folder(method: Any) -> bool:
     return code is not None and _RUN_FOLDER in code.co_names
 
 
-@cache
 def _only_prepares(method: Any) -> bool:
-    """Whether an override ends with the call of what it overrides, as those of TRL do."""
-    with suppress(OSError, TypeError, SyntaxError):  # there is no source to go by
-        match ast.parse(textwrap.dedent(inspect.getsource(method))).body:
-            case [ast.FunctionDef(name, body=[*_, ast.Expr(last) | ast.Return(last)])]:
-                return isinstance(last, ast.Call) and ast.unparse(last.func) == f"super().{name}"
+    """Whether an override calls its parent once, and last, as most of TRL's do."""
+    code = getattr(method, "__code__", None)  # of a decorator's wrapper, if it has one
+    return code is not None and _ends_with_parent(code)
+
+
+@cache
+def _ends_with_parent(code: CodeType) -> bool:
+    with suppress(OSError, SyntaxError):  # there is no source to go by
+        source = textwrap.dedent(inspect.getsource(code))
+        match ast.parse(source).body:
+            case [ast.FunctionDef(body=[*_, ast.Expr(last) | ast.Return(last)])]:
+                is_last = ast.unparse(last).startswith(f"super().{_SAVE_STEP}(")
+                return is_last and source.count(f".{_SAVE_STEP}(") == 1
     return False
