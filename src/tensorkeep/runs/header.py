@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -44,6 +44,13 @@ class Ranking(NamedTuple):
             if isinstance(value, int | float) and not math.isnan(value):
                 scores[step] = sign * value
         return sorted(scores, key=scores.__getitem__)
+
+    def kept(
+        self, ranked: list[_Step], is_abandoned: Callable[[_Step], bool]
+    ) -> tuple[list[_Step], list[_Step]]:
+        """The best of all, and the best of those that no rollback has abandoned."""
+        live = [step for step in ranked if not is_abandoned(step)]
+        return ranked[: self.keep_best], live[: self.keep_best]
 
 
 @dataclass(frozen=True)

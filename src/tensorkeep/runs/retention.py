@@ -141,6 +141,8 @@ class _Planner:
     def _why_among_newest(
         self, step: Step, staying: list[Step], count: int, of_optimizer: bool
     ) -> str | None:
+        if step.is_finished and len(staying) < count:  # or keeping many would cost their square
+            return "it is among the newest"
         counted = (s for s in staying if s.is_finished and (s.has_optimizer or not of_optimizer))
         if len([*islice((s for s in counted if s.supersedes(step)), count)]) == count:
             return None

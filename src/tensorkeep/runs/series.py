@@ -63,9 +63,9 @@ def _named_best(series: list[Step]) -> list[str]:
     headers = {step: step.header for step in finished if step.header}
     rankings = [each.ranking for each in headers.values() if each.ranking]
     for ranking in rankings[-1:]:
-        ranked, count = ranking.best_first(headers), max(ranking.keep_best, 1)
-        best = ranked[:count] + [step for step in ranked if not step.is_abandoned][:count]
-        finished[-1].names_as_best = [posixpath.basename(step.path) for step in best]
+        at_least_one = ranking._replace(keep_best=max(ranking.keep_best, 1))
+        best, live = at_least_one.kept(ranking.best_first(headers), lambda step: step.is_abandoned)
+        finished[-1].names_as_best = [posixpath.basename(step.path) for step in (*best, *live)]
     return next((step.names_as_best for step in reversed(finished) if step.names_as_best), [])
 
 

@@ -223,6 +223,28 @@ def test_the_last_finite_checkpoint_stays(tmp_path, dtype, value):
     assert steps(tmp_path) == [3, 4]
 
 
+def test_the_last_finite_one_is_verified_too(tmp_path):
+    with tk.Checkpointer(tmp_path, keep_last=None) as checkpointer:
+        checkpointer.save(1, x=MARK)
+        with pytest.warns(tk.TensorkeepWarning, match="'loss' is NaN"):
+            checkpointer.save(2, {"loss": math.nan})
+    flip(path(tmp_path, 1))
+    checkpointer = tk.Checkpointer(tmp_path, keep_last=1, background=False)
+    with pytest.warns(tk.TensorkeepWarning, match="held NaN"):
+        checkpointer.save(3, model={"w": torch.tensor([math.nan])})
+    assert steps(tmp_path) == [1, 2, 3]
+
+
+def test_a_best_one_that_diverged_does_not_replace_the_last_finite_one(tmp_path):
+    options = {"keep_last": 0, "keep_best": 1, "metric": "loss", "background": False}
+    checkpointer = tk.Checkpointer(tmp_path, **options)
+    with pytest.warns(tk.TensorkeepWarning, match="held NaN"):
+        checkpointer.save(1, {"loss": 0.1}, model={"w": torch.tensor([math.nan])})
+    for step in (2, 3):
+        checkpointer.save(step, {"loss": 0.5}, model={"w": torch.ones(1)})
+    assert steps(tmp_path) == [1, 3]
+
+
 @pytest.mark.parametrize("metric", [None, "loss"])
 def test_so_does_the_last_one_with_a_finite_metric_across_restarts(tmp_path, metric):
     def save(step, loss):

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 import secrets
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from tensorkeep.errors import CorruptError, UsageError, printable
+from tensorkeep.files.folders import Folder
 from tensorkeep.runs.header import Header, Ranking
+from tensorkeep.runs.names import StepName
+from tensorkeep.runs.retention import Policy, plan
+from tensorkeep.runs.step import Step
 from tensorkeep.training.checkpointer.directory import (
     History,
     Resumption,
@@ -59,44 +62,54 @@ class Retention:
         """Higher is worse. It need never be zero: a model may have a mask that holds infinities."""
         return header.non_finite, len(self.non_finite_metrics(header))
 
-    def finite_first(self, history: History) -> list[SavedCheckpoint]:
-        """The live checkpoints, beginning with the newest of those that have diverged least."""
-        return sorted(history.live, key=lambda entry: self.divergence(history.headers[entry]))
-
     def surplus(self, history: History, written: str) -> list[SavedCheckpoint]:
-        """What may go now that the path `written` is durable."""
+        """What may go now that the path `written` is durable, beginning with the abandoned."""
         if self.keep_last is None or len(history.headers) <= self.keep_last:
             return []
-        best = self.best_first(history) if self.keep_best else []
-        staying = {
-            *_first_sound(self.keep_last, history.newest_first(), written),
-            *_first_sound(self.keep_best, best, written),
-            # Checkpoints from before a rollback do not count against those that followed it.
-            *_first_sound(
-                self.keep_best, (e for e in best if not history.is_abandoned(e)), written
-            ),
+        unsound = {entry for entry in history.headers if entry.damage}
+        while True:  # until all that the plan will count on has been verified
+            steps = self._as_steps(history, unsound)
+            ranked = [entry for entry in self.best_first(history) if entry in steps]
+            best, best_live = self.ranking.kept(ranked, history.is_abandoned)
+            newest = [*reversed(steps)][: self.keep_last or 1]
+            finite = [entry for entry in reversed(steps) if steps[entry].status == "sound"]
+            kinds = (newest, best, best_live, finite[:1])
+            needed = {entry for kind in kinds for entry in kind[:_MOST_VERIFIED]}
+            if not (failed := {e for e in needed if e.path != written and not e.is_sound()}):
+                break
+            unsound |= failed
+        protected = {steps[entry] for entry in (*best, *best_live)}
+        spared = plan([*steps.values()], Policy(self.keep_last), protected, read=False).reasons
+        staying = {entry for entry, step in steps.items() if step in spared}
+        # A plan always spares the newest. With keep_last=0, a best one may take its place.
+        is_replaced = not self.keep_last and best and not any(map(history.is_abandoned, best))
+        if is_replaced and staying.intersection(finite).difference(newest):
+            staying -= {*newest} - {*best}
+        return [entry for entry in steps if entry not in staying]
+
+    def _as_steps(
+        self, history: History, unsound: set[SavedCheckpoint]
+    ) -> dict[SavedCheckpoint, Step]:
+        """One series in the history's order, from headers alone, so that no file is looked at."""
+        entries = [entry for entry in reversed(history.newest_first()) if entry not in unsound]
+        finite = self.least_diverged(history, entries)
+        steps, series = {}, list[Step]()
+        for position, entry in enumerate(entries):
+            name = StepName("step-#", (position,), is_labelled=True, role=None)
+            steps[entry] = step = Step(entry.path, "", Folder(""), [], False, name, series=series)
+            step.status = "sound" if entry in finite else "non-finite"
+            series.append(step)
+        return steps
+
+    def least_diverged(
+        self, history: History, entries: list[SavedCheckpoint]
+    ) -> set[SavedCheckpoint]:
+        """Of those that are not abandoned."""
+        live = {
+            e: self.divergence(history.headers[e]) for e in entries if not history.is_abandoned(e)
         }
-        # Even with keep_last=0, the newest stays as the only one, or beside an abandoned one.
-        if not staying or any(map(history.is_abandoned, staying)):
-            staying.update(_first_sound(1, history.newest_first(), written))
-        finite = self.finite_first(history)
-        if self.keep_last or finite[:1] != history.live[:1]:
-            staying.update(_first_sound(1, finite, written))
-        going = [entry for entry in history.headers if entry not in staying and not entry.damage]
-        return sorted(going, key=lambda entry: not history.is_abandoned(entry))
-
-
-def _first_sound(
-    count: int, entries: Iterable[SavedCheckpoint], written: str
-) -> list[SavedCheckpoint]:
-    found: list[SavedCheckpoint] = []
-    for entry in entries:
-        if len(found) == count:
-            break
-        is_trusted = entry.path == written or len(found) >= _MOST_VERIFIED
-        if not entry.damage if is_trusted else entry.is_sound():
-            found.append(entry)
-    return found
+        least = min(live.values(), default=None)
+        return {entry for entry in live if live[entry] == least}
 
 
 class Choice(NamedTuple):
@@ -172,13 +185,12 @@ def _candidates(
 def _doubts(history: History, retention: Retention, chosen: SavedCheckpoint) -> list[str]:
     if history.is_abandoned(chosen):
         return [f"{chosen.name} was abandoned by a rollback, but no other checkpoint is sound"]
-    finite = next(entry for entry in retention.finite_first(history) if not entry.damage)
-    headers = history.headers
-    if retention.divergence(headers[finite]) == retention.divergence(headers[chosen]):
+    finite = retention.least_diverged(history, [e for e in history.live if not e.damage])
+    if chosen in finite:
         return []
     return [
         f"the weights or metrics in {chosen.name} are not finite. To go back to the last "
-        f"checkpoint before that, use restore(step={finite.step})"
+        f"checkpoint before that, use restore(step={max(entry.step for entry in finite)})"
     ]
 
 
