@@ -22,7 +22,11 @@ from tensorkeep.files import system
 from tests.reliability.faults import refusal
 from tests.support import assert_same
 
-pytestmark = [pytest.mark.stacks, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+pytestmark = [
+    pytest.mark.stacks,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
+    pytest.mark.filterwarnings("ignore:mtime may not be reliable"),  # 4.57, when it saves quickly
+]
 ROOT = Path(__file__).parents[2]
 forks = pytest.mark.skipif(sys.platform != "linux", reason="it forks, and uses `lo`")
 slow = pytest.mark.slow
@@ -200,6 +204,24 @@ def test_only_the_weights_of_the_best_step_must_be_sound(lib, tmp_path):
 
 def test_the_last_step_is_waited_for_if_it_is_the_best(lib, train, tmp_path):
     assert_same(train(max_steps=2, **EVALUATED), loaded(lib, tmp_path / "checkpoint-2"))
+
+
+def test_evaluation_finds_the_best_step_so_far(lib, tmp_path, monkeypatch):
+    has_evaluated, seen = threading.Event(), {}
+
+    def look(state):
+        seen[state.global_step] = os.path.isdir(state.best_model_checkpoint or "")
+
+    def measure(_):
+        if trainer.state.global_step == 4:
+            has_evaluated.set()
+        return {"distance": 0}
+
+    before_each_write(monkeypatch, lambda _: has_evaluated.wait(60) and None)
+    trainer = best_at_4(lib, tmp_path, max_steps=4, callbacks=[lib.OnEvaluate(look)])
+    trainer.compute_metrics = measure
+    trainer.train()
+    assert seen == {2: False, 4: True}
 
 
 def test_the_last_finite_step_stays(lib, tmp_path):

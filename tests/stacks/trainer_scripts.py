@@ -33,6 +33,14 @@ class OnSave(TrainerCallback):
         self.action(Path(args.output_dir, f"checkpoint-{state.global_step}"))
 
 
+class OnEvaluate(TrainerCallback):
+    def __init__(self, action):
+        self.action = action
+
+    def on_evaluate(self, args, state, control, **_):
+        self.action(state)
+
+
 class PreparesFirst(Trainer):
     def _save_checkpoint(self, model, trial):
         Path(self.args.output_dir, "README.md").write_text("a model card")

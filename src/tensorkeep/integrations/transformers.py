@@ -228,6 +228,9 @@ class _Training(TrainerCallback):
             self._without_limit.enter_context(no_limit)
         return stock(logs, *args, **options)
 
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._background.join()  # the other callbacks may look at the best step so far
+
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._without_limit.close()
         self._wait()
@@ -482,7 +485,7 @@ def _ends_with_parent(code: CodeType) -> bool:
     with suppress(OSError, SyntaxError):  # there is no source to go by
         source = textwrap.dedent(inspect.getsource(code))
         match ast.parse(source).body:
-            case [ast.FunctionDef(body=[*_, ast.Expr(last) | ast.Return(last)])]:
+            case [ast.FunctionDef(body=[*_, ast.Expr(last) | ast.Return(last)])] if last:
                 is_last = ast.unparse(last).startswith(f"super().{_SAVE_STEP}(")
                 return is_last and source.count(f".{_SAVE_STEP}(") == 1
     return False
