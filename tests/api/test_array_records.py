@@ -82,9 +82,9 @@ def test_it_is_lazy(path):
         np.testing.assert_array_equal(checkpoint.tree["x"][7].numpy(), BASE[7])
 
 
-@pytest.mark.parametrize("rewrite", [tk.shrink, tk.convert])
+@pytest.mark.parametrize("rewrite", ["shrink", "convert"])
 def test_a_rewritten_file_keeps_it_in_a_record(path, rewrite):
-    rewrite(path, new := path.with_name("b.pt"))
+    getattr(tk, rewrite)(path, new := path.with_name("b.pt"))
     assert new.stat().st_size < BASE.nbytes + 2000
     assert type(torch.load(new, weights_only=False)["x"]) is np.ndarray
 
