@@ -66,6 +66,7 @@ def test_it_is_an_ordinary_file(fill, tmp_path):
 @pytest.mark.parametrize("fill", FILLS[:2])
 def test_to_a_url_and_to_a_file_object(fill):
     pytest.importorskip("fsspec")
+    pytest.importorskip("tensorkeep.remote")
     with tk.create(url := f"memory://create/{fill.__name__}.pt") as out:
         wanted = fill(out)
     assert_same(tk.load(url), wanted)

@@ -93,6 +93,7 @@ def test_an_ambiguous_folder_says_what_to_pass(folder):
 
 
 def test_shards_without_their_index(folder):
+    pytest.importorskip("tensorkeep.sharded", reason="they could be the files of ranks")
     (folder / INDEX).unlink()
     with pytest.raises(tk.CorruptError, match="but not their index"):
         tk.open(folder)

@@ -101,6 +101,7 @@ def test_only_a_tensor_without_a_checksum_makes_the_file_unchecked(record, check
     ids=["no directory", "no entries", "storage's name", "pickle's name", "little", "big"],
 )
 def test_salvaging_gets_past_damage_outside_the_tensors(data):
+    pytest.importorskip("tensorkeep.interop")
     with pytest.raises(tk.CorruptError):
         tk.loads(data)
     assert_same(salvaged(data), weights())

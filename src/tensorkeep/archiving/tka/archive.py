@@ -6,7 +6,6 @@ import errno
 import os
 import shlex
 import threading
-from bisect import bisect_left
 from collections import OrderedDict
 from functools import partial
 
@@ -20,7 +19,6 @@ from tensorkeep.archiving.tka.chunks import (
     FileMap,
 )
 from tensorkeep.archiving.tka.contents import EXTRACT_THE_REST, Item, TkaContents
-from tensorkeep.core.limits import Budget
 from tensorkeep.core.report import count_text
 from tensorkeep.errors import CorruptError
 from tensorkeep.files import places
@@ -110,22 +108,11 @@ def copy_advice(archive: Source) -> str:
 
 
 def _members(contents: TkaContents) -> dict[str, Member]:
-    """A symlink to a folder, such as `latest`, appears as a link to each file in that folder."""
-    items = [item for item in contents.items.values() if not item.is_folder]
-    members = {
+    return {
         item.name: Member(item.size, item.mtime_ns / 1e9, _link_to(item), checksummed=True)
-        for item in items
+        for item in contents.items.values()
+        if not item.is_folder
     }
-    names, budget = sorted(members), Budget(contents.source.stored_size)
-    for link in (item for item in items if item.is_link):
-        folder = f"{_link_to(link)}/"
-        # "0" is the character after the slash.
-        if below := names[bisect_left(names, folder) : bisect_left(names, f"{folder[:-1]}0")]:
-            budget.spend(len(below) * (4 + len(link.name) // 16))
-            for name in below:
-                members[f"{link.name}/{name.removeprefix(folder)}"] = Member(0, None, name)
-            del members[link.name]
-    return members
 
 
 def _link_to(item: Item) -> str | None:
