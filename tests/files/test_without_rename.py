@@ -132,7 +132,7 @@ def test_only_the_first_new_file_is_written_twice(tmp_path, monkeypatch):
     for step in "123":
         (tmp_path / step).mkdir()
         tk.save(torch.ones(1000), tmp_path / step / "model.pt")
-    assert written == 4 * [(tmp_path / "1" / "model.pt").stat().st_size]
+    assert [n for n in written if n > 1] == 4 * [(tmp_path / "1" / "model.pt").stat().st_size]
 
 
 def test_a_file_that_is_written_under_its_name_is_never_longer_than_its_content(path, monkeypatch):

@@ -205,7 +205,7 @@ def test_an_object_store_that_removes_nothing(tmp_path):
         for version in range(3):
             tk.save(state(version), mount / f"{version}.pt")
             assert_same(torch.load(mount / f"{version}.pt"), state(version))
-        (spare,) = (path for path in mount.glob(".*") if path.stat().st_size)
+        (spare,) = (path for path in mount.glob(".*.tmp") if path.stat().st_size)
     assert f"{spare} is a spare copy" in str(caught[-1].message)
 
 

@@ -6,6 +6,7 @@ import errno
 import io
 import mmap
 import os
+from contextlib import ExitStack, closing, suppress
 from time import perf_counter
 from typing import IO
 
@@ -110,11 +111,13 @@ class FileSink(DescriptorSink):
     def read_back(self) -> FileSource:
         """Open what was written. Nothing more may be written after this."""
         system.flush(self.fd)  # an object store shows a file only then
-        try:
-            return FileSource(self._path)
-        except PermissionError:  # SMB lets only the descriptor that holds a lock read the file
-            self._set_direct(False)
-            return FileSource(self._path, os.dup(self.fd))
+        with suppress(PermissionError), ExitStack() as unless_readable:
+            source = unless_readable.enter_context(closing(FileSource(self._path)))
+            source.peek(0, 1)
+            unless_readable.pop_all()
+            return source
+        self._set_direct(False)  # SMB lets only the descriptor that holds a lock read the file
+        return FileSource(self._path, os.dup(self.fd))
 
     def _write_directly(self, data: memoryview) -> int:
         """As much as direct I/O takes. Any refusal turns it off for good."""

@@ -181,7 +181,7 @@ def read_acl(path: str, *, default: bool = False) -> bytes | None:
     try:
         return os.getxattr(path, _DEFAULT_ACL if default else _ACL)
     except OSError as error:
-        if error.errno not in _NO_ACL | REFUSALS:
+        if not _means_no_acl(error, path):
             raise
         return None
 
@@ -195,8 +195,14 @@ def change_acl(fd: int, acl: bytes | None) -> None:
         else:
             os.removexattr(fd, _ACL)
     except OSError as error:
-        if acl or error.errno not in _NO_ACL | REFUSALS:
+        if acl or not _means_no_acl(error, fd):
             raise
+
+
+def _means_no_acl(error: OSError, file: str | int) -> bool:
+    if error.errno == errno.EIO:  # which is rclone's answer, and from a disk a real failure
+        return not os.major(os.stat(file).st_dev)
+    return error.errno in _NO_ACL | REFUSALS
 
 
 def change_time(path: str, modified_ns: int) -> None:

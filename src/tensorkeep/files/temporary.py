@@ -176,7 +176,12 @@ def locked(path: str) -> Iterator[None]:
     fd = None
     try:
         _holders.add(holder)
-        fd = _acquire(lock)
+        if (fd := _acquire(lock)) is not None:
+            # An object store removes a file only once it is uploaded, and uploads an empty one
+            # only after it is closed.
+            with suppress(OSError):
+                system.write(fd, memoryview(b"\n"))
+                system.flush(fd)
         yield
     finally:
         _holders.discard(holder)
