@@ -135,8 +135,8 @@ class Destination:
         sink.will_be_read = True
         with meter.part(draft.file.size):
             draft.file.write(sink)
-        with meter.part(draft.file.size):
-            draft.check(sink.read_back())
+        with meter.part(draft.file.size), closing(sink.read_back()) as written:
+            draft.check(written)
         return draft.file.size
 
     def _widest_mode(self, sources: Sequence[str]) -> int:
