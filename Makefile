@@ -85,7 +85,7 @@ bench: $(VENV)/.bench
 	$(if $(ARGS),,$(MAKE) bench-trainer)
 
 bench-trainer: $(VENV)/.bench
-	$(BIN)/python -m benchmarks.trainer $(ARGS)
+	$(BIN)/python -W ignore::RuntimeWarning:runpy -m benchmarks.trainer $(ARGS)
 
 bench-delta: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.delta $(ARGS)

@@ -21,7 +21,7 @@ RUNS = {  # the title of each, and the largest share of its size that it may kee
     "lora": ("LoRA, whole state dicts", 0.195),
     "master": ("float32 masters with bfloat16 copies", 0.35),
     "full": ("float32 with AdamW, fine-tune", 0.42),
-    "scratch": ("float32 with AdamW, from scratch", 0.79),
+    "scratch": ("float32 with AdamW, from scratch", 0.79 * 1.01),  # parity may take 1%
 }
 MOST_TIME = {"archive": 1.5, "extract": 1.0}  # as a multiple of zstd's
 HEADER = (

@@ -210,7 +210,14 @@ def _has_half_a_step(run):
 
 
 KINDS = [Script(lora=lora, ranks=ranks) for ranks in (1, 2) for lora in (False, True)]
-COUNTED = ["kills", "during a save", "left half a step", "would not start", "runs", "other bits"]
+COUNTED = {
+    "kills": "kills",
+    "during a save": "kills during a save",
+    "left half a step": "kills that left half a step",
+    "would not start": "kills after which the run would not start",
+    "runs": "runs that were finished",
+    "other bits": "runs that ended with other bits than an unbroken one",
+}
 
 
 @contextmanager
@@ -245,8 +252,8 @@ def main():
                 count = len(range(seed, options.kills, len(KINDS)))
                 with _scratch(options) as folder:
                     tally += kills(replace(script, attached=attached), folder, count, seed)
-            for name in COUNTED:
-                rows.setdefault(name, []).append(str(tally[name]))
+            for name, title in COUNTED.items():
+                rows.setdefault(title, []).append(str(tally[name]))
     print(f"| Trainer of transformers {transformers.__version__} | attach | stock |")
     print("| --- | --- | --- |")
     for title, cells in rows.items():
