@@ -137,7 +137,7 @@ def array_node(header: NpyHeader, data: Storage, reading: Reading) -> Node:
         is_big_endian = header.descr.startswith(">") and dtype.itemsize > 1
         if is_big_endian and type(data) is not LostStorage:
             data = SwappedStorage(data)
-        form = ArrayForm(big_endian=is_big_endian)
+        form = ArrayForm(numpy_arrays.installed_core(), is_big_endian)
         return array_on(data, dtype, header.shape, form, fortran=header.fortran)
     data.verify()
     if header.data_bytes is None:

@@ -42,6 +42,14 @@ _SIMPLE = re.compile(r"[<>|=]?([biufcmMOSUV])(\d{0,9})(\[\w{1,12}\])?", re.ASCII
 _MOST_FIELDS = 10_000
 
 
+@cache
+def installed_core() -> str:
+    """For an array that came from no pickle: numpy before 1.26 cannot import `_core`."""
+    from importlib.metadata import version
+
+    return "numpy.core" if version("numpy").startswith("1.") else "numpy._core"
+
+
 def _in_both_cores(module: str, name: str) -> frozenset[Global]:
     """numpy 2 renamed `core` to `_core`."""
     return frozenset(Global(f"numpy.{core}.{module}", name) for core in ("core", "_core"))
@@ -210,7 +218,7 @@ class Described(NamedTuple):
             self.shape,
             "F" if self.fortran else "C",
         )
-        return Call(Global("numpy._core.numeric", "_frombuffer"), args=args)
+        return Call(Global(f"{installed_core()}.numeric", "_frombuffer"), args=args)
 
     @classmethod
     def of(cls, node: Node) -> Described | None:
