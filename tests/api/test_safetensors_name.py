@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import tensorkeep as tk
-from tests.support import assert_same
+from tests.support import IS_OLD_TORCH, assert_same
 
 
 def create(tensors, path):
@@ -32,7 +32,7 @@ def test_every_kind_of_dense_tensor(write, tmp_path):
         write(plain | rest | {"p": torch.nn.Parameter(table)}, path := tmp_path / "x.safetensors")
     array = torch.arange(6, dtype=torch.int32).view(2, 3).T
     wanted = plain | {"lazy": table[1:], "array": array, "p": table}
-    for load in (torch.load, load_file, tk.load):
+    for load in (load_file, tk.load) if IS_OLD_TORCH else (load_file, tk.load, torch.load):
         torch.testing.assert_close(load(path), wanted, rtol=0, atol=0)
     with safe_open(path, "pt") as file:
         assert file.metadata() == {"format": "pt"}

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tensorkeep as tk
-from tests.support import assert_same, needs_cuda, stock_dumps, stock_loads
+from tests.support import assert_same, needs_cuda, needs_new_torch, stock_dumps, stock_loads
 
 SECRET, PUBLIC = 0xEE, 0x11
 DTYPES = (torch.uint8, torch.int16, torch.int32, torch.int64)
@@ -138,6 +138,7 @@ def test_gaps_are_zeroed_across_buffers():
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@needs_new_torch
 def test_the_other_half_of_a_nested_tensor_is_gone(tmp_path):
     rows = torch.tensor([PUBLIC] * 8 + [SECRET] * 8, dtype=torch.uint8)
     half = torch.nested.nested_tensor([rows.repeat(2, 1), rows.repeat(3, 1)]).chunk(2, -1)[0]

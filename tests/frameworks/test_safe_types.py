@@ -110,6 +110,7 @@ def test_forgeries_stay_inert(forgery):
 
 
 @pytest.mark.parametrize("options", [{}, {"na_object": None}])
+@pytest.mark.skipif(np.__version__ < "2", reason="StringDType came with numpy 2")
 def test_text_of_any_length(options):
     array = np.array(["a", "b" * 99], np.dtypes.StringDType(**options))
     loaded = tk.loads(stock_dumps(array), weights_only=True)

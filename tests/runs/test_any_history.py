@@ -33,8 +33,6 @@ from safetensors.torch import load
 import tensorkeep as tk
 from tests.runs.writers import Training
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*distributed is disabled")
-
 # How the names of a step's files end, in the order in which its trainer writes them.
 ORDER = {
     "trainer": "config.json safetensors args.bin optimizer.pt scheduler.pt .pth state.json",

@@ -10,8 +10,6 @@ from tensorkeep.archiving import archive as archiving
 from tensorkeep.cli.main import main
 from tests.runs.writers import Training, cut_short, damage, every_layout, saved, told
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*distributed is disabled")
-
 
 @pytest.fixture
 def run(tmp_path):

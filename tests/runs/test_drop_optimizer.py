@@ -15,8 +15,6 @@ from tensorkeep.runs import manifest
 from tests.runs.writers import Training, saved, told
 from tests.support import assert_same
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*distributed is disabled")
-
 
 def stock(folder, scratch):
     dcp_to_torch_save(folder, scratch / "whole.pt")

@@ -13,8 +13,6 @@ from tensorkeep.distributed import Writer
 from tests.runs.writers import Training, cut_short, names, saved, told
 from tests.support import STACKS, needs_stacks
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*distributed is disabled")
-
 
 def pruned(run):
     tk.prune(run, keep_last=1, force=True)

@@ -10,8 +10,6 @@ from tensorkeep.runs import manifest
 from tests.runs.writers import Training, cut_short, damage, every_layout, names, saved, told
 from tests.support import run_cli
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*distributed is disabled")
-
 
 def numbers(run):
     return [step.number for step in tk.steps(run)]

@@ -15,8 +15,6 @@ from tensorkeep.files.sources import FileSource
 from tensorkeep.runs import manifest
 from tests.runs.writers import LAST, Training, cut_short, every_layout, saved, told
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*distributed is disabled")
-
 
 def everywhere(run):
     url, memory = f"memory://{run.parent.name}/run", fsspec.filesystem("memory")

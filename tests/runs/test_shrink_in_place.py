@@ -7,8 +7,6 @@ import tensorkeep as tk
 from tensorkeep.runs import manifest
 from tests.runs.writers import Training, cut_short, damage, every_layout, saved, told
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*distributed is disabled")
-
 
 def contents(step):
     files = [step] if step.is_file() else sorted(step.rglob("*"))

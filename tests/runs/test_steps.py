@@ -14,8 +14,6 @@ from tensorkeep.runs import manifest
 from tests.runs.writers import Training, cut_short, damage, every_layout, names, saved, told
 from tests.support import STACKS, assert_same, needs_stacks, run_cli
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*distributed is disabled")
-
 
 @every_layout
 def test_steps_are_listed_oldest_first_on_a_disk_at_a_url_and_in_archives(kind, tmp_path):

@@ -121,7 +121,7 @@ class Training:
     def dcp(self, run, step, fill=None):
         folder = self._folder(run / f"step-{step}")
         state = {"model": self.weights(fill), "optimizer": self.optimizer.state_dict()}
-        dcp.save(state, checkpoint_id=folder, no_dist=True)
+        dcp.save(state, checkpoint_id=folder)
         return folder
 
     def megatron(self, run, step, fill=None):

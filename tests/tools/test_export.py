@@ -65,7 +65,6 @@ def test_a_step_is_exported_as_its_weights_alone(layout, source):
         assert (len(contents("9")), config_of("9")["dtype"]) == (2, "float16")
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @every_layout
 def test_a_run_of_any_layout_stands_for_its_latest_sound_step(kind, tmp_path):
     training = Training()

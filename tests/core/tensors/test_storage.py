@@ -116,7 +116,7 @@ def test_any_range_equals_that_slice_of_the_whole(every_storage, monkeypatch):
 
 def test_that_contract_covers_every_kind_of_storage(every_storage):
     for module in pkgutil.walk_packages(tensorkeep.__path__, "tensorkeep."):
-        if not module.name.endswith(("__main__", ".lightning", ".windows")):
+        if not module.name.endswith(("__main__", ".lightning", ".transformers", ".windows")):
             importlib.import_module(module.name)
     kinds = [storage.Storage]
     for kind in kinds:

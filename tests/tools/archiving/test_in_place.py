@@ -32,7 +32,7 @@ def test_load_and_open(archived, run):
     (run / "latest").symlink_to("checkpoint-150")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        dcp.save({"w": torch.rand(200, 200)}, checkpoint_id=run / "sharded", no_dist=True)
+        dcp.save({"w": torch.rand(200, 200)}, checkpoint_id=run / "sharded")
     tka, options = archived(run)
     for name in ("checkpoint-100/optimizer.pt", "latest/model.safetensors", "sharded", "latest"):
         for extra in ({}, {"mmap": True}):

@@ -31,7 +31,7 @@ def archived_size(run):
 def save_distributed(state, path, **options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        dcp.save(state, checkpoint_id=path, no_dist=True)
+        dcp.save(state, checkpoint_id=path)
 
 
 SAVERS = {

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint import FileSystemReader
 import tensorkeep as tk
 from tensorkeep.files import system
 from tests import sharding
-from tests.support import assert_same, run_python
+from tests.support import assert_same, needs_new_torch, run_python
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +48,7 @@ def test_stock_loads_a_training_checkpoint():
     torch.testing.assert_close(loaded, checkpoint(1), rtol=0, atol=0)
 
 
+@needs_new_torch
 def test_it_is_written_without_torch_and_stock_reshards_it():
     save_file({"w": torch.arange(35.0).view(7, 5)}, "in.safetensors")
     run_python("""
